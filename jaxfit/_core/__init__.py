@@ -1,0 +1,1 @@
+"""What every fitter shares: pytrees, input checks, statuses and numerical kernels."""

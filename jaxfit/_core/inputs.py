@@ -1,0 +1,210 @@
+"""Turning what users hold into arrays, or into an error that names the cause.
+
+Shapes and dtypes are always checked here. Values are checked when they are concrete; each core
+repeats those checks for traced values and reports them in its status.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfit._core.precision import Data, float_dtype
+from jaxfit._core.pytree import is_traced
+
+
+class Range(NamedTuple):
+    """The values that an argument may take, as a test for host and device, and in words."""
+
+    holds: Callable[[Any], Any]
+    words: str
+
+
+FINITE = Range(lambda v: abs(v) < np.inf, "finite")
+POSITIVE = Range(lambda v: v > 0, "positive")
+POSITIVE_FINITE = Range(lambda v: (v > 0) & (v < np.inf), "positive and finite")
+NON_NEGATIVE = Range(lambda v: v >= 0, "zero or more")
+NON_NEGATIVE_FINITE = Range(lambda v: (v >= 0) & (v < np.inf), "finite and not negative")
+
+
+def as_numbers(value: Any, name: str) -> Data:
+    """`value` as an array of real numbers, at the width it came in."""
+    if isinstance(value, jax.Array):
+        array: Data = value
+    elif isinstance(value, np.ma.MaskedArray):
+        array = np.ma.filled(value.astype(np.float64), np.nan)
+    else:
+        try:
+            array = np.asarray(value)
+        except jax.errors.TracerArrayConversionError:
+            array = jnp.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"{name} must be a rectangular array of numbers.") from error
+    kind = array.dtype.kind
+    if kind in "US" or (kind == "O" and any(isinstance(v, str | bytes) for v in array.ravel())):
+        raise TypeError(f"{name} holds text. Convert it to numbers, or encode it as integers.")
+    if kind in "Mm":
+        raise TypeError(f"{name} holds dates or durations. Convert them to numbers of one unit.")
+    if kind == "O" and value is not None:
+        try:
+            return array.astype(np.float64)
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                f"{name} must be a dense array of numbers, with NaN for a missing one: {error}"
+            ) from error
+    if kind not in "biu" and not jnp.issubdtype(array.dtype, jnp.floating):
+        found = None if value is None else array.dtype
+        raise TypeError(f"{name} must hold real numbers, not {found}.")
+    return array
+
+
+def as_vector(value: Any, name: str, rows_of: tuple[str, Data] | None = None) -> Data:
+    """`value` with shape `(n,)`, where `n` matches the named array `rows_of`."""
+    array = as_numbers(value, name)
+    if array.ndim == 0 or array.shape[1:] not in ((), (1,)):
+        raise ValueError(
+            f"{name} must have shape (n,) or (n, 1), not {array.shape}. "
+            "To fit several problems at once, use jax.vmap."
+        )
+    if rows_of is not None and len(array) != len(rows_of[1]):
+        raise ValueError(f"{name} has {len(array)} rows, but {rows_of[0]} has {len(rows_of[1])}.")
+    return array.reshape(len(array))
+
+
+def as_table(value: Any, name: str) -> Data:
+    """`value` with shape `(n, p)`. A vector is one column."""
+    array = as_numbers(value, name)
+    if array.ndim not in (1, 2) or array.shape[1:] == (0,):
+        raise ValueError(f"{name} must have shape (n,) or (n, p) with p >= 1, not {array.shape}.")
+    return array[:, None] if array.ndim == 1 else array
+
+
+def column_names(table: Any) -> tuple[str, ...] | None:
+    """A dataframe's column names, if they are distinct strings."""
+    names = tuple(getattr(table, "columns", ()))
+    usable = names and all(isinstance(n, str) for n in names) and len(set(names)) == len(names)
+    return names if usable else None
+
+
+def as_fitted_table(value: Any, n_columns: int, names: tuple[str, ...] | None) -> Data:
+    """The `X` of a prediction, with a dataframe's columns in the order they were fitted in."""
+    given = column_names(value)
+    if names and given:
+        if absent := [name for name in names if name not in given]:
+            raise ValueError(
+                f"X lacks the columns {absent}: it has {len(given)} columns, "
+                f"and the model was fitted on {n_columns}."
+            )
+        value = value[list(names)]
+    table = as_table(value, "X")
+    if table.shape[1] != n_columns:
+        hint = " Pass a single row with shape (1, p)." if np.ndim(value) == 1 else ""
+        raise ValueError(
+            f"X has {table.shape[1]} columns, but the model was fitted on {n_columns}.{hint}"
+        )
+    require_representable(table, "X")
+    return table
+
+
+def require_rows(values: Data, name: str) -> None:
+    """Refuse an empty training set."""
+    if len(values) == 0:
+        raise ValueError(f"{name} has no rows.")
+
+
+def require(values: Any, name: str, allowed: Range, weights: Data | None = None) -> None:
+    """Refuse concrete values outside `allowed`, except in rows of weight zero."""
+    if is_traced((values, weights)):
+        return
+    values = np.asarray(values)
+    with np.errstate(invalid="ignore"):
+        bad = ~allowed.holds(values)
+    _refuse(bad, values, name, weights, f"must be {allowed.words}")
+
+
+def require_representable(values: Data, name: str, weights: Data | None = None) -> None:
+    """Refuse finite values that would turn infinite at the working precision."""
+    dtype = float_dtype()
+    if values.dtype.itemsize <= dtype.itemsize or is_traced((values, weights)):
+        return
+    values, largest = np.asarray(values), float(np.finfo(dtype).max)
+    bad = ((values > largest) | (values < -largest)) & np.isfinite(values)
+    rule = f"must lie within the range of {dtype} (rescale it, or enable jax_enable_x64)"
+    _refuse(bad, values, name, weights, rule)
+
+
+def _refuse(bad: Any, values: np.ndarray, name: str, weights: Data | None, rule: str) -> None:
+    if weights is not None:
+        bad = (bad.T & (np.asarray(weights) > 0)).T
+    if np.any(bad):
+        first = np.argwhere(bad)[0].tolist()
+        place = f"{name}{first}" if first else "it"
+        raise ValueError(f"{name} {rule}, but {place} is {values[tuple(first)]}.")
+
+
+def as_scalar(value: Any, name: str, allowed: Range) -> Data:
+    """An option that may be traced, in one dtype so that a new value compiles nothing."""
+    array = as_numbers(value, name)
+    if array.ndim:
+        raise ValueError(
+            f"{name} must be one number, not an array of shape {array.shape}. "
+            "To try several values, use jax.vmap."
+        )
+    require(array, name, allowed)
+    require_representable(array, name)
+    return (array if is_traced(array) else np.asarray(array)).astype(float_dtype())
+
+
+def as_size(value: Any, name: str, lowest: int, highest: int = 2**31 - 2) -> int:
+    """An option that decides a shape, and so cannot be traced."""
+    if is_traced(value):
+        raise TypeError(
+            f"{name} decides the shape of the result, so it cannot be traced. "
+            "Close over it, or list it in jit's static_argnames."
+        )
+    try:
+        size = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}.") from None
+    if not lowest <= size <= highest:
+        raise ValueError(f"{name} must be from {lowest} to {highest}, but it is {size}.")
+    return size
+
+
+def as_frequencies(sample_weight: Any, rows_of: tuple[str, Data]) -> Data:
+    """Weights as counts of rows, shape `(n,)`.
+
+    Weights that cannot be counts (a total below 1.5, or none as large as 0.1) are rescaled to
+    total their effective sample size. That happens on the host where it can, before tiny
+    weights underflow.
+    """
+    if sample_weight is None:
+        return np.ones(len(rows_of[1]), float_dtype())
+    given = as_vector(sample_weight, "sample_weight", rows_of)
+    xp: Any = jnp if is_traced(given) else np
+    weights = xp.asarray(given).astype(float_dtype() if xp is jnp else np.float64)
+    require(weights, "sample_weight", NON_NEGATIVE_FINITE)
+    require_representable(weights.sum(), "the total of sample_weight")
+    if xp is np and not weights.any():
+        raise ValueError("sample_weight is zero in every row, which leaves nothing to fit.")
+    relative = weights / xp.abs(weights).max()
+    rescaled = relative * (xp.abs(relative).sum() / (relative**2).sum())
+    counts = (weights.sum() >= 1.5) & (weights.max() >= 0.1)
+    return xp.where(counts, weights, rescaled).astype(float_dtype())
+
+
+def like(params: Any, template: Any) -> Any:
+    """`params` as arrays in the structure, shapes and dtypes of a model's own `template`."""
+    structure: Any = jax.tree.structure(template)
+    old = jax.tree.leaves(template)
+    try:
+        new = [jnp.asarray(leaf) for leaf in structure.flatten_up_to(params)]
+    except ValueError as error:
+        raise ValueError(f"params must have the structure of .params, {structure}.") from error
+    found, expected = [leaf.shape for leaf in new], [leaf.shape for leaf in old]
+    if found != expected:
+        raise ValueError(f"params must have the shapes of .params, {expected}, not {found}.")
+    return structure.unflatten(a.astype(b.dtype) for a, b in zip(new, old, strict=True))

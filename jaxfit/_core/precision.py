@@ -1,0 +1,99 @@
+"""The working precision, and how 64-bit data enters it without losing its digits."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxfit._core.pytree import is_traced
+
+Data = np.ndarray | Array
+"""Input as it arrives: on the host at its full width, or already in JAX."""
+
+_SAMPLE_ROWS = 2048
+
+
+def float_dtype() -> np.dtype:
+    """float32, or float64 where the user has enabled it."""
+    return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+def rounding_level(dtype: Any) -> float:
+    """The relative size below which a difference between long sums is put down to rounding.
+
+    6e-6 in float32 and 2e-12 in float64.
+    """
+    return float(jnp.finfo(dtype).eps) ** 0.75
+
+
+def narrow(values: Data) -> Array:
+    """Round to the working precision. Host integers skip JAX's int32, where they would wrap."""
+    return jnp.asarray(values.astype(float_dtype(), copy=False))
+
+
+def as_floating(values: Any) -> Array:
+    """As a JAX array that keeps a floating dtype, and otherwise takes the working one."""
+    if not isinstance(values, jax.Array | float):
+        values = jnp.asarray(values) if is_traced(values) else np.asarray(values)
+    floating = isinstance(values, float) or jnp.issubdtype(values.dtype, jnp.floating)
+    return jnp.asarray(values) if floating else narrow(values)
+
+
+class Wide(NamedTuple):
+    """Values held as `high + low`: about 48 bits in two float32 arrays."""
+
+    high: Array
+    low: Array | None
+
+    def minus(self, centre: Array) -> Array:
+        """The values relative to `centre`, rounded once the offset is gone."""
+        if self.low is None:
+            return self.high - centre
+        # Without the barrier XLA adds two constant operands first, which drops `low`.
+        return lax.optimization_barrier(self.high - centre) + self.low
+
+
+def _loses_digits(values: Data) -> bool:
+    integer = jnp.issubdtype(values.dtype, jnp.integer)
+    wider = values.dtype.itemsize + integer > float_dtype().itemsize
+    return wider and float_dtype() == np.float32 and not is_traced(values)
+
+
+def widen(values: Data) -> Wide:
+    """Move `values` to the device, with the digits that plain rounding would drop."""
+    if not _loses_digits(values):
+        return Wide(narrow(values), None)
+    values = np.asarray(values)
+    with np.errstate(over="ignore", invalid="ignore"):
+        high = values.astype(np.float32)
+        low = np.subtract(values, high, out=np.empty_like(high), casting="unsafe")
+    low[~np.isfinite(high)] = 0
+    return Wide(jnp.asarray(high), jnp.asarray(low))
+
+
+def choose_centres(table: Data, weights: Data) -> np.ndarray:
+    """A centre for each column of an `(n, p)` table, at which float32 tells its values apart.
+
+    The centre is zero where rounding loses nothing. Only the precision depends on the choice,
+    so a sample of the rows is enough.
+    """
+    if not _loses_digits(table):
+        return np.zeros(table.shape[1], float_dtype())
+    rows = np.arange(len(table)) if is_traced(weights) else np.flatnonzero(weights)
+    # Evenly spaced rows could fall in step with periodic data.
+    rows = np.random.default_rng(0).choice(rows, min(len(rows), _SAMPLE_ROWS), replace=False)
+    sample = np.asarray(table)[rows].astype(np.float64)
+    return np.array([_centre(column) for column in sample.T], np.float32)
+
+
+def _centre(column: np.ndarray) -> float:
+    column = np.sort(column[np.abs(column) < np.finfo(np.float32).max / 2])
+    if column.size == 0:
+        return 0.0
+    distinct = np.unique(column)
+    # The median suits most columns, zero suits values over many magnitudes, and the median of the
+    # distinct values suits timestamps among which one placeholder is the majority.
+    candidates = np.array([column[column.size // 2], 0, distinct[distinct.size // 2]], np.float32)
+    return max(candidates, key=lambda c: np.unique((distinct - c).astype(np.float32)).size)

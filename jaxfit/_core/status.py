@@ -1,0 +1,98 @@
+"""How a fit ended, and how that reaches the user."""
+
+import enum
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxfit._core.pytree import is_traced
+
+
+class Status(enum.IntEnum):
+    """Why a fit stopped.
+
+    Results hold it as an integer array with one entry per problem. Compare that with a member,
+    or read one entry with `Status(int(fit.status)).message`.
+    """
+
+    CONVERGED = 0
+    PRECISION_LIMIT = 1
+    MAX_STEPS = 2
+    STALLED = 3
+    DIVERGED = 4
+    INVALID_INPUT = 5
+    COMPLETED = 6
+
+    @property
+    def message(self) -> str:
+        """What happened, and what to try next."""
+        return _MESSAGES[self]
+
+
+_MESSAGES = {
+    Status.CONVERGED: "The gradient fell below the tolerance.",
+    Status.PRECISION_LIMIT: (
+        "The fit reached the minimum as closely as its floating-point precision allows, before "
+        "the gradient fell below the tolerance. Enable jax_enable_x64 for more digits."
+    ),
+    Status.MAX_STEPS: (
+        "The fit ran out of steps before it converged. Allow more steps, raise the learning "
+        "rate, or centre and scale the data."
+    ),
+    Status.STALLED: (
+        "The fit stalled short of the minimum: its steps are too small to change the parameters. "
+        "Raise the learning rate, or centre and scale the data."
+    ),
+    Status.DIVERGED: (
+        "The fit diverged: its steps overshoot or overflow instead of settling. Lower the "
+        "learning rate, or centre and scale the data."
+    ),
+    Status.INVALID_INPUT: (
+        "The data or an option holds a value that cannot be fitted. Call the fit outside jit and "
+        "vmap for an error that names it."
+    ),
+    Status.COMPLETED: "Every requested round was fitted.",
+}
+
+
+class ConvergenceWarning(UserWarning):
+    """A fit called outside any transform ended without a usable answer."""
+
+
+def is_converged(status: Array) -> Array:
+    """Whether each entry of `status` stands for a minimum."""
+    return (status == Status.CONVERGED) | (status == Status.PRECISION_LIMIT)
+
+
+def warn_on_failure(status: Array, fitter: str) -> None:
+    """Warn the caller of `fitter` about a failure, unless a transform hides the status."""
+    if is_traced(status):
+        return
+    outcome = Status(int(status))
+    if outcome not in (Status.CONVERGED, Status.PRECISION_LIMIT, Status.COMPLETED):
+        warnings.warn(f"{fitter}: {outcome.message}", ConvergenceWarning, stacklevel=3)
+
+
+def describe(name: str, status: Any = None, **values: Any) -> str:
+    """A one-line `repr` that also holds for batched and traced objects."""
+    parts = [f"{key}={_brief(value)}" for key, value in values.items()]
+    if status is not None:
+        known = _is_number(status) and status in list(Status)
+        parts.append(f"status={Status(int(status)).name if known else _brief(status)}")
+    return f"{name}({', '.join(parts)})"
+
+
+def _is_number(value: Any) -> bool:
+    numeric = isinstance(value, int | float | np.number | np.ndarray | jax.Array)
+    return numeric and not is_traced(value) and np.ndim(value) == 0
+
+
+def _brief(value: Any) -> str:
+    if _is_number(value):
+        return f"{float(value):.7g}"
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return f"{value.dtype}{list(value.shape)}"
+    return repr(value)

@@ -1,0 +1,45 @@
+"""Losses: lower-case functions of a residual, and the objects that fitters take."""
+
+from jaxfit.losses._functions import (
+    absolute,
+    cauchy,
+    huber,
+    log_cosh,
+    pinball,
+    pseudo_huber,
+    squared,
+    tukey,
+)
+from jaxfit.losses._objects import (
+    Absolute,
+    Cauchy,
+    Huber,
+    LogCosh,
+    Logistic,
+    Loss,
+    PseudoHuber,
+    Quantile,
+    Squared,
+    Tukey,
+)
+
+__all__ = [
+    "Absolute",
+    "Cauchy",
+    "Huber",
+    "LogCosh",
+    "Logistic",
+    "Loss",
+    "PseudoHuber",
+    "Quantile",
+    "Squared",
+    "Tukey",
+    "absolute",
+    "cauchy",
+    "huber",
+    "log_cosh",
+    "pinball",
+    "pseudo_huber",
+    "squared",
+    "tukey",
+]
