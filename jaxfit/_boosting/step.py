@@ -1,0 +1,155 @@
+"""How far to move each leaf: line searches that see the loss only through autodiff.
+
+They look for a zero of the slope and never compare summed losses, which one huge label would
+blind. Nothing here depends on the size of a residual except through the loss, so an outlier
+that the loss clips has the same effect at 1e3 as at 1e30.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxfit._core.precision import rounding_level
+from jaxfit._core.sums import sum_by_group, take
+from jaxfit.losses import Loss
+
+_MAX_PROBES = 200
+
+
+class Rows(NamedTuple):
+    """The training rows at the current predictions. Arrays have shape `(n,)`."""
+
+    loss: Loss
+    predictions: Array
+    targets: Array
+    weights: Array
+
+    def slopes(self, shift: Array) -> Array:
+        """Each row's derivative of the loss, once its prediction has moved by `shift`."""
+        origin, targets = self.predictions, self.targets
+        if self.loss._is_residual:
+            # A small step is resolved against the residual, but lost against the prediction.
+            origin, targets = jnp.zeros_like(origin), targets - origin
+        return jax.grad(lambda moved: self.loss(moved, targets).sum())(origin + shift)
+
+
+class _Probe(NamedTuple):
+    slope: Array
+    curvature: Array
+
+
+def best_constant(rows: Rows, unit: Array) -> Array:
+    """The shift of all predictions that minimises the loss. `unit` is its likely size."""
+    zero = jnp.zeros((), unit.dtype)
+    return leaf_steps(rows, jnp.zeros(len(rows.targets), jnp.int32), 1, zero, unit, "leaf")[0]
+
+
+def leaf_steps(
+    rows: Rows, leaf: Array, n_leaves: int, l2: Array, unit: Array, line_search: str
+) -> Array:
+    """The `(n_leaves,)` shifts that minimise the loss, given each row's `(n,)` leaf.
+
+    With `line_search="leaf"` each leaf moves on its own. With `"tree"` all move in proportion to
+    their mean pseudo-residual.
+
+    The penalty stops a leaf of weight `W` once its slope has fallen to `l2/(W + l2)` of where it
+    began. For squared loss that is the ridge shrinkage `W/(W + l2)`, and it needs no curvature
+    and no units, so it means the same for every loss.
+    """
+
+    def derivatives(shift: Array) -> list[Array]:
+        both = jax.jvp(rows.slopes, (shift,), (jnp.ones_like(shift),))
+        return [rows.weights * derivative for derivative in both]
+
+    def by_leaf(columns: list[Array]) -> Array:
+        return sum_by_group(jnp.stack(columns, axis=1), leaf, n_leaves).T
+
+    slopes, curvatures = derivatives(jnp.zeros_like(rows.predictions))
+    slope, curvature, size, weight = by_leaf([slopes, curvatures, jnp.abs(slopes), rows.weights])
+    penalised_weight = jnp.where(weight > 0, weight + l2, 1)
+    goal = slope * (l2 / penalised_weight)
+    start = _Probe(slope - goal, curvature)
+    noise = rounding_level(size.dtype) * size * (weight / penalised_weight)
+
+    def probe(steps: Array) -> _Probe:
+        slope, curvature = by_leaf(derivatives(take(steps, leaf)))
+        return _Probe(slope - goal, curvature)
+
+    if line_search == "leaf":
+        return _find_minimum(probe, start, noise, unit)
+
+    tree = -slope / penalised_weight
+    tree = tree / jnp.where(tree.any(), jnp.abs(tree).max(), 1)
+
+    def along(leaves: _Probe) -> _Probe:
+        return _Probe((tree * leaves.slope).sum(), (tree**2 * leaves.curvature).sum())
+
+    noise = (jnp.abs(tree) * noise).sum()
+    return tree * _find_minimum(lambda step: along(probe(step * tree)), along(start), noise, unit)
+
+
+class _Search(NamedTuple):
+    """Distances downhill from the start, one for each independent search."""
+
+    position: Array
+    at_position: _Probe
+    low: Array
+    """The furthest point known to lie before the minimum."""
+    high: Array
+    """The nearest point known not to."""
+    last_move: Array
+    done: Array
+    n_probes: Array
+
+
+def _find_minimum(
+    probe: Callable[[Array], _Probe], start: _Probe, noise: Array, unit: Array
+) -> Array:
+    """Walk downhill from zero to where the slope is within `noise` of zero, elementwise.
+
+    Newton steps are used while they behave. Otherwise the search widens until it has passed the
+    minimum and then bisects, which is all that a loss with kinks allows. Where a whole interval
+    is minimal, the result is its nearest end.
+    """
+    downhill = -jnp.sign(start.slope)
+    eps = jnp.finfo(noise.dtype).eps
+
+    def newton(state: _Search) -> tuple[Array, Array]:
+        slope, curvature = state.at_position
+        target = state.position - downhill * slope / curvature
+        return target, (curvature > 0) & (target > state.low) & (target < state.high)
+
+    def is_level(at: _Probe) -> Array:
+        # A plateau is level too, but may be the top of a bounded loss or far along a flat minimum.
+        return (jnp.abs(at.slope) <= noise) & (at.curvature > 0)
+
+    def advance(state: _Search) -> _Search:
+        target, usable = newton(state)
+        # Where the curvature is nearly zero, Newton's step is far too long.
+        reach = jnp.maximum(state.low, unit) * 2.0 ** jnp.minimum(state.n_probes + 1, 16)
+        outward = jnp.where(usable, jnp.minimum(target, reach), reach)
+        shrinking = jnp.abs(target - state.position) <= state.last_move / 2
+        inward = jnp.where(usable & shrinking, target, state.low / 2 + state.high / 2)
+        position = jnp.where(jnp.isinf(state.high), outward, inward)
+        position = jnp.where(state.done, state.position, position)
+
+        at = probe(downhill * position)
+        before = downhill * at.slope < jnp.where(is_level(at), 0, -noise)
+        low = jnp.where(before & ~state.done, position, state.low)
+        high = jnp.where(before | state.done, state.high, position)
+        done = state.done | is_level(at) | (high - low <= eps * jnp.maximum(low, unit))
+        move = jnp.abs(position - state.position)
+        return _Search(position, at, low, high, move, done, state.n_probes + 1)
+
+    zero, infinity = jnp.zeros_like(noise), jnp.full_like(noise, jnp.inf)
+    resting = ~(jnp.abs(start.slope) > noise)
+    state = _Search(zero, start, zero, infinity, infinity, resting, jnp.int32(0))
+    state = lax.while_loop(lambda s: ~s.done.all() & (s.n_probes < _MAX_PROBES), advance, state)
+
+    target, usable = newton(state)
+    polished = jnp.where(usable & ~resting, target, state.position)
+    steps = downhill * jnp.where(is_level(state.at_position), polished, state.low)
+    return jnp.where(jnp.isfinite(start.slope), steps, jnp.nan)
