@@ -1,0 +1,171 @@
+"""A straight line, fitted by plain gradient descent on the Huber loss."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxfit import losses
+from jaxfit._core import inputs
+from jaxfit._core.precision import Data, Wide, narrow, widen
+from jaxfit._core.pytree import Pytree
+from jaxfit._core.status import describe, is_converged, warn_on_failure
+from jaxfit._descent.loop import Stop, as_stop, minimise
+from jaxfit._descent.watch import NOISE_ULPS, is_stationary, norm
+
+
+class Line(Pytree):
+    """`slope * x + intercept`, as returned by `train_huber`. An immutable pytree.
+
+    Attributes:
+        slope, intercept: scalars.
+        status: why training stopped, as the integer of a `Status`.
+        n_steps: the number of steps taken.
+        path: None, or with `path=True` the pair `(slopes, intercepts)`, each `(iters + 1,)`.
+            Entry `i` is the line after `i` steps, and NaN past `n_steps`.
+    """
+
+    slope: Array
+    intercept: Array
+    status: Array
+    n_steps: Array
+    path: tuple[Array, Array] | None
+
+    @property
+    def converged(self) -> Array:
+        """Whether the line is the minimum, to the tolerance or to the precision's limit."""
+        return is_converged(self.status)
+
+    @property
+    def params(self) -> tuple[Array, Array]:
+        """The trainable floats, `(slope, intercept)`."""
+        return self.slope, self.intercept
+
+    def with_params(self, params: Any) -> Self:
+        """This result with another `(slope, intercept)`."""
+        slope, intercept = inputs.like(tuple(params), self.params)
+        return self._replace(slope=slope, intercept=intercept)
+
+    def predict(self, x: ArrayLike) -> Array:
+        """The line's height at `x`: `(n,)` for `(n,)` or `(n, 1)`, and a scalar for a scalar."""
+        if self.slope.ndim:
+            raise ValueError(
+                "This Line holds a batch of fits. Predict with "
+                "jax.vmap(lambda line: line.predict(x))(lines)."
+            )
+        values = inputs.as_numbers(x, "x")
+        column = inputs.as_fitted_table(values if values.ndim else values[None], 1, None)
+        return self.slope * narrow(column).reshape(values.shape[:1]) + self.intercept
+
+    def __repr__(self) -> str:
+        values = {"slope": self.slope, "intercept": self.intercept, "n_steps": self.n_steps}
+        return describe("Line", self.status, **values)
+
+
+def train_huber(
+    x: ArrayLike,
+    y: ArrayLike,
+    delta: ArrayLike,
+    learn_rate: ArrayLike,
+    iters: ArrayLike,
+    *,
+    tol: ArrayLike = 1e-8,
+    path: bool = False,
+) -> Line:
+    """Fit a line by gradient descent on the mean Huber loss, from slope and intercept 0.
+
+    Each step moves by `-learn_rate` times the gradient, and then stops if that gradient's
+    Euclidean norm is below `tol`. As in any plain descent, units matter: with `x` centred and
+    scaled to a standard deviation of 1, a `learn_rate` of 1 is stable and quick.
+
+    Works under `jit`, `vmap` and `grad`. Derivatives with respect to `x`, `y` and `delta` are
+    those of the minimum itself, and NaN if it was not reached.
+
+    Args:
+        x, y: shape `(n,)` or `(n, 1)`.
+        delta: the residual, in the units of `y`, beyond which a row pulls no harder.
+        learn_rate: the step size.
+        iters: the most steps to take.
+        tol: the gradient norm below which to stop.
+        path: whether to record every step's line, which needs a concrete `iters`.
+
+    Raises:
+        TypeError, ValueError: for input that cannot be fitted. Under a transform, bad values
+            give `Status.INVALID_INPUT` and a NaN line instead.
+
+    Warns:
+        ConvergenceWarning: if the minimum was not reached. Under a transform, read `.status`.
+    """
+    x = inputs.as_vector(x, "x")
+    y = inputs.as_vector(y, "y", ("x", x))
+    inputs.require_rows(x, "x")
+    for name, values in ("x", x), ("y", y):
+        inputs.require(values, name, inputs.FINITE)
+        inputs.require_representable(values, name)
+    line = _train(
+        widen(x),
+        narrow(y),
+        inputs.as_scalar(delta, "delta", inputs.POSITIVE),
+        inputs.as_scalar(learn_rate, "learn_rate", inputs.POSITIVE_FINITE),
+        as_stop(iters, "iters", tol, path, n_params=2),
+    )
+    warn_on_failure(line.status, "train_huber")
+    return line
+
+
+@jax.jit
+def _train(wide_x: Wide, y: Array, delta: Data, learn_rate: Data, stop: Stop) -> Line:
+    x = wide_x.high
+    valid = jnp.isfinite(x).all() & jnp.isfinite(y).all()
+    valid &= inputs.POSITIVE.holds(delta) & inputs.POSITIVE_FINITE.holds(learn_rate)
+    zero = jnp.zeros((), y.dtype)
+    end = minimise(
+        lambda params: _mean_loss(params, x, y, delta),
+        (zero, zero),
+        optax.sgd(learn_rate),
+        stop,
+        valid=valid,
+        size=learn_rate * _mean_pull(y, delta) * (1 + _root_mean_square(x)),
+        is_minimum=lambda params: _is_minimum(params, *lax.stop_gradient((wide_x, y, delta))),
+    )
+    slope, intercept = end.params
+    return Line(slope, intercept, end.status, end.n_steps, end.path)
+
+
+def _mean_loss(params: Any, x: Array, y: Array, delta: Data) -> Array:
+    slope, intercept = params
+    return losses.huber(y - (slope * x + intercept), delta).mean()
+
+
+def _is_minimum(params: tuple[Array, Array], x: Wide, y: Array, delta: Data) -> Array:
+    """Whether no tilt or shift beyond rounding would improve the line.
+
+    With `x` far from zero the loss is a valley so narrow that its floor looks level from any
+    point on it. The question is therefore put for `x` centred and scaled.
+    """
+    slope, intercept = params
+    residuals = y - (slope * x.high + intercept)
+    centred = x.minus(x.high[0])
+    centred -= centred.mean()
+    spread = _root_mean_square(centred)
+    standard = centred / jnp.where(spread > 0, spread, 1)
+
+    eps = jnp.finfo(y.dtype).eps
+    signal = jnp.abs(slope) * spread + _mean_pull(residuals, delta)
+    rounding = eps * (jnp.abs(slope) * _root_mean_square(x.high) + jnp.abs(intercept))
+    return is_stationary(
+        jax.grad(lambda change: _mean_loss(change, standard, residuals, delta)),
+        jnp.zeros(2, y.dtype),
+        jnp.sqrt(eps) * signal + NOISE_ULPS * rounding,
+    )
+
+
+def _mean_pull(residuals: Array, delta: Data) -> Array:
+    return jnp.minimum(jnp.abs(residuals), delta).mean()
+
+
+def _root_mean_square(values: Array) -> Array:
+    return norm(values) / len(values) ** 0.5
