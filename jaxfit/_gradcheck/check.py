@@ -1,0 +1,175 @@
+"""The comparison itself, and its report."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from jaxfit._core.inputs import as_numbers
+from jaxfit._core.precision import as_floating
+from jaxfit._core.pytree import is_traced
+from jaxfit._gradcheck.neighbourhood import Neighbourhood
+from jaxfit._gradcheck.probe import FORWARD, REVERSE, explore
+
+_DIFFERENCES = "finite differences"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class GradientReport:
+    """The outcome of `check_gradients`. Print it for a table that names the worst element.
+
+    Attributes:
+        ok: whether every element passed. It is also the report's truth value.
+        worst: the element furthest outside its tolerance, or nearest to it, as a path from the
+            point `x`: for example `x['w'][2, 0]`.
+    """
+
+    ok: bool
+    worst: str
+    _table: str
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        return self._table
+
+
+class _Verdict(NamedTuple):
+    """What one method makes of each element, `(n,)`."""
+
+    reference: np.ndarray
+    excess: np.ndarray
+    """The error as a multiple of the tolerance: above 1 is a failure, and NaN is no opinion."""
+
+
+def check_gradients(
+    fun: Callable[..., Any], grad_fun: Callable[..., Any], *args: Any
+) -> GradientReport:
+    """Compare a hand-written gradient with forward mode, reverse mode and finite differences.
+
+    Tolerances are relative and follow the precision. On a kink, or within rounding of one, any
+    value between the one-sided derivatives passes. A NaN never does.
+
+    Args:
+        fun: called as `fun(*args)`. Its outputs, of any shape, are summed.
+        grad_fun: called as `grad_fun(*args)`. It returns the gradient of that sum with respect to
+            `args[0]`, in the same shapes. An array may stand for a tuple of scalars, or the
+            reverse.
+        *args: the point, a pytree of numbers, and then anything else that both functions take.
+
+    Returns:
+        A report with `.ok`, which prints as a table.
+    """
+    if not args:
+        raise TypeError("args must start with the point: check_gradients(fun, grad_fun, x).")
+    if is_traced(args):
+        raise TypeError("args must be concrete. Call check_gradients outside jit, vmap and grad.")
+    point, rest = jax.tree.map(_as_leaf, args[0]), args[1:]
+    flat, unravel = ravel_pytree(point)
+    if flat.size == 0:
+        raise ValueError("args[0] holds no numbers, which leaves no gradient to check.")
+    # This plain call lets a fault in `fun` itself surface, before any is put down to a mode.
+    outputs, gradient = fun(point, *rest), grad_fun(point, *rest)
+    n_outputs = sum(np.size(leaf) for leaf in jax.tree.leaves(outputs))
+    if n_outputs == 0:
+        raise TypeError(f"fun must return numbers, not {outputs!r}.")
+    given = _flatten_like(gradient, point)
+    dtype = _precision((point, rest, outputs, gradient))
+
+    def flat_fun(x: Array) -> Array:
+        return ravel_pytree(jax.tree.map(as_floating, fun(unravel(x), *rest)))[0]
+
+    # Steps may leave the function's domain or overflow; such samples just count for nothing.
+    with np.errstate(all="ignore"), jax.debug_nans(False), jax.debug_infs(False):
+        probe, gradients = explore(flat_fun, np.asarray(flat), n_outputs)
+        around = Neighbourhood(probe, np.asarray(flat, np.float64), dtype)
+        verdicts = _judge(given, gradients, around)
+    return _report(point, given, verdicts, dtype)
+
+
+def _judge(
+    given: np.ndarray, gradients: dict[str, np.ndarray], around: Neighbourhood
+) -> dict[str, _Verdict]:
+    below, above = around.slack()
+
+    def excess(reference: np.ndarray, tolerance: float) -> np.ndarray:
+        allowed = tolerance * np.abs(reference) + np.where(given < reference, below, above)
+        ratio = np.where(given == reference, 0, np.abs(given - reference) / allowed)
+        return np.where(np.isnan(ratio), np.inf, ratio)
+
+    verdicts = {name: _Verdict(g, excess(g, around.eps**0.5)) for name, g in gradients.items()}
+    difference = around.finite_difference(given)
+    # Autodiff can return a number where the function has none, as for `log(-1)`.
+    inconclusive = np.isnan(difference) & ~np.isnan(around.centre.value)
+    mismatch = np.where(inconclusive, np.nan, excess(difference, 3 * around.confidence))
+    return verdicts | {_DIFFERENCES: _Verdict(difference, mismatch)}
+
+
+def _as_leaf(leaf: Any) -> Array:
+    array = as_floating(as_numbers(leaf, "args[0]"))
+    # Half precision has too few digits to tell a wrong gradient from a rounded one.
+    return array.astype(np.float32) if array.dtype.itemsize < 4 else array
+
+
+def _precision(tree: Any) -> np.dtype:
+    """float32 if any array that takes part is that narrow."""
+    dtypes = [leaf.dtype for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype")]
+    narrow = any(jnp.issubdtype(d, jnp.floating) and d.itemsize < 8 for d in dtypes)
+    return np.dtype(np.float32 if narrow else np.float64)
+
+
+def _flatten_like(gradient: Any, point: Any) -> np.ndarray:
+    """The elements of `gradient` in the order of those of `point`, as float64."""
+    structure: Any = jax.tree.structure(point)
+    wanted, found = jax.tree.map(np.shape, point), jax.tree.map(np.shape, gradient)
+    message = f"grad_fun must return the shapes of args[0], {wanted}, not {found}."
+    if type(point) in (tuple, list) and not isinstance(gradient, dict) and np.iterable(gradient):
+        gradient = type(point)(gradient)
+    try:
+        parts = [as_numbers(part, "the gradient") for part in structure.flatten_up_to(gradient)]
+    except (TypeError, ValueError) as error:
+        raise ValueError(message) from error
+    if [part.shape for part in parts] != [leaf.shape for leaf in jax.tree.leaves(point)]:
+        raise ValueError(message)
+    return np.concatenate([np.asarray(part, np.float64).ravel() for part in parts])
+
+
+def _locate(point: Any, position: int) -> tuple[str, float]:
+    """The name and the value of the element at a flat position."""
+    leaves = jax.tree.leaves_with_path(point)
+    starts = np.cumsum([0] + [leaf.size for _, leaf in leaves])
+    which = np.searchsorted(starts, position, side="right") - 1
+    path, leaf = leaves[which]
+    index = [int(i) for i in np.unravel_index(position - starts[which], leaf.shape)]
+    return f"x{jax.tree_util.keystr(path)}{index or ''}", np.asarray(leaf)[tuple(index)]
+
+
+def _report(
+    point: Any, given: np.ndarray, verdicts: dict[str, _Verdict], dtype: np.dtype
+) -> GradientReport:
+    overall = np.nanmax([verdict.excess for verdict in verdicts.values()], axis=0)
+    worst, failures = int(overall.argmax()), int((overall > 1).sum())
+    name, value = _locate(point, worst)
+    digits = np.finfo(dtype).precision + 1
+    lines = [
+        f"Gradient check {'FAILED' if failures else 'passed'}: "
+        f"{failures} of {given.size} elements disagree ({dtype}).",
+        f"Worst element: {name} = {value!s}",
+        f"  {'method':<20}{'gradient':>24}  disagree",
+        f"  {'grad_fun':<20}{given[worst]:>24.{digits}g}",
+    ]
+    for method in FORWARD, REVERSE, _DIFFERENCES:
+        if method not in verdicts:
+            lines.append(f"  {method:<20}{'unavailable':>24}")
+            continue
+        reference, excess = verdicts[method]
+        judged = ~np.isnan(excess)
+        shown = f"{reference[worst]:.{digits}g}" if judged[worst] else "inconclusive"
+        lines.append(f"  {method:<20}{shown:>24}  {(excess > 1).sum()} of {judged.sum()}")
+    return GradientReport(failures == 0, name, "\n".join(lines))
