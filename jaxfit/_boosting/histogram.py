@@ -72,7 +72,7 @@ def _compact(keep: Array, padding: int) -> tuple[Array, Array]:
     n = len(keep)
     # Counting within 32-bit words leaves a thirty-second of the running sum, which is slow on CPU.
     flags = jnp.pad(keep, (0, -n % 32)).reshape(-1, 32)
-    bit = jnp.uint32(1) << jnp.arange(32, dtype=jnp.uint32)
+    bit = jnp.uint32(1) << jnp.arange(32, dtype=jnp.uint32)[None, :]
     words = jnp.where(flags, bit, 0).sum(axis=1, dtype=jnp.uint32)
     counts = lax.population_count(words)
     within = lax.population_count(words[:, None] & (bit - 1))

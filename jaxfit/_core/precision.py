@@ -48,7 +48,8 @@ class Wide(NamedTuple):
     low: Array | None
 
     def minus(self, centre: Array) -> Array:
-        """The values relative to `centre`, rounded once the offset is gone."""
+        """The values relative to `centre`, one per column, rounded once the offset is gone."""
+        centre = jnp.broadcast_to(centre, self.high.shape)
         if self.low is None:
             return self.high - centre
         # Without the barrier XLA adds two constant operands first, which drops `low`.

@@ -1,0 +1,190 @@
+"""Gradient boosting by brute force, in float64 NumPy. It shares no code with jaxfit.
+
+It has no bins, no weights and no autodiff: trees recurse over raw values, every split is tried,
+and derivatives are written by hand.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import optimize, special, stats
+
+TIE = 1e-10
+
+
+class Squared:
+    def value(self, F, y, scale):
+        return (y - F) ** 2
+
+    def slope(self, F, y, scale):
+        return 2 * (F - y)
+
+    def constant(self, y, scale):
+        return y.mean()
+
+    def step(self, F, y, scale, direction, tilt):
+        """The least `gamma >= 0` that minimises `loss(F + gamma*direction) - gamma*tilt`."""
+
+        def derivative(gamma):
+            return direction @ self.slope(F + gamma * direction, y, scale) - tilt
+
+        # Aiming just below zero picks the near end of a flat minimum.
+        margin = 1e-13 * np.abs(direction * self.slope(F, y, scale)).sum()
+        if derivative(0) + margin >= 0:
+            return 0.0
+        high = 1.0
+        while derivative(high) + margin < 0:
+            high *= 2
+        return optimize.brentq(lambda g: derivative(g) + margin, 0, high, xtol=1e-15, maxiter=500)
+
+
+class Huber(Squared):
+    def __init__(self, delta=None):
+        self.delta = delta
+
+    def value(self, F, y, scale):
+        return special.huber(self.delta or 1.345 * scale, y - F)
+
+    def slope(self, F, y, scale):
+        delta = self.delta or 1.345 * scale
+        return np.clip(F - y, -delta, delta)
+
+    def constant(self, y, scale):
+        return optimize.brentq(lambda c: self.slope(c, y, scale).sum(), y.min(), y.max(), xtol=1e-15)
+
+
+class Logistic(Squared):
+    def value(self, F, y, scale):
+        return np.logaddexp(0, F) - y * F
+
+    def slope(self, F, y, scale):
+        return special.expit(F) - y
+
+    def constant(self, y, scale):
+        return special.logit(y.mean())
+
+
+class Absolute:
+    def value(self, F, y, scale):
+        return np.abs(y - F)
+
+    def slope(self, F, y, scale):
+        return np.sign(F - y)
+
+    def constant(self, y, scale):
+        return np.median(y)
+
+    def step(self, F, y, scale, direction, tilt):
+        """The objective is piecewise linear, so its first minimum is at zero or at a kink."""
+        moving = direction != 0
+        kinks, sizes = (y - F)[moving] / direction[moving], np.abs(direction[moving])
+        for gamma in [0.0, *np.sort(kinks[kinks > 0])]:
+            if sizes @ np.where(kinks <= gamma, 1, -1) - tilt >= -TIE * sizes.sum():
+                return gamma
+        raise AssertionError("The absolute loss rises beyond its last kink.")
+
+
+class Node(NamedTuple):
+    feature: int
+    threshold: float
+    missing_left: bool
+    gain: float
+    left: "Node | None" = None
+    right: "Node | None" = None
+
+    def goes_left(self, X):
+        x = X[:, self.feature]
+        return np.where(np.isnan(x), self.missing_left, x <= self.threshold)
+
+
+def _candidates(X, rows):
+    """Every way to divide `rows`, in the order in which ties are settled."""
+    for feature, column in enumerate(X.T):
+        everywhere = np.unique(column[~np.isnan(column)])
+        missing = np.isnan(column[rows])
+        for value in np.unique(column[rows][~missing])[:-1]:
+            # Thresholds lie midway between neighbours in the whole column, not in the node.
+            threshold = (value + everywhere[everywhere > value][0]) / 2
+            left_is_heavier = 2 * (column[rows] <= value).sum() >= len(rows)
+            for missing_left in [False, True] if missing.any() else [left_is_heavier]:
+                yield Node(feature, threshold, missing_left, 0.0)
+        yield Node(feature, np.inf, False, 0.0)
+
+
+def grow(X, targets, rows, depth, min_leaf):
+    """A least-squares tree on `rows`. None is a leaf."""
+    if depth == 0:
+        return None
+    here, table = targets[rows], X[rows]
+    scored = []
+    for node in _candidates(X, rows):
+        left = node.goes_left(table)
+        if min(left.sum(), (~left).sum()) >= max(min_leaf, 1):
+            after = sum(side.size * side.var() for side in (here[left], here[~left]))
+            scored.append(node._replace(gain=here.size * here.var() - after))
+    best = max((node.gain for node in scored), default=0)
+    if best <= TIE * here @ here:
+        return None
+    node = next(node for node in scored if node.gain >= best * (1 - TIE))
+    left = node.goes_left(table)
+    return node._replace(
+        left=grow(X, targets, rows[left], depth - 1, min_leaf),
+        right=grow(X, targets, rows[~left], depth - 1, min_leaf),
+    )
+
+
+def leaves(node, X, depth):
+    """Each row's leaf, counted from the left of a complete tree."""
+    if node is None:
+        return np.zeros(len(X), int)
+    left, right = leaves(node.left, X, depth - 1), leaves(node.right, X, depth - 1)
+    return np.where(node.goes_left(X), left, 2 ** (depth - 1) + right)
+
+
+def _gains(node, p):
+    if node is None:
+        return np.zeros(p)
+    return node.gain * np.eye(p)[node.feature] + _gains(node.left, p) + _gains(node.right, p)
+
+
+def scale_of(residuals):
+    return np.median(np.abs(residuals)) / stats.norm.ppf(0.75)
+
+
+class Fit(NamedTuple):
+    stages: np.ndarray
+    """`(n_trees, len(X_new))` raw predictions."""
+    train_loss: np.ndarray
+    importances: np.ndarray
+
+
+def boost(X, y, loss, X_new, *, n_trees, learning_rate, max_depth, line_search, min_leaf_weight, l2):
+    X, y, X_new = (np.asarray(array, np.float64) for array in (X, y, X_new))
+    first_scale = scale_of(y - np.median(y))
+    start = loss.constant(y, first_scale)
+    F, F_new = np.full(len(y), start), np.full(len(X_new), start)
+    stages, train_loss, gains = [], [], np.zeros(X.shape[1])
+    for _ in range(n_trees):
+        scale = scale_of(y - F)
+        residuals = -loss.slope(F, y, scale)
+        tree = grow(X, residuals, np.arange(len(y)), max_depth, min_leaf_weight)
+        leaf = leaves(tree, X, max_depth)
+
+        values, tilts = np.zeros((2, 2**max_depth))
+        for j in np.unique(leaf):
+            total, count = residuals[leaf == j].sum(), (leaf == j).sum()
+            values[j] = total / (count + l2)
+            # The penalty leaves a share l2/(W + l2) of a leaf's initial slope unspent.
+            tilts[j] = -values[j] * total * l2 / (count + l2)
+        if line_search == "tree":
+            values *= loss.step(F, y, scale, values[leaf], tilts.sum())
+        else:
+            for j in np.unique(leaf):
+                values[j] *= loss.step(F, y, scale, values[j] * (leaf == j), tilts[j])
+
+        F = F + learning_rate * values[leaf]
+        F_new = F_new + learning_rate * values[leaves(tree, X_new, max_depth)]
+        stages.append(F_new)
+        train_loss.append(loss.value(F, y, first_scale).mean())
+        gains += _gains(tree, X.shape[1])
+    return Fit(np.array(stages), np.array(train_loss), gains / gains.sum())
