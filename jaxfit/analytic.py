@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxfit._core.inputs import as_vector
 from jaxfit._core.precision import as_floating
+from jaxfit.losses._functions import ratio, with_quantile, with_threshold
 
 __all__ = [
     "absolute_grad",
@@ -41,37 +42,39 @@ def absolute_grad(r: ArrayLike) -> Array:
 
 def pinball_grad(r: ArrayLike, q: ArrayLike) -> Array:
     """`q` above 0, `q - 1` below, and 0 at 0."""
-    r = as_floating(r)
-    return jnp.sign(r) * jnp.where(r > 0, q, 1 - jnp.asarray(q, r.dtype))
+    r, q = with_quantile(r, q)
+    return jnp.sign(r) * jnp.where(r > 0, q, 1 - q)
 
 
 def huber_grad(r: ArrayLike, delta: ArrayLike = 1.0) -> Array:
     """`clip(r, -delta, delta)`."""
-    return jnp.clip(as_floating(r), jnp.negative(delta), delta)
+    r, delta = with_threshold(r, delta)
+    return jnp.clip(r, -delta, delta)
 
 
 def pseudo_huber_grad(r: ArrayLike, delta: ArrayLike) -> Array:
     """`r / sqrt(1 + (r/delta)**2)`."""
-    r = as_floating(r)
-    return r / jnp.hypot(r, delta) * delta
+    r, delta = with_threshold(r, delta)
+    return ratio(r, jnp.hypot(r, delta)) * delta
 
 
 def tukey_grad(r: ArrayLike, delta: ArrayLike) -> Array:
     """`r * (1 - (r/delta)**2)**2` for `|r| < delta`, and 0 beyond."""
-    r = as_floating(r)
+    r, delta = with_threshold(r, delta)
     return jnp.where(jnp.abs(r) >= delta, 0, r * jnp.square(1 - jnp.square(r / delta)))
 
 
 def cauchy_grad(r: ArrayLike, delta: ArrayLike) -> Array:
     """`r / (1 + (r/delta)**2)`."""
-    r = as_floating(r)
-    cosine = delta / jnp.hypot(r, delta)
+    r, delta = with_threshold(r, delta)
+    cosine = ratio(delta, jnp.hypot(r, delta))
     return pseudo_huber_grad(r, delta) * cosine
 
 
 def log_cosh_grad(r: ArrayLike, delta: ArrayLike = 1.0) -> Array:
     """`delta * tanh(r/delta)`."""
-    return jnp.tanh(as_floating(r) / delta) * delta
+    r, delta = with_threshold(r, delta)
+    return jnp.tanh(ratio(r, delta)) * delta
 
 
 def line_grad(params: _Pair, x: ArrayLike, y: ArrayLike, delta: ArrayLike) -> tuple[Array, Array]:

@@ -16,14 +16,22 @@ from jaxfit._core.precision import as_floating
 PROBABILITY = Range(lambda q: (q > 0) & (q < 1), "strictly between 0 and 1")
 
 
-def _with_threshold(r: ArrayLike, delta: ArrayLike) -> tuple[Array, Array]:
+def with_threshold(r: ArrayLike, delta: ArrayLike) -> tuple[Array, Array]:
+    """`r` and a checked `delta` as arrays of the dtype of `r`."""
     require(delta, "delta", NON_NEGATIVE)
     r = as_floating(r)
     return r, jnp.asarray(delta, r.dtype)
 
 
-def _ratio(numerator: Array, denominator: Array) -> Array:
-    # A perfect fit has a threshold of zero.
+def with_quantile(r: ArrayLike, q: ArrayLike) -> tuple[Array, Array]:
+    """`r` and a checked `q` as arrays of the dtype of `r`."""
+    require(q, "q", PROBABILITY)
+    r = as_floating(r)
+    return r, jnp.asarray(q, r.dtype)
+
+
+def ratio(numerator: Array, denominator: Array) -> Array:
+    """A quotient that stays finite at the threshold of a perfect fit, which is zero."""
     return numerator / jnp.where(denominator == 0, 1, denominator)
 
 
@@ -44,9 +52,7 @@ def pinball(r: ArrayLike, q: ArrayLike) -> Array:
 
     The derivative at 0 is 0. The result has the broadcast shape of `r` and `q`.
     """
-    require(q, "q", PROBABILITY)
-    r = as_floating(r)
-    q = jnp.asarray(q, r.dtype)
+    r, q = with_quantile(r, q)
     return absolute(r) * jnp.where(r > 0, q, 1 - q)
 
 
@@ -56,7 +62,7 @@ def huber(r: ArrayLike, delta: ArrayLike = 1.0) -> Array:
     The derivative is exactly `clip(r, -delta, delta)`, and the second derivative at the threshold
     is 1. The result has the broadcast shape of `r` and `delta`.
     """
-    r, delta = _with_threshold(r, delta)
+    r, delta = with_threshold(r, delta)
     outside = jnp.abs(r) > delta
     slope = jnp.where(outside, delta, 0)
     return jnp.square(jnp.where(outside, 0, r)) / 2 + slope * (jnp.abs(r) - slope / 2)
@@ -67,12 +73,12 @@ def pseudo_huber(r: ArrayLike, delta: ArrayLike) -> Array:
 
     The result has the broadcast shape of `r` and `delta`.
     """
-    r, delta = _with_threshold(r, delta)
+    r, delta = with_threshold(r, delta)
     outside = jnp.abs(r) > delta
     near, far = jnp.where(outside, 0, r), jnp.where(outside, jnp.abs(r), 1)
     slope = jnp.where(outside, delta, 0)
     # The textbook form cancels for small residuals and overflows for large ones.
-    inner = jnp.square(near) / (1 + jnp.sqrt(1 + jnp.square(_ratio(near, delta))))
+    inner = jnp.square(near) / (1 + jnp.sqrt(1 + jnp.square(ratio(near, delta))))
     return inner + slope * (far * jnp.sqrt(1 + jnp.square(slope / far)) - slope)
 
 
@@ -81,9 +87,9 @@ def tukey(r: ArrayLike, delta: ArrayLike) -> Array:
 
     The result has the broadcast shape of `r` and `delta`.
     """
-    r, delta = _with_threshold(r, delta)
+    r, delta = with_threshold(r, delta)
     capped = jnp.where(jnp.abs(r) >= delta, delta, r)
-    room = 1 - jnp.square(_ratio(capped, delta))
+    room = 1 - jnp.square(ratio(capped, delta))
     return jnp.square(capped) / 6 * (1 + room + jnp.square(room))
 
 
@@ -92,10 +98,10 @@ def cauchy(r: ArrayLike, delta: ArrayLike) -> Array:
 
     The result has the broadcast shape of `r` and `delta`.
     """
-    r, delta = _with_threshold(r, delta)
+    r, delta = with_threshold(r, delta)
     outside = jnp.abs(r) > 100 * delta
     near, far = jnp.where(outside, 0, r), jnp.where(outside, jnp.abs(r), 1)
-    inner = jnp.log1p(jnp.square(_ratio(near, delta))) / 2
+    inner = jnp.log1p(jnp.square(ratio(near, delta))) / 2
     # Far out even `r/delta` can overflow, so the logarithms are taken apart.
     width = jnp.where(outside & (delta > 0), delta, 1)
     outer = jnp.log(far) - jnp.log(width) + jnp.log1p(jnp.square(width / far)) / 2
@@ -107,11 +113,11 @@ def log_cosh(r: ArrayLike, delta: ArrayLike = 1.0) -> Array:
 
     The result has the broadcast shape of `r` and `delta`.
     """
-    r, delta = _with_threshold(r, delta)
+    r, delta = with_threshold(r, delta)
     outside = jnp.abs(r) > delta
     near, far = jnp.where(outside, 0, r), jnp.where(outside, jnp.abs(r), 0)
-    inner = delta * jnp.log1p(2 * jnp.square(jnp.sinh(_ratio(near, delta) / 2)))
+    inner = delta * jnp.log1p(2 * jnp.square(jnp.sinh(ratio(near, delta) / 2)))
     # The tail has vanished long before the cap, which keeps the ratio from overflowing.
-    tail = jnp.exp(-2 * _ratio(jnp.minimum(far, 400 * delta), delta))
+    tail = jnp.exp(-2 * ratio(jnp.minimum(far, 400 * delta), delta))
     outer = far + delta * (jnp.log1p(tail) - math.log(2))
     return delta * jnp.where(outside, outer, inner)

@@ -190,9 +190,11 @@ class Logistic(Loss):
     _targets: ClassVar[Range] = Range(lambda y: (y >= 0) & (y <= 1), "in [0, 1] for Logistic")
 
     def _evaluate(self, predictions: Array, targets: Array) -> Array:
-        # The shorter `softplus(F) - y*F` cancels to nothing on confident, correct predictions.
-        positive, negative = jax.nn.softplus(-predictions), jax.nn.softplus(predictions)
-        return targets * positive + (1 - targets) * negative
+        # On confident predictions `softplus(F) - y*F` cancels to nothing, and so does the second
+        # derivative of `softplus` itself.
+        positive = predictions > 0
+        margin = jnp.where(positive, predictions, -predictions)
+        return jnp.log1p(jnp.exp(-margin)) + margin * jnp.where(positive, 1 - targets, targets)
 
     def _inverse_link(self, raw: Array) -> Array:
         return jax.nn.sigmoid(raw)

@@ -1,0 +1,349 @@
+"""The losses against independent references, and the objects that wrap them."""
+
+import dataclasses
+import decimal
+import functools
+from decimal import Decimal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import integrate, special, stats
+
+from jaxfit import analytic, losses
+from jaxfit.losses._objects import as_loss
+
+# The textbook formulas, which need hundreds of digits to survive their own cancellation.
+TEXTBOOK = {
+    "squared": lambda r, _: r * r,
+    "absolute": lambda r, _: abs(r),
+    "pinball": lambda r, q: max(q * r, (q - 1) * r),
+    "huber": lambda r, d: r * r / 2 if abs(r) <= d else d * (abs(r) - d / 2),
+    "pseudo_huber": lambda r, d: d * d * ((1 + (r / d) ** 2).sqrt() - 1),
+    "tukey": lambda r, d: d * d / 6 * (1 - max(1 - (r / d) ** 2, 0) ** 3),
+    "cauchy": lambda r, d: d * d / 2 * (1 + (r / d) ** 2).ln(),
+    "log_cosh": lambda r, d: d * d * (abs(r / d) + ((1 + (-2 * abs(r / d)).exp()) / 2).ln()),
+}
+THRESHOLDED = {
+    "huber": losses.Huber,
+    "pseudo_huber": losses.PseudoHuber,
+    "tukey": losses.Tukey,
+    "cauchy": losses.Cauchy,
+    "log_cosh": losses.LogCosh,
+}
+# Multiples of the threshold, on both sides of every place where a function changes its formula.
+RATIOS = np.array([1e-8, 1e-3, 0.3, 0.75, 1.001, 1.5, 7, 99, 101, 399, 401, 1e6])
+RATIOS = np.concatenate([-RATIOS, RATIOS])
+PREDICTIONS = np.array([0.5, -1.0, 2.0, 0.0, 30.0], np.float32)
+TARGETS = np.array([1.0, 0.0, 0.0, 0.0, 1.0], np.float32)
+
+every_function = pytest.mark.parametrize("name", TEXTBOOK)
+every_threshold = pytest.mark.parametrize("name", THRESHOLDED)
+
+
+def with_constant(function, name):
+    return (lambda r, _: function(r)) if name in ("squared", "absolute") else function
+
+
+@functools.cache
+def compiled(name):
+    fun = with_constant(getattr(losses, name), name)
+    closed_form = with_constant(getattr(analytic, f"{name}_grad"), name)
+
+    def one(r, constant):
+        both = jax.value_and_grad(lambda r: fun(r, constant))
+        (value, reverse), (forward, second) = jax.jvp(both, (r,), (jnp.ones_like(r),))
+        return {
+            "value": value,
+            "reverse": reverse,
+            "forward": forward,
+            "analytic": closed_form(r, constant),
+            "second": second,
+            "second_reverse": jax.grad(jax.grad(fun))(r, constant),
+            "by_constant": jax.grad(fun, 1)(r, constant),
+        }
+
+    return jax.jit(jax.vmap(one))
+
+
+def evaluate(name, r, constant, dtype):
+    """A function and its derivatives, padded to one length so that each compiles only once."""
+    r, constant = np.broadcast_arrays(np.asarray(r, dtype), np.asarray(constant, dtype))
+    results = compiled(name)(np.resize(r, 256), np.resize(constant, 256))
+    return {key: np.asarray(value)[: r.size] for key, value in results.items()}
+
+
+def grid(name, dtype):
+    """Residuals and constants in small, ordinary and large units."""
+    units = np.repeat([1e-9, 1.345, 1e9], RATIOS.size)
+    constants = np.repeat([0.01, 0.5, 0.9], RATIOS.size) if name == "pinball" else units
+    return (np.tile(RATIOS, 3) * units).astype(dtype), constants.astype(dtype)
+
+
+def exact(name, r, constants):
+    """Values, first and second derivatives, from differences of 150-digit numbers."""
+    rows = []
+    with decimal.localcontext(prec=150):
+        for point, constant in zip(r.tolist(), constants.tolist(), strict=True):
+            x, h = Decimal(point), abs(Decimal(point)) * Decimal("1e-30")
+            left, mid, right = (TEXTBOOK[name](x + k * h, Decimal(constant)) for k in (-1, 0, 1))
+            rows.append([mid, (right - left) / (2 * h), (right - 2 * mid + left) / h**2])
+    return np.array(rows, float).T
+
+
+class TestFunctions:
+    def test_every_function_is_covered(self):
+        assert {name for name in losses.__all__ if name.islower()} == set(TEXTBOOK)
+
+    @every_function
+    def test_against_the_textbook_in_high_precision(self, name, dtype):
+        r, constants = grid(name, dtype)
+        found, eps = evaluate(name, r, constants, dtype), np.finfo(dtype).eps
+        value, first, second = exact(name, r, constants)
+        assert {part.dtype for part in found.values()} == {np.dtype(dtype)}
+        assert_allclose(found["value"], value, rtol=8 * eps)
+        for method in "reverse", "forward", "analytic":
+            assert_allclose(found[method], first, rtol=32 * eps, err_msg=method)
+        for method in "second", "second_reverse":
+            assert_allclose(found[method], second, rtol=0, atol=32 * eps, err_msg=method)
+
+    @pytest.mark.parametrize(
+        ("name", "reference"),
+        [
+            ("huber", lambda r: special.huber(1.5, r)),
+            ("huber", lambda r: jax.jit(optax.huber_loss)(r, delta=1.5)),
+            ("pseudo_huber", lambda r: special.pseudo_huber(1.5, r)),
+            ("cauchy", lambda r: 1.125 * (stats.cauchy.logpdf(0) - stats.cauchy.logpdf(r / 1.5))),
+            ("log_cosh", lambda r: 2.25 * np.asarray(jax.jit(optax.log_cosh)(r / 1.5))),
+            ("squared", optax.squared_error),
+        ],
+    )
+    def test_against_other_libraries(self, name, reference, float64):
+        r = np.linspace(-9, 9, 36)
+        assert_allclose(evaluate(name, r, 1.5, np.float64)["value"], reference(r), rtol=1e-13)
+
+    def test_the_gradient_of_huber_is_exactly_the_clip(self, dtype, rng):
+        delta = dtype(1.345)
+        edges = [0, 1e-30, np.nextafter(delta, 0), delta, np.nextafter(delta, 2), 1e30, np.inf]
+        r = np.concatenate([edges, np.negative(edges), 2 * rng.normal(size=200)]).astype(dtype)
+        found, expected = evaluate("huber", r, delta, dtype), np.clip(r, -delta, delta)
+        for method in "reverse", "forward", "analytic":
+            assert_array_equal(found[method], expected, err_msg=method)
+        assert_array_equal(found["second"][:6], [1, 1, 1, 1, 0, 0])
+
+    @pytest.mark.slow
+    def test_the_default_threshold_outside_jit(self):
+        r = np.float32([-1e30, -1, 0, 0.3, 2])
+        assert_array_equal(jax.vmap(jax.grad(losses.huber))(r), np.clip(r, -1, 1))
+        assert_array_equal(analytic.huber_grad(r), np.clip(r, -1, 1))
+
+    @every_function
+    def test_derivatives_are_finite_at_zero_the_threshold_and_1e30(self, name, dtype):
+        for constant in [0.2] if name == "pinball" else [1e-9, 1.345, 1e6]:
+            r = np.array([0, constant, -constant, 1e30, -1e30])
+            found = evaluate(name, r, constant, dtype)
+            if name == "squared" and dtype is np.float32:
+                del found["value"]  # 1e60 is beyond float32.
+            for key, values in found.items():
+                assert np.isfinite(values).all(), (key, constant, values)
+            assert found["reverse"][0] == found["forward"][0] == found["analytic"][0] == 0
+            curvature = {"squared": 2, "absolute": 0, "pinball": 0}.get(name, 1)
+            assert found["second"][0] == pytest.approx(curvature)
+
+    @every_function
+    def test_derivatives_are_right_at_1e30(self, name, dtype):
+        r, constants = np.array([1e30, -1e30], dtype), np.full(2, 0.75, dtype)
+        found, first = evaluate(name, r, constants, dtype), exact(name, r, constants)[1]
+        for method in "reverse", "forward", "analytic":
+            assert_allclose(found[method], first, rtol=8 * np.finfo(dtype).eps, err_msg=method)
+
+    @every_threshold
+    def test_a_threshold_of_zero_gives_zeros(self, name):
+        found = evaluate(name, [0, 1e-9, -2, 1e30], 0, np.float32)
+        for key in "value", "reverse", "forward", "analytic":
+            assert_array_equal(found[key], 0, err_msg=key)
+        assert np.isfinite([found["second"], found["by_constant"]]).all()
+
+    @every_threshold
+    def test_the_derivative_by_the_threshold(self, name, float64):
+        # Scaling r and delta together scales the loss by the square: Euler's identity.
+        r, delta = grid(name, np.float64)
+        found = evaluate(name, r, delta, np.float64)
+        total = r * found["reverse"] + delta * found["by_constant"]
+        assert_allclose(total, 2 * found["value"], rtol=1e-13)
+
+    @every_function
+    def test_a_nan_residual_reaches_the_value_and_the_derivative(self, name):
+        found = evaluate(name, [np.nan], 0.5, np.float32)
+        assert np.isnan([found[key] for key in ("value", "reverse", "forward", "analytic")]).all()
+
+    @every_function
+    def test_dtypes(self, name, float64):
+        constant = np.float64(0.5)
+        for function in getattr(losses, name), getattr(analytic, f"{name}_grad"):
+            call = with_constant(function, name)
+            for given, expected in (np.float32, np.float32), (np.int32, np.float64):
+                result = jax.eval_shape(call, np.ones((2, 3), given), constant)
+                assert (result.shape, result.dtype) == ((2, 3), expected)
+
+    def test_lists_and_large_integers(self):
+        assert_array_equal(losses.squared([-3, 2]), [9, 4])
+        assert_array_equal(losses.squared(np.array([2**40, 0])), [2.0**80, 0])
+
+    @every_threshold
+    @pytest.mark.parametrize("delta", [-1.0, np.nan])
+    def test_a_bad_threshold_is_refused(self, name, delta):
+        for function in getattr(losses, name), getattr(analytic, f"{name}_grad"):
+            with pytest.raises(ValueError, match="delta must be zero or more"):
+                function(1.0, delta)
+
+    @pytest.mark.parametrize("q", [0, 1, 90, np.nan])
+    def test_a_bad_quantile_is_refused(self, q):
+        for function in losses.pinball, analytic.pinball_grad:
+            with pytest.raises(ValueError, match="q must be strictly between 0 and 1"):
+                function(1.0, q)
+
+
+class TestLineGradients:
+    def test_against_autodiff(self, dtype, rng):
+        x, y = rng.normal(size=(2, 50)).astype(dtype)
+        y[0] = 1e9
+
+        @jax.jit
+        def gradients(params, x, y):
+            def by_autodiff(loss):
+                return jax.grad(lambda p: loss(y - (p[0] * x + p[1])).mean())(params)
+
+            found = analytic.line_grad(params, x, y, 0.7), analytic.squared_line_grad(params, x, y)
+            return found, (by_autodiff(lambda r: losses.huber(r, 0.7)), by_autodiff(jnp.square))
+
+        assert_allclose(*gradients((2.0, 1.0), x, y), rtol=16 * np.finfo(dtype).eps)
+
+    def test_a_column_is_not_broadcast(self):
+        # Residuals (0.5, 3) clip to (0.5, 1).
+        assert analytic.line_grad((1, 0), [1, 2], [[1.5], [5]], 1.0) == (-1.25, -0.75)
+
+    def test_unequal_lengths_are_refused(self):
+        with pytest.raises(ValueError, match="y has 1 rows, but x has 2"):
+            analytic.line_grad((1, 0), [1, 2], [1], 1.0)
+
+
+class TestObjects:
+    @every_threshold
+    def test_the_default_k_is_95_percent_efficient(self, name, float64):
+        k = THRESHOLDED[name]().k
+        # Simpson's rule in two pieces, because the derivative may have a corner at k.
+        pieces = []
+        for r in np.linspace(0, k, 255), np.linspace(k, 9, 255):
+            psi = evaluate(name, r, k, np.float64)["reverse"]
+            pieces.append(2 * integrate.simpson([r * psi, psi**2] * stats.norm.pdf(r), x=r))
+        # Under normal noise the mean of psi' equals that of r*psi.
+        mean_curvature, variance = np.sum(pieces, axis=0)
+        assert mean_curvature**2 / variance == pytest.approx(0.95, abs=1e-4)
+
+    @every_threshold
+    def test_the_threshold_is_delta_or_k_times_the_scale(self, name):
+        cls = THRESHOLDED[name]
+        expected = evaluate(name, TARGETS - PREDICTIONS, 1.5, np.float32)["value"]
+
+        @jax.jit
+        def call(fixed, adaptive, p, t):
+            return [fixed(p, t), fixed(p, t, scale=9.0), adaptive(p, t, scale=0.5)]
+
+        for found in call(cls(1.5), cls(k=3), PREDICTIONS, TARGETS):
+            assert_allclose(found, expected, rtol=1e-6)
+
+    def test_the_residual_is_targets_minus_predictions(self):
+        r = TARGETS - PREDICTIONS
+        assert_array_equal(losses.Squared()(PREDICTIONS, TARGETS), r**2)
+        assert_array_equal(losses.Absolute()(PREDICTIONS, TARGETS), abs(r))
+        assert_array_equal(losses.Quantile(0.75)(PREDICTIONS, TARGETS), np.fmax(0.75 * r, -r / 4))
+
+    def test_logistic_keeps_its_digits_on_confident_predictions(self, dtype):
+        raw = np.repeat(np.array([-1e30, -50, -20, -1, 0, 1, 20, 50, 1e30], dtype), 2)
+        labels = np.tile([0, 1], 9)
+        first = jax.value_and_grad(losses.Logistic())
+        both = jax.jit(jax.vmap(lambda f, y: jax.jvp(lambda f: first(f, y), (f,), (dtype(1),))))
+        (value, slope), (_, curvature) = both(raw, labels)
+        sign, eps = 2.0 * labels - 1, np.finfo(dtype).eps
+        right, wrong = special.expit(sign * raw), special.expit(-sign * raw)
+        assert_allclose(value, -special.log_expit(sign * raw), rtol=8 * eps)
+        assert_allclose(slope, -sign * wrong, rtol=32 * eps)
+        assert_allclose(curvature, right * wrong, rtol=32 * eps)
+
+    def test_logistic_with_soft_labels(self):
+        expected = jax.jit(optax.sigmoid_binary_cross_entropy)(PREDICTIONS, 0.25)
+        assert_allclose(jax.jit(losses.Logistic())(PREDICTIONS, 0.25), expected, rtol=1e-6)
+
+    @pytest.mark.parametrize(
+        "loss", [losses.Squared(), losses.Huber(1), losses.Logistic(), as_loss(optax.l2_loss)]
+    )
+    def test_mismatched_shapes_are_refused(self, loss):
+        for targets in np.ones((5, 1)), np.ones(1), np.ones(4):
+            with pytest.raises(ValueError, match=r"predictions has shape \(5,\), but targets"):
+                loss(PREDICTIONS, targets)
+
+    @every_threshold
+    def test_a_missing_or_negative_scale_is_refused(self, name):
+        with pytest.raises(ValueError, match="needs the residuals' scale"):
+            THRESHOLDED[name]()(PREDICTIONS, TARGETS)
+        with pytest.raises(ValueError, match="scale must be zero or more"):
+            THRESHOLDED[name]()(PREDICTIONS, TARGETS, scale=-1)
+
+    @pytest.mark.parametrize(
+        ("build", "error", "words"),
+        [
+            (lambda: losses.Huber(0), ValueError, "delta must be positive and finite"),
+            (lambda: losses.Tukey(np.inf), ValueError, "delta must be positive and finite"),
+            (lambda: losses.Cauchy(k=np.nan), ValueError, "k must be positive and finite"),
+            (lambda: losses.Huber("auto"), TypeError, "delta holds text"),
+            (lambda: losses.Huber(k=None), TypeError, "k must hold real numbers"),
+            (lambda: losses.Quantile(1), ValueError, "q must be strictly between 0 and 1"),
+            (lambda: as_loss(losses.Huber([1, 2])), ValueError, "delta must be one number"),
+            (lambda: as_loss(losses.Huber), TypeError, r"Write Huber\(\)"),
+            (lambda: as_loss(losses.huber), TypeError, "takes a residual"),
+            (lambda: as_loss("huber"), TypeError, "loss must be an object"),
+            (lambda: as_loss(jnp.dot)(TARGETS, TARGETS), ValueError, "one value per row"),
+        ],
+    )
+    def test_bad_constants_and_losses_are_refused(self, build, error, words):
+        with pytest.raises(error, match=words):
+            build()
+
+    def test_each_class_has_its_own_tree_structure(self):
+        objects = [losses.Squared(), losses.Absolute(), losses.Logistic(), losses.Quantile(0.5)]
+        objects += [cls(delta) for cls in THRESHOLDED.values() for delta in (None, 1.0)]
+        structures = [jax.tree.structure(loss) for loss in objects]
+        assert [structures.count(structure) for structure in structures] == [1] * len(objects)
+
+    def test_constants_are_leaves(self, compilations):
+        slope = jax.jit(jax.grad(lambda loss: loss(0.0, 10.0)))
+        assert slope(losses.Huber(1)).delta == 9
+        compilations.clear()
+        assert float(slope(losses.Huber(np.float64(2))).delta) == 8
+        assert not compilations
+
+    def test_a_loss_can_be_built_under_a_transform(self):
+        values = jax.jit(jax.vmap(lambda delta: losses.Huber(delta)(0.0, 10.0)))(np.array([1, 2]))
+        assert_array_equal(values, [9.5, 18])
+
+    def test_a_loss_is_immutable(self):
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            losses.Huber().delta = 2
+
+    @pytest.mark.parametrize(
+        ("loss", "text"),
+        [
+            (losses.Huber(), "Huber(k=1.345)"),
+            (losses.Tukey(2), "Tukey(delta=2)"),
+            (losses.Quantile(0.9), "Quantile(q=0.9)"),
+            (losses.Squared(), "Squared()"),
+            (losses.Huber(np.ones(3)), "Huber(delta=float64[3])"),
+            (as_loss(optax.huber_loss), "huber_loss"),
+        ],
+    )
+    def test_repr(self, loss, text):
+        assert repr(loss) == text
