@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxfit._gradcheck.probe import Probe, Sample
 
-# Not a power of two, whose multiples would all round alike and so seem to confirm each other.
-_RATIO = 3.7
+# Irrational, because steps in a simple ratio can round alike and so seem to confirm each other.
+_RATIO = 14**0.5
 
 
 class Neighbourhood:
@@ -43,7 +43,7 @@ class Neighbourhood:
     def finite_difference(self, given: np.ndarray) -> np.ndarray:
         """The trustworthy central difference nearest to `given`, or NaN where there is none."""
         best = older = old = old_error = np.full_like(self.x, np.nan)
-        bend = np.zeros_like(self.x)
+        slope, bend = self.centre.slope, np.zeros_like(self.x)
         for step, left, right in self._ladder():
             new = (right.value - left.value) / (2 * step)
             # The previous rung is judged, now that both of its neighbours are known.
@@ -51,8 +51,14 @@ class Neighbourhood:
             trusted = error < self.confidence * np.abs(old)
             nearer = np.isnan(best) | (np.abs(old - given) < np.abs(best - given))
             best = np.where(trusted & nearer, old, best)
+            # Small steps can be lost in one term only, as in `exp(x) - 1 - x`. Unlike a wrong
+            # derivative, the mismatch that this leaves fades at the next larger steps.
+            wrong = np.abs(best - slope) > self.confidence * np.abs(slope)
+            small = step < self.eps ** (1 / 3) * self.unit
+            faded = small & (np.abs(new - slope) < np.abs(best - slope) / 4)
+            best = np.where(wrong & faded, np.nan, best)
             # Beyond a kink or a curve, estimates can agree with each other on some other slope.
-            bend = np.maximum(bend, np.abs((left.slope + right.slope) / 2 - self.centre.slope))
+            bend = np.maximum(bend, np.abs((left.slope + right.slope) / 2 - slope))
             older, old, old_error = old, new, bend + self.rounding / step
         return best
 
@@ -65,16 +71,20 @@ class Neighbourhood:
 
     def _nearby_slopes(self) -> Iterator[np.ndarray]:
         # The rounding of one element can carry another across a kink, as in `y - (m*x + b)`.
+        jitter = np.zeros_like(self.x)
         for nudge in (1, *np.random.default_rng(0).uniform(-1, 1, (2, self.x.size))):
-            for sign in -1, 1:
-                point = self.x * (1 + 4 * self.eps * sign * nudge)
-                yield self.probe(point, point).slope
+            points = self.x * (1 - 4 * self.eps * nudge), self.x * (1 + 4 * self.eps * nudge)
+            left, right = (self.probe(point, point) for point in points)
+            yield from (left.slope, right.slope)
+            jitter = np.fmax(jitter, self._change(left, right) - self.rounding)
 
         # The function may round more coarsely than its input, as `(x + 1000) - y` does. That
-        # rounding reaches just past the first steps that the function notices at all.
+        # reaches just past the first steps that it notices at all, and at most to half the digits.
+        # At an exact fit the value is nothing but jitter, and smaller changes are rounding too.
         rungs_noticed = np.zeros(self.x.size, int)
         for step, left, right in self._ladder():
-            near = (rungs_noticed < 3) & (step < np.sqrt(self.eps) * self.unit)
+            lost = (rungs_noticed < 3) | (self._change(left, right) < jitter)
+            near = lost & (step < self.eps**0.5 * self.unit)
             if not near.any():
                 return
             noticed = rungs_noticed > 0
