@@ -149,7 +149,7 @@ class TestCatches:
         assert row(report, "forward mode")[1] == row(report, "reverse mode")[1] == "0 of 8"
         assert row(report, "finite differences")[1] == f"{count} of 8"
 
-    @slow_in_float64
+    @pytest.mark.slow
     def test_a_stray_stop_gradient_in_a_scalar_function(self, dtype):
         report = assert_fails(lambda x: x @ lax.stop_gradient(x), lambda x: x, RESIDUALS / 9 + 3)
         assert row(report, "finite differences")[1] == "8 of 8"
@@ -163,6 +163,7 @@ class TestNoFalseAlarm:
         ("name", "constants", "kink"),
         [("huber", (1.345,), 1.345), ("absolute", (), 0), ("pinball", (0.2,), 0)],
     )
+    @slow_in_float64
     def test_on_and_near_a_kink(self, dtype, name, constants, kink):
         eps = np.finfo(dtype).eps
         gaps = np.array([0, 1e-30, eps, 2 * eps, 10 * eps, 1e-6, 1e-4, 1e-2, 1e30])
@@ -202,7 +203,7 @@ class TestNoFalseAlarm:
         assert np.abs(gradient).max() < 10 * np.finfo(dtype).eps
         assert_passes(line_loss, lambda *_: gradient, params, x, y, 1.0)
 
-    @slow_in_float64
+    @pytest.mark.slow
     def test_at_the_start_of_a_fit_with_an_outlier(self, dtype, rng):
         x, y = noisy_line(rng, dtype)
         y[5] = 1e9
