@@ -4,6 +4,23 @@ from jaxfit import analytic, losses
 from jaxfit._boosting.fit import fit_boosting
 from jaxfit._boosting.model import Ensemble
 from jaxfit._core.status import ConvergenceWarning, Status
+from jaxfit._descent.descend import descend
+from jaxfit._descent.line import Line, train_huber
+from jaxfit._descent.loop import Descent
+from jaxfit._gradcheck.check import GradientReport, check_gradients
 
-__all__ = ["ConvergenceWarning", "Ensemble", "Status", "analytic", "fit_boosting", "losses"]
+__all__ = [
+    "ConvergenceWarning",
+    "Descent",
+    "Ensemble",
+    "GradientReport",
+    "Line",
+    "Status",
+    "analytic",
+    "check_gradients",
+    "descend",
+    "fit_boosting",
+    "losses",
+    "train_huber",
+]
 __version__ = "0.1.0"
