@@ -261,6 +261,14 @@ def test_new_numbers_compile_nothing(compilations):
     assert compilations == []
 
 
+def test_it_lowers_for_accelerators_without_a_host_callback():
+    exported = jax.export.export(
+        jax.jit(lambda x, y: train_huber(x, y, 1.0, 0.5, 1000).params), platforms=["cuda", "tpu"]
+    )(*np.float32(noisy_line()))
+    assert "stablehlo.while" in exported.mlir_module()
+    assert "custom_call" not in exported.mlir_module()
+
+
 def test_the_line_is_a_model():
     x, y = noisy_line()
     line = train_huber(x, y, 1.0, 0.5, 1000, tol=1e-4)

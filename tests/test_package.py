@@ -1,0 +1,94 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jaxfit import datasets
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*command, cwd=ROOT, **variables):
+    done = subprocess.run(
+        command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_importing_changes_no_setting_and_starts_no_backend():
+    program = """
+import os, sys, jax
+before = dict(os.environ), dict(jax.config.values)
+import jaxfit
+jaxfit.losses.Huber(2), jaxfit.losses.Quantile(0.3)
+assert before == (dict(os.environ), dict(jax.config.values))
+jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started.
+print(len(jax.devices("cpu")), *{"pandas", "sklearn", "matplotlib"} & set(sys.modules))
+"""
+    assert run(sys.executable, "-c", program).split() == ["3"]
+
+
+def test_the_tables_give_their_published_least_squares_fits():
+    np.testing.assert_allclose(np.polyfit(*datasets.engel(), 1), [0.485178, 147.4754], rtol=1e-6)
+    X, y = datasets.stackloss()
+    coefficients = np.linalg.lstsq(np.c_[np.ones(21), X], y)[0]
+    np.testing.assert_allclose(coefficients, [-39.9197, 0.7156, 1.2953, -0.1521], atol=5e-5)
+
+
+def check_demo(output):
+    def error(fit, labels):
+        (row,) = (r for r in output.splitlines() if r.startswith(f"  {fit:<26}{labels}"))
+        return float(row.split(labels)[1].split()[0])
+
+    assert "Device: " in output
+    assert "Gradient check passed" in output
+    constant = error("a constant, for scale", "clean")
+    for fit in "squared loss", "textbook stumps, squared":
+        assert error(fit, "clean") < 0.6 * constant < error(fit, "outliers")
+    for fit in "Huber loss", "defaults, Huber":
+        assert max(error(fit, "clean"), error(fit, "outliers")) < 0.6 * constant
+
+
+def test_the_demo_shows_what_it_claims():
+    check_demo(run(sys.executable, "-W", "error::UserWarning", "-m", "jaxfit.demo"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", ["wheel", "git URL"])
+def test_the_demo_runs_installed_and_outside_the_checkout(tmp_path, route):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".git", ".venv*", ".*_cache"))
+    pip = sys.executable, "-m", "pip"
+    if route == "wheel":
+        run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
+        (package,) = tmp_path.glob("jaxfit_robust-*-py3-none-any.whl")
+    else:
+        git = "git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+        for arguments in ["init"], ["add", "."], ["commit", "-m", "Snapshot"]:
+            run(*git, *arguments, cwd=source)
+        package = f"git+{source.as_uri()}"
+    run(*pip, "install", "--no-deps", "--target", site, package)
+
+    outside = {"cwd": tmp_path, "PYTHONPATH": str(site)}
+    location = run(sys.executable, "-c", "import jaxfit; print(jaxfit.__file__)", **outside)
+    assert Path(location.strip()).parent == site / "jaxfit"
+    assert (site / "jaxfit" / "py.typed").exists()
+    assert list(site.glob("jaxfit_robust-*/licenses/LICENSE"))
+    check_demo(run(sys.executable, "-m", "jaxfit.demo", **outside))
+
+
+@pytest.mark.slow
+def test_the_benchmarks_run():
+    for peer in "catboost", "lightgbm", "xgboost":
+        pytest.importorskip(peer)
+    output = run(sys.executable, "-m", "benchmarks", "--rows", "5000", "--repeats", "1")
+    rows = [row.split("|") for row in output.splitlines() if row.startswith("| ")]
+    lines = [float(row[4]) for row in rows if row[1].strip() in ("NumPy", "C++ -O3")]
+    ours = [float(row[4]) for row in rows if row[1].strip() == "jaxfit"]
+    assert len(ours) == 4
+    np.testing.assert_allclose(lines + ours[:2], lines[0], atol=2e-4)
