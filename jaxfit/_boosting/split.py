@@ -41,7 +41,7 @@ def best_split(histogram: Array, limits: Limits) -> Split:
     feature = jnp.argmax(best_by_feature >= good_enough).astype(jnp.int32)
 
     gains = _gains(histogram[feature], limits)
-    tied = gains >= jnp.minimum(good_enough, gains.max())
+    tied = gains >= gains.max() * (1 - _cut_tolerance(histogram[feature, 1]))
     last_left = jnp.argmax(tied.any(axis=0)).astype(jnp.int32)
 
     weights, missing = histogram[feature, 1, :-1], histogram[feature, 1, -1]
@@ -52,6 +52,15 @@ def best_split(histogram: Array, limits: Limits) -> Split:
     left_is_lighter = excess + jnp.where(missing_left, missing, -missing) < -limits.row_weight
     gain = jnp.where(best > limits.gain, best, 0)
     return Split(feature, last_left, missing_left, left_is_lighter, gain)
+
+
+def _cut_tolerance(weights: Array) -> Array:
+    """How far apart two cuts of one feature may be in relative gain, and still tie.
+
+    Few rows often give equal gains, which rounding must not tell apart. Many rows give a smooth
+    peak instead, whose neighbouring cuts really differ in the sixth digit.
+    """
+    return rounding_level(weights.dtype) * jnp.clip(256 / weights.sum(), 1 / 16, 1)
 
 
 def _gains(sums: Array, limits: Limits) -> Array:
@@ -69,7 +78,8 @@ def _gains(sums: Array, limits: Limits) -> Array:
     # Setting the missing values apart is the last cut alone, so that unseen values stay with the
     # other values.
     is_last = jnp.arange(left.shape[1]) == left.shape[1] - 1
-    divides = jnp.minimum(left[1], right[1]) >= limits.row_weight
+    # A cut after an empty bin repeats the one before it, and could win only by rounding.
+    divides = jnp.minimum(sums[1, :-1], right[1]) >= limits.row_weight
     return jnp.stack(
         [gain(left, right + missing, divides | is_last), gain(left + missing, right, divides)]
     )

@@ -50,7 +50,9 @@ class Huber(Squared):
         return np.clip(F - y, -delta, delta)
 
     def constant(self, y, scale):
-        return optimize.brentq(lambda c: self.slope(c, y, scale).sum(), y.min(), y.max(), xtol=1e-15)
+        return optimize.brentq(
+            lambda c: self.slope(c, y, scale).sum(), y.min(), y.max(), xtol=1e-15
+        )
 
 
 class Logistic(Squared):
@@ -158,7 +160,9 @@ class Fit(NamedTuple):
     importances: np.ndarray
 
 
-def boost(X, y, loss, X_new, *, n_trees, learning_rate, max_depth, line_search, min_leaf_weight, l2):
+def boost(
+    X, y, loss, X_new, *, n_trees, learning_rate, max_depth, line_search, min_leaf_weight, l2
+):
     X, y, X_new = (np.asarray(array, np.float64) for array in (X, y, X_new))
     first_scale = scale_of(y - np.median(y))
     start = loss.constant(y, first_scale)
