@@ -102,6 +102,7 @@ def _prepare(X: Data, y: ArrayLike, sample_weight: ArrayLike | None, loss: Loss)
     inputs.require(targets, "y", loss._targets, weights)
     inputs.require_representable(targets, "y", weights)
     inputs.require_representable(X, "X", weights)
+    inputs.require_no_underflow(X, "X")
     y_centre = np.zeros(1, float_dtype())
     if loss._is_residual:
         y_centre = choose_centres(targets[:, None], weights)

@@ -103,6 +103,8 @@ def boost(data: Training, loss: Loss, settings: Settings, layout: Layout) -> Ens
         _State(jnp.full_like(targets, constant), scale),
         length=layout.n_trees,
     )
+    # A loss function may close over the value that is being differentiated.
+    constant, rounds = _refuse_derivatives((constant, rounds))
 
     finite = jnp.isfinite(state.predictions).all() & jnp.isfinite(rounds.size).all()
     status = jnp.select(
@@ -138,8 +140,9 @@ def _(primals: Any, tangents: Any) -> Any:
 
 def _fill_in(settings: Settings, total_weight: Array) -> Settings:
     # A leaf follows its majority, so it must be too heavy for outliers to fill by chance. Small
-    # tables cannot afford that many rows.
-    automatic = Settings(None, jnp.clip(total_weight / 10, 1, 20), jnp.ones_like(total_weight))
+    # tables cannot afford that many rows, but one row alone could lead its leaf anywhere.
+    leaf_weight = jnp.clip(total_weight / 10, jnp.where(total_weight < 4, 1, 2), 20)
+    automatic = Settings(None, leaf_weight, jnp.ones_like(total_weight))
     return Settings(*(a if s is None else s for s, a in zip(settings, automatic, strict=True)))
 
 
@@ -147,6 +150,7 @@ def _is_valid(targets: Array, weights: Array, loss: Loss, settings: Settings) ->
     return (
         (loss._targets.holds(targets) | (weights == 0)).all()
         & NON_NEGATIVE_FINITE.holds(weights).all()
+        & jnp.isfinite(weights.sum())
         & loss._is_valid()
         & LEARNING_RATE.holds(settings.learning_rate)
         & NON_NEGATIVE_FINITE.holds(settings.min_leaf_weight)
@@ -164,7 +168,7 @@ def _start(
         uncapped = jnp.full_like(guess, jnp.inf)
         scale = residual_scale(targets, predictions, weights, settings.min_leaf_weight, uncapped)
     rows = Rows(loss._with_scale(scale), predictions, targets, weights)
-    return guess + best_constant(rows, _step_unit(scale)), scale
+    return best_constant(rows, _step_unit(scale)), scale
 
 
 def _step_unit(scale: Array) -> Array:

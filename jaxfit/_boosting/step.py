@@ -17,6 +17,7 @@ from jaxfit._core.sums import sum_by_group, take
 from jaxfit.losses import Loss
 
 _MAX_PROBES = 200
+_MAX_RESTARTS = 16
 
 
 class Rows(NamedTuple):
@@ -29,11 +30,30 @@ class Rows(NamedTuple):
 
     def slopes(self, shift: Array) -> Array:
         """Each row's derivative of the loss, once its prediction has moved by `shift`."""
-        origin, targets = self.predictions, self.targets
         if self.loss._is_residual:
             # A small step is resolved against the residual, but lost against the prediction.
-            origin, targets = jnp.zeros_like(origin), targets - origin
-        return jax.grad(lambda moved: self.loss(moved, targets).sum())(origin + shift)
+            return _slopes(self.loss, shift, self.targets - self.predictions)
+        moved = self.predictions + shift
+        slopes = _slopes(self.loss, moved, self.targets)
+        if not self.loss._has_identity_link:
+            return slopes
+        # At a kink autodiff takes one side, so exact rows would pass for rows on that side, and
+        # no split could tell them apart.
+        on_kink = (moved == self.targets) & _is_kinked(self.loss, self.targets)
+        return jnp.where(on_kink, 0, slopes)
+
+
+def _slopes(loss: Loss, predictions: Array, targets: Array) -> Array:
+    return jax.grad(lambda moved: loss(moved, targets).sum())(predictions)
+
+
+def _is_kinked(loss: Loss, targets: Array) -> Array:
+    """Whether each row's slope jumps across zero where the prediction equals the target."""
+    info = jnp.finfo(targets.dtype)
+    nudge = jnp.maximum(jnp.abs(targets) * info.eps, info.tiny**0.5)
+    below, above, further = (_slopes(loss, targets + k * nudge, targets) for k in (-1, 1, 4))
+    # A smooth minimum must keep its curvature. Its slope grows with the distance.
+    return (below < 0) & (above > 0) & (further < 1.5 * above)
 
 
 class _Probe(NamedTuple):
@@ -42,9 +62,33 @@ class _Probe(NamedTuple):
 
 
 def best_constant(rows: Rows, unit: Array) -> Array:
-    """The shift of all predictions that minimises the loss. `unit` is its likely size."""
-    zero = jnp.zeros((), unit.dtype)
-    return leaf_steps(rows, jnp.zeros(len(rows.targets), jnp.int32), 1, zero, unit, "leaf")[0]
+    """The constant that minimises the loss.
+
+    The predictions all hold one guess at it, and `unit` is the likely error of that guess.
+    """
+    zero, one_leaf = jnp.zeros((), unit.dtype), jnp.zeros(len(rows.targets), jnp.int32)
+
+    def improve(constant: Array) -> Array:
+        here = rows._replace(predictions=jnp.full_like(rows.predictions, constant))
+        return constant + leaf_steps(here, one_leaf, 1, zero, unit, "leaf")[0]
+
+    guess = rows.predictions[0]
+    if rows.loss._is_residual or not rows.loss._has_identity_link:
+        return improve(guess)
+
+    # A function may work on another scale than its targets, such as their logarithm. The guess
+    # then overflows, or is so far off that a search ends early: its tolerance follows the slope
+    # it began with.
+    def is_moving(state: tuple[Array, Array, Array]) -> Array:
+        constant, previous, n_searches = state
+        return (constant != previous) & (n_searches < _MAX_RESTARTS)
+
+    def restart(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        constant, _, n_searches = state
+        found = improve(constant)
+        return jnp.where((n_searches == 0) & jnp.isnan(found), 0, found), constant, n_searches + 1
+
+    return lax.while_loop(is_moving, restart, (guess, zero + jnp.nan, jnp.int32(0)))[0]
 
 
 def leaf_steps(

@@ -50,6 +50,9 @@ def as_numbers(value: Any, name: str) -> Data:
         raise TypeError(f"{name} holds dates or durations. Convert them to numbers of one unit.")
     if kind == "O" and value is not None:
         try:
+            if hasattr(value, "isna"):
+                # pandas' own missing value does not convert to a float.
+                array = np.where(np.asarray(value.isna()), np.nan, array)
             return array.astype(np.float64)
         except (TypeError, ValueError) as error:
             raise TypeError(
@@ -134,6 +137,21 @@ def require_representable(values: Data, name: str, weights: Data | None = None) 
     bad = ((values > largest) | (values < -largest)) & np.isfinite(values)
     rule = f"must lie within the range of {dtype} (rescale it, or enable jax_enable_x64)"
     _refuse(bad, values, name, weights, rule)
+
+
+def require_no_underflow(table: Data, name: str) -> None:
+    """Refuse a column of an `(n, p)` table that the working precision would turn into zeros."""
+    dtype = float_dtype()
+    if table.dtype.kind != "f" or table.dtype.itemsize <= dtype.itemsize or is_traced(table):
+        return
+    table = np.asarray(table)
+    size = np.fmax(np.fmax.reduce(table), -np.fmin.reduce(table))
+    (lost,) = np.nonzero((size > 0) & (size < np.finfo(dtype).tiny))
+    if lost.size:
+        raise ValueError(
+            f"{name}[:, {lost[0]}] is too small for {dtype}: its largest value is "
+            f"{size[lost[0]]:.3g} in size. Rescale it, or enable jax_enable_x64."
+        )
 
 
 def _refuse(bad: Any, values: np.ndarray, name: str, weights: Data | None, rule: str) -> None:

@@ -1,0 +1,67 @@
+"""The bins against NumPy's sort."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxfit._boosting.binning import bin_table
+
+
+def columns(rng, n, max_bins):
+    normal, row = rng.normal(size=n), np.arange(n) % 20
+    return {
+        "normal": normal,
+        "sorted": np.sort(normal),
+        "many magnitudes": normal * 10 ** rng.uniform(-30, 30, n),
+        "neighbouring floats": 1 + rng.integers(0, 1000, n) * 2.0**-23,
+        "mostly zero": np.where(rng.random(n) < 0.7, 0, normal),
+        "holes": np.select([row < 4, row == 5, row == 6], [np.nan, np.inf, -np.inf], normal),
+        "as many values as bins": rng.integers(0, max_bins - 1, n),
+        "one value too many": rng.integers(0, max_bins, n),
+        "rare values": np.minimum(rng.geometric(0.5, n), max_bins - 1),
+        "signed zeros": rng.choice([-0.0, 0.0, 1.0], n),
+        "constant": np.full(n, 3.0),
+        "all missing": np.full(n, np.nan),
+    }
+
+
+def expected_bins(values, counts, n_bins):
+    """The bin of each of `values`, none of which is missing or of weight zero."""
+    cuts = np.unique(values)
+    if len(cuts) > n_bins:
+        ordered = np.sort(values.repeat(counts))
+        ranks = -(-np.arange(1, n_bins + 1) * len(ordered) // n_bins)
+        cuts = np.unique(ordered[ranks - 1])
+    return np.searchsorted(cuts, values)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize(
+    ("n", "max_bins", "precision"),
+    [
+        (3000, 256, "float32"),
+        # Long columns are read in wider digits. At this length every quantile falls exactly on a
+        # row's end; one just beside it could move by a row in float32.
+        (51_000, 256, "float32"),
+        pytest.param(3000, 256, "float64", marks=pytest.mark.slow),
+        pytest.param(50_001, 16, "float64", marks=pytest.mark.slow),
+        pytest.param(5, 256, "float32", marks=pytest.mark.slow),
+        pytest.param(100, 3, "float32", marks=pytest.mark.slow),
+    ],
+)
+def test_bins_are_the_quantiles(rng, n, max_bins, precision, weighted):
+    named = columns(rng, n, max_bins)
+    X = np.column_stack(list(named.values())).astype(precision)
+    counts = np.arange(n) % 4 if weighted else np.ones(n, int)
+    with jax.enable_x64(precision == "float64"):
+        found = jax.jit(bin_table, static_argnums=2)(X, counts.astype(precision), max_bins)
+
+    for name, values, bins, edges in zip(named, X.T, *map(np.asarray, found), strict=True):
+        missing = np.isnan(values)
+        np.testing.assert_array_equal(bins == max_bins - 1, missing, name)
+        used = ~missing & (counts > 0)
+        expected = expected_bins(values[used], counts[used], max_bins - 1)
+        np.testing.assert_array_equal(bins[used], expected, name)
+        # Training goes by the bins and prediction by the edges, so the two must agree.
+        assert (edges[:-1] <= edges[1:]).all(), name
+        np.testing.assert_array_equal(np.searchsorted(edges, values[used]), bins[used], name)

@@ -1,0 +1,117 @@
+"""Input that `fit_boosting` refuses, before it compiles anything."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+
+from jaxfit import fit_boosting, losses
+
+X = np.arange(20.0).reshape(10, 2)
+Y = np.arange(10.0) % 2
+
+
+def spoiled(values, bad):
+    values = values.copy()
+    values[3] = bad
+    return values
+
+
+BAD_VALUES = [
+    ({"y": spoiled(Y, np.nan)}, r"y must be finite, but y\[3\] is nan"),
+    ({"y": spoiled(Y, -np.inf)}, r"y must be finite, but y\[3\] is -inf"),
+    ({"y": jnp.asarray(spoiled(Y, np.nan), jnp.bfloat16)}, "y must be finite"),
+    ({"y": [None, *Y[1:]]}, r"y must be finite, but y\[0\]"),
+    ({"y": pd.Series([pd.NA, *Y[1:]], dtype="Float64")}, r"y must be finite, but y\[0\]"),
+    ({"y": spoiled(Y, 1e300)}, "y must lie within the range of float32"),
+    ({"y": Y[:9]}, "y has 9 rows, but X has 10"),
+    ({"y": X}, r"y must have shape \(n,\) or \(n, 1\), not \(10, 2\)"),
+    ({"y": Y[None]}, "y must have shape"),
+    ({"y": 1.0}, "y must have shape"),
+    ({"y": spoiled(Y, 2), "loss": losses.Logistic()}, r"y must be in \[0, 1\].*y\[3\] is 2"),
+    ({"y": 2 * Y - 1, "loss": losses.Logistic()}, r"y must be in \[0, 1\]"),
+    ({"y": spoiled(Y, np.nan), "loss": losses.Logistic()}, r"y must be in \[0, 1\]"),
+    ({"X": X[:0], "y": Y[:0]}, "X has no rows"),
+    ({"X": [], "y": []}, "X has no rows"),
+    ({"X": X[:, :0]}, "X must have shape"),
+    ({"X": X[:, :, None]}, "X must have shape"),
+    ({"X": [[1, 2], [3]], "y": [1, 2]}, "X must be a rectangular array"),
+    ({"X": spoiled(X, 1e300)}, r"X must lie within the range of float32.*X\[3, 0\]"),
+    ({"X": X * [1, 1e-50]}, r"X\[:, 1\] is too small for float32"),
+    ({"sample_weight": spoiled(Y, -1)}, "sample_weight must be finite and not negative"),
+    ({"sample_weight": spoiled(Y, np.nan)}, r"sample_weight\[3\] is nan"),
+    ({"sample_weight": spoiled(Y, np.inf)}, r"sample_weight\[3\] is inf"),
+    ({"sample_weight": 0 * Y}, "sample_weight is zero in every row"),
+    ({"sample_weight": 1e38 * Y}, "the total of sample_weight must lie within"),
+    ({"sample_weight": Y[:9]}, "sample_weight has 9 rows, but X has 10"),
+    ({"sample_weight": 2.0}, "sample_weight must have shape"),
+    ({"learning_rate": 0}, r"learning_rate must be in \(0, 1\]"),
+    ({"learning_rate": 1.5}, r"learning_rate must be in \(0, 1\]"),
+    ({"learning_rate": np.nan}, r"learning_rate must be in \(0, 1\]"),
+    ({"learning_rate": [0.1, 0.2]}, "learning_rate must be one number.*vmap"),
+    ({"l2": -1}, "l2 must be finite and not negative"),
+    ({"min_leaf_weight": np.inf}, "min_leaf_weight must be finite and not negative"),
+    ({"n_trees": -1}, "n_trees must be from 0"),
+    ({"n_trees": 10**9}, "the limit is 4 GiB"),
+    ({"max_depth": 0}, "max_depth must be from 1 to 16"),
+    ({"max_depth": -1}, "max_depth must be from 1 to 16"),
+    ({"max_depth": 40}, "max_depth must be from 1 to 16"),
+    ({"max_depth": 16, "X": np.zeros((10, 500))}, "the limit is 4 GiB. Lower max_depth"),
+    ({"max_bins": 2}, "max_bins must be from 3 to 256"),
+    ({"max_bins": 257}, "max_bins must be from 3 to 256"),
+    ({"line_search": "newton"}, "line_search must be 'leaf' or 'tree'"),
+    ({"loss": losses.Quantile([0.1, 0.9])}, "q must be one number"),
+    ({"loss": lambda p, t: ((p - t) ** 2).mean()}, "loss must return one value per row"),
+    ({"loss": lambda p, t: (p[:, None] - t[None, :]) ** 2}, "loss must return one value per row"),
+]
+
+BAD_TYPES = [
+    ({"y": ["a"] * 10}, "y holds text"),
+    ({"y": pd.Series(["1"] * 10)}, "y holds text"),
+    ({"y": None}, "y must hold real numbers, not None"),
+    ({"y": Y + 1j}, "y must hold real numbers"),
+    ({"X": pd.DataFrame({"size": Y, "colour": ["red"] * 10})}, "X holds text"),
+    ({"X": np.arange(10).astype("datetime64[s]")}, "X holds dates"),
+    ({"X": pd.DataFrame({"y": Y, "when": pd.date_range("2024", periods=10)})}, "X must be a dense"),
+    ({"X": sparse.csr_array(X)}, "X must be a dense array"),
+    ({"n_trees": 10.0}, "n_trees must be an integer"),
+    ({"max_depth": None}, "max_depth must be an integer"),
+    ({"learning_rate": "0.1"}, "learning_rate holds text"),
+    ({"loss": "huber"}, r"loss must be an object such as jaxfit.losses.Huber\(\)"),
+    ({"loss": losses.Huber}, r"Write Huber\(\)"),
+    ({"loss": losses.huber}, "losses.huber takes a residual"),
+]
+
+
+@pytest.mark.parametrize(("arguments", "message"), BAD_VALUES)
+def test_bad_values(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        fit_boosting(**{"X": X, "y": Y} | arguments)
+
+
+@pytest.mark.parametrize(("arguments", "message"), BAD_TYPES)
+def test_bad_types(arguments, message):
+    with pytest.raises(TypeError, match=message):
+        fit_boosting(**{"X": X, "y": Y} | arguments)
+
+
+@pytest.mark.parametrize("name", ["n_trees", "max_depth", "max_bins"])
+def test_a_size_cannot_be_traced(name):
+    with pytest.raises(TypeError, match=f"{name} decides the shape.*static_argnames"):
+        jax.jit(lambda size: fit_boosting(X, Y, **{name: size}))(4)
+
+
+@pytest.mark.parametrize("differentiate", [jax.grad, jax.jacfwd])
+@pytest.mark.parametrize(
+    "fit",
+    [
+        lambda a: fit_boosting(X, a * Y),
+        lambda a: fit_boosting(X, Y, lambda p, t: (p - a * t) ** 2),
+    ],
+    ids=["labels", "closed over by the loss"],
+)
+def test_a_fit_cannot_be_differentiated(fit, differentiate):
+    with pytest.raises(NotImplementedError, match="cannot be differentiated"):
+        jax.eval_shape(differentiate(lambda a: fit(a).params["leaves"].sum()), 1.0)
