@@ -33,13 +33,16 @@ def run(rows: int, repeats: int) -> None:
     for dtype in "float32", "float64":
         data = x[:rows].astype(dtype), y[:rows].astype(dtype)
         fits: dict = {"jaxfit": partial(_jaxfit, *data), "NumPy": partial(_numpy, *data)}
+        if dtype == "float64":
+            fits["jaxfit, narrowing to its default float32"] = partial(_jaxfit_narrowed, *data)
         if library:
             fits["C++ -O3"] = partial(_cpp, library, *data)
         with jax.enable_x64(dtype == "float64"):
-            title = f"Huber line, {rows:,} rows, {STEPS} steps, all in {dtype}"
+            title = f"Huber line, {rows:,} rows, {STEPS} steps, in {dtype}"
             results = race(title, fits, error, repeats)
-        gain = results["NumPy"].warm / results["jaxfit"].warm
-        verdict(f"{gain:.1f}x NumPy's speed", "10x", gain >= 10)
+        for name in (name for name in results if name.startswith("jaxfit")):
+            gain = results["NumPy"].warm / results[name].warm
+            verdict(f"{name}: {gain:.1f}x NumPy's speed", "10x", gain >= 10)
 
 
 def _jaxfit(x: np.ndarray, y: np.ndarray) -> tuple[jax.Array, jax.Array]:
@@ -47,6 +50,11 @@ def _jaxfit(x: np.ndarray, y: np.ndarray) -> tuple[jax.Array, jax.Array]:
         line = jaxfit.train_huber(x, y, DELTA, RATE, STEPS)
     assert line.n_steps == STEPS
     return line.params
+
+
+def _jaxfit_narrowed(x: np.ndarray, y: np.ndarray) -> tuple[jax.Array, jax.Array]:
+    with jax.enable_x64(False):
+        return _jaxfit(x, y)
 
 
 def _numpy(x: np.ndarray, y: np.ndarray) -> tuple[float, float]:

@@ -66,6 +66,14 @@ def test_matches_a_python_loop_step_for_step(float64, delta, learn_rate, tol):
     assert np.isnan(path[len(expected) :]).all()
 
 
+def test_a_long_table_takes_the_same_steps(dtype, rng):
+    x, y = rng.normal(size=(2, 8 * 600 + 5)) + 1
+    line = train_huber(x, y, 0.5, 0.5, 1000, tol=1e-3)
+    expected = python_loop(x.tolist(), y.tolist(), 0.5, 0.5, 1000, 1e-3)
+    assert line.n_steps == len(expected) - 1
+    np.testing.assert_allclose(line.params, expected[-1], atol=10 * np.finfo(dtype).eps)
+
+
 @pytest.mark.parametrize("iters", [0, 1, 2, 7, 100])
 def test_running_out_of_steps_warns_with_advice(dtype, iters):
     x, y = noisy_line()

@@ -129,6 +129,7 @@ def _train(wide_x: Wide, y: Array, delta: Data, learn_rate: Data, stop: Stop) ->
         stop,
         valid=valid,
         size=learn_rate * _mean_pull(y, delta) * (1 + _root_mean_square(x)),
+        fast_gradient=lambda params: _gradient_in_one_pass(params, x, y, delta),
         is_minimum=lambda params: _is_minimum(params, *lax.stop_gradient((wide_x, y, delta))),
     )
     slope, intercept = end.params
@@ -138,6 +139,24 @@ def _train(wide_x: Wide, y: Array, delta: Data, learn_rate: Data, stop: Stop) ->
 def _mean_loss(params: Any, x: Array, y: Array, delta: Data) -> Array:
     slope, intercept = params
     return losses.huber(y - (slope * x + intercept), delta).mean()
+
+
+def _gradient_in_one_pass(params: Any, x: Array, y: Array, delta: Data) -> tuple[Array, Array]:
+    """`jax.grad(_mean_loss)`, arranged to halve the traffic to memory.
+
+    XLA's CPU backend stores every row's term before it sums them, once for each parameter. Held
+    as one complex number and added strip to strip, the terms take one kernel and little space.
+    """
+    row_gradients = jax.vmap(jax.grad(_mean_loss), in_axes=(None, 0, 0, None))
+
+    def terms(rows: slice) -> Array:
+        return lax.complex(*row_gradients(params, x[rows], y[rows], delta))
+
+    n_strips = 8 if len(x) >= 4096 else 1
+    length = len(x) // n_strips
+    strips = [terms(slice(i * length, (i + 1) * length)) for i in range(n_strips)]
+    total = sum(strips[1:], strips[0]).sum() + terms(slice(n_strips * length, None)).sum()
+    return total.real / len(x), total.imag / len(x)
 
 
 def _is_minimum(params: tuple[Array, Array], x: Wide, y: Array, delta: Data) -> Array:

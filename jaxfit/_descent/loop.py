@@ -84,13 +84,15 @@ def minimise(
     *,
     valid: Array | bool = True,
     size: Array | float = 0.0,
+    fast_gradient: Callable[[Any], Any] | None = None,
     is_minimum: Callable[[Any], Array] | None = None,
 ) -> Descent:
-    """Descend from `params`. A caller that knows its objective can sharpen the verdict.
+    """Descend from `params`. The keywords are for a caller that knows its objective.
 
     Args:
         valid: whether the objective's own inputs can be fitted.
         size: a magnitude for rounding in the updates, should the parameters be smaller.
+        fast_gradient: stands in for `jax.grad(objective)` inside the loop.
         is_minimum: judges parameters that have stopped moving.
     """
     point, unravel = ravel_pytree(params)
@@ -100,6 +102,8 @@ def minimise(
 
     def advance(state: _State) -> _State:
         value, gradient = jax.value_and_grad(objective)(state.params)
+        if fast_gradient is not None:
+            gradient = fast_gradient(state.params)
         update, memory = optimizer.update(
             gradient, state.optimizer, state.params, value=value, grad=gradient, value_fn=objective
         )
@@ -124,17 +128,18 @@ def minimise(
     start = _State(params, optimizer.init(params), jnp.int32(0), status, *watchers)
     end, path = _iterate(advance, lax.stop_gradient(start), stop.recorded_steps)
 
-    if is_minimum is None:
-        point = _flat(end.params)
+    def looks_stationary(params: Any) -> Array:
+        point = _flat(params)
         radius = jnp.sqrt(eps) * jnp.abs(point) + NOISE_ULPS * eps * end.headway.size
-        at_rest = is_stationary(lambda p: _flat(jax.grad(objective)(unravel(p))), point, radius)
-    else:
-        at_rest = is_minimum(end.params)
+        return is_stationary(lambda p: _flat(jax.grad(objective)(unravel(p))), point, radius)
+
+    stalled = end.status == Status.STALLED
+    at_rest = lax.cond(stalled, is_minimum or looks_stationary, lambda _: False, end.params)
     status = _first_that_holds(
         (end.status == Status.INVALID_INPUT, Status.INVALID_INPUT),
         # Outside its domain a logarithm is NaN, but has a gradient that can vanish.
         (jnp.isnan(objective(end.params)), Status.DIVERGED),
-        ((end.status == Status.STALLED) & at_rest, Status.PRECISION_LIMIT),
+        (at_rest, Status.PRECISION_LIMIT),
         ((end.status == Status.MAX_STEPS) & end.overshoot.persists, Status.DIVERGED),
         otherwise=end.status,
     )
