@@ -279,7 +279,7 @@ class TestObjects:
         assert_allclose(jax.jit(losses.Logistic())(PREDICTIONS, 0.25), expected, rtol=1e-6)
 
     @pytest.mark.parametrize(
-        "loss", [losses.Squared(), losses.Huber(1), losses.Logistic(), as_loss(optax.l2_loss)]
+        "loss", [losses.Squared(), losses.Huber(1), losses.Logistic(), as_loss(optax.l2_loss, 3)]
     )
     def test_mismatched_shapes_are_refused(self, loss):
         for targets in np.ones((5, 1)), np.ones(1), np.ones(4):
@@ -302,11 +302,11 @@ class TestObjects:
             (lambda: losses.Huber("auto"), TypeError, "delta holds text"),
             (lambda: losses.Huber(k=None), TypeError, "k must hold real numbers"),
             (lambda: losses.Quantile(1), ValueError, "q must be strictly between 0 and 1"),
-            (lambda: as_loss(losses.Huber([1, 2])), ValueError, "delta must be one number"),
-            (lambda: as_loss(losses.Huber), TypeError, r"Write Huber\(\)"),
-            (lambda: as_loss(losses.huber), TypeError, "takes a residual"),
-            (lambda: as_loss("huber"), TypeError, "loss must be an object"),
-            (lambda: as_loss(jnp.dot)(TARGETS, TARGETS), ValueError, "one value per row"),
+            (lambda: as_loss(losses.Huber([1, 2]), 3), ValueError, "delta must be one number"),
+            (lambda: as_loss(losses.Huber, 3), TypeError, r"Write Huber\(\)"),
+            (lambda: as_loss(losses.huber, 3), TypeError, "takes a residual"),
+            (lambda: as_loss("huber", 3), TypeError, "loss must be an object"),
+            (lambda: as_loss(jnp.dot, 3)(TARGETS, TARGETS), ValueError, "one value per row"),
         ],
     )
     def test_bad_constants_and_losses_are_refused(self, build, error, words):
@@ -342,7 +342,7 @@ class TestObjects:
             (losses.Quantile(0.9), "Quantile(q=0.9)"),
             (losses.Squared(), "Squared()"),
             (losses.Huber(np.ones(3)), "Huber(delta=float64[3])"),
-            (as_loss(optax.huber_loss), "huber_loss"),
+            (as_loss(optax.huber_loss, 3), "huber_loss"),
         ],
     )
     def test_repr(self, loss, text):

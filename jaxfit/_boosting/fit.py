@@ -58,7 +58,6 @@ def fit_boosting(
         TypeError, ValueError: for input that cannot be fitted. Under a transform, bad values
             give `Status.INVALID_INPUT` and NaN predictions instead.
     """
-    loss = as_loss(loss)
     if line_search not in ("leaf", "tree"):
         raise ValueError(f"line_search must be 'leaf' or 'tree', not {line_search!r}.")
     layout = Layout(
@@ -73,6 +72,7 @@ def fit_boosting(
         _optional(l2, "l2"),
     )
     table = inputs.as_table(X, "X")
+    loss = as_loss(loss, len(table))
     _require_memory(layout, table.shape[1])
     model = boost(_prepare(table, y, sample_weight, loss), loss, settings, layout)
     warn_on_failure(model.status, "fit_boosting")

@@ -1,11 +1,13 @@
 """Losses as objects that tell a fitter what it needs beyond the formula."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -18,7 +20,7 @@ from jaxfit._core.inputs import (
     as_scalar,
     require,
 )
-from jaxfit._core.precision import as_floating
+from jaxfit._core.precision import as_floating, float_dtype
 from jaxfit._core.pytree import Pytree, is_traced, static
 from jaxfit._core.status import describe
 from jaxfit.losses import _functions
@@ -202,6 +204,12 @@ class Logistic(Loss):
 
 class _Callable(Loss):
     function: Callable[[Array, Array], Array] = static()
+    fingerprint: object = static(default=None)
+    """What the function computed when it was passed in.
+
+    `jit` tells functions apart by identity alone, so it would reuse an old program after a change
+    to a variable that the function reads.
+    """
 
     def __repr__(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
@@ -216,9 +224,21 @@ class _Callable(Loss):
             )
         return values
 
+    def _as_of_now(self, n_rows: int) -> Self:
+        rows = jax.ShapeDtypeStruct((n_rows,), float_dtype())
+        program = jax.make_jaxpr(jax.value_and_grad(lambda *pair: self(*pair).sum()))(rows, rows)
+        if is_traced(program.consts):
+            return self._replace(fingerprint=object())
+        digest = hashlib.sha256(str(program).encode())
+        for constant in program.consts:
+            digest.update(np.asarray(constant).tobytes())
+        return self._replace(fingerprint=digest.digest())
 
-def as_loss(loss: Any) -> Loss:
+
+def as_loss(loss: Any, n_rows: int) -> Loss:
     """A fitter's `loss` argument as an object with scalar constants of the working dtype."""
+    if isinstance(loss, _Callable):
+        return loss._as_of_now(n_rows)
     if isinstance(loss, Loss):
         given = loss._given().items()
         return loss._replace(**{k: as_scalar(v, k, loss._constants[k]) for k, v in given})
@@ -235,4 +255,4 @@ def as_loss(loss: Any) -> Loss:
             "loss must be an object such as jaxfit.losses.Huber(), or a function of "
             f"(predictions, targets), not {loss!r}."
         )
-    return _Callable(loss)
+    return _Callable(loss)._as_of_now(n_rows)

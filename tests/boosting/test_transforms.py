@@ -203,3 +203,19 @@ def test_with_params_refuses_other_shapes(problem):
         model.with_params({"base": 0.0, "leaves": np.zeros((5, 4))})
     with pytest.raises(ValueError, match="params must have the structure"):
         model.with_params(model.params["leaves"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hold", [float, lambda value: np.full(N, value)], ids=["number", "array"])
+def test_a_loss_function_is_compiled_again_just_when_what_it_reads_changes(rng, compilations, hold):
+    X, y = rng.normal(size=(2, N))
+
+    def shifted(predictions, targets):
+        return (targets + shift - predictions) ** 2
+
+    for value, is_new in (1.0, True), (1.001, True), (1.0, False):
+        shift = hold(value)
+        compilations.clear()
+        model = fit_boosting(X, y, shifted, n_trees=0)
+        assert ("jit(boost)" in compilations) == is_new
+        np.testing.assert_allclose(model.predict(X), y.mean() + value, rtol=1e-5)
