@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxfit._core.precision import rounding_level
 from jaxfit._core.quantiles import ordered_bits
-from jaxfit._core.sums import IN_BOUNDS, sum_by_group, take
+from jaxfit._core.sums import IN_BOUNDS, computed_once, sum_by_group, take
 
 
 def bin_table(X: Array, weights: Array, max_bins: int) -> tuple[Array, Array]:
@@ -63,7 +63,7 @@ def _rank_among_cuts(keys: Array, weights: Array, n_bins: int) -> Array:
         few = (occupied.sum() <= n_bins) & ~jnp.any(occupied & ~can_hold_cut)
         is_cut = can_hold_cut & jnp.where(few, occupied, _holds_quantile(mass, n_bins))
         cuts_so_far = jnp.minimum(jnp.cumsum(is_cut, dtype=jnp.int32), min(n, n_bins))
-        return take(2 * cuts_so_far - is_cut, cell)
+        return take(computed_once(2 * cuts_so_far - is_cut), cell)
 
     group = lax.fori_loop(0, n_passes, refine, jnp.ones(n, jnp.int32))
     return jnp.minimum(group // 2, n_bins - 1)

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit._boosting.histogram import histograms
+from jaxfit._boosting.histogram import histograms, root_histogram
+from jaxfit._boosting.packing import PackedBins
 from jaxfit._boosting.split import Limits, Split, best_split
 from jaxfit._core.precision import rounding_level
-from jaxfit._core.sums import IN_BOUNDS, take
+from jaxfit._core.sums import computed_once, take
 
 
 class _Growth(NamedTuple):
@@ -35,15 +36,20 @@ def saved_histograms(depth: int) -> int:
 
 
 def grow_tree(
-    bins: Array, targets: Array, weights: Array, min_leaf_weight: Array, depth: int, n_bins: int
+    bins: PackedBins,
+    targets: Array,
+    weights: Array,
+    bin_weights: Array,
+    min_leaf_weight: Array,
+    depth: int,
 ) -> tuple[Split, Array]:
-    """Fit `(n,)` targets, at most 1 in size, on `(p, n)` bins.
+    """Fit `(n,)` targets, at most 1 in size. `bin_weights` is the weights' `root_histogram`.
 
     Returns:
         The split of each node, with fields of shape `(2**depth,)`, and each row's leaf. The rows
         of a node that does not split go on to its leftmost leaf.
     """
-    p, n = bins.shape
+    p, n = bins.n_features, len(targets)
     values = jnp.stack([weights * targets, weights], axis=1)
     limits = _limits(targets, weights, min_leaf_weight)
     n_inner, n_parents, n_saved = 2**depth, 2 ** (depth - 1), saved_histograms(depth)
@@ -58,8 +64,13 @@ def grow_tree(
         slots = jnp.full(2 * n_inner, batch, jnp.int32)
         slots = slots.at[lighter].set(jnp.arange(batch, dtype=jnp.int32), mode="drop")
 
-        # Only the lighter child is summed. Its sibling is what remains of their parent.
-        summed = histograms(bins, values, take(slots, state.node), batch, n_bins)
+        # Only the lighter child is summed. Its sibling is what remains of their parent. The root's
+        # sibling needs no sums, so for stumps none are compiled.
+        summed = lax.cond(
+            depth == 1 or state.waiting[0],
+            lambda: jnp.zeros_like(state.saved[:batch]),
+            lambda: histograms(bins, values, take(slots, state.node), batch),
+        )
         remainder = state.saved.at[_shelf(parents)].get(mode="clip") - summed
         children = jnp.concatenate([lighter, lighter ^ 1])
         sums = jnp.concatenate([summed, remainder])
@@ -71,15 +82,16 @@ def grow_tree(
         waiting = waiting.at[children].set(found.gain > 0, mode="drop")
         shelves = jnp.where(children < n_parents, _shelf(children), n_saved)
         saved = state.saved.at[shelves].set(sums, mode="drop")
-        return _Growth(_move_down(state.node, splits, bins, n_bins), splits, waiting, saved)
+        return _Growth(_move_down(state.node, splits, bins), splits, waiting, saved)
 
-    # The root enters as the lighter, right child of an imaginary node 0.
+    # The root enters as the right child of an imaginary node 0, whose left child has no rows.
+    root = jnp.stack([root_histogram(bins, weights * targets), bin_weights], axis=1)
     index, flag = jnp.zeros(n_inner, jnp.int32), jnp.zeros(n_inner, bool)
     start = _Growth(
         node=jnp.ones(n, jnp.int32),
-        splits=Split(index, index, flag, flag, jnp.zeros(n_inner, values.dtype)),
+        splits=Split(index, index, flag, ~flag, jnp.zeros(n_inner, values.dtype)),
         waiting=jnp.arange(n_parents) == 0,
-        saved=jnp.zeros((n_saved, p, 2, n_bins), values.dtype),
+        saved=jnp.zeros((n_saved, *root.shape), values.dtype).at[0].set(root),
     )
     end = lax.while_loop(lambda state: state.waiting.any(), search_batch, start)
     return end.splits, take(_leftmost_leaves(depth), end.node)
@@ -102,13 +114,14 @@ def _shelf(node: Array) -> Array:
     return node // jnp.maximum(node & -node, 1) // 2
 
 
-def _move_down(node: Array, splits: Split, bins: Array, n_bins: int) -> Array:
+def _move_down(node: Array, splits: Split, bins: PackedBins) -> Array:
     """Send each row whose node has split to its child."""
     # One word per node makes this a single lookup per row.
     rules = splits.feature << 10 | splits.bin << 2 | splits.missing_left.astype(jnp.int32) << 1
-    rule = take(jnp.pad(jnp.where(splits.gain > 0, rules | 1, 0), (0, len(rules))), node)
-    value = bins.at[rule >> 10, jnp.arange(len(node), dtype=jnp.int32)].get(**IN_BOUNDS)
-    goes_right = jnp.where(value == n_bins - 1, rule & 2 == 0, value > (rule >> 2 & 255))
+    rules = jnp.pad(jnp.where(splits.gain > 0, rules | 1, 0), (0, len(rules)))
+    rule = take(computed_once(rules), node)
+    value = bins.of_each_row(rule >> 10)
+    goes_right = jnp.where(value == bins.n_bins - 1, rule & 2 == 0, value > (rule >> 2 & 255))
     return jnp.where(rule & 1 == 1, 2 * node + goes_right, node)
 
 

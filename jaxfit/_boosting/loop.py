@@ -9,7 +9,9 @@ from jax import Array, lax
 
 from jaxfit._boosting.binning import bin_table
 from jaxfit._boosting.grow import grow_tree
+from jaxfit._boosting.histogram import root_histogram
 from jaxfit._boosting.model import Ensemble
+from jaxfit._boosting.packing import PackedBins
 from jaxfit._boosting.scale import residual_scale
 from jaxfit._boosting.step import Rows, best_constant, leaf_steps
 from jaxfit._boosting.trees import Trees
@@ -53,10 +55,11 @@ class Training(NamedTuple):
 class _Problem(NamedTuple):
     """What every round reads and none changes."""
 
-    bins: Array
+    bins: PackedBins
     edges: Array
     targets: Array
     weights: Array
+    bin_weights: Array
     loss: Loss
     settings: Settings
     first_scale: Array
@@ -97,7 +100,9 @@ def boost(data: Training, loss: Loss, settings: Settings, layout: Layout) -> Ens
 
     bins, edges = bin_table(data.X.minus(jnp.asarray(data.x_centres)), weights, layout.max_bins)
     constant, scale = _start(targets, weights, median, loss, settings)
-    problem = _Problem(bins, edges, targets, weights, loss, settings, scale)
+    packed = PackedBins.pack(bins, layout.max_bins)
+    bin_weights = root_histogram(packed, weights)
+    problem = _Problem(packed, edges, targets, weights, bin_weights, loss, settings, scale)
     state, rounds = lax.scan(
         lambda state, _: _boost_once(problem, state, layout),
         _State(jnp.full_like(targets, constant), scale),
@@ -176,7 +181,7 @@ def _step_unit(scale: Array) -> Array:
 
 
 def _boost_once(problem: _Problem, state: _State, layout: Layout) -> tuple[_State, _Round]:
-    bins, edges, targets, weights, loss, settings, first_scale = problem
+    bins, edges, targets, weights, bin_weights, loss, settings, first_scale = problem
     predictions, scale = state
     if loss._needs_scale:
         scale = residual_scale(targets, predictions, weights, settings.min_leaf_weight, scale)
@@ -187,7 +192,7 @@ def _boost_once(problem: _Problem, state: _State, layout: Layout) -> tuple[_Stat
     size = jnp.abs(pseudo_residuals).max()
     scaled = pseudo_residuals / jnp.where(size > 0, size, 1)
     splits, leaf = grow_tree(
-        bins, scaled, weights, settings.min_leaf_weight, layout.max_depth, layout.max_bins
+        bins, scaled, weights, bin_weights, settings.min_leaf_weight, layout.max_depth
     )
 
     n_leaves = 2**layout.max_depth
@@ -203,5 +208,5 @@ def _boost_once(problem: _Problem, state: _State, layout: Layout) -> tuple[_Stat
 
     row_losses = jnp.where(weights > 0, loss(predictions, targets, scale=first_scale), 0)
     train_loss = (weights / weights.sum() * row_losses).sum()
-    gains = jnp.zeros(len(bins), size.dtype).at[tree.feature].add(splits.gain)
+    gains = jnp.zeros(bins.n_features, size.dtype).at[tree.feature].add(splits.gain)
     return _State(predictions, scale), _Round(tree, train_loss, gains, size)

@@ -108,8 +108,8 @@ def leaf_steps(
         both = jax.jvp(rows.slopes, (shift,), (jnp.ones_like(shift),))
         return [rows.weights * derivative for derivative in both]
 
-    def by_leaf(columns: list[Array]) -> Array:
-        return sum_by_group(jnp.stack(columns, axis=1), leaf, n_leaves).T
+    def by_leaf(columns: list[Array]) -> list[Array]:
+        return [sum_by_group(column, leaf, n_leaves) for column in columns]
 
     slopes, curvatures = derivatives(jnp.zeros_like(rows.predictions))
     slope, curvature, size, weight = by_leaf([slopes, curvatures, jnp.abs(slopes), rows.weights])

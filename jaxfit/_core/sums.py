@@ -12,6 +12,15 @@ def take(table: Array, index: Array) -> Array:
     return table.at[index].get(**IN_BOUNDS)
 
 
+def computed_once(table: Array) -> Array:
+    """Return a small `table` by way of a scatter, which XLA cannot fuse into what reads it.
+
+    On CPU it would otherwise evaluate the table's formula again for every row that looks it up.
+    `lax.optimization_barrier` does not help, since it is removed before fusion.
+    """
+    return table.at[jnp.zeros(2, jnp.int32)].set(table[0], **IN_BOUNDS)
+
+
 def sum_by_group(values: Array, group: Array, n_groups: int) -> Array:
     """Sum `(n, ...)` values into `(n_groups, ...)` by each row's `group`.
 

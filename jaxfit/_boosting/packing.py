@@ -1,0 +1,40 @@
+"""The binned table, with four features to a word so that one lookup fetches all four."""
+
+from typing import Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxfit._core.pytree import Pytree, static
+from jaxfit._core.sums import IN_BOUNDS
+
+PER_WORD = 4
+
+
+class PackedBins(Pytree):
+    """Bin numbers of `n` rows. Feature `f` is byte `f % 4` of row `f // 4` of `words`."""
+
+    words: Array
+    """`(ceil(n_features / 4), n)` int32."""
+    n_features: int = static()
+    n_bins: int = static()
+    """The last bin holds the missing values."""
+
+    @classmethod
+    def pack(cls, bins: Array, n_bins: int) -> Self:
+        """From `(p, n)` bin numbers below `n_bins`, which is at most 256."""
+        p, n = bins.shape
+        groups = jnp.pad(bins, ((0, -p % PER_WORD), (0, 0))).reshape(-1, PER_WORD, n)
+        shifted = [groups[:, byte].astype(jnp.int32) << 8 * byte for byte in range(PER_WORD)]
+        return cls(sum(shifted[1:], shifted[0]), p, n_bins)
+
+    def of_each_row(self, feature: Array) -> Array:
+        """Each row's bin in its own entry of the `(n,)` array `feature`."""
+        rows = jnp.arange(len(feature), dtype=jnp.int32)
+        # Shifts, because integer division rounds down and so costs a test of the sign.
+        return unpack(self.words.at[feature >> 2, rows].get(**IN_BOUNDS), feature & 3)
+
+
+def unpack(words: Array, byte: Array | int) -> Array:
+    """The bins in one byte of `words`."""
+    return words >> 8 * byte & 255
