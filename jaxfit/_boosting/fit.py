@@ -50,7 +50,8 @@ def fit_boosting(
         line_search: `"leaf"` finds a step for each leaf, and `"tree"` one for the whole tree.
         min_leaf_weight: the least total weight of a leaf. None means automatic.
         l2: a penalty in units of row weight. With squared loss it shrinks the step of a leaf of
-            weight `W` by `W/(W + l2)`. None means automatic.
+            weight `W` by `W/(W + l2)`. With `Logistic` each step costs `l2/2 * step**2`. None
+            means automatic.
         max_bins: bins per column, from 3 to 256, counting the one for missing values.
         sample_weight: shape `(n,)`, how many times each row counts. Zero removes a row.
 

@@ -37,7 +37,7 @@ class Ensemble(Pytree):
     _x_centres: Array
     _gains: Array
     """`(p,)`. Each feature's total gain, up to a common factor."""
-    _column_names: tuple[str, ...] | None = static(default=None)
+    _column_names: tuple[Any, ...] | None = static(default=None)
 
     def predict(self, X: ArrayLike) -> Array:
         """`(n,)` predictions for an `(n, p)` table, on the target's scale.

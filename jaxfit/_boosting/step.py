@@ -101,8 +101,11 @@ def leaf_steps(
 
     The penalty stops a leaf of weight `W` once its slope has fallen to `l2/(W + l2)` of where it
     began. For squared loss that is the ridge shrinkage `W/(W + l2)`, and it needs no curvature
-    and no units, so it means the same for every loss.
+    and no units, so it serves any loss on the target's scale. Log-odds have no units, and that
+    rule would push a leaf of one class as far in every round, so a loss with a link pays
+    `l2/2 * shift**2` instead.
     """
+    share, ridge = (l2, 0) if rows.loss._has_identity_link else (0, l2)
 
     def derivatives(shift: Array) -> list[Array]:
         both = jax.jvp(rows.slopes, (shift,), (jnp.ones_like(shift),))
@@ -114,13 +117,13 @@ def leaf_steps(
     slopes, curvatures = derivatives(jnp.zeros_like(rows.predictions))
     slope, curvature, size, weight = by_leaf([slopes, curvatures, jnp.abs(slopes), rows.weights])
     penalised_weight = jnp.where(weight > 0, weight + l2, 1)
-    goal = slope * (l2 / penalised_weight)
-    start = _Probe(slope - goal, curvature)
+    goal = slope * (share / penalised_weight)
+    start = _Probe(slope - goal, curvature + ridge)
     noise = rounding_level(size.dtype) * size * (weight / penalised_weight)
 
     def probe(steps: Array) -> _Probe:
         slope, curvature = by_leaf(derivatives(take(steps, leaf)))
-        return _Probe(slope - goal, curvature)
+        return _Probe(slope - goal + ridge * steps, curvature + ridge)
 
     if line_search == "leaf":
         return _find_minimum(probe, start, noise, unit)

@@ -22,11 +22,15 @@ class Squared:
     def constant(self, y, scale):
         return y.mean()
 
-    def step(self, F, y, scale, direction, tilt):
-        """The least `gamma >= 0` that minimises `loss(F + gamma*direction) - gamma*tilt`."""
+    def penalty_slope(self, gamma, tilt, ridge):
+        return -tilt
+
+    def step(self, F, y, scale, direction, *penalty):
+        """The least `gamma >= 0` that minimises `loss(F + gamma*direction)` plus its penalty."""
 
         def derivative(gamma):
-            return direction @ self.slope(F + gamma * direction, y, scale) - tilt
+            slope = direction @ self.slope(F + gamma * direction, y, scale)
+            return slope + self.penalty_slope(gamma, *penalty)
 
         # Aiming just below zero picks the near end of a flat minimum.
         margin = 1e-13 * np.abs(direction * self.slope(F, y, scale)).sum()
@@ -56,6 +60,9 @@ class Huber(Squared):
 
 
 class Logistic(Squared):
+    def penalty_slope(self, gamma, tilt, ridge):
+        return ridge * gamma
+
     def value(self, F, y, scale):
         return np.logaddexp(0, F) - y * F
 
@@ -76,7 +83,7 @@ class Absolute:
     def constant(self, y, scale):
         return np.median(y)
 
-    def step(self, F, y, scale, direction, tilt):
+    def step(self, F, y, scale, direction, tilt, ridge):
         """The objective is piecewise linear, so its first minimum is at zero or at a kink."""
         moving = direction != 0
         kinks, sizes = (y - F)[moving] / direction[moving], np.abs(direction[moving])
@@ -181,10 +188,11 @@ def boost(
             # The penalty leaves a share l2/(W + l2) of a leaf's initial slope unspent.
             tilts[j] = -values[j] * total * l2 / (count + l2)
         if line_search == "tree":
-            values *= loss.step(F, y, scale, values[leaf], tilts.sum())
+            values *= loss.step(F, y, scale, values[leaf], tilts.sum(), l2 * values @ values)
         else:
             for j in np.unique(leaf):
-                values[j] *= loss.step(F, y, scale, values[j] * (leaf == j), tilts[j])
+                penalty = tilts[j], l2 * values[j] ** 2
+                values[j] *= loss.step(F, y, scale, values[j] * (leaf == j), *penalty)
 
         F = F + learning_rate * values[leaf]
         F_new = F_new + learning_rate * values[leaves(tree, X_new, max_depth)]

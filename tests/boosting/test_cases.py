@@ -12,6 +12,7 @@ import optax
 import pandas as pd
 import pytest
 from scipy import special
+from sklearn.ensemble import HistGradientBoostingClassifier
 
 from jaxfit import ConvergenceWarning, Status, fit_boosting, losses
 
@@ -268,6 +269,11 @@ def test_every_spelling_of_a_missing_value(rng, X, y):
         np.testing.assert_array_equal(fit_boosting(table, y).predict(table), expected)
 
 
+def test_numbered_columns_are_matched_by_label(X, y):
+    model = fit_boosting(pd.DataFrame(X), y)
+    assert_close(model.predict(pd.DataFrame(X)[[2, 0, 1]]), model.predict(X), atol=0)
+
+
 def test_named_columns_are_matched_by_name(X, y):
     frame = pd.DataFrame(X, columns=["a", "b", "c"])
     model = fit_boosting(frame, y)
@@ -441,6 +447,18 @@ def test_a_loss_without_a_minimum_warns(X, y):
     assert np.isnan(predict(model, X)).all()
 
 
+def test_logistic_with_a_rare_class_is_not_overconfident(rng, X, X_new):
+    chance, chance_new = (special.expit(2 * table[:, 0] - 4) for table in (X, X_new))
+    y = rng.random(N) < chance
+
+    def log_loss(p):
+        return -np.mean(chance_new * np.log(p) + (1 - chance_new) * np.log1p(-p))
+
+    peer = HistGradientBoostingClassifier(max_depth=6, l2_regularization=1).fit(X, y)
+    ours = log_loss(predict(fit(X, y, LOGISTIC), X_new))
+    assert ours < min(log_loss(y.mean()), 1.05 * log_loss(peer.predict_proba(X_new)[:, 1]))
+
+
 def test_logistic_gives_probabilities(rng, X, X_new):
     model = fit(X, rng.random(N) < special.expit(signal(X)), LOGISTIC)
     assert_close(model.predict(X_new), special.expit(model.predict_raw(X_new)), 1e-6)
@@ -457,7 +475,7 @@ def test_logistic_with_one_class(X, label):
 @pytest.mark.parametrize("learning_rate", [0.1, 1])
 def test_logistic_with_separable_classes(X, learning_rate):
     side = np.sign(X[:, 0])
-    model = fit(side, side > 0, LOGISTIC, learning_rate=learning_rate)
+    model = fit(side, side > 0, LOGISTIC, learning_rate=learning_rate, l2=0)
     assert np.isfinite(model.train_loss).all()
     assert_close(predict(model, side), side > 0)
 

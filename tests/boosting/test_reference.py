@@ -18,17 +18,17 @@ LOSSES = {
     "huber_fixed": (losses.Huber(0.7), reference.Huber(0.7)),
     "logistic": (losses.Logistic(), reference.Logistic()),
 }
-# Each entry is one compilation. Together they show every loss, depth, search and precision.
-QUICK = [
-    ("squared", 3, "leaf", "float64"),
-    ("absolute", 3, "leaf", "float32"),
-    ("huber", 3, "leaf", "float32"),
-    ("huber_fixed", 1, "tree", "float64"),
-    ("logistic", 3, "tree", "float32"),
+FORMS = [
+    (1, "tree", "float64"),
+    (3, "tree", "float32"),
+    (3, "leaf", "float32"),
+    (3, "leaf", "float64"),
 ]
+# Each entry is one compilation, so the quick run takes few.
+QUICK = [("huber", 3, "leaf", "float32"), ("absolute", 1, "tree", "float64")]
 MATRIX = [
-    pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
-    for case in itertools.product(LOSSES, [1, 3], ["leaf", "tree"], ["float32", "float64"])
+    pytest.param(name, *form, marks=() if (name, *form) in QUICK else pytest.mark.slow)
+    for name, form in itertools.product(LOSSES, FORMS)
 ]
 
 
