@@ -5,7 +5,7 @@ import optax
 import pytest
 from jax.test_util import check_grads
 
-from jaxfit import ConvergenceWarning, Status, descend
+from jaxfit import ConvergenceWarning, Status, datasets, descend
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(100, 3))
@@ -96,6 +96,32 @@ def test_steps_lost_to_rounding_are_not_convergence(objective):
         result = descend(objective, jnp.full(2, 5.0), optax.sgd(4e-5), max_steps=10**6, tol=0)
     assert result.status == Status.STALLED
     assert result.n_steps < 1000
+
+
+@pytest.mark.parametrize("offset", [2020, pytest.param(10_000, marks=pytest.mark.slow)])
+def test_the_floor_of_a_narrow_valley_is_not_a_minimum(offset):
+    def objective(p):
+        return optax.huber_loss(p[0] * (offset + X[:, 1]) + p[1], Y).mean()
+
+    with pytest.warns(ConvergenceWarning, match="centre and scale"):
+        result = descend(
+            objective, jnp.array([0, Y.mean()]), optax.sgd(0.4 / offset**2), max_steps=5000
+        )
+    assert result.status == Status.STALLED
+
+
+@pytest.mark.slow
+def test_adam_jittering_at_the_minimum_has_not_diverged():
+    X, y = datasets.stackloss()
+    A = np.c_[(X - X.mean(axis=0)) / X.std(axis=0), np.ones(len(y))]
+
+    def status(max_steps):
+        def objective(p):
+            return optax.huber_loss(A @ p, y, delta=3).mean()
+
+        return descend(objective, jnp.zeros(4), optax.adam(0.1), max_steps=max_steps).status
+
+    assert Status.DIVERGED not in jax.vmap(status)(jnp.array([2000, 5000, 10_000])).tolist()
 
 
 def test_a_distant_start_does_not_loosen_the_stop():

@@ -5,7 +5,7 @@ repeats those checks for traced values and reports them in its status.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -85,14 +85,14 @@ def as_table(value: Any, name: str) -> Data:
     return array[:, None] if array.ndim == 1 else array
 
 
-def column_names(table: Any) -> tuple[str, ...] | None:
-    """A dataframe's column names, if they are distinct strings."""
+def column_names(table: Any) -> tuple[Any, ...] | None:
+    """A dataframe's column labels, if they are distinct."""
     names = tuple(getattr(table, "columns", ()))
-    usable = names and all(isinstance(n, str) for n in names) and len(set(names)) == len(names)
-    return names if usable else None
+    distinct = all(isinstance(n, Hashable) for n in names) and len(set(names)) == len(names)
+    return names if names and distinct else None
 
 
-def as_fitted_table(value: Any, n_columns: int, names: tuple[str, ...] | None) -> Data:
+def as_fitted_table(value: Any, n_columns: int, names: tuple[Any, ...] | None) -> Data:
     """The `X` of a prediction, with a dataframe's columns in the order they were fitted in."""
     given = column_names(value)
     if names and given:

@@ -14,7 +14,14 @@ from jaxfit._core.implicit import differentiable_minimum
 from jaxfit._core.precision import Data
 from jaxfit._core.pytree import Pytree, is_traced, static
 from jaxfit._core.status import Status, describe, is_converged
-from jaxfit._descent.watch import NOISE_ULPS, Headway, Overshoot, is_stationary, norm
+from jaxfit._descent.watch import (
+    NOISE_ULPS,
+    Headway,
+    Overshoot,
+    is_stationary,
+    norm,
+    valley_leads_lower,
+)
 
 _RUNNING = -1
 _MAX_STEPS = 2**31 - 1
@@ -131,7 +138,12 @@ def minimise(
     def looks_stationary(params: Any) -> Array:
         point = _flat(params)
         radius = jnp.sqrt(eps) * jnp.abs(point) + NOISE_ULPS * eps * end.headway.size
-        return is_stationary(lambda p: _flat(jax.grad(objective)(unravel(p))), point, radius)
+
+        def flat_objective(point: Array) -> Array:
+            return objective(unravel(point))
+
+        level = is_stationary(jax.grad(flat_objective), point, radius)
+        return level & ~valley_leads_lower(flat_objective, point, radius)
 
     stalled = end.status == Status.STALLED
     at_rest = lax.cond(stalled, is_minimum or looks_stationary, lambda _: False, end.params)

@@ -1,7 +1,7 @@
 """Telling from a descent's steps alone why it is not reaching its tolerance.
 
-Nothing here reads the objective's value, which one huge term would blind. Vectors are the
-parameters of any pytree, flattened.
+Nothing here takes the objective's value as proof of a minimum, since one huge term would blind
+it. Vectors are the parameters of any pytree, flattened.
 """
 
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.scipy.sparse.linalg import cg
 
 NOISE_ULPS = 64
 """Rounding in a gradient can move a parameter by about this many units in the last place."""
@@ -81,7 +82,7 @@ class Overshoot(NamedTuple):
     direction: Array
     """The last gradient, of unit length."""
     reversals: Array
-    """How often it turned back in the second half of the run, less how often it did not."""
+    """How often it swung back in the second half of the run, less how often it did not."""
     first: Array
     """The norm of the first gradient."""
     best: Array
@@ -100,7 +101,8 @@ class Overshoot(NamedTuple):
         direction = gradient / length
         half = max_steps // 2
         late, last = step > half, step > half + (max_steps - half) // 2
-        turned = (direction * self.direction).sum() < -0.5
+        # Far smaller swings than the first gradient are jitter at the bottom, as Adam's are.
+        turned = ((direction * self.direction).sum() < -0.5) & (length >= self.first / 1e3)
         return self._replace(
             direction=direction,
             reversals=self.reversals + jnp.where(late, 2 * turned.astype(jnp.int32) - 1, 0),
@@ -111,9 +113,8 @@ class Overshoot(NamedTuple):
 
     @property
     def persists(self) -> Array:
-        """Whether the bounces neither die down nor are mere jitter at the bottom."""
-        still_large = self.latest >= jnp.maximum(0.95 * self.best, self.first / 1e3)
-        return (self.reversals > 0) & still_large
+        """Whether most steps bounce, and the bounces do not die down."""
+        return (self.reversals > 0) & (self.latest >= 0.95 * self.best)
 
 
 def is_stationary(gradient: Callable[[Array], Array], point: Array, radius: Array) -> Array:
@@ -127,3 +128,18 @@ def is_stationary(gradient: Callable[[Array], Array], point: Array, radius: Arra
     directions = jnp.concatenate([-jnp.sign(here)[None], mixtures])
     changes = jax.lax.map(lambda d: jnp.abs(gradient(point + radius * d) - here), directions)
     return (jnp.abs(here) <= changes.max(axis=0)).all()
+
+
+def valley_leads_lower(objective: Callable[[Array], Array], point: Array, radius: Array) -> Array:
+    """Whether the objective is clearly lower well beyond `radius`, along Newton's direction.
+
+    The floor of a narrow valley passes `is_stationary`, because the walls swamp its slope. Rounding
+    leaves Newton's step pointing along such a floor, but with any length and either sign.
+    """
+    gradient, hessian = jax.linearize(jax.grad(objective), point)
+    step, _ = cg(hessian, gradient / norm(gradient), tol=0, maxiter=min(2 * len(point), 100))
+    step /= jnp.abs(step / radius).max()
+    lengths = 4 ** jnp.arange(2, 12, dtype=point.dtype)
+    values = jax.lax.map(lambda t: objective(point + t * step), jnp.append(lengths, -lengths))
+    here = objective(point)
+    return (values < here - jnp.finfo(here.dtype).eps ** 0.5 * jnp.abs(here)).any()
