@@ -1,4 +1,4 @@
-"""Robust lines and gradient-boosted trees as pure JAX functions."""
+"""Robust linear models and gradient-boosted trees as pure JAX functions."""
 
 from jaxfit import analytic, losses
 from jaxfit._boosting.fit import fit_boosting
@@ -8,6 +8,8 @@ from jaxfit._descent.descend import descend
 from jaxfit._descent.line import Line, train_huber
 from jaxfit._descent.loop import Descent
 from jaxfit._gradcheck.check import GradientReport, check_gradients
+from jaxfit._linear.fit import fit_groups, fit_linear, fit_mm
+from jaxfit._linear.model import LinearFit
 
 __all__ = [
     "ConvergenceWarning",
@@ -15,11 +17,15 @@ __all__ = [
     "Ensemble",
     "GradientReport",
     "Line",
+    "LinearFit",
     "Status",
     "analytic",
     "check_gradients",
     "descend",
     "fit_boosting",
+    "fit_groups",
+    "fit_linear",
+    "fit_mm",
     "losses",
     "train_huber",
 ]

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, special, stats
 
 from jaxfit import analytic, losses
-from jaxfit.losses._objects import as_loss
+from jaxfit.losses._user import as_loss
 
 # The textbook formulas, which need hundreds of digits to survive their own cancellation.
 TEXTBOOK = {

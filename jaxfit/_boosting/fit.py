@@ -14,7 +14,7 @@ from jaxfit._core import inputs
 from jaxfit._core.precision import Data, choose_centres, float_dtype, widen
 from jaxfit._core.status import warn_on_failure
 from jaxfit.losses import Huber, Loss
-from jaxfit.losses._objects import as_loss
+from jaxfit.losses._user import as_loss
 
 _MAX_DEPTH = 16
 _MAX_GIB = 4

@@ -5,7 +5,6 @@ blind. Nothing here depends on the size of a residual except through the loss, s
 that the loss clips has the same effect at 1e3 as at 1e30.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,10 +12,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit._core.precision import rounding_level
+from jaxfit._core.search import Probe, find_minimum
 from jaxfit._core.sums import sum_by_group, take
 from jaxfit.losses import Loss
 
-_MAX_PROBES = 200
 _MAX_RESTARTS = 16
 
 
@@ -54,11 +53,6 @@ def _is_kinked(loss: Loss, targets: Array) -> Array:
     below, above, further = (_slopes(loss, targets + k * nudge, targets) for k in (-1, 1, 4))
     # A smooth minimum must keep its curvature. Its slope grows with the distance.
     return (below < 0) & (above > 0) & (further < 1.5 * above)
-
-
-class _Probe(NamedTuple):
-    slope: Array
-    curvature: Array
 
 
 def best_constant(rows: Rows, unit: Array) -> Array:
@@ -118,85 +112,21 @@ def leaf_steps(
     slope, curvature, size, weight = by_leaf([slopes, curvatures, jnp.abs(slopes), rows.weights])
     penalised_weight = jnp.where(weight > 0, weight + l2, 1)
     goal = slope * (share / penalised_weight)
-    start = _Probe(slope - goal, curvature + ridge)
+    start = Probe(slope - goal, curvature + ridge)
     noise = rounding_level(size.dtype) * size * (weight / penalised_weight)
 
-    def probe(steps: Array) -> _Probe:
+    def probe(steps: Array) -> Probe:
         slope, curvature = by_leaf(derivatives(take(steps, leaf)))
-        return _Probe(slope - goal + ridge * steps, curvature + ridge)
+        return Probe(slope - goal + ridge * steps, curvature + ridge)
 
     if line_search == "leaf":
-        return _find_minimum(probe, start, noise, unit)
+        return find_minimum(probe, start, noise, unit)
 
     tree = -slope / penalised_weight
     tree = tree / jnp.where(tree.any(), jnp.abs(tree).max(), 1)
 
-    def along(leaves: _Probe) -> _Probe:
-        return _Probe((tree * leaves.slope).sum(), (tree**2 * leaves.curvature).sum())
+    def along(leaves: Probe) -> Probe:
+        return Probe((tree * leaves.slope).sum(), (tree**2 * leaves.curvature).sum())
 
     noise = (jnp.abs(tree) * noise).sum()
-    return tree * _find_minimum(lambda step: along(probe(step * tree)), along(start), noise, unit)
-
-
-class _Search(NamedTuple):
-    """Distances downhill from the start, one for each independent search."""
-
-    position: Array
-    at_position: _Probe
-    low: Array
-    """The furthest point known to lie before the minimum."""
-    high: Array
-    """The nearest point known not to."""
-    last_move: Array
-    done: Array
-    n_probes: Array
-
-
-def _find_minimum(
-    probe: Callable[[Array], _Probe], start: _Probe, noise: Array, unit: Array
-) -> Array:
-    """Walk downhill from zero to where the slope is within `noise` of zero, elementwise.
-
-    Newton steps are used while they behave. Otherwise the search widens until it has passed the
-    minimum and then bisects, which is all that a loss with kinks allows. Where a whole interval
-    is minimal, the result is its nearest end.
-    """
-    downhill = -jnp.sign(start.slope)
-    eps = jnp.finfo(noise.dtype).eps
-
-    def newton(state: _Search) -> tuple[Array, Array]:
-        slope, curvature = state.at_position
-        target = state.position - downhill * slope / curvature
-        return target, (curvature > 0) & (target > state.low) & (target < state.high)
-
-    def is_level(at: _Probe) -> Array:
-        # A plateau is level too, but may be the top of a bounded loss or far along a flat minimum.
-        return (jnp.abs(at.slope) <= noise) & (at.curvature > 0)
-
-    def advance(state: _Search) -> _Search:
-        target, usable = newton(state)
-        # Where the curvature is nearly zero, Newton's step is far too long.
-        reach = jnp.maximum(state.low, unit) * 2.0 ** jnp.minimum(state.n_probes + 1, 16)
-        outward = jnp.where(usable, jnp.minimum(target, reach), reach)
-        shrinking = jnp.abs(target - state.position) <= state.last_move / 2
-        inward = jnp.where(usable & shrinking, target, state.low / 2 + state.high / 2)
-        position = jnp.where(jnp.isinf(state.high), outward, inward)
-        position = jnp.where(state.done, state.position, position)
-
-        at = probe(downhill * position)
-        before = downhill * at.slope < jnp.where(is_level(at), 0, -noise)
-        low = jnp.where(before & ~state.done, position, state.low)
-        high = jnp.where(before | state.done, state.high, position)
-        done = state.done | is_level(at) | (high - low <= eps * jnp.maximum(low, unit))
-        move = jnp.abs(position - state.position)
-        return _Search(position, at, low, high, move, done, state.n_probes + 1)
-
-    zero, infinity = jnp.zeros_like(noise), jnp.full_like(noise, jnp.inf)
-    resting = ~(jnp.abs(start.slope) > noise)
-    state = _Search(zero, start, zero, infinity, infinity, resting, jnp.int32(0))
-    state = lax.while_loop(lambda s: ~s.done.all() & (s.n_probes < _MAX_PROBES), advance, state)
-
-    target, usable = newton(state)
-    polished = jnp.where(usable & ~resting, target, state.position)
-    steps = downhill * jnp.where(is_level(state.at_position), polished, state.low)
-    return jnp.where(jnp.isfinite(start.slope), steps, jnp.nan)
+    return tree * find_minimum(lambda step: along(probe(step * tree)), along(start), noise, unit)

@@ -145,6 +145,8 @@ def require_no_underflow(table: Data, name: str) -> None:
     if table.dtype.kind != "f" or table.dtype.itemsize <= dtype.itemsize or is_traced(table):
         return
     table = np.asarray(table)
+    if (np.abs(table[:64]) >= np.finfo(dtype).tiny).any(axis=0).all():
+        return
     size = np.fmax(np.fmax.reduce(table), -np.fmin.reduce(table))
     (lost,) = np.nonzero((size > 0) & (size < np.finfo(dtype).tiny))
     if lost.size:
@@ -192,26 +194,57 @@ def as_size(value: Any, name: str, lowest: int, highest: int = 2**31 - 2) -> int
     return size
 
 
-def as_frequencies(sample_weight: Any, rows_of: tuple[str, Data]) -> Data:
-    """Weights as counts of rows, shape `(n,)`.
+def as_flag(value: Any, name: str) -> bool:
+    """An option that decides a code path."""
+    if not isinstance(value, bool | np.bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
 
-    Weights that cannot be counts (a total below 1.5, or none as large as 0.1) are rescaled to
-    total their effective sample size. That happens on the host where it can, before tiny
-    weights underflow.
-    """
+
+def as_key(key: Any) -> jax.Array:
+    """A JAX random key. None stands for a fixed one, so that a fit repeats."""
+    if key is None:
+        return jax.random.key(0)
+    if not isinstance(key, jax.Array) or jax.random.key_data(key).ndim != 1:
+        raise TypeError(f"key must be one JAX random key, such as jax.random.key(0), not {key!r}.")
+    return key
+
+
+def as_weights(sample_weight: Any, rows_of: tuple[str, Data]) -> Data:
+    """Checked weights, shape `(n,)`. Concrete ones keep 64 bits, so that tiny ones survive."""
     if sample_weight is None:
         return np.ones(len(rows_of[1]), float_dtype())
     given = as_vector(sample_weight, "sample_weight", rows_of)
-    xp: Any = jnp if is_traced(given) else np
-    weights = xp.asarray(given).astype(float_dtype() if xp is jnp else np.float64)
+    if is_traced(given):
+        return given.astype(float_dtype())
+    weights = np.asarray(given).astype(np.float64)
     require(weights, "sample_weight", NON_NEGATIVE_FINITE)
     require_representable(weights.sum(), "the total of sample_weight")
-    if xp is np and not weights.any():
+    if not weights.any():
         raise ValueError("sample_weight is zero in every row, which leaves nothing to fit.")
-    relative = weights / xp.abs(weights).max()
-    rescaled = relative * (xp.abs(relative).sum() / (relative**2).sum())
-    counts = (weights.sum() >= 1.5) & (weights.max() >= 0.1)
-    return xp.where(counts, weights, rescaled).astype(float_dtype())
+    return weights
+
+
+def as_counts(weights: Data) -> Data:
+    """Each problem's `(..., n)` weights as counts of rows, at the working precision.
+
+    Weights that cannot be counts (a total below 1.5, or none as large as 0.1) are rescaled to
+    total their effective sample size.
+    """
+    xp: Any = jnp if is_traced(weights) else np
+    each: dict[str, Any] = {"axis": -1, "keepdims": True}
+    largest = xp.abs(weights).max(**each)
+    are_counts = (weights.sum(**each) >= 1.5) & (largest >= 0.1)
+    if xp is jnp or not are_counts.all():
+        relative = weights / xp.where(largest == 0, 1, largest)
+        squares = xp.where(largest == 0, 1, (relative**2).sum(**each))
+        weights = xp.where(are_counts, weights, relative * (xp.abs(relative).sum(**each) / squares))
+    return weights.astype(float_dtype(), copy=False)
+
+
+def as_frequencies(sample_weight: Any, rows_of: tuple[str, Data]) -> Data:
+    """The `sample_weight` of one problem as `(n,)` counts of rows."""
+    return as_counts(as_weights(sample_weight, rows_of))
 
 
 def like(params: Any, template: Any) -> Any:

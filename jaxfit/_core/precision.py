@@ -56,7 +56,8 @@ class Wide(NamedTuple):
         return lax.optimization_barrier(self.high - centre) + self.low
 
 
-def _loses_digits(values: Data) -> bool:
+def loses_digits(values: Data) -> bool:
+    """Whether `values` are concrete, and wider than the working precision."""
     integer = jnp.issubdtype(values.dtype, jnp.integer)
     wider = values.dtype.itemsize + integer > float_dtype().itemsize
     return wider and float_dtype() == np.float32 and not is_traced(values)
@@ -64,7 +65,7 @@ def _loses_digits(values: Data) -> bool:
 
 def widen(values: Data) -> Wide:
     """Move `values` to the device, with the digits that plain rounding would drop."""
-    if not _loses_digits(values):
+    if not loses_digits(values):
         return Wide(narrow(values), None)
     values = np.asarray(values)
     with np.errstate(over="ignore", invalid="ignore"):
@@ -74,13 +75,22 @@ def widen(values: Data) -> Wide:
     return Wide(jnp.asarray(high), jnp.asarray(low))
 
 
+def centred(table: Data, centres: np.ndarray) -> Data:
+    """An `(n, p)` table less its `choose_centres`, rounded only once they are gone."""
+    if not loses_digits(table):
+        return table.astype(float_dtype(), copy=False)
+    rounded = np.empty(table.shape, np.float32)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.subtract(np.asarray(table), centres, out=rounded, casting="unsafe")
+
+
 def choose_centres(table: Data, weights: Data) -> np.ndarray:
     """A centre for each column of an `(n, p)` table, at which float32 tells its values apart.
 
     The centre is zero where rounding loses nothing. Only the precision depends on the choice,
     so a sample of the rows is enough.
     """
-    if not _loses_digits(table):
+    if not loses_digits(table):
         return np.zeros(table.shape[1], float_dtype())
     rows = np.arange(len(table)) if is_traced(weights) else np.flatnonzero(weights)
     # Evenly spaced rows could fall in step with periodic data.

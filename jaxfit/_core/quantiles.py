@@ -23,47 +23,64 @@ def _from_ordered_bits(bits: Array) -> Array:
     return lax.bitcast_convert_type(jnp.where(bits >= sign, bits ^ sign, ~bits), f"float{width}")
 
 
-def _first(passes: Callable[[Array], Array], low: Array, high: Array) -> Array:
-    """The smallest float in `[low, high]` that passes, by bisection on its bits."""
+def _first_to_reach(
+    balance: Callable[[Array], Array], goal: Array, cuts: Array, levels: Array, jump: Array
+) -> Array:
+    """A cut that has passed the value at which `balance` reaches `goal`, and no later value.
 
-    def halve(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = bounds
-        middle = low + (high - low) // 2
-        passed = passes(_from_ordered_bits(middle))
-        return jnp.where(passed, low, middle + 1), jnp.where(passed, middle, high)
+    `cuts` holds a start and an end that reaches the goal, and `levels` their balances. A change
+    below `jump` is that of one row. It bisects the floats' bits, so it ends in any units.
+    """
 
-    bounds = ordered_bits(low), ordered_bits(high)
-    return _from_ordered_bits(lax.while_loop(lambda b: b[0] < b[1], halve, bounds)[1])
+    def is_open(state: tuple[Array, Array]) -> Array:
+        (low, high), (below, above) = state
+        return (below < goal) & (high - low > 1) & (above - below >= jump)
+
+    def halve(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        bounds, levels = state
+        middle = bounds[0] + (bounds[1] - bounds[0]) // 2
+        level = balance(_from_ordered_bits(middle))
+        moved = jnp.array([False, True]) == (level >= goal)
+        return jnp.where(moved, middle, bounds), jnp.where(moved, level, levels)
+
+    (low, high), (below, _) = lax.while_loop(is_open, halve, (ordered_bits(cuts), levels))
+    return _from_ordered_bits(jnp.where(below < goal, high, low))
 
 
 def weighted_median(values: Array, weights: Array) -> Array:
     """The median of `(n,)` values repeated by `(n,)` weights, whose total must be positive.
 
     It is the mean of the weighted quantile function over the middle unit of weight, which extends
-    the usual median continuously to fractional weights. XLA's CPU sort is some ten times slower
+    the usual median continuously to fractional weights. XLA's CPU sort is some twenty times slower
     than these passes.
     """
     present = weights > 0
     window = jnp.minimum(weights.sum(), 1)
+    cuts = _window_ends(*lax.stop_gradient((values, weights, window)))
+    lower, upper = (jnp.where(present & (values <= cut), values, -jnp.inf).max() for cut in cuts)
+    between = jnp.where(present & (values > lower) & (values < upper), values - lower, 0)
+    upper_share = (window - jnp.where(values < upper, weights, -weights).sum()) / 2
+    return lower + ((weights * between).sum() + upper_share * (upper - lower)) / window
+
+
+def _window_ends(values: Array, weights: Array, window: Array) -> Array:
+    """Two cuts, just past the first and the last value in the middle `window` of weight."""
+    present = weights > 0
+    top, total = jnp.where(present, values, -jnp.inf).max(), weights.sum()
+    jump = 3 * jnp.where(present, weights, jnp.inf).min()
 
     def balance(cut: Array) -> Array:
         # The weight at or below the cut, less that above. Near the median this is small, so it
         # resolves one row where half the total weight would not.
         return jnp.where(values <= cut, weights, -weights).sum()
 
-    def largest(rows: Array) -> Array:
-        return jnp.where(present & rows, values, -jnp.inf).max()
+    def find(last: Array, goal: Array) -> tuple[Array, Array]:
+        # With whole weights the window ends on its first value or the next, and no search runs.
+        start = jnp.where(present & (values > last), values, top).min()
+        start = jnp.where(balance(last) >= goal, last, start)
+        cuts, levels = jnp.stack([start, top]), jnp.stack([balance(start), total])
+        cut = _first_to_reach(balance, goal, cuts, levels, jump)
+        return cut, cut
 
-    def smallest(rows: Array) -> Array:
-        return jnp.where(present & rows, values, jnp.inf).min()
-
-    bottom, top = lax.stop_gradient((smallest(present), largest(present)))
-    lower = largest(values <= _first(lambda cut: balance(cut) > -window, bottom, top))
-    # With whole weights the window ends on this value or the next, and no second search runs.
-    near = lax.stop_gradient(jnp.where(balance(lower) >= window, lower, smallest(values > lower)))
-    far = jnp.where(balance(near) >= window, near, top)
-    upper = largest(values <= _first(lambda cut: balance(cut) >= window, near, far))
-
-    between = jnp.where(present & (values > lower) & (values < upper), values - lower, 0)
-    upper_share = (window - jnp.where(values < upper, weights, -weights).sum()) / 2
-    return lower + ((weights * between).sum() + upper_share * (upper - lower)) / window
+    goals = jnp.stack([jnp.nextafter(-window, 0), window])
+    return lax.scan(find, jnp.full_like(top, -jnp.inf), goals)[1]

@@ -25,6 +25,8 @@ class Status(enum.IntEnum):
     DIVERGED = 4
     INVALID_INPUT = 5
     COMPLETED = 6
+    RANK_DEFICIENT = 7
+    UNBOUNDED = 8
 
     @property
     def message(self) -> str:
@@ -55,6 +57,14 @@ _MESSAGES = {
         "vmap for an error that names it."
     ),
     Status.COMPLETED: "Every requested round was fitted.",
+    Status.RANK_DEFICIENT: (
+        "The fit is one of many equally good ones, since columns are constant or depend on one "
+        "another. Predictions hold for rows like those fitted. Drop such columns, or set l2."
+    ),
+    Status.UNBOUNDED: (
+        "The loss has no minimum, and falls for ever as a coefficient grows: the columns separate "
+        "some rows perfectly, or y holds one class. Set l2, or drop the separating column."
+    ),
 }
 
 
@@ -62,18 +72,23 @@ class ConvergenceWarning(UserWarning):
     """A fit called outside any transform ended without a usable answer."""
 
 
-def is_converged(status: Array) -> Array:
+def is_converged(status: Any) -> Any:
     """Whether each entry of `status` stands for a minimum."""
-    return (status == Status.CONVERGED) | (status == Status.PRECISION_LIMIT)
+    unique = (status == Status.CONVERGED) | (status == Status.PRECISION_LIMIT)
+    return unique | (status == Status.RANK_DEFICIENT)
 
 
-def warn_on_failure(status: Array, fitter: str) -> None:
-    """Warn the caller of `fitter` about a failure, unless a transform hides the status."""
+def warn_on_failure(status: Array, fitter: str, advice: dict[Status, str] | None = None) -> None:
+    """Warn the caller of `fitter` about a failure, unless a transform hides the status.
+
+    `advice` replaces the usual message of a status.
+    """
     if is_traced(status):
         return
     outcome = Status(int(status))
-    if outcome not in (Status.CONVERGED, Status.PRECISION_LIMIT, Status.COMPLETED):
-        warnings.warn(f"{fitter}: {outcome.message}", ConvergenceWarning, stacklevel=3)
+    if outcome != Status.COMPLETED and not is_converged(outcome):
+        message = (advice or {}).get(outcome, outcome.message)
+        warnings.warn(f"{fitter}: {message}", ConvergenceWarning, stacklevel=3)
 
 
 def describe(name: str, status: Any = None, **values: Any) -> str:

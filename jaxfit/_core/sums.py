@@ -1,10 +1,16 @@
-"""Sums by group that stay accurate over many rows."""
+"""Sums that stay accurate over many rows and in any units."""
 
 import jax.numpy as jnp
 from jax import Array
 
 IN_BOUNDS: dict = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 """Options for `.at[...]` in the hot loops, whose indices are valid by construction."""
+
+
+def norm(vector: Array) -> Array:
+    """The Euclidean norm, where the squares would overflow or vanish too."""
+    size = jnp.abs(vector).max()
+    return size * jnp.sqrt(jnp.square(vector / jnp.where(size > 0, size, 1)).sum())
 
 
 def take(table: Array, index: Array) -> Array:

@@ -13,8 +13,9 @@ from jaxfit._core import inputs
 from jaxfit._core.precision import Data, Wide, narrow, widen
 from jaxfit._core.pytree import Pytree
 from jaxfit._core.status import describe, is_converged, warn_on_failure
+from jaxfit._core.sums import norm
 from jaxfit._descent.loop import Stop, as_stop, minimise
-from jaxfit._descent.watch import NOISE_ULPS, is_stationary, norm
+from jaxfit._descent.watch import NOISE_ULPS, is_stationary
 
 
 class Line(Pytree):

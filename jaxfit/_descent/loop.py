@@ -14,12 +14,12 @@ from jaxfit._core.implicit import differentiable_minimum
 from jaxfit._core.precision import Data
 from jaxfit._core.pytree import Pytree, is_traced, static
 from jaxfit._core.status import Status, describe, is_converged
+from jaxfit._core.sums import norm
 from jaxfit._descent.watch import (
     NOISE_ULPS,
     Headway,
     Overshoot,
     is_stationary,
-    norm,
     valley_leads_lower,
 )
 

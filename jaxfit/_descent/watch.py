@@ -12,16 +12,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.sparse.linalg import cg
 
+from jaxfit._core.sums import norm
+
 NOISE_ULPS = 64
 """Rounding in a gradient can move a parameter by about this many units in the last place."""
 
 _SHORTEST_WINDOW = 16
-
-
-def norm(vector: Array) -> Array:
-    """The Euclidean norm, where the squares would overflow or vanish too."""
-    size = jnp.abs(vector).max()
-    return size * jnp.sqrt(jnp.square(vector / jnp.where(size > 0, size, 1)).sum())
 
 
 class Headway(NamedTuple):

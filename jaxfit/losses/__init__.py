@@ -17,11 +17,13 @@ from jaxfit.losses._objects import (
     LogCosh,
     Logistic,
     Loss,
+    Poisson,
     PseudoHuber,
     Quantile,
     Squared,
     Tukey,
 )
+from jaxfit.losses._user import Residual
 
 __all__ = [
     "Absolute",
@@ -30,8 +32,10 @@ __all__ = [
     "LogCosh",
     "Logistic",
     "Loss",
+    "Poisson",
     "PseudoHuber",
     "Quantile",
+    "Residual",
     "Squared",
     "Tukey",
     "absolute",

@@ -1,27 +1,24 @@
 """Losses as objects that tell a fitter what it needs beyond the formula."""
 
 import dataclasses
-import hashlib
-from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxfit._core.inputs import (
     FINITE,
     NON_NEGATIVE,
+    NON_NEGATIVE_FINITE,
     POSITIVE_FINITE,
     Range,
     as_numbers,
-    as_scalar,
     require,
 )
-from jaxfit._core.precision import as_floating, float_dtype
-from jaxfit._core.pytree import Pytree, is_traced, static
+from jaxfit._core.precision import as_floating
+from jaxfit._core.pytree import Pytree, is_traced
 from jaxfit._core.status import describe
 from jaxfit.losses import _functions
 
@@ -32,6 +29,10 @@ class Loss(Pytree):
     _is_residual: ClassVar[bool] = False
     """Whether the loss depends on `targets - predictions` alone."""
     _has_identity_link: ClassVar[bool] = True
+    _is_convex: ClassVar[bool] = True
+    _is_kinked: ClassVar[bool] = False
+    """Whether the loss is known to be straight on both sides of the target."""
+    _is_least_squares: ClassVar[bool] = False
     _targets: ClassVar[Range] = FINITE
     _constants: ClassVar[dict[str, Range]] = {}
 
@@ -77,6 +78,9 @@ class Loss(Pytree):
     def _evaluate(self, predictions: Array, targets: Array) -> Array:
         raise NotImplementedError
 
+    def _link(self, mean: Array) -> Array:
+        return mean
+
     def _inverse_link(self, raw: Array) -> Array:
         return raw
 
@@ -102,12 +106,16 @@ class _Residual(Loss):
 class Squared(_Residual):
     """`r**2`. Fits the mean, and follows outliers."""
 
+    _is_least_squares: ClassVar[bool] = True
+
     def _evaluate(self, predictions: Array, targets: Array) -> Array:
         return _functions.squared(targets - predictions)
 
 
 class Absolute(_Residual):
     """`|r|`. Fits the median."""
+
+    _is_kinked: ClassVar[bool] = True
 
     def _evaluate(self, predictions: Array, targets: Array) -> Array:
         return _functions.absolute(targets - predictions)
@@ -117,6 +125,7 @@ class Quantile(_Residual):
     """The pinball loss. Fits the `q`-quantile, for `q` strictly between 0 and 1."""
 
     q: ArrayLike
+    _is_kinked: ClassVar[bool] = True
     _constants: ClassVar[dict[str, Range]] = {"q": _functions.PROBABILITY}
 
     def _evaluate(self, predictions: Array, targets: Array) -> Array:
@@ -176,6 +185,7 @@ class Cauchy(_Thresholded):
 
     k: ArrayLike = dataclasses.field(default=2.385, kw_only=True)
     _function: ClassVar[Any] = _functions.cauchy
+    _is_convex: ClassVar[bool] = False
 
 
 class Tukey(_Thresholded):
@@ -183,6 +193,7 @@ class Tukey(_Thresholded):
 
     k: ArrayLike = dataclasses.field(default=4.685, kw_only=True)
     _function: ClassVar[Any] = _functions.tukey
+    _is_convex: ClassVar[bool] = False
 
 
 class Logistic(Loss):
@@ -198,61 +209,24 @@ class Logistic(Loss):
         margin = jnp.where(positive, predictions, -predictions)
         return jnp.log1p(jnp.exp(-margin)) + margin * jnp.where(positive, 1 - targets, targets)
 
+    def _link(self, mean: Array) -> Array:
+        return jnp.log(mean) - jnp.log1p(-mean)
+
     def _inverse_link(self, raw: Array) -> Array:
         return jax.nn.sigmoid(raw)
 
 
-class _Callable(Loss):
-    function: Callable[[Array, Array], Array] = static()
-    fingerprint: object = static(default=None)
-    """What the function computed when it was passed in.
+class Poisson(Loss):
+    """`exp(F) - y*F`, for counts and rates. Predictions `F` are logarithms of the mean."""
 
-    `jit` tells functions apart by identity alone, so it would reuse an old program after a change
-    to a variable that the function reads.
-    """
-
-    def __repr__(self) -> str:
-        return getattr(self.function, "__name__", type(self.function).__name__)
+    _has_identity_link: ClassVar[bool] = False
+    _targets: ClassVar[Range] = Range(NON_NEGATIVE_FINITE.holds, "in [0, inf) for Poisson")
 
     def _evaluate(self, predictions: Array, targets: Array) -> Array:
-        values = jnp.asarray(self.function(predictions, targets))
-        expected = jnp.broadcast_shapes(predictions.shape, targets.shape)
-        if values.shape != expected:
-            raise ValueError(
-                f"loss must return one value per row, shape {expected}, not {values.shape}. "
-                "Leave out any sum or mean."
-            )
-        return values
+        return jnp.exp(predictions) - targets * predictions
 
-    def _as_of_now(self, n_rows: int) -> Self:
-        rows = jax.ShapeDtypeStruct((n_rows,), float_dtype())
-        program = jax.make_jaxpr(jax.value_and_grad(lambda *pair: self(*pair).sum()))(rows, rows)
-        if is_traced(program.consts):
-            return self._replace(fingerprint=object())
-        digest = hashlib.sha256(str(program).encode())
-        for constant in program.consts:
-            digest.update(np.asarray(constant).tobytes())
-        return self._replace(fingerprint=digest.digest())
+    def _link(self, mean: Array) -> Array:
+        return jnp.log(mean)
 
-
-def as_loss(loss: Any, n_rows: int) -> Loss:
-    """A fitter's `loss` argument as an object with scalar constants of the working dtype."""
-    if isinstance(loss, _Callable):
-        return loss._as_of_now(n_rows)
-    if isinstance(loss, Loss):
-        given = loss._given().items()
-        return loss._replace(**{k: as_scalar(v, k, loss._constants[k]) for k, v in given})
-    name = getattr(loss, "__name__", repr(loss))
-    if isinstance(loss, type):
-        raise TypeError(f"loss must be an instance. Write {name}() for {name}.")
-    if getattr(loss, "__module__", None) == _functions.__name__:
-        raise TypeError(
-            f"loss is called with (predictions, targets), but losses.{name} takes a residual. "
-            "Pass a loss object, such as losses.Huber()."
-        )
-    if not callable(loss):
-        raise TypeError(
-            "loss must be an object such as jaxfit.losses.Huber(), or a function of "
-            f"(predictions, targets), not {loss!r}."
-        )
-    return _Callable(loss)._as_of_now(n_rows)
+    def _inverse_link(self, raw: Array) -> Array:
+        return jnp.exp(raw)

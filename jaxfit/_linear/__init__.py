@@ -1,0 +1,1 @@
+"""Linear models: M-estimates, quantiles, MM regression and grouped fits."""

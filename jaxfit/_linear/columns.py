@@ -1,0 +1,87 @@
+"""Turning the user's table into the solver's columns: centred, scaled and transposed."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxfit._core.precision import Data, centred, float_dtype
+
+_BLOCK_CELLS = 2**18
+_ALIGNMENT = 64
+
+
+class Columns(NamedTuple):
+    """`(X - centres) / units`, transposed, under a row for the intercept."""
+
+    values: Data
+    """`(p + 1, n)`, within [-1, 1]. Rows of weight zero hold zeros."""
+    centres: Data
+    units: Data
+    """`(p,)`, and not finite for a column that is not."""
+
+
+def _typical_rows(xp: Any, weights: Data) -> Data:
+    rows = xp.asarray([(2 * (10 * i % 27) + 1) * len(weights) // 54 for i in range(27)])
+    return xp.where(weights[rows] > 0, rows, weights.argmax())
+
+
+def _typical(xp: Any, sample: Data) -> Data:
+    """A value from the midst of each column of 27 rows: a median of medians.
+
+    Only precision depends on a centre. One taken from the data leaves a constant column exactly
+    zero, and unlike the mean it does not follow a sentinel such as 999999.
+    """
+    while len(sample) > 1:
+        a, b, c = xp.split(sample, 3)
+        sample = xp.clip(c, xp.minimum(a, b), xp.maximum(a, b))
+    return sample[0]
+
+
+def on_device(X: Array, weights: Array, intercept: bool, centres: Array | None = None) -> Columns:
+    """The columns of an `(n, p)` table, which may be traced."""
+    if centres is None:
+        centres = _typical(jnp, X[_typical_rows(jnp, weights)])
+    centres = lax.stop_gradient(centres) if intercept else jnp.zeros_like(centres)
+    moved = jnp.where(weights[:, None] > 0, X - centres[None], 0)
+    # On CPU the maximum of many values can pass over a NaN.
+    largest = lax.stop_gradient(jnp.where(jnp.isnan(moved), jnp.inf, jnp.abs(moved)).max(axis=0))
+    units = jnp.where(largest == 0, 1, largest)
+    usable = jnp.isfinite(units)
+    scaled = jnp.where(usable[None], moved, 0) / jnp.where(usable, units, 1)[None]
+    values = jnp.pad(scaled.T, ((1, 0), (0, 0)), constant_values=intercept)
+    return Columns(values, jnp.where(usable, centres, 0), units)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def on_host(X: np.ndarray, weights: np.ndarray, intercept: bool, offsets: np.ndarray) -> Columns:
+    """`on_device` for `X - offsets`, in the one copy that a NumPy table needs anyway.
+
+    On a million rows that saves three more copies, which take as long as the fit.
+    """
+    (n, p), dtype = X.shape, float_dtype()
+    centres = np.zeros(p, dtype)
+    if intercept:
+        centres[:] = _typical(np, centred(X[_typical_rows(np, weights)], offsets))
+    # JAX copies a host array unless it is aligned.
+    spare = np.empty((p + 1) * n * dtype.itemsize + _ALIGNMENT, np.uint8)
+    values = np.ndarray((p + 1, n), dtype, spare, -spare.ctypes.data % _ALIGNMENT)
+    values[0] = intercept
+    size = max(_BLOCK_CELLS // p, 64)
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def fill(start: int) -> np.ndarray:
+        rows = slice(start, start + size)
+        block = values[1:, rows]
+        np.subtract(X[rows].T, offsets[:, None], out=block, casting="unsafe", order="C")
+        block -= centres[:, None]
+        block[:, weights[rows] == 0] = 0
+        return np.maximum(block.max(axis=1), -block.min(axis=1))
+
+    with ThreadPoolExecutor(2) as pool:
+        largest = np.max(list(pool.map(fill, range(0, n, size))), axis=0)
+    units = np.where(largest == 0, 1, largest)
+    values[1:] /= units[:, None]
+    return Columns(values, centres, units)

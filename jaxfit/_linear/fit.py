@@ -1,0 +1,139 @@
+"""The three linear fitters."""
+
+from collections.abc import Callable
+
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxfit._core import inputs
+from jaxfit._core.status import warn_on_failure
+from jaxfit._linear import labels, shell
+from jaxfit._linear.core import fit_one
+from jaxfit._linear.groups import fit_buckets, lay_out
+from jaxfit._linear.mm import fit_high_breakdown
+from jaxfit._linear.model import LinearFit
+from jaxfit._linear.summary import ADVICE, MM_ADVICE
+from jaxfit.losses import Huber, Loss
+from jaxfit.losses._user import as_loss
+
+
+def fit_linear(
+    X: ArrayLike,
+    y: ArrayLike,
+    loss: Loss | Callable[[Array, Array], Array] = Huber(),
+    *,
+    sample_weight: ArrayLike | None = None,
+    fit_intercept: bool = True,
+    l2: ArrayLike = 0.0,
+    max_steps: ArrayLike = 1000,
+    tol: ArrayLike | None = None,
+) -> LinearFit:
+    """Minimise `sum(sample_weight * loss) + l2/2 * sum(coef**2)`. The data needs no scaling.
+
+    A loss without a `delta` has its scale, `median(|r|) / 0.6745`, estimated with the fit. A loss
+    that may not be convex starts from the Huber fit.
+
+    Works under `jit`, `vmap` and `grad`. Derivatives with respect to `X`, `y`, `sample_weight`,
+    `l2` and the loss's constants are those of the solution itself, and NaN if it was not reached.
+
+    Args:
+        X: shape `(n, p)`, or `(n,)` for one column.
+        y: shape `(n,)` or `(n, 1)`.
+        loss: an object from `jaxfit.losses`, or a JAX function `(predictions, targets)` that
+            returns one loss per row.
+        sample_weight: shape `(n,)`, how many times each row counts. Zero removes a row.
+        fit_intercept: whether to fit an intercept, which is never penalised.
+        l2: the ridge penalty, in the units of `X` and `y`.
+        max_steps: the most Newton steps to take.
+        tol: stop once a step would move the fitted values by less than this share of the noise.
+            None means 1e-5 in float32 and 1e-10 in float64.
+
+    Raises:
+        TypeError, ValueError: for input that cannot be fitted. Under a transform, bad values
+            give `Status.INVALID_INPUT` and NaN coefficients instead.
+
+    Warns:
+        ConvergenceWarning: if no minimum was reached. Under a transform, read `.status`.
+    """
+    table = shell.as_table(X)
+    loss = as_loss(loss, len(table))
+    penalty = inputs.as_scalar(l2, "l2", inputs.NON_NEGATIVE_FINITE)
+    form = shell.as_form(loss, fit_intercept, penalty, len(table))
+    data = shell.as_training(table, y, sample_weight, loss, form.fit_intercept)
+    data = shell.with_columns(data, X, table, form.fit_intercept)
+    fit = fit_one(data, loss, penalty, shell.as_limits(max_steps, tol), form)
+    warn_on_failure(fit.status, "fit_linear", ADVICE)
+    shell.warn_if_narrowing_lost_rank(fit, table, data.weights, form.fit_intercept)
+    return fit._replace(_column_names=inputs.column_names(X))
+
+
+def fit_mm(
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    sample_weight: ArrayLike | None = None,
+    fit_intercept: bool = True,
+    key: Array | None = None,
+) -> LinearFit:
+    """MM regression, which resists bad values of `X` as well as of `y`, in up to half the rows.
+
+    A search among random subsets of the rows finds the fit with the smallest robust scale. A
+    bisquare fit at that scale then regains 95% efficiency. The constants are those of R's `lmrob`.
+
+    Works under `jit`, `vmap` and `grad`, and raises and warns, as `fit_linear` does.
+
+    Args:
+        X: shape `(n, p)` with `p` up to 256, or `(n,)` for one column.
+        y: shape `(n,)` or `(n, 1)`.
+        sample_weight: shape `(n,)`, how many times each row counts. Zero removes a row.
+        fit_intercept: whether to fit an intercept.
+        key: a JAX random key for the subsets. None gives the same ones in every run.
+    """
+    table = shell.as_table(X, max_columns=256)
+    fit_intercept = inputs.as_flag(fit_intercept, "fit_intercept")
+    data = shell.as_training(table, y, sample_weight, Huber(), fit_intercept)
+    data = shell.with_table(data, X, table)
+    fit = fit_high_breakdown(data, inputs.as_key(key), shell.as_limits(5000, None), fit_intercept)
+    warn_on_failure(fit.status, "fit_mm", MM_ADVICE)
+    shell.warn_if_narrowing_lost_rank(fit, table, data.weights, fit_intercept)
+    return fit._replace(_column_names=inputs.column_names(X))
+
+
+def fit_groups(
+    X: ArrayLike,
+    y: ArrayLike,
+    groups: ArrayLike,
+    loss: Loss | Callable[[Array, Array], Array] = Huber(),
+    *,
+    sample_weight: ArrayLike | None = None,
+    fit_intercept: bool = True,
+    l2: ArrayLike = 0.0,
+    max_steps: ArrayLike = 1000,
+    tol: ArrayLike | None = None,
+) -> LinearFit:
+    """`fit_linear` on each group of rows, in one call. Groups may have any sizes.
+
+    Every array of the result has a leading axis of groups, in the order of its sorted `.groups`.
+    A group with too few distinct rows for its coefficients has `Status.RANK_DEFICIENT`, and one
+    that fails spoils no other.
+
+    Args:
+        X: shape `(n, p)`, or `(n,)` for one column.
+        y: shape `(n,)` or `(n, 1)`.
+        groups: shape `(n,)`, each row's label: numbers, text or dates, in any order. It decides
+            the shapes, so under a transform it must be concrete.
+        loss, sample_weight, fit_intercept, l2, max_steps, tol: as in `fit_linear`, for each group.
+    """
+    table = shell.as_table(X)
+    names, index = labels.distinct(groups, len(table))
+    loss = as_loss(loss, len(table))
+    penalty = inputs.as_scalar(l2, "l2", inputs.NON_NEGATIVE_FINITE)
+    form = shell.as_form(loss, fit_intercept, penalty, len(table))
+    weights = inputs.as_weights(sample_weight, ("X", table))
+    targets = shell.as_targets(y, table, weights, loss, form.fit_intercept)
+    shell.require_finite(X, table, weights)
+    centre_y = form.fit_intercept and loss._is_residual
+    laid_out, places = lay_out(table, targets, weights, index, form.fit_intercept, centre_y)
+    fit = fit_buckets(laid_out, places, loss, penalty, shell.as_limits(max_steps, tol), form)
+    shell.warn_about_groups(fit.status, names)
+    return fit._replace(_column_names=inputs.column_names(X), _labels=labels.Labels(names))

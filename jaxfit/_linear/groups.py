@@ -1,0 +1,88 @@
+"""Laying ragged groups out as a few rectangular batches, and fitting those."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxfit._core import inputs
+from jaxfit._core.precision import Data, centred, float_dtype, loses_digits
+from jaxfit._core.pytree import is_traced
+from jaxfit._linear.core import Form, Training, fit_one
+from jaxfit._linear.model import LinearFit
+from jaxfit._linear.solver import Limits
+from jaxfit.losses import Loss
+
+_BATCH_ROWS = 2**14
+"""A batch stays in cache, and waits only for the slowest of its own groups."""
+_FREE_PADDING = 2**18
+"""Fitting this many more rows takes less time than compiling another shape."""
+
+
+def buckets(sizes: np.ndarray) -> list[np.ndarray]:
+    """The groups that share each shape, largest first.
+
+    A bucket takes groups until padding them to its first would more than double its rows.
+    """
+    left = np.argsort(-sizes, kind="stable")
+    found = []
+    while len(left):
+        padded = sizes[left[0]] * np.arange(1, len(left) + 1)
+        count = np.count_nonzero(padded <= 2 * sizes[left].cumsum() + _FREE_PADDING)
+        found.append(left[:count])
+        left = left[count:]
+    return found
+
+
+def lay_out(
+    X: Data, y: Data, weights: Data, index: np.ndarray, centre_x: bool, centre_y: bool
+) -> tuple[list[Training], np.ndarray]:
+    """Buckets with leading axes `(batches, groups)`, and each group's place among them all."""
+    sizes = np.bincount(index)
+    by_group, starts = np.argsort(index, kind="stable"), sizes.cumsum() - sizes
+    laid_out, places, taken = [], np.empty(len(sizes), np.int32), 0
+    for members in buckets(sizes):
+        width = sizes[members[0]]
+        n_batches = -(-len(members) // max(1, _BATCH_ROWS // width))
+        places[members] = taken + np.arange(len(members))
+        members = np.pad(members, (0, -len(members) % n_batches), "edge").reshape(n_batches, -1, 1)
+        taken += members.size
+
+        rows = by_group[starts[members] + np.minimum(np.arange(width), sizes[members] - 1)]
+        counts = inputs.as_counts(weights[rows] * (np.arange(width) < sizes[members]))
+        table, x_centres = _less_centres(X.take(rows, axis=0), counts, centre_x)
+        targets, y_centres = _less_centres(y[rows][..., None], counts, centre_y)
+        laid_out.append(Training(table, targets[..., 0], counts, x_centres, y_centres[..., 0]))
+    return laid_out, places
+
+
+def _less_centres(tables: Data, weights: Data, wanted: bool) -> tuple[Data, np.ndarray]:
+    """`(..., n, p)` tables at the working precision, each less its own `(..., p)` centres.
+
+    Groups may lie years apart and span minutes, so that no shared centre would do.
+    """
+    centres = np.zeros((*tables.shape[:-2], 1, tables.shape[-1]), float_dtype())
+    if wanted and loses_digits(tables):
+        present = np.ones(weights.shape, bool) if is_traced(weights) else np.asarray(weights) > 0
+        ordered = np.where(present[..., None, :], np.swapaxes(np.asarray(tables), -1, -2), np.nan)
+        with np.errstate(over="ignore"):
+            ordered = np.sort(ordered.astype(np.float32, order="C"))
+        middle = np.isfinite(ordered).sum(axis=-1, keepdims=True) // 2
+        medians = np.swapaxes(np.take_along_axis(ordered, middle, axis=-1), -1, -2)
+        centres = np.where(np.isfinite(medians), medians, 0)
+    return centred(tables, centres), centres[..., 0, :]
+
+
+@functools.partial(jax.jit, static_argnames="form")
+def fit_buckets(
+    laid_out: list[Training], places: Array, loss: Loss, l2: Array, limits: Limits, form: Form
+) -> LinearFit:
+    """One fit for each group, in the order of `places`."""
+    fit_batch = jax.vmap(lambda data: fit_one(data, loss, l2, limits, form))
+
+    def merge(*leaves: Array) -> Array:
+        return jnp.concatenate([lax.collapse(leaf, 0, 2) for leaf in leaves])[places]
+
+    return jax.tree.map(merge, *(lax.map(fit_batch, bucket) for bucket in laid_out))

@@ -1,0 +1,61 @@
+"""Derivatives of a linear fit and its scale, from the equations that they solve together."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxfit._core.status import is_converged
+from jaxfit._linear.design import Rows, dot
+from jaxfit._linear.objective import Objective, Role
+from jaxfit._linear.solver import Solution
+
+Linear = Callable[[Array], Array]
+
+
+def with_derivatives(rows: Rows, objective: Objective, solution: Solution) -> Solution:
+    """`solution`, with derivatives for `rows` and for whatever `objective` closes over.
+
+    They are NaN unless it converged. Directions that the data does not determine are held fixed.
+    """
+    solution = lax.stop_gradient(solution)
+    metric, unit = solution.metric, solution.scale
+    # In these coordinates the equations' Jacobian is near minus the identity.
+    weight = jnp.where(metric.weight > 0, metric.weight, 1)
+    root = metric.root * jnp.sqrt(weight)
+    has_spread = solution.spread > 0
+
+    def moved(change: Array) -> Solution:
+        growth = 1 + change[-1]
+        return solution._replace(
+            coef=solution.coef + dot(root, change[:-1]) * unit,
+            scale=unit * growth if objective.role is Role.THRESHOLD else unit,
+            spread=solution.spread * growth,
+        )
+
+    def equations(change: Array) -> Array:
+        coef, scale, *_ = moved(change)
+        if objective.role is Role.SMOOTHING:
+            # Only the interpolated rows then bend, and rounding must not push one of them out.
+            scale = 1.5 * scale
+        fitted = rows.fitted(coef)
+        pull = objective.pull(fitted, jnp.zeros_like(fitted), scale)
+        balance = dot(rows.total(pull) - rows.ridge * coef, root) / weight / unit
+        spread = objective.spread(objective.residuals(fitted))
+        growth = jnp.where(has_spread, spread, 0) / jnp.where(has_spread, solution.spread, 1)
+        return jnp.append(balance - ~metric.kept * change[:-1], growth - 1 - change[-1])
+
+    def invert(linear: Linear, vector: Array) -> Array:
+        answer = jnp.linalg.solve(jax.jacfwd(linear)(vector), vector)
+        # A fit that nothing depends on must not spoil the gradient of the rest of its batch.
+        failure = jnp.where(vector.any(), jnp.nan, 0)
+        return jnp.where(is_converged(solution.status) & vector.any(), answer, failure)
+
+    change = lax.custom_root(
+        equations,
+        jnp.zeros(len(root) + 1, root.dtype),
+        lambda _, zero: zero,
+        lambda linear, vector: lax.custom_linear_solve(linear, vector, invert, invert),
+    )
+    return moved(change)

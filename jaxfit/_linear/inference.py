@@ -1,0 +1,126 @@
+"""The covariance of a linear fit, and the quantiles for its intervals."""
+
+import enum
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy import special
+
+from jaxfit._core.sums import norm
+from jaxfit._linear.design import Rows, dot, gram
+from jaxfit._linear.metric import Metric
+
+
+class Method(enum.Enum):
+    """How standard errors are found, as `summary` words it."""
+
+    H1 = "Huber's H1, which assumes noise of one spread in all rows"
+    FISHER = "the inverse of the Fisher information"
+    SANDWICH = "the sandwich formula"
+    MM = "the sandwich formula, with the uncertainty of the scale"
+    NONE = (
+        "the loss has a kink, so they depend on the noise's density there, which the fit does "
+        "not estimate. Bootstrap instead, with jax.vmap over sample_weight"
+    )
+
+
+class Covariance(NamedTuple):
+    """`root @ middle @ root.T`, held apart because its entries can overflow where `root`'s do not."""
+
+    root: Array
+    middle: Array
+
+
+def root_sum_square(values: Array, weights: Array) -> Array:
+    """`sqrt(sum(weights * values**2))`, in any units."""
+    size = _size(values)
+    total = (weights * jnp.square(values / size)).sum()
+    return size * jnp.sqrt(jnp.where(total > 0, total, 1)) * (total > 0)
+
+
+def _size(values: Array) -> Array:
+    size = lax.stop_gradient(jnp.abs(values).max())
+    return jnp.where(size > 0, size, 1)
+
+
+def inverse_gram(rows: Rows, factors: Array | float, metric: Metric) -> Array:
+    """The inverse, in the basis `metric.root`, of the Gram matrix with these `(n,)` factors."""
+    matrix = gram(rows.columns, rows.weights * factors, metric.root)
+    return jnp.linalg.inv(matrix + jnp.diag(~metric.kept))
+
+
+@jax.custom_jvp
+def _known(value: Array, formula: Array) -> Array:
+    """`value`, which `formula` equals. Only a derivative then pays for the formula."""
+    return value
+
+
+@_known.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return _known(*primals), tangents[1]
+
+
+def h1(rows: Rows, pull: Array, curvature: Array, basis: Metric, dof: Array) -> Covariance:
+    """Huber's (1981) first covariance. For squared loss it is that of ordinary least squares."""
+    total = rows.weights.sum()
+    mean = (rows.weights * curvature).sum() / total
+    variance = (rows.weights * jnp.square(curvature - mean)).sum() / total
+    correction = 1 + basis.rank / total * variance / mean**2
+    noise = correction * root_sum_square(pull, rows.weights) / jnp.sqrt(dof) / mean
+    return Covariance(
+        jnp.where(mean > 0, noise, jnp.nan) * basis.root,
+        _known(jnp.eye(len(basis.root)), inverse_gram(rows, 1, basis)),
+    )
+
+
+def fisher(rows: Rows, curvature: Array, metric: Metric) -> Covariance:
+    """The covariance of a maximum likelihood estimate."""
+    return Covariance(metric.root, inverse_gram(rows, curvature, metric))
+
+
+def sandwich(rows: Rows, pull: Array, curvature: Array, metric: Metric, dof: Array) -> Covariance:
+    """The covariance of the minimum of any smooth loss."""
+    size = _size(pull)
+    bread = inverse_gram(rows, curvature, metric)
+    filling = gram(rows.columns, rows.weights * jnp.square(pull / size), metric.root)
+    middle = dot(bread, dot(filling, bread)) * rows.weights.sum() / dof
+    return Covariance(size * metric.root, middle)
+
+
+def errors_and_correlation(covariance: Covariance, to_user: Array) -> tuple[Array, Array]:
+    """`(k,)` standard errors and `(k, k)` correlations of `to_user @ coef`."""
+    root = dot(to_user, covariance.root)
+    sizes = lax.stop_gradient(jnp.abs(root).max(axis=1))
+    root = root / jnp.where(sizes == 0, 1, sizes)[:, None]
+    matrix = dot(root, dot(covariance.middle, root.T))
+    errors = jnp.sqrt(jnp.where(sizes == 0, 1, jnp.diag(matrix)))
+    return sizes * errors, matrix / jnp.outer(errors, errors)
+
+
+def undetermined(metric: Metric, to_user: Array) -> Array:
+    """`(k,)`, which entries of `to_user @ coef` could change without changing the fit."""
+    constant = jnp.diag(metric.projector) == 0
+    free = (jnp.eye(len(constant)) - metric.projector) * ~constant[None]
+    shares = jnp.abs(dot(to_user, free)).max(axis=1) / jnp.abs(to_user).max(axis=1)
+    return (shares > jnp.finfo(shares.dtype).eps ** 0.5 * jnp.maximum(norm(free), 1)) | constant
+
+
+def student_quantile(level: Array, dof: Array) -> Array:
+    """The `t` within which Student's distribution has mass `level`. `dof` may be infinite."""
+    z = -special.ndtri((1 - level) / 2)
+    # Fisher's series, from Abramowitz and Stegun 26.7.5, takes over where `betainc` loses digits.
+    terms = (1, 1), (5, 16, 3), (3, 19, 17, -15), (79, 776, 1482, -1920, -945)
+    series = z + sum(
+        z * jnp.polyval(jnp.array(term, z.dtype), z * z) / divisor / dof**power
+        for power, (term, divisor) in enumerate(zip(terms, (4, 96, 384, 92160), strict=True), 1)
+    )
+    few, tail = lax.stop_gradient((jnp.minimum(dof, 100), 1 - level))
+
+    def halve(i: Array, log_t: Array) -> Array:
+        beyond = special.betainc(few / 2, 0.5, few / (few + jnp.exp(2 * log_t)))
+        return log_t + jnp.where(beyond > tail, 20, -20) * jnp.exp2(-i.astype(z.dtype))
+
+    exact = jnp.exp(lax.fori_loop(0, 50, halve, jnp.zeros_like(series)))
+    return jnp.where(dof < 100, exact, series)

@@ -1,0 +1,54 @@
+"""The labels that say which group each row belongs to."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxfit._core.pytree import is_traced
+
+
+class Labels:
+    """Distinct labels, sorted. They stay on the host, where text and 64-bit numbers are safe."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.values = values
+        self.values.flags.writeable = False
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Labels) and np.array_equal(self.values, other.values)
+
+    def __hash__(self) -> int:
+        return len(self.values)
+
+    def find(self, groups: Any, n_rows: int) -> np.ndarray:
+        """The position of each row's label, shape `(n,)`."""
+        given, index = distinct(groups, n_rows)
+        values = self.values
+        if "M" in (given.dtype.kind, values.dtype.kind) and given.dtype.kind == values.dtype.kind:
+            # `tolist` gives dates or integers, depending on the unit.
+            unit = np.promote_types(given.dtype, values.dtype)
+            given, values = given.astype(unit), values.astype(unit)
+        positions = {label: i for i, label in enumerate(values.tolist())}
+        found = np.array([positions.get(label, -1) for label in given.tolist()], np.int32)
+        if (found < 0).any():
+            raise ValueError(f"groups holds labels that were not fitted: {given[found < 0][:5]}.")
+        return found[index]
+
+
+def distinct(groups: Any, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted labels in `groups`, and each row's position among them."""
+    if is_traced(groups):
+        raise TypeError("groups decides the shape of the result, so it cannot be traced.")
+    labels = np.asarray(groups)
+    if labels.shape not in ((n_rows,), (n_rows, 1)):
+        raise ValueError(
+            f"groups must have one label for each of {n_rows} rows, not {labels.shape}."
+        )
+    try:
+        values, index = np.unique(labels.ravel(), return_inverse=True)
+        complete = bool((values == values).all()) and None not in values.tolist()
+    except TypeError:
+        complete = False
+    if not complete:
+        raise ValueError("groups must hold labels of one kind, with none missing.")
+    return values, index

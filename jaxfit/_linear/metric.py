@@ -1,0 +1,96 @@
+"""Factorising a weighted Gram matrix, whatever its rank and conditioning."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
+
+from jaxfit._linear.design import dot, gram
+
+
+class Metric(NamedTuple):
+    """The inverse of `G = columns @ diag(weights) @ columns.T + diag(ridge)`."""
+
+    root: Array
+    """`(k, k)`, with `root @ root.T` that inverse. Directions that `G` lacks are zero columns."""
+    projector: Array
+    """`(k, k)`. It maps coefficients to the smallest, on standardised columns, that fit alike."""
+    sizes: Array
+    """`(k,)`, the weighted root mean square of each column."""
+    weight: Array
+    """The total of the weights."""
+
+    @property
+    def kept(self) -> Array:
+        """`(k,)`, which columns of `root` are directions."""
+        return self.root.any(axis=0)
+
+    @property
+    def rank(self) -> Array:
+        return self.kept.sum(dtype=jnp.int32)
+
+
+def factorise(columns: Array, weights: Array, ridge: Array) -> Metric:
+    """One pass over `(k, n)` columns where they are well conditioned, and two where not."""
+    plain = gram(columns, weights)
+    total = weights.sum()
+    sizes = jnp.sqrt(jnp.diag(plain) / jnp.where(total > 0, total, 1))
+    matrix = plain + jnp.diag(ridge)
+    present = jnp.diag(matrix) > 0
+    unit = jnp.where(present, lax.rsqrt(jnp.diag(matrix)), 0)
+    scaled = unit[:, None] * matrix * unit[None] + jnp.diag(~present)
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    inverse = solve_triangular(lax.linalg.cholesky(scaled), identity, lower=True)
+    easy = jnp.square(inverse).sum(axis=0).max() < jnp.finfo(matrix.dtype).eps ** (-1 / 3)
+
+    def reveal(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        # XLA would move work that does not read the state out of the loop, and so always do it.
+        needed = jnp.where(state[2], identity, matrix)
+        return *_reveal_rank(columns, weights, ridge, needed), jnp.bool(True)
+
+    # Under vmap a `cond` would run for every problem, and a loop runs only if one needs it.
+    root, projector, _ = lax.while_loop(
+        lambda state: ~state[2],
+        reveal,
+        (unit[:, None] * inverse.T, identity * present[None], easy),
+    )
+    return Metric(root, projector, sizes, total)
+
+
+def _reveal_rank(
+    columns: Array, weights: Array, ridge: Array, matrix: Array
+) -> tuple[Array, Array]:
+    """The root and the projector, from a singular value decomposition of the columns.
+
+    A Gram matrix hides singular values below `sqrt(eps)`. A second one, of the columns as the
+    first whitens them, resolves those down to `eps`.
+    """
+    eps = jnp.finfo(matrix.dtype).eps
+    to_standard, from_standard = _standardisation(matrix)
+    values, vectors = jnp.linalg.eigh(dot(from_standard.T, dot(matrix, from_standard)))
+    lengths = jnp.sqrt(jnp.maximum(values, eps * values[-1]))
+    rough = dot(from_standard, vectors / lengths[None])
+    again = gram(columns, weights, rough) + dot(rough.T * ridge[None], rough)
+    values, turn = jnp.linalg.eigh(again)
+    factor = dot(turn.T, (vectors * lengths[None]).T) * jnp.sqrt(jnp.abs(values))[:, None]
+    _, singular, directions = jnp.linalg.svd(factor)
+    kept = singular > 16 * eps * singular[0]
+    basis = dot(from_standard, directions.T)
+    root = jnp.where(kept[None], basis / singular[None], 0)
+    dropped = dot(jnp.where(kept[None], 0, basis), dot(directions, to_standard))
+    present = jnp.diag(matrix) > 0
+    projector = jnp.eye(len(matrix), dtype=matrix.dtype) - dropped
+    return root * present[:, None], projector * (present[:, None] & present[None])
+
+
+def _standardisation(matrix: Array) -> tuple[Array, Array]:
+    """Maps of coefficients to and from those on columns of mean 0 and variance 1."""
+    eps = jnp.finfo(matrix.dtype).eps
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    means = (matrix[0] / jnp.where(matrix[0, 0] > 0, matrix[0, 0], 1)).at[0].set(0)
+    squares = jnp.diag(matrix)
+    spreads = jnp.sqrt(jnp.maximum(squares - means * matrix[0], eps * squares))
+    spreads = jnp.where(squares > 0, spreads, 1)
+    shift = jnp.outer(identity[0], means)
+    return spreads[:, None] * (identity + shift), (identity - shift) / spreads[None]

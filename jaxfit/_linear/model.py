@@ -1,0 +1,207 @@
+"""The fitted linear model."""
+
+import warnings
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxfit._core import inputs
+from jaxfit._core.precision import Wide, widen
+from jaxfit._core.pytree import Pytree, is_traced, static
+from jaxfit._core.status import describe, is_converged
+from jaxfit._linear import summary
+from jaxfit._linear.inference import Method, student_quantile
+from jaxfit._linear.labels import Labels
+from jaxfit._linear.objective import aims_at_targets, row_pulls, with_curvature
+from jaxfit.losses import Loss
+from jaxfit.losses._functions import PROBABILITY
+
+
+class LinearFit(Pytree):
+    """`X @ coef + intercept`, as returned by `fit_linear`, `fit_mm` and `fit_groups`.
+
+    An immutable pytree. After `fit_groups` or `vmap`, every array has a leading axis of fits.
+
+    Attributes:
+        coef: `(p,)`.
+        scale: the noise's standard deviation, estimated robustly unless the loss is `Squared`.
+            It is 0 if over half the rows are exact, and 1 for a loss with a link.
+        loss: the training loss, with the fitted scale bound.
+        status: why the solver stopped, as the integer of a `Status`.
+        n_steps: the number of steps taken.
+        rank: how many coefficients, the intercept among them, the data determines.
+    """
+
+    coef: Array
+    scale: Array
+    loss: Loss
+    status: Array
+    n_steps: Array
+    rank: Array
+    _base: Array
+    """The prediction at the centres, relative to `_y_centre`."""
+    _y_centre: Array
+    _x_centres: Array
+    """`(2, p)`. One centre in two parts, which together hold more digits than a float."""
+    _positive_scale: Array
+    """The solver's scale, which stops at rounding level where `scale` is 0."""
+    _errors: Array
+    """`(p + 1,)` standard errors, intercept first."""
+    _correlation: Array
+    _dof: Array
+    _penalised: Array
+    _method: Method = static()
+    _column_names: tuple[Any, ...] | None = static(default=None)
+    _labels: Labels | None = static(default=None)
+
+    @property
+    def intercept(self) -> Array:
+        """The raw prediction where every column is 0."""
+        moved = (self._x_centres * self.coef[..., None, :]).sum(axis=-1)
+        return (self._y_centre - moved[..., 0]) + (self._base - moved[..., 1])
+
+    @property
+    def converged(self) -> Array:
+        """Whether the fit is a minimum. With `Status.RANK_DEFICIENT` it is one of many."""
+        return is_converged(self.status)
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        """After `fit_groups`, the sorted labels: entry `i` names fit `i`. Otherwise None."""
+        return None if self._labels is None else self._labels.values
+
+    @property
+    def stderr(self) -> Array:
+        """`(p,)` standard errors of `coef`. Any that is not valid is NaN, and a warning says why."""
+        return self._checked(self._errors[..., 1:])
+
+    @property
+    def intercept_stderr(self) -> Array:
+        """The standard error of `intercept`."""
+        return self._checked(self._errors[..., 0])
+
+    @property
+    def covariance(self) -> Array:
+        """`(p + 1, p + 1)`, intercept first."""
+        errors = self._checked(self._errors)
+        return errors[..., :, None] * self._correlation * errors[..., None, :]
+
+    def conf_int(self, level: ArrayLike = 0.95) -> Array:
+        """`(p + 1, 2)` lower and upper confidence limits, intercept first.
+
+        They use Student's t on the rows less the rank, or the normal for a loss with a link.
+        """
+        self._checked(self._errors)
+        return _intervals(self, inputs.as_scalar(level, "level", PROBABILITY))
+
+    def predict(self, X: ArrayLike, groups: ArrayLike | None = None) -> Array:
+        """`(n,)` predictions for an `(n, p)` table, on the target's scale.
+
+        After `fit_groups`, the `(n,)` labels `groups` say which fit each row belongs to.
+        """
+        return self.loss._inverse_link(self.predict_raw(X, groups))
+
+    def predict_raw(self, X: ArrayLike, groups: ArrayLike | None = None) -> Array:
+        """`X @ coef + intercept`: log-odds for `Logistic`, and the log of the mean for `Poisson`."""
+        return _predict_raw(self, *self._rows(X, groups))
+
+    def outlier_weights(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Array:
+        """`(n,)`, how hard each row pulls on the fit, as a share of its pull in least squares.
+
+        That is 1 for an ordinary row and near 0 for an outlier. For absolute and quantile loss
+        it is `min(1, scale/|r|)`. A loss with a link discounts no row.
+        """
+        table, index = self._rows(X, groups)
+        targets = widen(inputs.as_vector(y, "y", ("X", table.high)))
+        return _outlier_weights(self, table, targets, index)
+
+    def summary(self) -> str:
+        """A table of the coefficients with their errors and 95% intervals, and how they came about."""
+        if is_traced(self) or self._base.ndim:
+            raise ValueError(
+                "summary() describes one fit, outside any transform. Take fit i of a batch with "
+                "jax.tree.map(lambda leaf: leaf[i], fits)."
+            )
+        return summary.describe_fit(self, np.asarray(_intervals(self, np.float64(0.95))))
+
+    @property
+    def params(self) -> dict[str, Array]:
+        """The trainable floats: `"coef"`, and `"base"`, which shifts every raw prediction."""
+        return {"base": self._base, "coef": self.coef}
+
+    def with_params(self, params: Any) -> Self:
+        """This model with other `params`. The scale and the errors stay those of the fit."""
+        params = inputs.like(params, self.params)
+        return self._replace(_base=params["base"], coef=params["coef"])
+
+    def __repr__(self) -> str:
+        return describe("LinearFit", self.status, coef=self.coef, scale=self.scale)
+
+    def _checked(self, errors: Array) -> Array:
+        if reason := summary.why_no_errors(self, errors):
+            warnings.warn(f"Standard errors are NaN where {reason}.", stacklevel=3)
+        return errors
+
+    def _rows(self, X: ArrayLike, groups: ArrayLike | None) -> tuple[Wide, np.ndarray | None]:
+        table = inputs.as_fitted_table(X, self.coef.shape[-1], self._column_names)
+        grouped = self._labels is not None and self._base.shape == self._labels.values.shape
+        if self._base.ndim and not grouped:
+            raise ValueError(
+                "This LinearFit holds a batch of fits. Predict with "
+                "jax.vmap(lambda fit: fit.predict(X))(fits)."
+            )
+        if grouped == (groups is None):
+            raise ValueError(
+                "This LinearFit holds one fit for each group, so pass each row's label as groups."
+                if grouped
+                else "groups is for the result of fit_groups, and this is a single fit."
+            )
+        index = self._labels.find(groups, len(table)) if self._labels and grouped else None
+        return widen(table), index
+
+
+@jax.jit
+def _intervals(fit: LinearFit, level: Array) -> Array:
+    dof = jnp.full_like(fit._dof, jnp.inf) if fit._method is Method.FISHER else fit._dof
+    width = student_quantile(level, dof)[..., None] * fit._errors
+    centre = jnp.concatenate([fit.intercept[..., None], fit.coef], axis=-1)
+    return jnp.stack([centre - width, centre + width], axis=-1)
+
+
+def _of_rows(values: Array, index: Array | None) -> Array:
+    return values[None] if index is None else values[index]
+
+
+def _relative(fit: LinearFit, X: Wide, index: Array | None) -> Array:
+    """Raw predictions less `_y_centre`."""
+    centres = _of_rows(fit._x_centres, index)
+    terms = (X.minus(centres[:, 0]) - centres[:, 1]) * _of_rows(fit.coef, index)
+    return _of_rows(fit._base, index) + terms.sum(axis=1)
+
+
+@jax.jit
+def _predict_raw(fit: LinearFit, X: Wide, index: Array | None) -> Array:
+    return _of_rows(fit._y_centre, index) + _relative(fit, X, index)
+
+
+@jax.jit
+def _outlier_weights(fit: LinearFit, X: Wide, y: Wide, index: Array | None) -> Array:
+    targets = y.minus(_of_rows(fit._y_centre, index))
+    residuals = targets - _relative(fit, X, index)
+    # Exact rows of a fit with scale 0 still differ from it by rounding.
+    scale = _of_rows(jnp.where(fit.scale > 0, fit.scale, 4 * fit._positive_scale), index)
+    if fit._method is Method.NONE:
+        return scale / jnp.maximum(jnp.abs(residuals), scale)
+
+    loss = jax.tree.map(lambda leaf: _of_rows(jnp.asarray(leaf), index), fit.loss)
+    targets = jnp.zeros_like(targets) if loss._is_residual else targets
+    pull = row_pulls(loss, targets - residuals, targets)
+    _, curvature = with_curvature(lambda at: row_pulls(loss, at, targets), targets)
+    near = jnp.abs(residuals) <= scale * jnp.where(_of_rows(fit.scale, index) > 0, 1e-3, 1)
+    shares = jnp.where(near, 1, pull / jnp.where(near, 1, residuals * curvature))
+    counts = aims_at_targets(loss, targets, jnp.ones_like(targets))
+    return jnp.where(jnp.isnan(residuals), jnp.nan, jnp.where(counts, shares, 1))

@@ -1,0 +1,111 @@
+"""What the solver needs to know about a loss: each row's pull, and how the scale is set."""
+
+import enum
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxfit._core.quantiles import NORMAL_MAD, weighted_median
+from jaxfit._linear.design import Rows
+from jaxfit.losses import Loss
+
+
+class Role(enum.Enum):
+    """What the scale is to a loss."""
+
+    UNIT = enum.auto()
+    """Nothing. It only gives the search a length."""
+    THRESHOLD = enum.auto()
+    """Part of the loss, and so part of the solution."""
+    SMOOTHING = enum.auto()
+    """The width over which a kink is rounded off, which shrinks to nothing."""
+
+
+class Objective(NamedTuple):
+    """A loss on given rows, as functions of the `(n,)` fitted values."""
+
+    pull: Callable[[Array, Array, Array], Array]
+    """`(fitted, shift, scale)` to minus each row's slope at `fitted + shift`."""
+    residuals: Callable[[Array], Array]
+    spread: Callable[[Array], Array]
+    """The residuals' scale."""
+    role: Role
+    is_residual: bool
+
+
+def median_scale(residuals: Array, weights: Array) -> Array:
+    """`median(|r|) / 0.6745`, not centred, as R's `rlm` and statsmodels' RLM take it."""
+    return weighted_median(jnp.abs(residuals), weights) / NORMAL_MAD
+
+
+def row_pulls(loss: Loss, predictions: Array, targets: Array) -> Array:
+    """Minus the derivative of each row's loss."""
+    return -jax.grad(lambda moved: loss(moved, targets).sum())(predictions)
+
+
+def with_curvature(pull: Callable[[Array], Array], shift: Array) -> tuple[Array, Array]:
+    """Each row's pull at `shift`, and the second derivative of its loss."""
+    return jax.jvp(pull, (shift,), (-jnp.ones_like(shift),))
+
+
+def aims_at_targets(loss: Loss, targets: Array, weights: Array) -> Array:
+    """Whether each row's loss is least at its target, unlike one that works on another scale."""
+    if loss._is_residual or not loss._has_identity_link:
+        return jnp.bool(loss._is_residual)
+    nudge = jnp.maximum(jnp.abs(targets), 1) / 64
+    below, above = (row_pulls(loss, targets + side * nudge, targets) for side in (-1, 1))
+    return ((below >= 0) & (above <= 0) | (weights == 0)).all()
+
+
+def smooth(loss: Loss, rows: Rows) -> Objective:
+    """The objective of a loss that has a second derivative."""
+    targets, weights = rows.targets, rows.weights
+    direct = aims_at_targets(loss, targets, weights)
+
+    def pull(fitted: Array, shift: Array, scale: Array) -> Array:
+        if loss._is_residual:
+            # A small step is resolved against the residual, but lost against the fitted value.
+            return row_pulls(loss._with_scale(scale), shift, targets - fitted)
+        return jnp.where(weights > 0, row_pulls(loss, fitted + shift, targets), 0)
+
+    def spread(residuals: Array) -> Array:
+        one = jnp.ones((), residuals.dtype)
+        if not loss._has_identity_link:
+            return one
+        return jnp.where(direct, median_scale(residuals, weights), one)
+
+    role = Role.THRESHOLD if loss._needs_scale else Role.UNIT
+    return Objective(
+        pull, lambda fitted: jnp.where(direct, targets - fitted, 0), spread, role, loss._is_residual
+    )
+
+
+def kink_pulls(loss: Loss, targets: Array) -> tuple[Array, Array]:
+    """Each row's pull from just below its target and from just above."""
+    if loss._is_residual:
+        targets = jnp.zeros_like(targets)
+    nudge = jnp.maximum(jnp.abs(targets), 1)
+    unit = loss._with_scale(1.0)
+    return row_pulls(unit, targets - nudge, targets), row_pulls(unit, targets + nudge, targets)
+
+
+def rounded_off(loss: Loss, rows: Rows) -> Objective:
+    """The objective of a loss that is straight on both sides of the target.
+
+    Within `scale` of the target a parabola joins the two sides. The minimum is then piecewise
+    linear in `scale`, and ends at the true one (Madsen and Nielsen, 1993).
+    """
+    up, down = (jnp.where(rows.weights > 0, side, 0) for side in kink_pulls(loss, rows.targets))
+
+    def pull(fitted: Array, shift: Array, scale: Array) -> Array:
+        residuals = (rows.targets - fitted) - shift
+        inside = jnp.abs(residuals) <= scale
+        position = jnp.where(inside, residuals, 0) / scale + ~inside * jnp.sign(residuals)
+        return (up + down) / 2 + (up - down) / 2 * position
+
+    spread = functools.partial(median_scale, weights=rows.weights)
+    return Objective(pull, lambda fitted: rows.targets - fitted, spread, Role.SMOOTHING, True)

@@ -1,0 +1,188 @@
+"""What the linear fitters do on the host: checks, precision and warnings."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxfit._core import inputs
+from jaxfit._core.precision import Data, centred, choose_centres, float_dtype, rounding_level
+from jaxfit._core.pytree import is_traced
+from jaxfit._core.status import ConvergenceWarning, Status, is_converged
+from jaxfit._linear.columns import on_host
+from jaxfit._linear.core import Form, Training
+from jaxfit._linear.model import LinearFit
+from jaxfit._linear.objective import row_pulls
+from jaxfit._linear.solver import Limits
+from jaxfit._linear.summary import ADVICE
+from jaxfit.losses import Loss
+from jaxfit.losses._user import UserLoss
+
+_SAMPLE_ROWS = 20_000
+
+
+def as_table(X: ArrayLike, max_columns: int = 4096) -> Data:
+    """`X` with shape `(n, p)`, if it has rows and few enough columns for a `(p, p)` solve."""
+    table = inputs.as_table(X, "X")
+    inputs.require_rows(table, "X")
+    if table.shape[1] > max_columns:
+        raise ValueError(f"X has {table.shape[1]} columns, and this fit's limit is {max_columns}.")
+    inputs.require_no_underflow(table, "X")
+    return table
+
+
+def as_limits(max_steps: ArrayLike, tol: ArrayLike | None) -> Limits:
+    """When to stop. Both may be traced."""
+    if tol is None:
+        tol = 1e-5 if float_dtype() == np.float32 else 1e-10
+    steps = max_steps if is_traced(max_steps) else inputs.as_size(max_steps, "max_steps", 1)
+    return Limits(
+        jnp.asarray(steps, jnp.int32) if is_traced(steps) else np.int32(steps),
+        inputs.as_scalar(tol, "tol", inputs.NON_NEGATIVE),
+    )
+
+
+def as_form(loss: Loss, fit_intercept: bool, l2: Data, n_rows: int) -> Form:
+    """The code path for this loss. A user's function is probed for a kink at the target."""
+    kinked = loss._is_kinked
+    if isinstance(loss, UserLoss):
+        with jax.ensure_compile_time_eval():
+            straight = _is_straight(loss, np.ones(n_rows, float_dtype()))
+            kinked = not is_traced(straight) and bool(straight)
+    if kinked and loss._needs_scale and (is_traced(l2) or l2 > 0):
+        raise ValueError(
+            f"{loss!r} is straight on both sides of zero, so it has no scale to weigh l2 against. "
+            "Use losses.Absolute() or losses.Quantile(q)."
+        )
+    return Form(inputs.as_flag(fit_intercept, "fit_intercept"), kinked)
+
+
+@jax.jit
+def _is_straight(loss: Loss, targets: Array) -> Array:
+    distances = jnp.array([1e-6, 1e-2, 0.9, 1e4], targets.dtype)
+
+    def side(sign: int) -> Array:
+        pulls = jax.vmap(lambda d: row_pulls(loss._with_scale(1.0), targets - sign * d, targets))
+        values = sign * pulls(distances)
+        last = values[-1:]
+        return ((jnp.abs(values - last) <= rounding_level(last.dtype) * last) & (last >= 0)).all()
+
+    return side(1) & side(-1)
+
+
+def as_targets(y: ArrayLike, table: Data, weights: Data, loss: Loss, fit_intercept: bool) -> Data:
+    """`y` as a vector that can be fitted."""
+    targets = inputs.as_vector(y, "y", ("X", table))
+    inputs.require(targets, "y", loss._targets, weights)
+    inputs.require_representable(targets, "y", weights)
+    inputs.require_no_underflow(targets[:, None], "y")
+    if loss._has_identity_link and not (fit_intercept and loss._is_residual):
+        _require_resolved(targets, weights)
+    return targets
+
+
+def require_finite(X: Any, table: Data, weights: Data) -> None:
+    """Refuse a value in `X`, which is `table` as an array, that the working precision lacks."""
+    if is_traced((table, weights)):
+        return
+    values = np.asarray(table)
+    if np.abs(np.array([values.min(), values.max()], float)).max() < np.finfo(np.float32).max:
+        return
+    bad = np.argwhere(~np.isfinite(values) & (np.asarray(weights) > 0)[:, None])
+    if len(bad):
+        row, column = bad[0]
+        name = (inputs.column_names(X) or range(values.shape[1]))[column]
+        raise ValueError(
+            f"X must be finite, but column {name!r} holds {values[row, column]} in row {row}. "
+            "Fill it in, drop the row, or give the row weight 0."
+        )
+    inputs.require_representable(table, "X", weights)
+
+
+def as_training(
+    table: Data, y: ArrayLike, sample_weight: Any, loss: Loss, fit_intercept: bool
+) -> Training:
+    """Checked targets and weights, and the centres. `table` is left for the caller to narrow."""
+    weights = inputs.as_frequencies(sample_weight, ("X", table))
+    targets = as_targets(y, table, weights, loss, fit_intercept)[:, None]
+    x_centres, y_centre = np.zeros(table.shape[1], float_dtype()), np.zeros(1, float_dtype())
+    if fit_intercept:
+        x_centres = choose_centres(table, weights)
+    if fit_intercept and loss._is_residual:
+        y_centre = choose_centres(targets, weights)
+    return Training(table, centred(targets, y_centre)[:, 0], weights, x_centres, y_centre[0])
+
+
+def with_table(data: Training, X: Any, table: Data) -> Training:
+    """`data` with its table checked, and at the working precision."""
+    require_finite(X, table, data.weights)
+    return data._replace(X=centred(table, np.asarray(data.x_centres)))
+
+
+def with_columns(data: Training, X: Any, table: Data, fit_intercept: bool) -> Training:
+    """`with_table`, taken on to the solver's columns where the host can do so."""
+    if isinstance(table, np.ndarray) and isinstance(data.weights, np.ndarray):
+        columns = on_host(table, data.weights, fit_intercept, np.asarray(data.x_centres))
+        if np.isfinite(columns.units).all():
+            return data._replace(X=columns)
+    return with_table(data, X, table)
+
+
+def _require_resolved(targets: Data, weights: Data) -> None:
+    """Refuse targets that cannot be centred, if rounding would blur them."""
+    if is_traced((targets, weights)):
+        return
+    values = np.asarray(targets)[np.asarray(weights) > 0].astype(np.float64)
+    blur = np.median(np.abs(values - values.astype(float_dtype())))
+    spread = np.median(np.abs(values - np.median(values)))
+    if blur > spread / 1e3 > 0:
+        raise ValueError(
+            f"y varies by about {spread:.3g} around {np.median(values):.3g}, which "
+            f"{float_dtype()} cannot resolve, and only a residual loss with an intercept lets "
+            "jaxfit centre it. Subtract the offset, use losses.Residual, or enable jax_enable_x64."
+        )
+
+
+def warn_about_groups(status: Array, labels: np.ndarray) -> None:
+    """One warning for each way in which groups failed."""
+    if is_traced(status):
+        return
+    codes = np.asarray(status)
+    advice = ADVICE | {Status.INVALID_INPUT: "sample_weight is zero in every row."}
+    for outcome in map(Status, np.unique(codes[~is_converged(codes)])):
+        failed = labels[codes == outcome]
+        warnings.warn(
+            f"fit_groups: {len(failed)} of {len(labels)} groups, such as {failed[:3].tolist()}, "
+            f"ended as {outcome.name}. {advice.get(outcome, outcome.message)}",
+            ConvergenceWarning,
+            stacklevel=3,
+        )
+
+
+def warn_if_narrowing_lost_rank(
+    fit: LinearFit, table: Data, weights: Data, fit_intercept: bool
+) -> None:
+    """Warn about columns that differ in the user's 64 bits but not in the working 32."""
+    if is_traced(fit) or table.dtype.itemsize <= fit.coef.dtype.itemsize:
+        return
+    if fit.status != Status.RANK_DEFICIENT:
+        return
+    rows = np.flatnonzero(weights)
+    sample = np.asarray(table)[rows[:: -(-len(rows) // _SAMPLE_ROWS)]].astype(np.float64)
+    if fit_intercept:
+        sample = (sample - sample[0]) - (sample - sample[0]).mean(axis=0)
+    sizes = np.abs(sample).max(axis=0)
+    rank = np.linalg.matrix_rank(sample / np.where(sizes > 0, sizes, 1), rtol=1e-10)
+    if rank + fit_intercept > fit.rank:
+        warnings.warn(
+            f"Only {int(fit.rank)} of {rank + fit_intercept} coefficients could be fitted: "
+            "the columns of X are too nearly dependent for float32, or the loss ignores the rows "
+            "that tell them apart. Centre columns before taking powers or products of them, or "
+            "enable jax_enable_x64.",
+            ConvergenceWarning,
+            stacklevel=3,
+        )

@@ -1,0 +1,153 @@
+"""The search for an S-estimate among exact fits to random subsets of the rows.
+
+It follows Salibian-Barrera and Yohai's Fast-S (2006): improve every candidate a little, and the
+best few a lot.
+"""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import cho_solve
+
+from jaxfit._core.search import Probe, find_minimum
+from jaxfit._linear.design import Rows, dot, gram
+from jaxfit._linear.metric import Metric
+
+S_THRESHOLD = 1.54764
+"""With this bisquare, a mean loss of 1/2 gives the standard deviation of normal noise."""
+
+_FINALISTS = 10
+_BATCH_CELLS = 2**20
+
+
+def _room(standardised: Array) -> Array:
+    return 1 - jnp.square(jnp.clip(standardised / S_THRESHOLD, -1, 1))
+
+
+def bounded_loss(standardised: Array) -> Array:
+    """The S-estimate's bisquare, which rises from 0 to 1."""
+    return 1 - _room(standardised) ** 3
+
+
+def m_scale(residuals: Array, weights: Array, dof: Array) -> Array:
+    """The scale at which `bounded_loss` totals `dof/2`, or 0 if too few rows are inexact."""
+    inexact = jnp.where(residuals != 0, lax.stop_gradient(weights), 0)
+    goal = jnp.maximum(dof, 1) / 2
+    exists = inexact.sum() > goal
+    logs = jnp.log(jnp.abs(jnp.where(inexact > 0, lax.stop_gradient(residuals), 1)))
+    guess = jnp.exp((inexact * logs).sum() / jnp.where(exists, inexact.sum(), jnp.inf))
+
+    def shortfall(log_ratio: Array) -> Array:
+        scale = guess * jnp.exp(jnp.clip(log_ratio, -80, 80))
+        standardised = jnp.clip(residuals, -2 * scale, 2 * scale) / scale
+        return jnp.where(exists, goal - (weights * bounded_loss(standardised)).sum(), log_ratio)
+
+    def search(function: Callable[[Array], Array], zero: Array) -> Array:
+        def probe(at: Array) -> Probe:
+            return Probe(*jax.jvp(function, (at,), (zero + 1,)))
+
+        return find_minimum(probe, probe(zero), jnp.finfo(zero.dtype).eps ** 0.5 * goal, zero + 1)
+
+    root = lax.custom_root(
+        shortfall, jnp.zeros_like(guess), search, lambda linear, y: y / linear(jnp.ones_like(y))
+    )
+    return jnp.where(exists, guess * jnp.exp(root), 0)
+
+
+def n_subsets(k: int) -> int:
+    """Enough subsets of `k` rows that one is clean, 999 times in 1,000, if 30% of rows are bad."""
+    # Past 30 coefficients no affordable number would do, and the central rows must.
+    return 500 if k > 30 else min(max(math.ceil(7 / 0.7**k), 500), 5000)
+
+
+def best_candidate(rows: Rows, basis: Metric, remoteness: Array, key: Array) -> Array:
+    """The `(k,)` coefficients with the smallest `m_scale` that the search finds.
+
+    `remoteness` is each row's distance from the middle of the columns, shape `(n,)`.
+    """
+    k = len(rows.columns)
+    dof = rows.weights.sum() - basis.rank
+    pool_key, subset_key = jax.random.split(key)
+    pool, remoteness = _pool(rows, basis, remoteness, pool_key)
+    # Remote rows are the likeliest to be bad, so half of the subsets avoid them while they can.
+    order = jnp.argsort(remoteness)
+    weight_within = jnp.zeros_like(remoteness).at[order].set(pool.weights[order].cumsum())
+    handicap = jnp.where(weight_within > pool.weights.sum() / 2, 100, 0)
+
+    def candidate(index: Array) -> tuple[Array, Array]:
+        order_key, direction_key = jax.random.split(jax.random.fold_in(subset_key, index))
+        luck = jax.random.gumbel(order_key, pool.weights.shape, pool.weights.dtype)
+        priority = jnp.log(pool.weights) + luck - index % 2 * handicap
+        return _improve(pool, dof, _exact_fit(pool, basis.kept, priority, direction_key), 2)
+
+    batch = max(1, min(_BATCH_CELLS // pool.columns.size, 500))
+    indices = jnp.arange(-(-n_subsets(k) // batch) * batch)
+    coefs, scales = lax.map(candidate, indices, batch_size=batch)
+    finalists = coefs[lax.top_k(-scales, _FINALISTS)[1]]
+    coefs, scales = jax.vmap(lambda coef: _improve(pool, dof, coef, 50))(finalists)
+    return dot(basis.root, coefs[scales.argmin()])
+
+
+def _pool(rows: Rows, basis: Metric, remoteness: Array, key: Array) -> tuple[Rows, Array]:
+    """The rows to search among, in the coordinates of `basis`: all, or a weighted sample."""
+    k, n = rows.columns.shape
+    rows = rows._replace(columns=dot(basis.root.T, rows.columns))
+    size = max(2000, 50 * k)
+    if n <= size:
+        return rows, remoteness
+    # Sampling by leverage too keeps the few rows of a rare level.
+    leverage = rows.weights * jnp.square(rows.columns / remoteness[None]).sum(axis=0)
+    chance = rows.weights / rows.weights.sum() + leverage / jnp.maximum(basis.rank, 1)
+    chance = chance / chance.sum()
+    drawn = jax.random.choice(key, n, (size,), p=chance)
+    weights = jnp.where(chance[drawn] > 0, rows.weights[drawn] / (size * chance[drawn]), 0)
+    weights = weights * (rows.weights.sum() / weights.sum())
+    return Rows(rows.columns[:, drawn], rows.targets[drawn], weights, rows.ridge), remoteness[drawn]
+
+
+def _exact_fit(rows: Rows, kept: Array, priority: Array, key: Array) -> Array:
+    """Interpolate rows in order of `priority`, passing over any that depend on earlier ones.
+
+    So no subset is singular, however rare a column's non-zero values are.
+    """
+    k, dtype = len(kept), priority.dtype
+    negligible = jnp.finfo(dtype).eps ** 0.5 * jnp.linalg.norm(rows.columns, axis=0)
+
+    def add_row(state: tuple[Array, Array], anywhere: Array) -> tuple[tuple[Array, Array], None]:
+        # `free` projects onto the directions that leave the rows so far exact.
+        coef, free = state
+        offers = jnp.where(
+            jnp.abs(rows.fitted(dot(free, anywhere))) > negligible, priority, -jnp.inf
+        )
+        best = offers.argmax()
+        row = rows.columns[:, best]
+        direction = dot(free, dot(free, row))
+        length = jnp.where(offers[best] > -jnp.inf, jnp.linalg.norm(direction), jnp.inf)
+        direction = direction / length
+        coef = coef + direction * ((rows.targets[best] - dot(coef, row)) / length)
+        return (coef, free - jnp.outer(direction, direction)), None
+
+    start = jnp.zeros(k, dtype), jnp.diag(kept.astype(dtype))
+    return lax.scan(add_row, start, jax.random.normal(key, (k, k), dtype))[0][0]
+
+
+def _improve(rows: Rows, dof: Array, coef: Array, n_steps: int) -> tuple[Array, Array]:
+    """`coef` after steps of reweighted least squares, which never raise the scale, and its scale."""
+
+    def step(coef: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        residuals = rows.targets - rows.fitted(coef)
+        scale = m_scale(residuals, rows.weights, dof)
+        weights = rows.weights * jnp.square(_room(residuals / scale))
+        matrix = gram(rows.columns, weights)
+        # The rows that are left may not determine every direction.
+        jitter = 16 * jnp.finfo(coef.dtype).eps * jnp.trace(matrix)
+        factor = lax.linalg.cholesky(matrix + jitter * jnp.eye(len(coef), dtype=coef.dtype))
+        moved = coef + cho_solve((factor, True), dot(rows.columns, weights * residuals))
+        scale = jnp.where(jnp.isfinite(residuals).all() & (scale >= 0), scale, jnp.inf)
+        return jnp.where(jnp.isfinite(moved).all(), moved, coef), (coef, scale)
+
+    _, (coefs, scales) = lax.scan(step, coef, length=n_steps + 1)
+    return coefs[-1], scales[-1]
