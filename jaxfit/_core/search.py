@@ -71,7 +71,9 @@ def find_minimum(probe: Callable[[Array], Probe], start: Probe, noise: Array, un
     state = lax.while_loop(lambda s: ~s.done.all() & (s.n_probes < _MAX_PROBES), advance, state)
 
     target, usable = newton(state)
-    polished = jnp.where(usable & ~resting, target, state.position)
+    # On a nearly flat stretch a last, unchecked Newton step could land anywhere.
+    usable &= ~resting & (target <= 2 * state.position)
+    polished = jnp.where(usable, target, state.position)
     steps = downhill * jnp.where(is_level(state.at_position), polished, state.low)
     bounded = state.done | jnp.isfinite(state.high)
     return jnp.where(jnp.isfinite(start.slope) & bounded, steps, jnp.nan)

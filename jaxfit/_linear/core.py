@@ -247,14 +247,17 @@ def assemble(
         [~valid, deficient], [Status.INVALID_INPUT, Status.RANK_DEFICIENT], solution.status
     )
     usable = valid & (solution.status != Status.DIVERGED)
+    # An exact fit's zeros come out as the solver's last threshold, which is not part of the answer.
+    residue = converged & (solution.spread == 0) & (jnp.abs(solution.coef) <= 2 * solution.scale)
+    coef = solution.coef - lax.stop_gradient(jnp.where(residue, solution.coef, 0))
     return LinearFit(
-        coef=jnp.where(usable, solution.coef[1:] / frame.units, jnp.nan),
+        coef=jnp.where(usable, coef[1:] / frame.units, jnp.nan),
         scale=jnp.where(usable, solution.spread, jnp.nan),
         loss=Huber(),
         status=status.astype(jnp.int32),
         n_steps=solution.n_steps,
         rank=lesser.rank,
-        _base=jnp.where(usable, frame.offset + solution.coef[0], jnp.nan),
+        _base=jnp.where(usable, frame.offset + coef[0], jnp.nan),
         _y_centre=jnp.asarray(data.y_centre),
         _x_centres=jnp.stack([data.x_centres, frame.centres]),
         _positive_scale=solution.scale,

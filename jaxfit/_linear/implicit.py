@@ -30,7 +30,7 @@ def with_derivatives(rows: Rows, objective: Objective, solution: Solution) -> So
         growth = 1 + change[-1]
         return solution._replace(
             coef=solution.coef + dot(root, change[:-1]) * unit,
-            scale=unit * growth if objective.role is Role.THRESHOLD else unit,
+            scale=unit if objective.role in (Role.UNIT, Role.SMOOTHING) else unit * growth,
             spread=solution.spread * growth,
         )
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
+from jaxfit._core.precision import rounding_level
 from jaxfit._linear.design import dot, gram
 
 
@@ -64,7 +65,7 @@ def _reveal_rank(
     """The root and the projector, from a singular value decomposition of the columns.
 
     A Gram matrix hides singular values below `sqrt(eps)`. A second one, of the columns as the
-    first whitens them, resolves those down to `eps`.
+    first whitens them, resolves those down to near `eps`.
     """
     eps = jnp.finfo(matrix.dtype).eps
     to_standard, from_standard = _standardisation(matrix)
@@ -75,7 +76,7 @@ def _reveal_rank(
     values, turn = jnp.linalg.eigh(again)
     factor = dot(turn.T, (vectors * lengths[None]).T) * jnp.sqrt(jnp.abs(values))[:, None]
     _, singular, directions = jnp.linalg.svd(factor)
-    kept = singular > 16 * eps * singular[0]
+    kept = singular > 4 * rounding_level(matrix.dtype) * singular[0]
     basis = dot(from_standard, directions.T)
     root = jnp.where(kept[None], basis / singular[None], 0)
     dropped = dot(jnp.where(kept[None], 0, basis), dot(directions, to_standard))
@@ -86,11 +87,11 @@ def _reveal_rank(
 
 def _standardisation(matrix: Array) -> tuple[Array, Array]:
     """Maps of coefficients to and from those on columns of mean 0 and variance 1."""
-    eps = jnp.finfo(matrix.dtype).eps
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     means = (matrix[0] / jnp.where(matrix[0, 0] > 0, matrix[0, 0], 1)).at[0].set(0)
     squares = jnp.diag(matrix)
-    spreads = jnp.sqrt(jnp.maximum(squares - means * matrix[0], eps * squares))
+    # Rounding in a column that is constant where there is weight must not be blown up to a signal.
+    spreads = jnp.sqrt(jnp.maximum(squares - means * matrix[0], squares / 100))
     spreads = jnp.where(squares > 0, spreads, 1)
     shift = jnp.outer(identity[0], means)
     return spreads[:, None] * (identity + shift), (identity - shift) / spreads[None]

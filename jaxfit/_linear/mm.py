@@ -16,7 +16,7 @@ from jaxfit._linear.implicit import with_derivatives
 from jaxfit._linear.inference import Covariance, Method
 from jaxfit._linear.metric import factorise
 from jaxfit._linear.model import LinearFit
-from jaxfit._linear.objective import Objective, smooth, with_curvature
+from jaxfit._linear.objective import Objective, Role, in_scales, smooth, with_curvature
 from jaxfit._linear.solver import Limits, Solution, solve
 from jaxfit._linear.subsets import S_THRESHOLD, best_candidate, bounded_loss, m_scale
 from jaxfit.losses import Tukey
@@ -43,13 +43,18 @@ def fit_high_breakdown(
     def s_objective(rows: Rows) -> Objective:
         dof = rows.weights.sum() - basis.rank
         spread = functools.partial(m_scale, weights=rows.weights, dof=dof)
-        return smooth(Tukey(k=S_THRESHOLD), rows)._replace(spread=spread)
+        return smooth(Tukey(k=S_THRESHOLD), rows)._replace(spread=spread, role=Role.CRITERION)
 
     def m_objective(rows: Rows, scale: Array) -> Objective:
-        loss = Tukey(k=_M_THRESHOLD)._with_scale(scale)
-        return smooth(loss, rows)._replace(spread=lambda _: scale)
+        free = smooth(Tukey(k=_M_THRESHOLD), rows)
+        return free._replace(
+            pull=lambda fitted, shift, _: free.pull(fitted, shift, scale),
+            spread=lambda _: scale,
+            role=Role.UNIT,
+        )
 
     coef = best_candidate(fixed, basis, remoteness, key)
+    coef = dot(basis.projector, coef)
     scale = s_objective(fixed).spread(fixed.targets - fixed.fitted(coef))
     scale = jnp.where(scale > 0, scale, jnp.finfo(scale.dtype).eps * frame.scale)
     rough = solve(fixed, s_objective(fixed), coef, scale, limits, tamed)
@@ -106,7 +111,7 @@ def _covariance(rows: Rows, objective: Objective, rough: Solution, final: Soluti
     )
 
     def standardised(coef: Array) -> Array:
-        return jnp.clip(rows.targets - rows.fitted(coef), -5 * scale, 5 * scale) / scale
+        return in_scales(rows.targets - rows.fitted(coef), scale)
 
     first = standardised(rough.coef)
     loss, growth = jax.jvp(bounded_loss, (first,), (first,))

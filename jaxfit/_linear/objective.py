@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxfit._core.quantiles import NORMAL_MAD, weighted_median
 from jaxfit._linear.design import Rows
@@ -21,6 +21,8 @@ class Role(enum.Enum):
     """Nothing. It only gives the search a length."""
     THRESHOLD = enum.auto()
     """Part of the loss, and so part of the solution."""
+    CRITERION = enum.auto()
+    """A threshold that is also what the fit minimises, so that plain updates only lower it."""
     SMOOTHING = enum.auto()
     """The width over which a kink is rounded off, which shrinks to nothing."""
 
@@ -40,6 +42,13 @@ class Objective(NamedTuple):
 def median_scale(residuals: Array, weights: Array) -> Array:
     """`median(|r|) / 0.6745`, not centred, as R's `rlm` and statsmodels' RLM take it."""
     return weighted_median(jnp.abs(residuals), weights) / NORMAL_MAD
+
+
+def in_scales(residuals: Array, scale: Array) -> Array:
+    """`residuals / scale`, with a value, a square and derivatives that are finite in any units."""
+    unit = lax.stop_gradient(scale)
+    furthest = float(jnp.finfo(residuals.dtype).max) ** 0.45
+    return jnp.clip(residuals / unit, -furthest, furthest) / (scale / unit)
 
 
 def row_pulls(loss: Loss, predictions: Array, targets: Array) -> Array:
@@ -67,9 +76,12 @@ def smooth(loss: Loss, rows: Rows) -> Objective:
     direct = aims_at_targets(loss, targets, weights)
 
     def pull(fitted: Array, shift: Array, scale: Array) -> Array:
+        # A small step is resolved against the residual, but lost against the fitted value.
+        if loss._needs_scale:
+            standard = in_scales((targets - fitted) - shift, scale)
+            return scale * row_pulls(loss._with_scale(1.0), jnp.zeros_like(shift), standard)
         if loss._is_residual:
-            # A small step is resolved against the residual, but lost against the fitted value.
-            return row_pulls(loss._with_scale(scale), shift, targets - fitted)
+            return row_pulls(loss, shift, targets - fitted)
         return jnp.where(weights > 0, row_pulls(loss, fitted + shift, targets), 0)
 
     def spread(residuals: Array) -> Array:

@@ -87,10 +87,7 @@ def solve(
         lambda s: _step(rows, objective, first, least_scale, limits.tol, s),
         _State(start, zero + 1, gap, jnp.bool(True), zero),
     ).solution
-    return end._replace(
-        coef=dot(end.basis.projector, end.coef),
-        status=jnp.where(end.status == _RUNNING, Status.MAX_STEPS, end.status),
-    )
+    return end._replace(status=jnp.where(end.status == _RUNNING, Status.MAX_STEPS, end.status))
 
 
 def _step(
@@ -119,7 +116,10 @@ def _step(
     unit = (force if objective.is_residual else jnp.maximum(force, first_force / 1e3)) / weight
     rounding = eps * (metric.sizes * jnp.abs(coef)).sum() + eps * scale
     noise = 2 * eps * force * jnp.linalg.norm(metric.sizes[:, None] * root, axis=0)
-    resolved = norm(jnp.maximum(jnp.abs(gradient) - noise, 0)) <= tol * unit + rounding / 2
+    stale = distance > state.gap.doubt / 3
+    # Rounding is only estimated, so a fit that has stopped gaining gets the benefit of the doubt.
+    slack = jnp.where(stale, 4 * rounding, rounding / 2)
+    resolved = norm(jnp.maximum(jnp.abs(gradient) - noise, 0)) <= tol * unit + slack
 
     spread = objective.spread(residuals)
     floor = jnp.maximum(4 * rounding, least_scale)
@@ -145,11 +145,12 @@ def _step(
         change = new_scale - scale
         _, tangent = jax.jvp(lambda s: objective.pull(fitted, still, s), (scale,), (change,))
         direct = objective.pull(fitted, still, new_scale) - pull
-        on_path = distance <= jnp.abs(change) / 4
+        on_path = (distance <= jnp.abs(change) / 4) & (objective.role is not Role.CRITERION)
         ahead = gradient + dot(rows.total(jnp.where(on_path, tangent, direct)), root)
 
     length = norm(ahead)
     direction = dot(root, ahead / jnp.where(length > 0, length, 1)) * weight
+    direction = dot(basis.projector, direction)
     step = _search(rows, objective, coef, fitted, direction, new_scale, length)
     new_coef = coef + step * direction
 
@@ -158,7 +159,7 @@ def _step(
     trusted = ~hidden | (state.damping == 1)
     damping = jnp.where(step >= length / 2, state.damping / 10, state.damping * 10)
     damping = jnp.where(hidden, 1, jnp.clip(damping, _LEAST_DAMPING, 1))
-    idle = (new_coef == coef).all() & (new_scale == scale) & (state.damping == 1)
+    idle = (new_coef == coef).all() & (new_scale == scale) & (state.damping == 1) & stale
     status = jnp.select(
         [
             ~jnp.isfinite(distance + step + new_scale),
@@ -171,10 +172,10 @@ def _step(
     ).astype(jnp.int32)
     exact = spread < jnp.maximum(4 * rounding, least_scale)
     if objective.role is Role.SMOOTHING:
-        exact = spread < 2 * scale
+        exact = spread < 2 * jnp.minimum(scale, 2 * floor)
     spread, n_steps = jnp.where(exact, 0, spread), state.solution.n_steps + 1
     solution = Solution(new_coef, new_scale, spread, basis, metric, status, n_steps)
-    return _State(solution, damping, gap, distance > state.gap.doubt / 3, first_force)
+    return _State(solution, damping, gap, stale, first_force)
 
 
 def _renew(rows: Rows, objective: Objective, weights: Array, state: _State) -> Metric:
@@ -197,11 +198,13 @@ def _stretch(gap: _Gap, last: _Gap, rounding: Array) -> Array:
     """
     fall = last.value - gap.value
     secant = (gap.scale - last.scale) / fall
-    clear = jnp.maximum(gap.doubt, last.doubt) + rounding <= jnp.abs(fall) / 4
+    blur = 4 * (jnp.maximum(gap.doubt, last.doubt) + rounding)
+    clear = blur <= jnp.abs(fall)
+    creeping = jnp.maximum(blur, 4 * jnp.abs(fall)) <= jnp.abs(gap.value)
     swinging = (jnp.sign(gap.value) != jnp.sign(last.value)) & (last.value != 0)
     most = 4 * jnp.maximum(last.stretch, 1)
     bold = jnp.where(secant > 0, jnp.minimum(secant, most), most / 2)
-    plain = jnp.minimum(1.5 * last.stretch, 1)
+    plain = jnp.where(creeping, most / 2, jnp.minimum(1.5 * last.stretch, 1))
     return jnp.where(clear, bold, jnp.where(swinging, jnp.clip(secant, plain / 4, plain), plain))
 
 

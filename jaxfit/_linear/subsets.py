@@ -15,6 +15,7 @@ from jax.scipy.linalg import cho_solve
 from jaxfit._core.search import Probe, find_minimum
 from jaxfit._linear.design import Rows, dot, gram
 from jaxfit._linear.metric import Metric
+from jaxfit._linear.objective import in_scales
 
 S_THRESHOLD = 1.54764
 """With this bisquare, a mean loss of 1/2 gives the standard deviation of normal noise."""
@@ -42,7 +43,7 @@ def m_scale(residuals: Array, weights: Array, dof: Array) -> Array:
 
     def shortfall(log_ratio: Array) -> Array:
         scale = guess * jnp.exp(jnp.clip(log_ratio, -80, 80))
-        standardised = jnp.clip(residuals, -2 * scale, 2 * scale) / scale
+        standardised = in_scales(residuals, scale)
         return jnp.where(exists, goal - (weights * bounded_loss(standardised)).sum(), log_ratio)
 
     def search(function: Callable[[Array], Array], zero: Array) -> Array:
