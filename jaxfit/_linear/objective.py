@@ -37,6 +37,7 @@ class Objective(NamedTuple):
     """The residuals' scale."""
     role: Role
     is_residual: bool
+    is_convex: bool
 
 
 def median_scale(residuals: Array, weights: Array) -> Array:
@@ -84,6 +85,9 @@ def smooth(loss: Loss, rows: Rows) -> Objective:
             return row_pulls(loss, shift, targets - fitted)
         return jnp.where(weights > 0, row_pulls(loss, fitted + shift, targets), 0)
 
+    def residuals(fitted: Array) -> Array:
+        return jnp.where(direct, targets - fitted, 0)
+
     def spread(residuals: Array) -> Array:
         one = jnp.ones((), residuals.dtype)
         if not loss._has_identity_link:
@@ -91,9 +95,7 @@ def smooth(loss: Loss, rows: Rows) -> Objective:
         return jnp.where(direct, median_scale(residuals, weights), one)
 
     role = Role.THRESHOLD if loss._needs_scale else Role.UNIT
-    return Objective(
-        pull, lambda fitted: jnp.where(direct, targets - fitted, 0), spread, role, loss._is_residual
-    )
+    return Objective(pull, residuals, spread, role, loss._is_residual, loss._is_convex)
 
 
 def kink_pulls(loss: Loss, targets: Array) -> tuple[Array, Array]:
@@ -120,4 +122,4 @@ def rounded_off(loss: Loss, rows: Rows) -> Objective:
         return (up + down) / 2 + (up - down) / 2 * position
 
     spread = functools.partial(median_scale, weights=rows.weights)
-    return Objective(pull, lambda fitted: rows.targets - fitted, spread, Role.SMOOTHING, True)
+    return Objective(pull, lambda fitted: rows.targets - fitted, spread, Role.SMOOTHING, True, True)

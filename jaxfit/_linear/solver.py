@@ -101,6 +101,9 @@ def _step(
     pull, curvature = with_curvature(lambda shift: objective.pull(fitted, shift, scale), still)
     prop = state.damping * jnp.abs(pull) / jnp.clip(jnp.abs(residuals), scale, 1e4 * scale)
     is_first = state.solution.n_steps == 0
+    wary = _is_wary(objective, state)
+    reweighted = jnp.abs(pull) / jnp.where(residuals == 0, 1, jnp.abs(residuals))
+    curvature = jnp.where(wary, jnp.maximum(curvature, reweighted), curvature)
     weights = jnp.where(is_first, first, rows.weights * jnp.maximum(curvature, prop))
     metric = _renew(rows, objective, weights, state)
     basis = jax.tree.map(functools.partial(jnp.where, is_first), metric, state.solution.basis)
@@ -132,7 +135,8 @@ def _step(
     else:
         gap = _Gap(scale, jnp.maximum(spread, floor) - scale, distance, jnp.ones_like(scale))
         if objective.role is Role.THRESHOLD:
-            gap = gap._replace(stretch=_stretch(gap, state.gap, rounding))
+            stretch = _stretch(gap, state.gap, rounding)
+            gap = gap._replace(stretch=jnp.where(wary, jnp.minimum(stretch, 1), stretch))
         lowest = jnp.maximum(jnp.minimum(spread, scale / 10), floor)
         new_scale = jnp.maximum(scale + gap.stretch * gap.value, lowest)
         drift = jnp.abs(gap.value) * jnp.maximum(gap.stretch, 1)
@@ -145,13 +149,14 @@ def _step(
         change = new_scale - scale
         _, tangent = jax.jvp(lambda s: objective.pull(fitted, still, s), (scale,), (change,))
         direct = objective.pull(fitted, still, new_scale) - pull
-        on_path = (distance <= jnp.abs(change) / 4) & (objective.role is not Role.CRITERION)
+        on_path = (distance <= jnp.abs(change) / 4) & ~wary & (objective.role is not Role.CRITERION)
         ahead = gradient + dot(rows.total(jnp.where(on_path, tangent, direct)), root)
 
     length = norm(ahead)
     direction = dot(root, ahead / jnp.where(length > 0, length, 1)) * weight
     direction = dot(basis.projector, direction)
     step = _search(rows, objective, coef, fitted, direction, new_scale, length)
+    step = jnp.where(wary & ~is_first, jnp.clip(step, -length, length), step)
     new_coef = coef + step * direction
 
     # Too little damping can hide a direction in which every row is beyond the threshold.
@@ -176,6 +181,19 @@ def _step(
     spread, n_steps = jnp.where(exact, 0, spread), state.solution.n_steps + 1
     solution = Solution(new_coef, new_scale, spread, basis, metric, status, n_steps)
     return _State(solution, damping, gap, stale, first_force)
+
+
+def _is_wary(objective: Objective, state: _State) -> Array:
+    """Whether to take a plain step of reweighted least squares.
+
+    With a loss that is not convex the scale and the fit can have several solutions, and bold
+    steps hop between them. Plain ones find the solution that other libraries do.
+    """
+    if objective.is_convex or objective.role is not Role.THRESHOLD:
+        return jnp.bool(False)
+    far = jnp.maximum(state.gap.doubt, jnp.abs(state.gap.value)) > state.gap.scale / 300
+    # Bold steps can also circle a solution, and plain ones creep towards it.
+    return far | (state.solution.n_steps // 100 % 2 == 1)
 
 
 def _renew(rows: Rows, objective: Objective, weights: Array, state: _State) -> Metric:

@@ -1,0 +1,78 @@
+"""Intervals that cover, and honesty where there are none."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+from linear_tools import COEF, N, assert_close, errors, problem
+from scipy import special
+
+from jaxfit import fit_linear, fit_mm, losses
+
+TRUTH = np.r_[0.5, COEF / 2]
+DRAWS = {
+    "normal": lambda rng, mean: mean + rng.normal(size=mean.shape),
+    "heavy tails": lambda rng, mean: mean + rng.standard_t(2, mean.shape),
+    "classes": lambda rng, mean: 1.0 * (rng.random(mean.shape) < special.expit(mean)),
+    "counts": lambda rng, mean: 1.0 * rng.poisson(np.exp(mean)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("loss", "draw", "n"),
+    [
+        (losses.Huber(), "normal", 30),
+        (losses.Huber(), "heavy tails", 200),
+        (losses.Tukey(), "heavy tails", 200),
+        (losses.Squared(), "normal", 10),
+        (optax.huber_loss, "heavy tails", 200),
+        (losses.Logistic(), "classes", 400),
+        (losses.Poisson(), "counts", 200),
+        ("MM", "heavy tails", 200),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_95_percent_intervals_cover(rng, loss, draw, n):
+    X = rng.normal(size=(1000, n, 3))
+    y = DRAWS[draw](rng, TRUTH[0] + X @ TRUTH[1:])
+
+    def intervals(data):
+        return (fit_mm(*data) if loss == "MM" else fit_linear(*data, loss)).conf_int()
+
+    low, high = jax.lax.map(intervals, (X, y)).T
+    coverage = ((low.T < TRUTH) & (high.T > TRUTH)).mean()
+    print(f"coverage {coverage:.1%}")
+    # The simulation's own standard error is 0.35%.
+    assert 0.935 <= coverage <= 0.965
+
+
+def test_a_kinked_loss_gives_no_errors_and_says_why():
+    model = fit_linear(*problem(), losses.Quantile(0.5))
+    with pytest.warns(UserWarning, match="has a kink"):
+        assert np.isnan(np.c_[errors(model), model.conf_int(), model.covariance]).all()
+    assert "No standard error is given where the loss has a kink" in model.summary()
+
+
+def test_the_summary_shows_estimates_errors_and_intervals():
+    model = fit_linear(*problem())
+    rows = [line.split() for line in model.summary().splitlines()[3:7]]
+    assert [row[0] for row in rows] == ["intercept", "x0", "x1", "x2"]
+    expected = np.c_[np.r_[model.intercept, model.coef], errors(model), model.conf_int()]
+    assert_close(np.array([row[1:] for row in rows], float), expected)
+    assert_close(np.sqrt(np.diag(model.covariance)), errors(model), 1e-7)
+    with pytest.raises(ValueError, match="level must be strictly between 0 and 1"):
+        model.conf_int(95)
+
+
+def test_outlier_weights_single_out_the_outliers():
+    X, y = problem()
+    weights = np.asarray(fit_linear(X, y).outlier_weights(X, y))
+    assert np.array_equal(weights < 0.1, np.arange(N) % 10 == 0)
+    assert np.median(weights) == 1
+
+
+def test_outlier_weights_of_an_exact_fit():
+    X, _ = problem()
+    y = np.r_[1000, X[1:] @ COEF]
+    assert_close(fit_linear(X, y).outlier_weights(X, y), np.arange(N) > 0)
