@@ -278,6 +278,20 @@ class TestObjects:
         expected = jax.jit(optax.sigmoid_binary_cross_entropy)(PREDICTIONS, 0.25)
         assert_allclose(jax.jit(losses.Logistic())(PREDICTIONS, 0.25), expected, rtol=1e-6)
 
+    def test_poisson_is_the_negative_log_likelihood_less_a_constant(self, dtype):
+        raw, counts = np.array([-3, 0, 0.5, 4], dtype), np.array([0, 1, 7, 50])
+        expected = -stats.poisson.logpmf(counts, np.exp(raw)) - special.gammaln(counts + 1)
+        assert_allclose(losses.Poisson()(raw, counts), expected, rtol=64 * np.finfo(dtype).eps)
+
+    def test_a_users_rho_takes_standardised_residuals(self):
+        own = losses.Residual(lambda u: losses.huber(u, 3.0))
+        expected = losses.Huber(1.5)(PREDICTIONS, TARGETS)
+        assert_allclose(own(PREDICTIONS, TARGETS, scale=0.5), expected, rtol=1e-6)
+        with pytest.raises(ValueError, match="needs the residuals' scale"):
+            own(PREDICTIONS, TARGETS)
+        with pytest.raises(TypeError, match="rho must be a function"):
+            losses.Residual(losses.Huber())
+
     @pytest.mark.parametrize(
         "loss", [losses.Squared(), losses.Huber(1), losses.Logistic(), as_loss(optax.l2_loss, 3)]
     )

@@ -219,7 +219,7 @@ def as_weights(sample_weight: Any, rows_of: tuple[str, Data]) -> Data:
         return given.astype(float_dtype())
     weights = np.asarray(given).astype(np.float64)
     require(weights, "sample_weight", NON_NEGATIVE_FINITE)
-    require_representable(weights.sum(), "the total of sample_weight")
+    require_representable(np.asarray(weights.sum()), "the total of sample_weight")
     if not weights.any():
         raise ValueError("sample_weight is zero in every row, which leaves nothing to fit.")
     return weights

@@ -40,11 +40,10 @@ def _typical(xp: Any, sample: Data) -> Data:
     return sample[0]
 
 
-def on_device(X: Array, weights: Array, intercept: bool, centres: Array | None = None) -> Columns:
+def on_device(X: Array, weights: Array, intercept: bool, medians: Array | None = None) -> Columns:
     """The columns of an `(n, p)` table, which may be traced."""
-    if centres is None:
-        centres = _typical(jnp, X[_typical_rows(jnp, weights)])
-    centres = lax.stop_gradient(centres) if intercept else jnp.zeros_like(centres)
+    typical = _typical(jnp, X[_typical_rows(jnp, weights)]) if medians is None else medians
+    centres = jnp.asarray(lax.stop_gradient(typical)) if intercept else jnp.zeros_like(typical)
     moved = jnp.where(weights[:, None] > 0, X - centres[None], 0)
     # On CPU the maximum of many values can pass over a NaN.
     largest = lax.stop_gradient(jnp.where(jnp.isnan(moved), jnp.inf, jnp.abs(moved)).max(axis=0))

@@ -65,19 +65,24 @@ class Form(NamedTuple):
 def fit_one(data: Training, loss: Loss, l2: Array, limits: Limits, form: Form) -> LinearFit:
     """Fit one linear model. Bad values give a status and NaN predictions."""
     valid = loss._is_valid() & NON_NEGATIVE_FINITE.holds(l2) & NON_NEGATIVE.holds(limits.tol)
-    rows, frame = prepare(data, loss, l2, valid, form.fit_intercept)
-    make_objective = rounded_off if form.kinked else smooth
+    rows, frame = prepare(data, loss, l2, valid, form)
+    # A user's kinked loss may weigh a row by its target, so it is shown the uncentred ones.
+    given = jnp.where(frame.valid & (rows.weights > 0), data.y, 0)
+    objective = rounded_off(loss, rows, given) if form.kinked else smooth(loss, rows)
 
-    fixed_rows, fixed_loss = lax.stop_gradient((rows, loss))
+    fixed_rows, fixed_loss, given = lax.stop_gradient((rows, loss, given))
+    if form.kinked:
+        fixed = rounded_off(fixed_loss, fixed_rows, given)
+    else:
+        fixed = smooth(fixed_loss, fixed_rows)
     limits = limits._replace(max_steps=jnp.where(frame.valid, limits.max_steps, 0))
     coef, scale, n_steps = _start(fixed_rows, frame, fixed_loss, limits, form)
     limits = limits._replace(max_steps=limits.max_steps - n_steps)
-    solution = solve(fixed_rows, make_objective(fixed_loss, fixed_rows), coef, scale, limits)
+    solution = solve(fixed_rows, fixed, coef, scale, limits)
     solution, basis = solution._replace(n_steps=n_steps + solution.n_steps), solution.basis
 
-    objective = make_objective(loss, rows)
     if form.kinked and not loss._is_kinked:
-        trusted = _is_as_straight_as_assumed(fixed_rows, fixed_loss, objective, solution)
+        trusted = _is_as_straight_as_assumed(fixed_rows, given, fixed_loss, fixed, solution)
         solution = solution._replace(status=jnp.where(trusted, solution.status, Status.STALLED))
     elif not loss._is_residual:
         unbounded = _has_no_minimum(fixed_rows, fixed_loss, basis, coef, solution.coef)
@@ -99,12 +104,12 @@ def fit_one(data: Training, loss: Loss, l2: Array, limits: Limits, form: Form) -
 
 
 def prepare(
-    data: Training, loss: Loss, l2: Array | float, valid: Array, fit_intercept: bool
+    data: Training, loss: Loss, l2: Array | float, valid: Array, form: Form
 ) -> tuple[Rows, Frame]:
     """The problem as the solver takes it, and how it got there."""
     targets, weights, columns = jnp.asarray(data.y), jnp.asarray(data.weights), data.X
     if not isinstance(columns, Columns):
-        columns = on_device(jnp.asarray(columns), weights, fit_intercept)
+        columns = on_device(jnp.asarray(columns), weights, form.fit_intercept)
     usable = NON_NEGATIVE_FINITE.holds(weights) & (loss._targets.holds(targets) | (weights == 0))
     total = jnp.where(usable, weights, jnp.nan).sum()
     valid &= POSITIVE_FINITE.holds(total) & jnp.isfinite(columns.units).all()
@@ -115,13 +120,14 @@ def prepare(
 
     median, scale = jnp.zeros_like(total), jnp.ones_like(total)
     if loss._has_identity_link:
-        median, scale = _median_and_scale(*lax.stop_gradient((targets, weights)), fit_intercept)
-    if loss._is_residual:
-        targets = jnp.where(present, targets - median, 0)
+        median, scale = _median_and_scale(
+            *lax.stop_gradient((targets, weights)), form.fit_intercept
+        )
+    offset = median if loss._is_residual or form.kinked else jnp.zeros_like(median)
+    targets = jnp.where(present, targets - offset, 0)
     units = jnp.where(valid, columns.units, 1)
     ridge = jnp.minimum(jnp.where(valid, l2, 0) / units / units, jnp.finfo(total.dtype).max / 1e4)
     rows = Rows(jnp.asarray(columns.values), targets, weights, jnp.pad(ridge, (1, 0)))
-    offset = median if loss._is_residual else jnp.zeros_like(median)
     return rows, Frame(jnp.asarray(columns.centres), units, offset, median - offset, scale, valid)
 
 
@@ -133,7 +139,7 @@ def _median_and_scale(targets: Array, weights: Array, centre: bool) -> tuple[Arr
         return jnp.abs(values - median), median
 
     # A loop compiles the median once.
-    _, (median, deviation) = lax.scan(one_median, targets, jnp.array([centre, True]))
+    median, deviation = lax.scan(one_median, targets, jnp.array([centre, True]))[1]
     sizes = jnp.abs(targets - median)
     smallest = jnp.where((sizes > 0) & (weights > 0), sizes, jnp.inf).min()
     fallback = jnp.where(jnp.isinf(smallest), 1, smallest)
@@ -161,16 +167,16 @@ def _start(
 
 
 def _is_as_straight_as_assumed(
-    rows: Rows, loss: Loss, objective: Objective, solution: Solution
+    rows: Rows, targets: Array, loss: Loss, objective: Objective, solution: Solution
 ) -> Array:
     """Whether a user's function pulls at the solution as it did where it was probed."""
     fitted = rows.fitted(solution.coef)
     assumed = objective.pull(fitted, jnp.zeros_like(fitted), solution.scale)
-    actual = row_pulls(loss._with_scale(1.0), fitted, rows.targets)
+    residuals = rows.targets - fitted
+    actual = row_pulls(loss._with_scale(1.0), targets - residuals, targets)
     alike = jnp.abs(actual - assumed) <= rounding_level(fitted.dtype) * jnp.abs(assumed)
-    return (
-        alike | (jnp.abs(rows.targets - fitted) <= 2 * solution.scale) | ~(rows.weights > 0)
-    ).all()
+    blur = solution.scale + jnp.finfo(fitted.dtype).eps * jnp.abs(targets)
+    return (alike | (jnp.abs(residuals) <= 2 * blur) | ~(rows.weights > 0)).all()
 
 
 def _has_no_minimum(rows: Rows, loss: Loss, basis: Metric, start: Array, coef: Array) -> Array:

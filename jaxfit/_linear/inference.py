@@ -27,7 +27,7 @@ class Method(enum.Enum):
 
 
 class Covariance(NamedTuple):
-    """`root @ middle @ root.T`, held apart because its entries can overflow where `root`'s do not."""
+    """`root @ middle @ root.T`, held apart since the product's entries can overflow."""
 
     root: Array
     middle: Array

@@ -10,7 +10,7 @@ from jaxfit._core.quantiles import weighted_median
 from jaxfit._core.status import is_converged
 from jaxfit._linear import inference
 from jaxfit._linear.columns import on_device
-from jaxfit._linear.core import Training, assemble, prepare
+from jaxfit._linear.core import Form, Training, assemble, prepare
 from jaxfit._linear.design import Rows, dot, gram
 from jaxfit._linear.implicit import with_derivatives
 from jaxfit._linear.inference import Covariance, Method
@@ -31,7 +31,7 @@ def fit_high_breakdown(
     """Yohai's (1987) MM-estimate. Bad values give a status and NaN predictions."""
     X, centres, distances = _standardise(data, fit_intercept)
     data = data._replace(X=on_device(X, jnp.asarray(data.weights), fit_intercept, centres))
-    rows, frame = prepare(data, Tukey(), 0.0, jnp.bool(True), fit_intercept)
+    rows, frame = prepare(data, Tukey(), 0.0, jnp.bool(True), Form(fit_intercept, kinked=False))
     fixed, valid = lax.stop_gradient(rows), frame.valid
     limits = limits._replace(max_steps=jnp.where(valid, limits.max_steps, 0))
     # One far row would otherwise make all the others look alike.

@@ -76,7 +76,7 @@ class LinearFit(Pytree):
 
     @property
     def stderr(self) -> Array:
-        """`(p,)` standard errors of `coef`. Any that is not valid is NaN, and a warning says why."""
+        """`(p,)` standard errors of `coef`. An invalid one is NaN, and a warning says why."""
         return self._checked(self._errors[..., 1:])
 
     @property
@@ -106,7 +106,7 @@ class LinearFit(Pytree):
         return self.loss._inverse_link(self.predict_raw(X, groups))
 
     def predict_raw(self, X: ArrayLike, groups: ArrayLike | None = None) -> Array:
-        """`X @ coef + intercept`: log-odds for `Logistic`, and the log of the mean for `Poisson`."""
+        """`X @ coef + intercept`: log-odds for `Logistic`, and the mean's log for `Poisson`."""
         return _predict_raw(self, *self._rows(X, groups))
 
     def outlier_weights(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Array:
@@ -120,7 +120,7 @@ class LinearFit(Pytree):
         return _outlier_weights(self, table, targets, index)
 
     def summary(self) -> str:
-        """A table of the coefficients with their errors and 95% intervals, and how they came about."""
+        """A table of the coefficients, their errors and 95% intervals, with notes on the fit."""
         if is_traced(self) or self._base.ndim:
             raise ValueError(
                 "summary() describes one fit, outside any transform. Take fit i of a batch with "

@@ -107,13 +107,13 @@ def kink_pulls(loss: Loss, targets: Array) -> tuple[Array, Array]:
     return row_pulls(unit, targets - nudge, targets), row_pulls(unit, targets + nudge, targets)
 
 
-def rounded_off(loss: Loss, rows: Rows) -> Objective:
+def rounded_off(loss: Loss, rows: Rows, targets: Array) -> Objective:
     """The objective of a loss that is straight on both sides of the target.
 
     Within `scale` of the target a parabola joins the two sides. The minimum is then piecewise
     linear in `scale`, and ends at the true one (Madsen and Nielsen, 1993).
     """
-    up, down = (jnp.where(rows.weights > 0, side, 0) for side in kink_pulls(loss, rows.targets))
+    up, down = (jnp.where(rows.weights > 0, side, 0) for side in kink_pulls(loss, targets))
 
     def pull(fitted: Array, shift: Array, scale: Array) -> Array:
         residuals = (rows.targets - fitted) - shift

@@ -39,11 +39,11 @@ def as_limits(max_steps: ArrayLike, tol: ArrayLike | None) -> Limits:
     """When to stop. Both may be traced."""
     if tol is None:
         tol = 1e-5 if float_dtype() == np.float32 else 1e-10
-    steps = max_steps if is_traced(max_steps) else inputs.as_size(max_steps, "max_steps", 1)
-    return Limits(
-        jnp.asarray(steps, jnp.int32) if is_traced(steps) else np.int32(steps),
-        inputs.as_scalar(tol, "tol", inputs.NON_NEGATIVE),
-    )
+    steps: Any = max_steps
+    if not is_traced(steps):
+        steps = np.asarray(inputs.as_size(steps, "max_steps", 1))
+    tolerance: Any = inputs.as_scalar(tol, "tol", inputs.NON_NEGATIVE)
+    return Limits(steps.astype(np.int32), tolerance)
 
 
 def as_form(loss: Loss, fit_intercept: bool, l2: Data, n_rows: int) -> Form:

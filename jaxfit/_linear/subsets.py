@@ -136,7 +136,7 @@ def _exact_fit(rows: Rows, kept: Array, priority: Array, key: Array) -> Array:
 
 
 def _improve(rows: Rows, dof: Array, coef: Array, n_steps: int) -> tuple[Array, Array]:
-    """`coef` after steps of reweighted least squares, which never raise the scale, and its scale."""
+    """`coef` and its scale after steps of reweighted least squares, which never raise it."""
 
     def step(coef: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
         residuals = rows.targets - rows.fitted(coef)

@@ -1,4 +1,4 @@
-"""What the linear tests share. Each shape and kind of loss costs a compilation, hence the padding."""
+"""What the linear tests share. Each shape costs a compilation, hence the padding."""
 
 import numpy as np
 from scipy import optimize, sparse

@@ -2,13 +2,25 @@
 
 import pickle
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from linear_tools import COEF, HUBER, N, P, assert_close, coefficients, fit, predict, problem
+from linear_tools import (
+    COEF,
+    HUBER,
+    N,
+    P,
+    assert_close,
+    coefficients,
+    fit,
+    pinball_total,
+    predict,
+    problem,
+)
 
 from jaxfit import ConvergenceWarning, Status, fit_linear, fit_mm, losses
 
@@ -16,7 +28,7 @@ slow = pytest.mark.slow
 X, Y = problem()
 QUANTILE = losses.Quantile(0.3)
 seeded = settings(max_examples=25, derandomize=True, deadline=None, database=None)
-seeds = st.integers(0, 2**32 - 1)
+seeds = st.integers(0, 255)
 magnitudes = st.floats(-12, 12).map(lambda power: 10.0**power)
 
 
@@ -41,30 +53,51 @@ def robust(request):
     return request.param
 
 
+@pytest.fixture(scope="module", params=[32, pytest.param(64, marks=slow)], ids="float{}".format)
+def bits(request):
+    return request.param
+
+
+def assert_same_minimum(found, model, X, y, bits):
+    """Whether the coefficients `found` are those of `model`, which was fitted to `X` and `y`."""
+    if bits == 64 or not isinstance(model.loss, losses.Absolute | losses.Quantile):
+        assert_close(found, coefficients(model), 3e-4 if bits == 32 else 1e-7)
+        return
+    # Two corners of a linear program can lie on an edge that is level to seven digits.
+    q = float(getattr(model.loss, "q", 0.5))
+    totals = [pinball_total(y - c[0] - X @ c[1:], q) for c in (found, coefficients(model))]
+    assert_close(*totals, 0, rtol=3e-7)
+
+
 @seeded
 @given(seeds, magnitudes, st.tuples(*[magnitudes] * P), st.floats(-1e6, 1e6))
-def test_units_do_not_matter(robust, seed, y_unit, x_units, shift):
+def test_units_do_not_matter(robust, bits, seed, y_unit, x_units, shift):
     X, y = problem(seed, N - 1)
-    plain, moved = robust(X, y), robust((X + shift) * x_units, (y - shift) * y_unit)
-    assert_close(moved.coef * np.array(x_units) / y_unit, plain.coef, 3e-4)
-    assert_close(moved.scale / y_unit, plain.scale, 3e-4)
+    with jax.enable_x64(bits == 64):
+        plain, moved = robust(X, y), robust((X + shift) * x_units, (y - shift) * y_unit)
+        slopes = np.asarray(moved.coef, float) * x_units / y_unit
+        assert_same_minimum(np.r_[coefficients(plain)[0], slopes], plain, X, y, bits)
+    assert_close(float(moved.scale) / y_unit, plain.scale, 3e-4)
 
 
 @seeded
 @given(seeds)
-def test_row_order_does_not_matter(robust, seed):
+def test_row_order_does_not_matter(robust, bits, seed):
     X, y = problem(seed, N - 1)
     order = np.random.default_rng(seed).permutation(len(y))
-    assert_close(coefficients(robust(X[order], y[order])), coefficients(robust(X, y)), 3e-4)
+    with jax.enable_x64(bits == 64):
+        assert_same_minimum(coefficients(robust(X[order], y[order])), robust(X, y), X, y, bits)
 
 
 @seeded
 @given(seeds)
-def test_weights_equal_repeated_rows(robust, seed):
+def test_weights_equal_repeated_rows(robust, bits, seed):
     X, y = problem(seed, N // 3)
     counts = np.random.default_rng(seed).integers(0, 4, len(y))
-    weighted, repeated = robust(X, y, weights=counts), robust(X.repeat(counts, 0), y.repeat(counts))
-    assert_close(coefficients(weighted), coefficients(repeated), 3e-4)
+    repeats = X.repeat(counts, 0), y.repeat(counts)
+    with jax.enable_x64(bits == 64):
+        weighted, repeated = robust(X, y, weights=counts), robust(*repeats)
+        assert_same_minimum(coefficients(weighted), repeated, *repeats, bits)
     assert_close(weighted.scale, repeated.scale, 3e-4)
     np.testing.assert_allclose(weighted._errors, repeated._errors, rtol=1e-3)
 

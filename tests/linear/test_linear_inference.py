@@ -40,7 +40,7 @@ def test_95_percent_intervals_cover(rng, loss, draw, n):
     def intervals(data):
         return (fit_mm(*data) if loss == "MM" else fit_linear(*data, loss)).conf_int()
 
-    low, high = jax.lax.map(intervals, (X, y)).T
+    low, high = np.asarray(jax.lax.map(intervals, (X, y))).T
     coverage = ((low.T < TRUTH) & (high.T > TRUTH)).mean()
     print(f"coverage {coverage:.1%}")
     # The simulation's own standard error is 0.35%.

@@ -20,6 +20,7 @@ from scipy import optimize, special, stats
 from sklearn import linear_model
 
 from jaxfit import ConvergenceWarning, Status, fit_linear, losses
+from jaxfit._linear.inference import student_quantile
 
 pytestmark = pytest.mark.slow
 X, Y = problem()
@@ -179,6 +180,13 @@ def test_a_users_copy_of_a_residual_loss_gives_the_same_fit(own, built_in):
     assert_close(fit_linear(X, y, own).predict(X), fit_linear(X, y, built_in).predict(X), 5e-3)
 
 
+def test_a_users_kinked_loss_may_weigh_rows_by_their_targets():
+    y = 20 + Y
+    relative = fit_linear(X, y, lambda f, y: jnp.abs(y - f) / y)
+    weighted = fit_linear(X, y, losses.Absolute(), sample_weight=20 / y)
+    assert_close(coefficients(relative), coefficients(weighted))
+
+
 @pytest.mark.parametrize(
     ("own", "y", "family"),
     [
@@ -214,8 +222,6 @@ def test_a_changed_closure_is_not_served_from_the_cache():
 
 @pytest.mark.parametrize("dof", [0.5, 1, 2, 7.5, 99, 100, 1e4, 1e9])
 def test_intervals_use_students_quantiles(dof, dtype):
-    from jaxfit._linear.inference import student_quantile
-
     for level in 0.5, 0.95, 0.999:
         found = jax.jit(student_quantile)(dtype(level), dtype(dof))
         assert_close(

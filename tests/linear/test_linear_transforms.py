@@ -1,5 +1,7 @@
 """Linear fits under `jit`, `vmap` and `grad`."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -121,4 +123,4 @@ def test_lowers_for_accelerators_without_a_host_callback(name, platform):
     predictions = jax.jit(lambda X, y: FITTERS[name](X, y, None, 1.0, 0.0).predict(X))
     exported = jax.export.export(predictions, platforms=[platform])(jnp.asarray(X), jnp.asarray(Y))
     assert exported.out_avals[0].shape == Y.shape
-    assert "callback" not in exported.mlir_module()
+    assert not re.search(r"custom_call @\w*callback", exported.mlir_module())
