@@ -7,9 +7,9 @@ from importlib import metadata
 
 import jax
 
-from benchmarks import boosting, line
+from benchmarks import boosting, line, linear
 
-SUITES = {"line": line.run, "boosting": boosting.run}
+SUITES = {"line": line.run, "linear": linear.run, "boosting": boosting.run}
 
 
 def main() -> None:
@@ -20,7 +20,7 @@ def main() -> None:
     options = parser.parse_args()
 
     owners = metadata.packages_distributions()
-    modules = "jax", "numpy", "lightgbm", "xgboost", "catboost"
+    modules = "jax", "numpy", "sklearn", "statsmodels", "lightgbm", "xgboost", "catboost"
     versions = ", ".join(f"{name} {metadata.version(owners[name][0])}" for name in modules)
     print(f"Python {platform.python_version()}, {versions}")
     print(f"{platform.machine()}, {os.cpu_count()} cores; JAX on {jax.devices()[0].device_kind}")

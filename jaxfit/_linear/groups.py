@@ -15,7 +15,7 @@ from jaxfit._linear.model import LinearFit
 from jaxfit._linear.solver import Limits
 from jaxfit.losses import Loss
 
-_BATCH_ROWS = 2**14
+_BATCH_ROWS = 2**17
 """A batch stays in cache, and waits only for the slowest of its own groups."""
 _FREE_PADDING = 2**18
 """Fitting this many more rows takes less time than compiling another shape."""
