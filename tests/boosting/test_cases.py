@@ -1,79 +1,29 @@
-"""Ordinary input on which boosters go wrong, in float32 mode with NumPy data.
-
-Each shape and each kind of loss costs a compilation, so `fit` pads every table to one shape.
-"""
+"""Ordinary input on which boosters go wrong, in float32 mode with NumPy data."""
 
 import pickle
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pandas as pd
 import pytest
-from scipy import special
-from sklearn.ensemble import HistGradientBoostingClassifier
+from boosting_tools import (
+    ABSOLUTE,
+    HUBER,
+    LOGISTIC,
+    N,
+    P,
+    assert_as_good,
+    assert_close,
+    error,
+    fit,
+    fitted,
+    predict,
+    signal,
+    slow,
+)
 
-from jaxfit import ConvergenceWarning, Status, fit_boosting, losses
-
-N, P = 600, 3
-slow = pytest.mark.slow
-HUBER, ABSOLUTE, LOGISTIC = losses.Huber(), losses.Absolute(), losses.Logistic()
-
-
-def padded(X):
-    """`X` with constant columns and rows of NaN added."""
-    X = np.asarray(X).reshape(len(X), -1)
-    X = np.pad(X, ((0, 0), (0, P - X.shape[1])))
-    return X if len(X) == N else np.concatenate([X, np.full((N - len(X), P), np.nan)])
-
-
-def fit(X, y, loss=HUBER, weights=None, **options):
-    spare = (0, N - len(y))
-    y = np.pad(np.asarray(y, np.float64), spare, constant_values=np.nan)
-    weights = np.pad(np.ones(len(X)) if weights is None else weights, spare)
-    return fit_boosting(padded(X), y, loss, sample_weight=weights, **options)
-
-
-def predict(model, X):
-    return np.asarray(model.predict(padded(X)), np.float64)[: len(X)]
-
-
-def fitted(X, y, loss=HUBER, weights=None, **options):
-    return predict(fit(X, y, loss, weights, **options), X)
-
-
-def signal(X):
-    return 2 * np.sin(2 * X[:, 0]) + X[:, 1]
-
-
-def error(predictions, truth):
-    return np.abs(predictions - truth).mean()
-
-
-def assert_close(actual, expected, atol=1e-4):
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=atol, equal_nan=False)
-
-
-def assert_as_good(predictions, other, truth):
-    """For fits that rounding may send down different splits, though neither is the worse."""
-    assert error(predictions, truth) == pytest.approx(error(other, truth), rel=0.05)
-    assert error(predictions, other) < error(other, truth) / 2
-
-
-@pytest.fixture
-def X(rng):
-    return rng.normal(size=(N, P))
-
-
-@pytest.fixture
-def y(rng, X):
-    return signal(X) + 0.3 * rng.normal(size=N)
-
-
-@pytest.fixture
-def X_new(rng, y):
-    return rng.normal(size=(N, P))
+from jaxfit import fit_boosting, losses
 
 
 @pytest.mark.parametrize("factor", [1e6, 1e-6, 1e25, 1e-25, -1])
@@ -369,115 +319,6 @@ def test_neighbouring_floats_are_told_apart():
         x = np.where(side, np.nextafter(low, np.float32(2)), low)
         X = np.column_stack([x, x, x])
         assert_close(fit_boosting(X, side.astype(np.float32)).predict(X), side, 0.01)
-
-
-def own_squared(predictions, targets):
-    return (predictions - targets) ** 2
-
-
-def own_absolute(predictions, targets):
-    return jnp.abs(targets - predictions)
-
-
-def own_pinball(predictions, targets):
-    r = targets - predictions
-    return jnp.maximum(0.8 * r, -0.2 * r)
-
-
-def own_poisson(predictions, targets):
-    return jnp.exp(predictions) - targets * predictions
-
-
-COPIES = [
-    pytest.param(own_absolute, ABSOLUTE, id="absolute"),
-    pytest.param(own_squared, losses.Squared(), id="squared", marks=slow),
-    pytest.param(own_pinball, losses.Quantile(0.8), id="pinball", marks=slow),
-]
-
-
-@pytest.mark.parametrize(("factor", "offset"), [(1, 1000), (100, 0), (1e-6, 0)])
-@pytest.mark.parametrize(("own", "built_in"), COPIES)
-def test_a_users_copy_of_a_loss_is_as_accurate(X, y, X_new, own, built_in, factor, offset):
-    ours, theirs = (
-        (predict(fit(X, y * factor + offset, loss), X_new) - offset) / factor
-        for loss in (built_in, own)
-    )
-    assert error(theirs, signal(X_new)) < 1.1 * error(ours, signal(X_new))
-
-
-@pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize("offset", [0, 3])
-@pytest.mark.parametrize(("own", "built_in"), COPIES)
-def test_a_users_loss_learns_from_tied_labels(X, own, built_in, offset, sign):
-    # JAX's `abs` slopes upwards at zero, so an exact row looks like one that is too low or high.
-    y = offset + sign * np.digitize(X[:, 0], [0.5, 1.2])
-    assert error(fitted(X, y, own), y) < error(fitted(X, y, built_in), y) + 0.01
-
-
-@pytest.mark.parametrize(
-    "loss", [HUBER, pytest.param(optax.huber_loss, marks=slow)], ids=["Huber", "optax"]
-)
-def test_huber_ignores_shifted_labels(rng, X, y, X_new, loss):
-    dirty = y + 1000 * (rng.random(N) < 0.05)
-    assert error(predict(fit(X, dirty, loss), X_new), signal(X_new)) < 0.45
-
-
-@slow
-def test_optax_huber_is_huber_with_a_fixed_threshold(X, y):
-    ours, theirs = (fit(X, y, loss) for loss in (losses.Huber(1.0), optax.huber_loss))
-    assert_close(theirs.staged_predict(X)[:10], ours.staged_predict(X)[:10])
-    np.testing.assert_allclose(theirs.train_loss, ours.train_loss, rtol=0.02)
-
-
-@slow
-@pytest.mark.parametrize("typical", [0.3, 1, 60, 5000])
-def test_a_users_loss_on_the_log_scale(rng, X, typical):
-    log_mean = np.log(typical) + X[:, 0] + X[:, 1]
-    y = rng.poisson(np.exp(log_mean))
-    model = fit(X, y, own_poisson)
-    assert model.params["base"] == pytest.approx(np.log(y.mean()), abs=1e-4)
-    assert error(np.exp(predict(model, X)), np.exp(log_mean)) < 0.6 * y.mean()
-
-
-@slow
-def test_a_loss_without_a_minimum_warns(X, y):
-    with pytest.warns(ConvergenceWarning, match="diverged"):
-        model = fit(X, y, lambda predictions, targets: predictions - targets)
-    assert model.status == Status.DIVERGED
-    assert np.isnan(predict(model, X)).all()
-
-
-def test_logistic_with_a_rare_class_is_not_overconfident(rng, X, X_new):
-    chance, chance_new = (special.expit(2 * table[:, 0] - 4) for table in (X, X_new))
-    y = rng.random(N) < chance
-
-    def log_loss(p):
-        return -np.mean(chance_new * np.log(p) + (1 - chance_new) * np.log1p(-p))
-
-    peer = HistGradientBoostingClassifier(max_depth=6, l2_regularization=1).fit(X, y)
-    ours = log_loss(predict(fit(X, y, LOGISTIC), X_new))
-    assert ours < min(log_loss(y.mean()), 1.05 * log_loss(peer.predict_proba(X_new)[:, 1]))
-
-
-def test_logistic_gives_probabilities(rng, X, X_new):
-    model = fit(X, rng.random(N) < special.expit(signal(X)), LOGISTIC)
-    assert_close(model.predict(X_new), special.expit(model.predict_raw(X_new)), 1e-6)
-    assert error(predict(model, X_new), special.expit(signal(X_new))) < 0.15
-
-
-@pytest.mark.parametrize("label", [0, 1])
-def test_logistic_with_one_class(X, label):
-    model = fit(X, np.full(N, label), LOGISTIC)
-    assert np.isfinite(model.predict_raw(X)).all()
-    assert_close(predict(model, X), label)
-
-
-@pytest.mark.parametrize("learning_rate", [0.1, 1])
-def test_logistic_with_separable_classes(X, learning_rate):
-    side = np.sign(X[:, 0])
-    model = fit(side, side > 0, LOGISTIC, learning_rate=learning_rate, l2=0)
-    assert np.isfinite(model.train_loss).all()
-    assert_close(predict(model, side), side > 0)
 
 
 @slow
