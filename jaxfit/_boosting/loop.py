@@ -15,7 +15,7 @@ from jaxfit._boosting.packing import PackedBins
 from jaxfit._boosting.scale import residual_scale
 from jaxfit._boosting.step import Rows, best_constant, leaf_steps
 from jaxfit._boosting.trees import Trees
-from jaxfit._core.inputs import NON_NEGATIVE_FINITE, Range
+from jaxfit._core.inputs import NON_NEGATIVE_FINITE, POSITIVE_FINITE, Range
 from jaxfit._core.precision import Data, Wide
 from jaxfit._core.quantiles import weighted_median
 from jaxfit._core.status import Status
@@ -155,7 +155,7 @@ def _is_valid(targets: Array, weights: Array, loss: Loss, settings: Settings) ->
     return (
         (loss._targets.holds(targets) | (weights == 0)).all()
         & NON_NEGATIVE_FINITE.holds(weights).all()
-        & jnp.isfinite(weights.sum())
+        & POSITIVE_FINITE.holds(weights.sum())
         & loss._is_valid()
         & LEARNING_RATE.holds(settings.learning_rate)
         & NON_NEGATIVE_FINITE.holds(settings.min_leaf_weight)

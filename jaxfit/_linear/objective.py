@@ -118,7 +118,7 @@ def rounded_off(loss: Loss, rows: Rows, targets: Array) -> Objective:
     def pull(fitted: Array, shift: Array, scale: Array) -> Array:
         residuals = (rows.targets - fitted) - shift
         inside = jnp.abs(residuals) <= scale
-        position = jnp.where(inside, residuals, 0) / scale + ~inside * jnp.sign(residuals)
+        position = jnp.where(inside, in_scales(residuals, scale), jnp.sign(residuals))
         return (up + down) / 2 + (up - down) / 2 * position
 
     spread = functools.partial(median_scale, weights=rows.weights)
