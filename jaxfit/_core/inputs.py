@@ -46,7 +46,8 @@ def as_numbers(value: Any, name: str) -> Data:
     kind = array.dtype.kind
     if kind in "US" or (kind == "O" and any(isinstance(v, str | bytes) for v in array.ravel())):
         raise TypeError(f"{name} holds text. Convert it to numbers, or encode it as integers.")
-    if kind in "Mm":
+    # A time zone turns dates into objects.
+    if kind in "Mm" or getattr(getattr(value, "dtype", None), "kind", None) == "M":
         raise TypeError(f"{name} holds dates or durations. Convert them to numbers of one unit.")
     if kind == "O" and value is not None:
         try:
@@ -79,10 +80,24 @@ def as_vector(value: Any, name: str, rows_of: tuple[str, Data] | None = None) ->
 
 def as_table(value: Any, name: str) -> Data:
     """`value` with shape `(n, p)`. A vector is one column."""
+    if hasattr(value, "iloc"):
+        for label, column in value.items() if value.ndim == 2 else [(value.name, value)]:
+            _require_quantities(column, f"Column {label!r} of {name}")
     array = as_numbers(value, name)
     if array.ndim not in (1, 2) or array.shape[1:] == (0,):
         raise ValueError(f"{name} must have shape (n,) or (n, p) with p >= 1, not {array.shape}.")
     return array[:, None] if array.ndim == 1 else array
+
+
+def _require_quantities(column: Any, name: str) -> None:
+    """Refuse a pandas column whose values are not amounts of something."""
+    if column.dtype.name == "category":
+        raise TypeError(
+            f"{name} holds categories. Replace it with indicator columns, or convert it to "
+            "numbers if its levels are quantities."
+        )
+    if column.dtype.kind in "OMm":
+        as_numbers(column, name)
 
 
 def column_names(table: Any) -> tuple[Any, ...] | None:

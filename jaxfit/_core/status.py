@@ -58,8 +58,9 @@ _MESSAGES = {
     ),
     Status.COMPLETED: "Every requested round was fitted.",
     Status.RANK_DEFICIENT: (
-        "The fit is one of many equally good ones, since columns are constant or depend on one "
-        "another. Predictions hold for rows like those fitted. Drop such columns, or set l2."
+        "The fit is one of many that the floats cannot tell apart, since columns are constant or "
+        "depend on one another. Predictions hold for rows like those fitted. Drop such columns, "
+        "or set l2."
     ),
     Status.UNBOUNDED: (
         "The loss has no minimum, and falls for ever as a coefficient grows: the columns separate "

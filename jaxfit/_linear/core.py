@@ -94,9 +94,12 @@ def fit_one(data: Training, loss: Loss, l2: Array, limits: Limits, form: Form) -
     if loss._is_least_squares:
         solution = solution._replace(spread=_standard_deviation(rows, solution, dof))
     fit = assemble(data, frame, solution, covariance, form.fit_intercept)
+    has_errors = (l2 == 0) & (dof > 0)
+    if loss._needs_scale:
+        has_errors &= ~scale_has_collapsed(rows, solution)
     return fit._replace(
         loss=loss._with_scale(1.0 if form.kinked else fit.scale),
-        _errors=jnp.where((l2 == 0) & (dof > 0), fit._errors, jnp.nan),
+        _errors=jnp.where(has_errors, fit._errors, jnp.nan),
         _dof=dof,
         _penalised=l2 > 0,
         _method=method,
@@ -222,6 +225,12 @@ def _covariance(
     return Method.SANDWICH, inference.sandwich(rows, pull, curvature, solution.metric, dof)
 
 
+def scale_has_collapsed(rows: Rows, solution: Solution) -> Array:
+    """Whether the scale is 0 though there is noise, so that errors would measure only rounding."""
+    inexact = jnp.abs(rows.targets - rows.fitted(solution.coef)) > 100 * solution.scale
+    return (solution.spread == 0) & (inexact & (rows.weights > 0)).any()
+
+
 def _standard_deviation(rows: Rows, solution: Solution, dof: Array) -> Array:
     size = inference.root_sum_square(rows.targets - rows.fitted(solution.coef), rows.weights)
     deviation = size / jnp.sqrt(jnp.where(dof > 0, dof, 1))
@@ -271,5 +280,6 @@ def assemble(
         _correlation=correlation,
         _dof=jnp.zeros_like(solution.scale),
         _penalised=jnp.bool(False),
+        _group=jnp.int32(0),
         _method=Method.NONE,
     )

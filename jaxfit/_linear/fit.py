@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxfit._core import inputs
 from jaxfit._core.status import warn_on_failure
-from jaxfit._linear import labels, shell
+from jaxfit._linear import alerts, labels, shell
 from jaxfit._linear.core import fit_one
 from jaxfit._linear.groups import fit_buckets, lay_out
 from jaxfit._linear.mm import fit_high_breakdown
@@ -63,7 +64,7 @@ def fit_linear(
     data = shell.with_columns(data, X, table, form.fit_intercept)
     fit = fit_one(data, loss, penalty, shell.as_limits(max_steps, tol), form)
     warn_on_failure(fit.status, "fit_linear", ADVICE)
-    shell.warn_if_narrowing_lost_rank(fit, table, data.weights, form.fit_intercept)
+    alerts.warn_if_rank_was_lost(fit, table, data.weights, form.fit_intercept)
     return fit._replace(_column_names=inputs.column_names(X))
 
 
@@ -95,7 +96,7 @@ def fit_mm(
     data = shell.with_table(data, X, table)
     fit = fit_high_breakdown(data, inputs.as_key(key), shell.as_limits(5000, None), fit_intercept)
     warn_on_failure(fit.status, "fit_mm", MM_ADVICE)
-    shell.warn_if_narrowing_lost_rank(fit, table, data.weights, fit_intercept)
+    alerts.warn_if_rank_was_lost(fit, table, data.weights, fit_intercept)
     return fit._replace(_column_names=inputs.column_names(X))
 
 
@@ -135,5 +136,7 @@ def fit_groups(
     centre_y = form.fit_intercept and loss._is_residual
     laid_out, places = lay_out(table, targets, weights, index, form.fit_intercept, centre_y)
     fit = fit_buckets(laid_out, places, loss, penalty, shell.as_limits(max_steps, tol), form)
-    shell.warn_about_groups(fit.status, names)
-    return fit._replace(_column_names=inputs.column_names(X), _labels=labels.Labels(names))
+    fit = fit._replace(_labels=labels.Labels(names), _group=jnp.arange(len(names), dtype=jnp.int32))
+    alerts.warn_about_groups(fit.status, names)
+    alerts.warn_if_groups_lost_rank(fit, table, weights, index, form.fit_intercept)
+    return fit._replace(_column_names=inputs.column_names(X))

@@ -36,11 +36,11 @@ def with_derivatives(rows: Rows, objective: Objective, solution: Solution) -> So
 
     def equations(change: Array) -> Array:
         coef, scale, *_ = moved(change)
-        if objective.role is Role.SMOOTHING:
-            # Only the interpolated rows then bend, and rounding must not push one of them out.
-            scale = 1.5 * scale
         fitted = rows.fitted(coef)
-        pull = objective.pull(fitted, jnp.zeros_like(fitted), scale)
+        if objective.role is Role.SMOOTHING:
+            pull = _balanced_pull(rows, objective, solution, fitted)
+        else:
+            pull = objective.pull(fitted, jnp.zeros_like(fitted), scale)
         balance = dot(rows.total(pull) - rows.ridge * coef, root) / weight / unit
         spread = objective.spread(objective.residuals(fitted))
         growth = jnp.where(has_spread, spread, 0) / jnp.where(has_spread, solution.spread, 1)
@@ -59,3 +59,18 @@ def with_derivatives(rows: Rows, objective: Objective, solution: Solution) -> So
         lambda linear, vector: lax.custom_linear_solve(linear, vector, invert, invert),
     )
     return moved(change)
+
+
+def _balanced_pull(rows: Rows, objective: Objective, solution: Solution, fitted: Array) -> Array:
+    """Each row's pull at a rounded-off kink, where only the interpolated rows bend.
+
+    A change in `X` acts through their pulls, which are residuals near rounding level divided by a
+    tiny width. A Newton step that is kept apart from `fitted` restores the digits.
+    """
+    still, root, width = jnp.zeros_like(fitted), solution.metric.root, solution.scale
+    rough = objective.pull(fitted, still, width)
+    step = dot(root, dot(rows.total(rough) - rows.ridge * solution.coef, root))
+    balanced = objective.pull(fitted, rows.fitted(step), width)
+    # Rounding must not push an interpolated row out of the bend.
+    wider = objective.pull(fitted, still, 1.5 * width)
+    return wider + lax.stop_gradient(balanced - wider)

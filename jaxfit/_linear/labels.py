@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from jaxfit._core.precision import Data
 from jaxfit._core.pytree import is_traced
 
 
@@ -20,18 +23,26 @@ class Labels:
     def __hash__(self) -> int:
         return len(self.values)
 
-    def find(self, groups: Any, n_rows: int) -> np.ndarray:
-        """The position of each row's label, shape `(n,)`."""
+    def find(self, groups: Any, n_rows: int, held: Array) -> Data:
+        """Which fit has each row's label, shape `(n,)`, where fit `i` has label `held[i]`.
+
+        If `held` is traced, a label that it lacks gets a position past its end.
+        """
         given, index = distinct(groups, n_rows)
-        values = self.values
-        if "M" in (given.dtype.kind, values.dtype.kind) and given.dtype.kind == values.dtype.kind:
+        values = self.values if is_traced(held) else self.values[np.asarray(held)]
+        if given.dtype.kind == values.dtype.kind == "M":
             # `tolist` gives dates or integers, depending on the unit.
             unit = np.promote_types(given.dtype, values.dtype)
             given, values = given.astype(unit), values.astype(unit)
         positions = {label: i for i, label in enumerate(values.tolist())}
+        if len(positions) < len(values):
+            raise ValueError("This LinearFit holds several fits for one group. Keep one of each.")
         found = np.array([positions.get(label, -1) for label in given.tolist()], np.int32)
         if (found < 0).any():
             raise ValueError(f"groups holds labels that were not fitted: {given[found < 0][:5]}.")
+        if is_traced(held):
+            places = jnp.full(len(values), len(held)).at[held].set(jnp.arange(len(held)))
+            return places[found[index]]
         return found[index]
 
 
@@ -40,6 +51,9 @@ def distinct(groups: Any, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
     if is_traced(groups):
         raise TypeError("groups decides the shape of the result, so it cannot be traced.")
     labels = np.asarray(groups)
+    if labels.dtype.kind == "U" and isinstance(groups, list | tuple):
+        # NumPy would turn a NaN or a number among the text into more text.
+        labels = np.asarray(groups, object)
     if labels.shape not in ((n_rows,), (n_rows, 1)):
         raise ValueError(
             f"groups must have one label for each of {n_rows} rows, not {labels.shape}."

@@ -10,7 +10,7 @@ from jaxfit._core.quantiles import weighted_median
 from jaxfit._core.status import is_converged
 from jaxfit._linear import inference
 from jaxfit._linear.columns import on_device
-from jaxfit._linear.core import Form, Training, assemble, prepare
+from jaxfit._linear.core import Form, Training, assemble, prepare, scale_has_collapsed
 from jaxfit._linear.design import Rows, dot, gram
 from jaxfit._linear.implicit import with_derivatives
 from jaxfit._linear.inference import Covariance, Method
@@ -73,7 +73,7 @@ def fit_high_breakdown(
     fit = assemble(data, frame, final, covariance, fit_intercept)
     return fit._replace(
         loss=Tukey(k=_M_THRESHOLD)._with_scale(fit.scale),
-        _errors=jnp.where(dof > 0, fit._errors, jnp.nan),
+        _errors=jnp.where((dof > 0) & ~scale_has_collapsed(rows, final), fit._errors, jnp.nan),
         _dof=dof,
         _method=Method.MM,
     )
@@ -117,7 +117,8 @@ def _covariance(rows: Rows, objective: Objective, rough: Solution, final: Soluti
     loss, growth = jax.jvp(bounded_loss, (first,), (first,))
     total_growth = (rows.weights * growth).sum()
     through_scale = dot(rows.total(curvature * standardised(final.coef)), root)
-    through_scale = through_scale / jnp.where(total_growth > 0, total_growth, jnp.inf)
+    is_estimated = (total_growth > 0) & (rough.spread > 0)
+    through_scale = through_scale / jnp.where(is_estimated, total_growth, jnp.inf)
     crossed = jnp.outer(through_scale, dot(rows.total(pull / scale * loss), root))
     filling = (
         gram(rows.columns, rows.weights * jnp.square(pull / scale), root) - crossed - crossed.T

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxfit._core import inputs
-from jaxfit._core.precision import Wide, widen
+from jaxfit._core.precision import Data, Wide, widen
 from jaxfit._core.pytree import Pytree, is_traced, static
 from jaxfit._core.status import describe, is_converged
 from jaxfit._linear import summary
@@ -19,6 +19,7 @@ from jaxfit._linear.labels import Labels
 from jaxfit._linear.objective import aims_at_targets, row_pulls, with_curvature
 from jaxfit.losses import Loss
 from jaxfit.losses._functions import PROBABILITY
+from jaxfit.losses._user import UserLoss
 
 
 class LinearFit(Pytree):
@@ -54,6 +55,8 @@ class LinearFit(Pytree):
     _correlation: Array
     _dof: Array
     _penalised: Array
+    _group: Array
+    """The position in `_labels`. As a leaf, it follows its fit when a batch is indexed."""
     _method: Method = static()
     _column_names: tuple[Any, ...] | None = static(default=None)
     _labels: Labels | None = static(default=None)
@@ -71,8 +74,10 @@ class LinearFit(Pytree):
 
     @property
     def groups(self) -> np.ndarray | None:
-        """After `fit_groups`, the sorted labels: entry `i` names fit `i`. Otherwise None."""
-        return None if self._labels is None else self._labels.values
+        """After `fit_groups`, the labels: entry `i` names fit `i`. Otherwise None."""
+        if self._labels is None:
+            return None
+        return self._labels.values[slice(None) if is_traced(self._group) else self._group]
 
     @property
     def stderr(self) -> Array:
@@ -112,8 +117,9 @@ class LinearFit(Pytree):
     def outlier_weights(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Array:
         """`(n,)`, how hard each row pulls on the fit, as a share of its pull in least squares.
 
-        That is 1 for an ordinary row and near 0 for an outlier. For absolute and quantile loss
-        it is `min(1, scale/|r|)`. A loss with a link discounts no row.
+        That is 1 for an ordinary row and near 0 for an outlier. A loss that is not a parabola
+        near the target is measured against its pull at one `scale`, which for absolute and quantile
+        loss gives `min(1, scale/|r|)`. A loss with a link discounts no row.
         """
         table, index = self._rows(X, groups)
         targets = widen(inputs.as_vector(y, "y", ("X", table.high)))
@@ -146,9 +152,9 @@ class LinearFit(Pytree):
             warnings.warn(f"Standard errors are NaN where {reason}.", stacklevel=3)
         return errors
 
-    def _rows(self, X: ArrayLike, groups: ArrayLike | None) -> tuple[Wide, np.ndarray | None]:
+    def _rows(self, X: ArrayLike, groups: ArrayLike | None) -> tuple[Wide, Data | None]:
         table = inputs.as_fitted_table(X, self.coef.shape[-1], self._column_names)
-        grouped = self._labels is not None and self._base.shape == self._labels.values.shape
+        grouped = self._labels is not None and self._base.ndim == 1
         if self._base.ndim and not grouped:
             raise ValueError(
                 "This LinearFit holds a batch of fits. Predict with "
@@ -160,8 +166,9 @@ class LinearFit(Pytree):
                 if grouped
                 else "groups is for the result of fit_groups, and this is a single fit."
             )
-        index = self._labels.find(groups, len(table)) if self._labels and grouped else None
-        return widen(table), index
+        if self._labels is None or not grouped:
+            return widen(table), None
+        return widen(table), self._labels.find(groups, len(table), self._group)
 
 
 @jax.jit
@@ -173,7 +180,7 @@ def _intervals(fit: LinearFit, level: Array) -> Array:
 
 
 def _of_rows(values: Array, index: Array | None) -> Array:
-    return values[None] if index is None else values[index]
+    return values[None] if index is None else values.at[index].get(mode="fill")
 
 
 def _relative(fit: LinearFit, X: Wide, index: Array | None) -> Array:
@@ -200,8 +207,25 @@ def _outlier_weights(fit: LinearFit, X: Wide, y: Wide, index: Array | None) -> A
     loss = jax.tree.map(lambda leaf: _of_rows(jnp.asarray(leaf), index), fit.loss)
     targets = jnp.zeros_like(targets) if loss._is_residual else targets
     pull = row_pulls(loss, targets - residuals, targets)
-    _, curvature = with_curvature(lambda at: row_pulls(loss, at, targets), targets)
+    curvature = _ordinary_curvature(loss, targets, jnp.where(residuals < 0, -scale, scale))
     near = jnp.abs(residuals) <= scale * jnp.where(_of_rows(fit.scale, index) > 0, 1e-3, 1)
-    shares = jnp.where(near, 1, pull / jnp.where(near, 1, residuals * curvature))
+    full = near | (jnp.abs(pull) >= jnp.abs(residuals) * curvature)
+    shares = jnp.where(full, 1, pull / jnp.where(full, 1, residuals * curvature))
     counts = aims_at_targets(loss, targets, jnp.ones_like(targets))
     return jnp.where(jnp.isnan(residuals), jnp.nan, jnp.where(counts, shares, 1))
+
+
+def _ordinary_curvature(loss: Loss, targets: Array, scale: Array) -> Array:
+    """The pull per unit of residual on an ordinary row, on the side of the `(n,)` signed scale."""
+
+    def curvature(residuals: Array) -> Array:
+        return with_curvature(lambda at: row_pulls(loss, at, targets), targets - residuals)[1]
+
+    if not isinstance(loss, UserLoss):
+        return curvature(jnp.zeros_like(targets))
+    # At the target itself a user's loss may bend infinitely, not at all, or as on the other side.
+    least = 4 * jnp.finfo(targets.dtype).eps * jnp.abs(targets)
+    close = jnp.sign(scale) * jnp.maximum(jnp.abs(scale) / 1e4, least)
+    bend = curvature(close)
+    is_parabola = jnp.abs(curvature(2 * close) - bend) < bend / 100
+    return jnp.where(is_parabola, bend, row_pulls(loss, targets - scale, targets) / scale)

@@ -1,6 +1,5 @@
-"""What the linear fitters do on the host: checks, precision and warnings."""
+"""What the linear fitters do on the host: checks and precision."""
 
-import warnings
 from typing import Any
 
 import jax
@@ -12,17 +11,12 @@ from jax.typing import ArrayLike
 from jaxfit._core import inputs
 from jaxfit._core.precision import Data, centred, choose_centres, float_dtype, rounding_level
 from jaxfit._core.pytree import is_traced
-from jaxfit._core.status import ConvergenceWarning, Status, is_converged
 from jaxfit._linear.columns import on_host
 from jaxfit._linear.core import Form, Training
-from jaxfit._linear.model import LinearFit
 from jaxfit._linear.objective import row_pulls
 from jaxfit._linear.solver import Limits
-from jaxfit._linear.summary import ADVICE
 from jaxfit.losses import Loss
 from jaxfit.losses._user import UserLoss
-
-_SAMPLE_ROWS = 20_000
 
 
 def as_table(X: ArrayLike, max_columns: int = 4096) -> Data:
@@ -144,45 +138,4 @@ def _require_resolved(targets: Data, weights: Data) -> None:
             f"y varies by about {spread:.3g} around {np.median(values):.3g}, which "
             f"{float_dtype()} cannot resolve, and only a residual loss with an intercept lets "
             "jaxfit centre it. Subtract the offset, use losses.Residual, or enable jax_enable_x64."
-        )
-
-
-def warn_about_groups(status: Array, labels: np.ndarray) -> None:
-    """One warning for each way in which groups failed."""
-    if is_traced(status):
-        return
-    codes = np.asarray(status)
-    advice = ADVICE | {Status.INVALID_INPUT: "sample_weight is zero in every row."}
-    for outcome in map(Status, np.unique(codes[~is_converged(codes)])):
-        failed = labels[codes == outcome]
-        warnings.warn(
-            f"fit_groups: {len(failed)} of {len(labels)} groups, such as {failed[:3].tolist()}, "
-            f"ended as {outcome.name}. {advice.get(outcome, outcome.message)}",
-            ConvergenceWarning,
-            stacklevel=3,
-        )
-
-
-def warn_if_narrowing_lost_rank(
-    fit: LinearFit, table: Data, weights: Data, fit_intercept: bool
-) -> None:
-    """Warn about columns that differ in the user's 64 bits but not in the working 32."""
-    if is_traced(fit) or table.dtype.itemsize <= fit.coef.dtype.itemsize:
-        return
-    if fit.status != Status.RANK_DEFICIENT:
-        return
-    rows = np.flatnonzero(weights)
-    sample = np.asarray(table)[rows[:: -(-len(rows) // _SAMPLE_ROWS)]].astype(np.float64)
-    if fit_intercept:
-        sample = (sample - sample[0]) - (sample - sample[0]).mean(axis=0)
-    sizes = np.abs(sample).max(axis=0)
-    rank = np.linalg.matrix_rank(sample / np.where(sizes > 0, sizes, 1), rtol=1e-10)
-    if rank + fit_intercept > fit.rank:
-        warnings.warn(
-            f"Only {int(fit.rank)} of {rank + fit_intercept} coefficients could be fitted: "
-            "the columns of X are too nearly dependent for float32, or the loss ignores the rows "
-            "that tell them apart. Centre columns before taking powers or products of them, or "
-            "enable jax_enable_x64.",
-            ConvergenceWarning,
-            stacklevel=3,
         )

@@ -13,7 +13,10 @@ if TYPE_CHECKING:
     from jaxfit._linear.model import LinearFit
 
 ADVICE = {
-    Status.MAX_STEPS: "The fit ran out of steps before it converged. Raise max_steps.",
+    Status.MAX_STEPS: (
+        "The fit ran out of steps before it converged. Raise max_steps. With a loss of your own, "
+        "also check that it is smooth, or straight on both sides of the target."
+    ),
     Status.STALLED: (
         "The fit stalled short of the minimum. The loss must be smooth, or straight on both "
         "sides of the target."
@@ -37,7 +40,10 @@ def why_no_errors(fit: "LinearFit", errors: Array) -> str | None:
     reasons = {
         "the fit did not converge": ~fit.converged,
         "l2 biases the coefficients, so that intervals would miss": fit._penalised,
-        "there are no more rows than coefficients": fit._dof <= 0,
+        "the rows, counted by their weights, do not outnumber the coefficients": fit._dof <= 0,
+        "over half the rows are exact, so the scale says nothing of the others": (
+            (fit.scale == 0) & np.isnan(fit._errors[..., 1:]).all(axis=-1)
+        ),
         "columns are constant or depend on one another": fit.status == Status.RANK_DEFICIENT,
         "the loss has no curvature at the fit": True,
     }

@@ -40,6 +40,26 @@ def test_labels_are_sorted_and_each_fit_is_its_groups():
     assert "intercept" in single.summary()
 
 
+def test_labels_follow_their_fits():
+    fits = fit_groups(X, Y, NAMES)
+    some, rows = one(fits, np.array([2, 0])), NAMES != "b"
+    expected = np.where(rows, fits.predict(X, NAMES), np.nan)
+    assert (some.groups.tolist(), one(fits, 1).groups) == (["c", "a"], "b")
+    assert_close(some.predict(X[rows], NAMES[rows]), expected[rows], 1e-6)
+    traced = jax.jit(lambda some: some.predict(X, NAMES))(some)
+    np.testing.assert_allclose(traced, expected, atol=1e-5)
+    with pytest.raises(ValueError, match=r"not fitted: \['b'\]"):
+        some.predict(X, NAMES)
+    with pytest.raises(ValueError, match="several fits for one group"):
+        one(fits, np.array([0, 0])).predict(X, NAMES)
+
+
+def test_a_group_whose_columns_float32_cannot_tell_apart_is_named():
+    third = np.select([NAMES == "a", NAMES == "b"], [X[:, 1], X[:, 1] + 1e-8 * X[:, 2]], X[:, 2])
+    with pytest.warns(ConvergenceWarning, match=r"1 of 3 groups, such as \['b'\], lost coeff"):
+        assert fit_groups(np.c_[X[:, :2], third], Y, NAMES).rank.tolist() == [3, 3, 4]
+
+
 @slow
 def test_sizes_from_one_to_ten_thousand(rng, dtype):
     sizes = np.r_[1, 2, 3, 10_000, 700, 50, 50, rng.integers(10, 40, 2000)]
@@ -107,6 +127,7 @@ def test_misuse_is_named():
         (lambda: fit_linear(X, Y).predict(X, NAMES), "this is a single fit"),
         (lambda: fit_groups(X, Y, NAMES[1:]), "one label for each of 240 rows"),
         (lambda: fit_groups(X, Y, [None, *NAMES[1:]]), "none missing"),
+        (lambda: fit_groups(X, Y, [np.nan, *NAMES[1:]]), "none missing"),
         (lambda: fit_groups(X, Y, np.r_[np.nan, np.ones(239)]), "none missing"),
         (lambda: fit_groups(X * [1, np.inf, 1], Y, NAMES), "column 1 holds"),
         (lambda: jax.jit(lambda g: fit_groups(X, Y, g))(np.ones(240)), "cannot be traced"),

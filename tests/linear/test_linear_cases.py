@@ -211,6 +211,15 @@ def test_columns_that_float32_cannot_tell_apart_are_not_dropped_in_silence():
         fit(np.c_[X[:, :2], X[:, 1] + 1e-8 * X[:, 2]], Y)
 
 
+@pytest.mark.parametrize("width", [np.float32, np.float64])
+def test_columns_that_one_far_row_hides_are_not_dropped_in_silence(width):
+    table = X.astype(width)
+    table[:, 2] = table[:, 0] + 0.3 * (table[:, 1] + 100)
+    assert fit(table, Y).rank == 3
+    with pytest.warns(ConvergenceWarning, match="of 4 coefficients.*one far row"):
+        fit(np.r_[np.full((1, 3), 1e8), X[1:]].astype(width), Y)
+
+
 def test_powers_of_a_year_are_fitted_or_reported():
     year = np.linspace(1990, 2020, N)
     y = Y - X @ COEF + 0.01 * (year - 2000) ** 2

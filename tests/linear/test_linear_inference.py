@@ -1,6 +1,7 @@
 """Intervals that cover, and honesty where there are none."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -76,3 +77,33 @@ def test_outlier_weights_of_an_exact_fit():
     X, _ = problem()
     y = np.r_[1000, X[1:] @ COEF]
     assert_close(fit_linear(X, y).outlier_weights(X, y), np.arange(N) > 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        (lambda f, y: jnp.abs(y - f) ** 1.5, lambda r, scale: (scale / r) ** 0.5),
+        (losses.Residual(lambda u: jnp.abs(u) ** 1.5), lambda r, scale: (scale / r) ** 0.5),
+        (lambda f, y: jnp.where(y > f, 0.9, 0.1) * (y - f) ** 2, lambda r, scale: 1),
+        (lambda f, y: jnp.maximum(jnp.abs(y - f) - 0.1, 0) ** 2, None),
+        (optax.huber_loss, lambda r, scale: 1 / r),
+    ],
+    ids=["power", "power as rho", "expectile", "dead zone", "optax Huber"],
+)
+def test_outlier_weights_of_a_users_loss(loss, expected):
+    X, y = problem()
+    model = fit_linear(X, y, loss)
+    sizes, weights = np.abs(y - model.predict(X)), model.outlier_weights(X, y)
+    if expected is None:
+        assert_close(weights[sizes > model.scale], 1)
+    else:
+        assert_close(weights, np.minimum(expected(sizes, model.scale), 1), 2e-3)
+
+
+@pytest.mark.parametrize("fitter", [fit_linear, pytest.param(fit_mm, marks=pytest.mark.slow)])
+def test_a_scale_of_zero_gives_errors_only_if_every_row_is_exact(fitter):
+    X, y = problem()
+    assert_close(errors(fitter(X, X @ COEF)), 0)
+    with pytest.warns(UserWarning, match="over half the rows are exact"):
+        assert np.isnan(errors(fitter(X, y * (np.arange(N) % 4 == 0)))).all()

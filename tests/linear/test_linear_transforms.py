@@ -74,6 +74,27 @@ def test_gradients_match_finite_differences(name, rng, float64):
 
 
 @slow
+def test_the_gradient_of_a_penalised_median_that_interpolates_few_rows(float64):
+    # An odd number of rows makes the intercept unique.
+    X, y = problem(n=31)
+    fit, design = fit_linear(X, y, losses.Absolute(), l2=30), np.c_[np.ones(31), X]
+    residuals = y - fit.predict(X)
+    exact = np.abs(residuals) < 1e-7
+    assert 0 < exact.sum() < 4
+
+    def from_optimality_conditions(X):
+        rows = jnp.asarray(design).at[:, 1:].set(X)
+        ridge, zeros = np.diag([0.0, 30, 30, 30]), np.zeros(2 * (exact.sum(),))
+        matrix = jnp.block([[ridge, -rows[exact].T], [rows[exact], zeros]])
+        pulls = rows[~exact].T @ np.sign(residuals[~exact])
+        return jnp.linalg.solve(matrix, jnp.append(pulls, y[exact]))[1]
+
+    found = jax.grad(lambda X: fit_linear(X, y, losses.Absolute(), l2=30).coef[0])(X)
+    expected = jax.grad(from_optimality_conditions)(X)
+    assert_close(found, expected, 1e-5 * np.abs(expected).max())
+
+
+@slow
 def test_second_derivatives_and_those_of_standard_errors(float64):
     def outcome(t):
         fit = fit_linear(X + t * X[::-1], Y + t * X[:, 0] ** 2, losses.PseudoHuber())

@@ -1,0 +1,87 @@
+"""The warnings that a linear fit gives outside a transform."""
+
+import warnings
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxfit._core.precision import Data
+from jaxfit._core.pytree import is_traced
+from jaxfit._core.status import ConvergenceWarning, Status, is_converged
+from jaxfit._linear.model import LinearFit
+from jaxfit._linear.summary import ADVICE
+
+_SAMPLE_ROWS = 20_000
+_LOST_RANK = (
+    "the columns of X are too nearly dependent for the working precision, one far row dwarfs the "
+    "others, or the loss ignores the rows that tell the columns apart. Centre columns before "
+    "taking powers or products of them, drop such a row, or enable jax_enable_x64."
+)
+
+
+def warn_about_groups(status: Array, labels: np.ndarray) -> None:
+    """One warning for each way in which groups failed."""
+    if is_traced(status):
+        return
+    codes = np.asarray(status)
+    advice = ADVICE | {Status.INVALID_INPUT: "sample_weight is zero in every row."}
+    for outcome in map(Status, np.unique(codes[~is_converged(codes)])):
+        warnings.warn(
+            f"fit_groups: {_some(labels, codes == outcome)} ended as {outcome.name}. "
+            + advice.get(outcome, outcome.message),
+            ConvergenceWarning,
+            stacklevel=3,
+        )
+
+
+def warn_if_rank_was_lost(fit: LinearFit, table: Data, weights: Data, fit_intercept: bool) -> None:
+    """Warn about columns that the user's table tells apart, and the fit could not."""
+    if is_traced(fit) or fit.status != Status.RANK_DEFICIENT:
+        return
+    rank = _rank(np.asarray(table), np.flatnonzero(np.asarray(weights)), fit_intercept)
+    if rank > fit.rank:
+        message = f"Only {int(fit.rank)} of {rank} coefficients could be fitted: {_LOST_RANK}"
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+
+
+def warn_if_groups_lost_rank(
+    fit: LinearFit, table: Data, weights: Data, index: np.ndarray, fit_intercept: bool
+) -> None:
+    """`warn_if_rank_was_lost` for each group, given each row's `(n,)` group."""
+    if is_traced(fit):
+        return
+    present, found = np.flatnonzero(np.asarray(weights)), np.asarray(fit.rank)
+    sizes = np.bincount(index[present], minlength=len(found))
+    lost = (np.asarray(fit.status) == Status.RANK_DEFICIENT) & (sizes > found)
+    if not lost.any():
+        return
+    values, rows = np.asarray(table), present[np.argsort(index[present], kind="stable")]
+    members = np.split(rows, sizes.cumsum())
+    for i in np.flatnonzero(lost):
+        lost[i] = _rank(values, members[i], fit_intercept) > found[i]
+    if lost.any():
+        message = f"fit_groups: {_some(np.asarray(fit.groups), lost)} lost coefficients: "
+        warnings.warn(message + _LOST_RANK, ConvergenceWarning, stacklevel=3)
+
+
+def _some(labels: np.ndarray, chosen: np.ndarray) -> str:
+    return f"{chosen.sum()} of {len(labels)} groups, such as {labels[chosen][:3].tolist()},"
+
+
+def _rank(table: np.ndarray, rows: np.ndarray, fit_intercept: bool) -> int:
+    """How many coefficients these rows determine, beyond the rounding of the table's own dtype."""
+    sample = table[rows[:: -(-len(rows) // _SAMPLE_ROWS)]].astype(np.float64)
+    eps = jnp.finfo(table.dtype if jnp.issubdtype(table.dtype, jnp.floating) else float).eps
+    blur = 4 * float(eps) * np.abs(sample)
+    if fit_intercept:
+        sample -= np.median(sample, axis=0)
+    # Units that a far row cannot set, and then rows of one size, so that it hides no other.
+    sizes = np.sort(np.abs(sample), axis=0)
+    middles = np.minimum((len(sizes) + (sizes == 0).sum(axis=0)) // 2, len(sizes) - 1)
+    units = sizes[middles, np.arange(sizes.shape[1])]
+    units[units == 0] = np.inf
+    design = np.c_[np.full(len(sample), float(fit_intercept)), sample / units]
+    lengths = np.maximum(np.abs(design).max(axis=1, keepdims=True), 1)
+    noise = np.linalg.norm(blur / units / lengths) + 1e-10 * len(sample) ** 0.5
+    return int(np.linalg.matrix_rank(design / lengths, tol=noise))
