@@ -77,7 +77,10 @@ BAD_TYPES = [
     ({"X": pd.Series(range(10), dtype="category")}, "X holds categories"),
     ({"X": pd.DataFrame({"at": pd.date_range("2020", periods=10, tz="UTC")})}, "X holds dates"),
     ({"X": np.arange(10).astype("datetime64[s]")}, "X holds dates"),
-    ({"X": pd.DataFrame({"y": Y, "when": pd.date_range("2024", periods=10)})}, "'when' of X holds dates"),
+    (
+        {"X": pd.DataFrame({"y": Y, "when": pd.date_range("2024", periods=10)})},
+        "'when' of X holds dates",
+    ),
     ({"X": sparse.csr_array(X)}, "X must be a dense array"),
     ({"n_trees": 10.0}, "n_trees must be an integer"),
     ({"max_depth": None}, "max_depth must be an integer"),
