@@ -52,9 +52,12 @@ def with_derivatives(rows: Rows, objective: Objective, solution: Solution) -> So
         failure = jnp.where(vector.any(), jnp.nan, 0)
         return jnp.where(is_converged(solution.status) & vector.any(), answer, failure)
 
+    # Under `vmap`, JAX 0.10 needs a root to be batched wherever its tangent is, and a constant
+    # would not be. The status depends on every input and is never NaN.
+    no_change = jnp.full(len(root) + 1, 0 * solution.status, root.dtype)
     change = lax.custom_root(
         equations,
-        jnp.zeros(len(root) + 1, root.dtype),
+        no_change,
         lambda _, zero: zero,
         lambda linear, vector: lax.custom_linear_solve(linear, vector, invert, invert),
     )

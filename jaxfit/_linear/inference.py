@@ -54,7 +54,8 @@ def inverse_gram(rows: Rows, factors: Array | float, metric: Metric) -> Array:
 @jax.custom_jvp
 def _known(value: Array, formula: Array) -> Array:
     """`value`, which `formula` equals. Only a derivative then pays for the formula."""
-    return value
+    # JAX 0.10 needs the result batched wherever its tangent is. XLA drops the unused side.
+    return jnp.where(True, value, formula)
 
 
 @_known.defjvp

@@ -122,6 +122,23 @@ def test_gradients_in_float32_on_awkward_data(loss):
 
 
 @slow
+@pytest.mark.parametrize(
+    ("name", "batched"), [("MM", 0), ("Quantile", 1), ("Tukey", 2), ("delta", 3), ("Poisson", 4)]
+)
+def test_the_gradient_of_a_batch_equals_separate_gradients(name, batched, float64):
+    arguments = [X, Y + 9, WEIGHTS, np.array(1.2), np.array(3.0)]
+
+    def outcome(value):
+        fit = FITTERS[name](*arguments[:batched], value, *arguments[batched + 1 :])
+        return fit.coef[0] + fit.scale
+
+    values = np.stack([arguments[batched], 1.1 * arguments[batched]])
+    together = jax.grad(lambda values: jax.vmap(outcome)(values).sum())(values)
+    alone = jax.jit(jax.grad(outcome))
+    assert_close(together, [alone(value) for value in values])
+
+
+@slow
 def test_a_bad_lane_leaves_the_others_gradients_alone():
     labels = np.stack([Y, np.r_[np.nan, Y[1:]]])
     gradient = jax.grad(lambda ys: jax.vmap(lambda y: fit_linear(X, y).coef[0])(ys)[0])(labels)
