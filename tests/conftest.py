@@ -1,3 +1,6 @@
+import gc
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -36,3 +39,16 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(record)
     yield seen
     jax.monitoring.unregister_event_duration_listener(record)
+
+
+@pytest.fixture(autouse=True)
+def _release_old_programs(compilations):
+    """Keep a long run below Linux's 65,530 memory mappings, at which XLA kills the process.
+
+    Each compiled kernel holds a few while JAX caches it, which makes about a thousand for a fit.
+    """
+    yield
+    mappings = Path("/proc/self/maps")
+    if compilations and mappings.exists() and mappings.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+        gc.collect()
