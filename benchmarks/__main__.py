@@ -7,9 +7,14 @@ from importlib import metadata
 
 import jax
 
-from benchmarks import boosting, line, linear
+from benchmarks import accuracy, boosting, line, linear
 
-SUITES = {"line": line.run, "linear": linear.run, "boosting": boosting.run}
+SUITES = {
+    "line": line.run,
+    "linear": linear.run,
+    "boosting": boosting.run,
+    "accuracy": accuracy.run,
+}
 
 
 def main() -> None:

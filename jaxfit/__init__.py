@@ -1,6 +1,7 @@
 """Robust linear models and gradient-boosted trees as pure JAX functions."""
 
 from jaxfit import analytic, losses
+from jaxfit._boosting.chunks import FitInterrupted
 from jaxfit._boosting.fit import fit_boosting
 from jaxfit._boosting.model import Ensemble
 from jaxfit._core.status import ConvergenceWarning, Status
@@ -15,6 +16,7 @@ __all__ = [
     "ConvergenceWarning",
     "Descent",
     "Ensemble",
+    "FitInterrupted",
     "GradientReport",
     "Line",
     "LinearFit",

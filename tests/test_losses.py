@@ -12,6 +12,7 @@ import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, special, stats
+from sklearn.metrics import mean_tweedie_deviance
 
 from jaxfit import analytic, losses
 from jaxfit.losses._user import as_loss
@@ -283,6 +284,42 @@ class TestObjects:
         expected = -stats.poisson.logpmf(counts, np.exp(raw)) - special.gammaln(counts + 1)
         assert_allclose(losses.Poisson()(raw, counts), expected, rtol=64 * np.finfo(dtype).eps)
 
+    def test_the_other_likelihoods_against_scipy_and_scikit_learn(self, dtype, rng):
+        raw, y = rng.normal(size=(5, 3)).astype(dtype), rng.gamma(2, size=5).astype(dtype)
+        codes, mean, close = np.array([0, 2, 1, 1, 0]), np.exp(raw[:, 0]), 64 * np.finfo(dtype).eps
+
+        @jax.jit
+        def evaluate_all(raw, y):
+            return [
+                losses.Softmax(3)(raw, codes),
+                losses.Normal()(raw[:, :2], y),
+                losses.Gamma()(raw[:, 0], y),
+                losses.Quantile([0.1, 0.5, 0.8])(raw, y),
+                # A deviance is twice the loss beyond that of a perfect prediction.
+                2 * (losses.Tweedie(1.3)(raw[:, 0], y) - losses.Tweedie(1.3)(jnp.log(y), y)),
+            ]
+
+        r, q = y[:, None] - raw, np.array([0.1, 0.5, 0.8])
+        expected = [
+            -special.log_softmax(raw, axis=1)[np.arange(5), codes],
+            -stats.norm.logpdf(y, raw[:, 0], np.exp(raw[:, 1])),
+            -stats.gamma.logpdf(y, 1, scale=mean),
+            np.fmax(q * r, (q - 1) * r).sum(axis=1),
+            [mean_tweedie_deviance([a], [b], power=1.3) for a, b in zip(y, mean, strict=True)],
+        ]
+        assert_allclose(evaluate_all(raw, y), expected, rtol=close, atol=close)
+
+    def test_several_outputs_need_their_own_axis(self):
+        for predictions in np.ones(5), np.ones((5, 2)), np.ones((4, 3)), 0.0:
+            with pytest.raises(ValueError, match=r"Softmax\(3\) needs the shapes \(n, 3\) and"):
+                losses.Softmax(3)(predictions, np.ones(5))
+
+    def test_custom_gives_integers_only_to_a_function_that_needs_them(self):
+        costs = jnp.array([1.0, 10.0])
+        by_class = losses.Custom(lambda p, t: costs[t] * p)
+        assert_array_equal(by_class(np.ones(2), np.array([1, 0])), [10, 1])
+        assert losses.Custom(lambda p, t: t**2 - p)(0.0, np.array([2**20]))[0] == 2.0**40
+
     def test_a_users_rho_takes_standardised_residuals(self):
         own = losses.Residual(lambda u: losses.huber(u, 3.0))
         expected = losses.Huber(1.5)(PREDICTIONS, TARGETS)
@@ -316,6 +353,16 @@ class TestObjects:
             (lambda: losses.Huber("auto"), TypeError, "delta holds text"),
             (lambda: losses.Huber(k=None), TypeError, "k must hold real numbers"),
             (lambda: losses.Quantile(1), ValueError, "q must be strictly between 0 and 1"),
+            (lambda: losses.Softmax(1), ValueError, "n_classes must be from 2"),
+            (lambda: losses.Tweedie(2), ValueError, "power must be strictly between 1"),
+            (lambda: losses.Custom(jnp.add, link="probit"), ValueError, "link must be one of"),
+            (
+                lambda: losses.Custom(jnp.add, link="softmax"),
+                ValueError,
+                "n_outputs must be from 2",
+            ),
+            (lambda: losses.Custom(jnp.add, params=1.0), TypeError, "params must be a tuple"),
+            (lambda: losses.Custom(losses.Huber()), TypeError, "fn must be a function"),
             (lambda: as_loss(losses.Huber([1, 2]), 3), ValueError, "delta must be one number"),
             (lambda: as_loss(losses.Huber, 3), TypeError, r"Write Huber\(\)"),
             (lambda: as_loss(losses.huber, 3), TypeError, "takes a residual"),

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit._core.precision import rounding_level
-from jaxfit._core.quantiles import ordered_bits
+from jaxfit._core.quantiles import NORMAL_MAD, ordered_bits
 from jaxfit._core.sums import IN_BOUNDS, computed_once, sum_by_group, take
 
 
-def bin_table(X: Array, weights: Array, max_bins: int) -> tuple[Array, Array]:
+def bin_table(X: Array, weights: Array, max_bins: int) -> tuple[Array, Array, Array]:
     """Bin an `(n, p)` table.
 
     A column with fewer than `max_bins` distinct values gets a bin for each. Any other is cut at
@@ -21,11 +21,23 @@ def bin_table(X: Array, weights: Array, max_bins: int) -> tuple[Array, Array]:
     Returns:
         bins: `(p, n)` uint8, so that the rows of one feature are contiguous.
         edges: `(p, max_bins - 1)`. A value is in a bin up to `j` just when it is `<= edges[j]`.
+        spreads: `(p,)`, positive wherever a column has two finite values.
     """
     return lax.map(lambda column: _bin_column(column, weights, max_bins - 1), X.T)
 
 
-def _bin_column(values: Array, weights: Array, n_bins: int) -> tuple[Array, Array]:
+def bin_by_edges(X: Array, edges: Array) -> Array:
+    """The `(p, n)` bins of an `(n, p)` table, under the `edges` that `bin_table` gave."""
+
+    def one_column(pair: tuple[Array, Array]) -> Array:
+        values, cuts = pair
+        bins = jnp.where(jnp.isnan(values), len(cuts), jnp.searchsorted(cuts, values))
+        return bins.astype(jnp.uint8)
+
+    return lax.map(one_column, (X.T, edges))
+
+
+def _bin_column(values: Array, weights: Array, n_bins: int) -> tuple[Array, Array, Array]:
     missing = jnp.isnan(values)
     weights = jnp.where(missing, 0, weights)
     bins = _rank_among_cuts(ordered_bits(values), weights, n_bins)
@@ -38,7 +50,17 @@ def _bin_column(values: Array, weights: Array, n_bins: int) -> tuple[Array, Arra
     middle = top / 2 + next_bottom / 2
     edges = jnp.where((top <= middle) & (middle < next_bottom), middle, top)
     is_last = jnp.arange(n_bins) >= jnp.where(weights > 0, bins, 0).max()
-    return jnp.where(missing, n_bins, bins).astype(jnp.uint8), jnp.where(is_last, jnp.inf, edges)
+    bins = jnp.where(missing, n_bins, bins).astype(jnp.uint8)
+    return bins, jnp.where(is_last, jnp.inf, edges), _spread(top)
+
+
+def _spread(tops: Array) -> Array:
+    """A standard deviation from the quartiles of each bin's largest value, which are distinct."""
+    finite = jnp.isfinite(tops)
+    rank, outer = jnp.cumsum(finite) - 1, (finite.sum() - 1) // 4
+    inner = finite & (rank >= outer) & (rank <= rank[-1] - outer)
+    low, high = jnp.where(inner, tops, jnp.inf).min(), jnp.where(inner, tops, -jnp.inf).max()
+    return jnp.maximum(high / 2 - low / 2, 0) / NORMAL_MAD
 
 
 def _rank_among_cuts(keys: Array, weights: Array, n_bins: int) -> Array:

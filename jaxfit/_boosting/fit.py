@@ -1,23 +1,26 @@
-"""The host shell of a boosting fit: checks, precision and warnings."""
+"""`fit_boosting`: check the arguments, set the problem up, and run its rounds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxfit._boosting.grow import saved_histograms
-from jaxfit._boosting.loop import LEARNING_RATE, Layout, Settings, Training, boost
+from jaxfit._boosting import options, shell
+from jaxfit._boosting.chunks import run_in_chunks
+from jaxfit._boosting.loop import run_all
 from jaxfit._boosting.model import Ensemble
+from jaxfit._boosting.options import Layout, Settings
+from jaxfit._boosting.problem import Table, set_up
 from jaxfit._core import inputs
-from jaxfit._core.precision import Data, choose_centres, float_dtype, widen
+from jaxfit._core.precision import widen
+from jaxfit._core.pytree import is_traced
 from jaxfit._core.status import warn_on_failure
 from jaxfit.losses import Huber, Loss
 from jaxfit.losses._user import as_loss
 
 _MAX_DEPTH = 16
-_MAX_GIB = 4
+_MAX_BINS = 256
 
 
 def fit_boosting(
@@ -31,80 +34,114 @@ def fit_boosting(
     line_search: Literal["leaf", "tree"] = "leaf",
     min_leaf_weight: ArrayLike | None = None,
     l2: ArrayLike | None = None,
-    max_bins: int = 256,
+    max_bins: int = _MAX_BINS,
     sample_weight: ArrayLike | None = None,
+    categorical: Sequence[int] = (),
+    monotone: Sequence[int] | None = None,
+    subsample: ArrayLike = 1.0,
+    colsample: ArrayLike = 1.0,
+    validation: tuple[ArrayLike, ...] | None = None,
+    patience: ArrayLike | None = None,
+    init: Ensemble | None = None,
+    key: Array | None = None,
+    callback: Callable[[Ensemble], object] | None = None,
+    progress: bool | None = None,
 ) -> Ensemble:
-    """Fit gradient-boosted trees. Works under `jit` and `vmap`.
+    """Fit gradient-boosted trees. Works under `jit`, `vmap` and `grad`, which holds splits fixed.
 
     The model starts from the constant that minimises the loss. Each round fits a least-squares
-    tree to the loss's negative gradient, and finds its step by a line search on the loss.
+    tree to each output's negative gradient, and finds its step by a line search on the loss.
 
     Args:
         X: shape `(n, p)`, or `(n,)` for one column. NaN is a missing value.
         y: shape `(n,)` or `(n, 1)`.
         loss: an object from `jaxfit.losses`, or a JAX function `(predictions, targets)` that
             returns one loss per row.
-        n_trees: the number of rounds.
+        n_trees: the number of rounds, beyond those of `init`.
         learning_rate: the share of each step that is taken, in (0, 1].
         max_depth: from 1, for stumps, to 16.
         line_search: `"leaf"` finds a step for each leaf, and `"tree"` one for the whole tree.
         min_leaf_weight: the least total weight of a leaf. None means automatic.
         l2: a penalty in units of row weight. With squared loss it shrinks the step of a leaf of
-            weight `W` by `W/(W + l2)`. With `Logistic` each step costs `l2/2 * step**2`. None
-            means automatic.
+            weight `W` by `W/(W + l2)`. None means automatic.
         max_bins: bins per column, from 3 to 256, counting the one for missing values.
         sample_weight: shape `(n,)`, how many times each row counts. Zero removes a row.
+        categorical: the indices of the columns that hold category codes, whole numbers from 0.
+        monotone: for each column, 1 if predictions must not fall as it rises, -1 if they must
+            not rise, or 0.
+        subsample: each row's chance of being used in a round.
+        colsample: the share of the columns that each tree may split on.
+        validation: held-out rows, `(X, y)` or `(X, y, sample_weight)`, whose loss is recorded.
+        patience: stop once this many rounds have not improved on the best for `validation`, and
+            keep the best.
+        init: a model to continue. Its bins, centres, key and round count carry over.
+        key: a JAX random key for the sampling. None stands for a fixed one.
+        callback: called with the model so far, after every tenth round and after the last. A true
+            result stops the fit. Not for use under a transform.
+        progress: whether to draw a progress bar. None draws one for a long fit in a terminal or a
+            notebook. None is ever drawn under a transform.
 
     Raises:
         TypeError, ValueError: for input that cannot be fitted. Under a transform, bad values
             give `Status.INVALID_INPUT` and NaN predictions instead.
+        FitInterrupted: on Ctrl-C. It is a `KeyboardInterrupt` that holds the trees so far.
     """
     if line_search not in ("leaf", "tree"):
         raise ValueError(f"line_search must be 'leaf' or 'tree', not {line_search!r}.")
+    if patience is not None and validation is None:
+        raise ValueError("patience needs held-out rows to judge by. Pass validation=(X, y).")
+    if callback is not None and not callable(callback):
+        raise TypeError(f"callback must be a function of one Ensemble, not {callback!r}.")
+    progress = None if progress is None else inputs.as_flag(progress, "progress")
+    key = None if key is None else inputs.as_key(key)
+    settings = options.as_settings(
+        Settings(learning_rate, min_leaf_weight, l2, subsample, colsample, patience)
+    )
+
+    if init is None:
+        table, names = inputs.as_table(X, "X"), inputs.column_names(X)
+    else:
+        shell.require_init(init)
+        names = init._column_names
+        table = inputs.as_fitted_table(X, len(init._columns.centres), names)
+    n, p = table.shape
+    loss = as_loss(loss, n)
+    categorical = options.as_categorical(categorical, p)
     layout = Layout(
         inputs.as_size(n_trees, "n_trees", 0),
         inputs.as_size(max_depth, "max_depth", 1, _MAX_DEPTH),
-        inputs.as_size(max_bins, "max_bins", 3, 256),
+        inputs.as_size(max_bins, "max_bins", 3, _MAX_BINS),
         line_search,
+        categorical,
+        0,
+        options.as_monotone(monotone, p, categorical),
     )
-    settings = Settings(
-        inputs.as_scalar(learning_rate, "learning_rate", LEARNING_RATE),
-        _optional(min_leaf_weight, "min_leaf_weight"),
-        _optional(l2, "l2"),
+    if any(layout.monotone) and not loss._rises_with_each_output:
+        raise ValueError(f"monotone cannot be kept with {loss!r}, which has several outputs.")
+    if init is not None:
+        layout = shell.continuing(init, layout, loss, _MAX_BINS)
+    shell.require_memory(layout, loss, table.shape, init)
+
+    categorical = layout.categorical
+    targets, weights = shell.as_rows(table, y, sample_weight, loss, categorical)
+    start = shell.as_centres(table, targets, weights, loss, categorical) if init is None else init
+    held_out = None
+    if validation is not None:
+        held_out = shell.as_validation(validation, p, names, loss, categorical)
+    layout = layout._replace(
+        n_levels=shell.count_levels(table, categorical, init, layout.max_bins - 1)
     )
-    table = inputs.as_table(X, "X")
-    loss = as_loss(loss, len(table))
-    _require_memory(layout, table.shape[1])
-    model = boost(_prepare(table, y, sample_weight, loss), loss, settings, layout)
+    training = Table(widen(table), widen(targets), weights)
+    fit = set_up(training, held_out, loss, settings, start, key, layout)
+
+    def label(model: Ensemble) -> Ensemble:
+        return model._replace(_column_names=names)
+
+    if not is_traced(fit):
+        model = run_in_chunks(fit, layout, label, callback, progress)
+    elif callback is None:
+        model = label(run_all(*fit, layout))
+    else:
+        raise TypeError("callback cannot run under jit, vmap or grad. Leave it out there.")
     warn_on_failure(model.status, "fit_boosting")
-    return model._replace(_column_names=inputs.column_names(X))
-
-
-def _optional(value: ArrayLike | None, name: str) -> Data | None:
-    return None if value is None else inputs.as_scalar(value, name, inputs.NON_NEGATIVE_FINITE)
-
-
-def _require_memory(layout: Layout, n_columns: int) -> None:
-    histograms = saved_histograms(layout.max_depth) * n_columns * layout.max_bins * 2
-    trees = layout.n_trees * (4 * 2**layout.max_depth + n_columns)
-    gib = (histograms + trees) * float_dtype().itemsize / 2**30
-    if gib > _MAX_GIB:
-        raise ValueError(
-            f"max_depth={layout.max_depth} with {n_columns} columns and n_trees={layout.n_trees} "
-            f"needs {gib:.1f} GiB of histograms and trees, and the limit is {_MAX_GIB} GiB. "
-            "Lower max_depth, max_bins or n_trees."
-        )
-
-
-def _prepare(X: Data, y: ArrayLike, sample_weight: ArrayLike | None, loss: Loss) -> Training:
-    targets = inputs.as_vector(y, "y", ("X", X))
-    inputs.require_rows(X, "X")
-    weights = inputs.as_frequencies(sample_weight, ("X", X))
-    inputs.require(targets, "y", loss._targets, weights)
-    inputs.require_representable(targets, "y", weights)
-    inputs.require_representable(X, "X", weights)
-    inputs.require_no_underflow(X, "X")
-    y_centre = np.zeros(1, float_dtype())
-    if loss._is_residual:
-        y_centre = choose_centres(targets[:, None], weights)
-    return Training(widen(X), widen(targets), weights, choose_centres(X, weights), y_centre[0])
+    return model

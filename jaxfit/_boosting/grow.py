@@ -13,8 +13,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit._boosting.histogram import histograms, root_histogram
-from jaxfit._boosting.packing import PackedBins
-from jaxfit._boosting.split import Limits, Split, best_split
+from jaxfit._boosting.packing import PackedBins, has_bit, n_words
+from jaxfit._boosting.split import Features, Limits, Split, best_split
 from jaxfit._core.precision import rounding_level
 from jaxfit._core.sums import computed_once, take
 
@@ -35,23 +35,32 @@ def saved_histograms(depth: int) -> int:
     return 2 ** max(depth - 2, 0)
 
 
+class Targets(NamedTuple):
+    """What a tree fits: `pulls / masses` by least squares, with weights `weights * masses`."""
+
+    pulls: Array
+    """`(n,)`, at most 1 in size."""
+    weights: Array
+    masses: Array | None
+    """None stands for ones."""
+    bin_weights: Array
+    """The `root_histogram` of the weights."""
+
+
 def grow_tree(
-    bins: PackedBins,
-    targets: Array,
-    weights: Array,
-    bin_weights: Array,
-    min_leaf_weight: Array,
-    depth: int,
+    bins: PackedBins, targets: Targets, features: Features, min_leaf_weight: Array, depth: int
 ) -> tuple[Split, Array]:
-    """Fit `(n,)` targets, at most 1 in size. `bin_weights` is the weights' `root_histogram`.
+    """Grow one tree.
 
     Returns:
-        The split of each node, with fields of shape `(2**depth,)`, and each row's leaf. The rows
-        of a node that does not split go on to its leftmost leaf.
+        The split of each node, with fields of shape `(2**depth, ...)`, and each row's leaf. The
+        rows of a node that does not split go on to its leftmost leaf.
     """
-    p, n = bins.n_features, len(targets)
-    values = jnp.stack([weights * targets, weights], axis=1)
-    limits = _limits(targets, weights, min_leaf_weight)
+    pulls, weights, masses, bin_weights = targets
+    p, n = bins.n_features, len(pulls)
+    columns = [weights * pulls, weights] + ([] if masses is None else [weights * masses])
+    values = jnp.stack(columns, axis=1)
+    limits = _limits(targets, min_leaf_weight)
     n_inner, n_parents, n_saved = 2**depth, 2 ** (depth - 1), saved_histograms(depth)
     # Every pass reads all rows and searches a full batch. This size balances the two costs.
     batch = min(n_saved, max(2, n // (512 * p)))
@@ -76,7 +85,7 @@ def grow_tree(
         sums = jnp.concatenate([summed, remainder])
         children = jnp.where(children == 0, 2 * n_inner, children)
 
-        found = jax.vmap(best_split, in_axes=(0, None))(sums, limits)
+        found = jax.vmap(lambda histogram: best_split(histogram, features, limits))(sums)
         splits = jax.tree.map(lambda a, b: a.at[children].set(b, mode="drop"), state.splits, found)
         waiting = state.waiting.at[parents].set(False, mode="drop")
         waiting = waiting.at[children].set(found.gain > 0, mode="drop")
@@ -85,11 +94,13 @@ def grow_tree(
         return _Growth(_move_down(state.node, splits, bins), splits, waiting, saved)
 
     # The root enters as the right child of an imaginary node 0, whose left child has no rows.
-    root = jnp.stack([root_histogram(bins, weights * targets), bin_weights], axis=1)
+    sums = [bin_weights if c is weights else root_histogram(bins, c) for c in columns]
+    root = jnp.stack(sums, axis=1)
+    sets = jnp.zeros((n_inner, n_words(bins.n_bins) if features.categorical else 0), jnp.uint32)
     index, flag = jnp.zeros(n_inner, jnp.int32), jnp.zeros(n_inner, bool)
     start = _Growth(
         node=jnp.ones(n, jnp.int32),
-        splits=Split(index, index, flag, ~flag, jnp.zeros(n_inner, values.dtype)),
+        splits=Split(index, index, sets, flag, ~flag, jnp.zeros(n_inner, values.dtype)),
         waiting=jnp.arange(n_parents) == 0,
         saved=jnp.zeros((n_saved, *root.shape), values.dtype).at[0].set(root),
     )
@@ -97,15 +108,18 @@ def grow_tree(
     return end.splits, take(_leftmost_leaves(depth), end.node)
 
 
-def _limits(targets: Array, weights: Array, min_leaf_weight: Array) -> Limits:
-    rounding = rounding_level(targets.dtype)
+def _limits(targets: Targets, min_leaf_weight: Array) -> Limits:
+    pulls, weights, masses, _ = targets
+    rounding = rounding_level(pulls.dtype)
+    squares = (weights * jnp.square(pulls) / (1 if masses is None else masses)).sum()
     row_weight = jnp.where(weights > 0, weights, jnp.inf).min() / 2
     # Fractional weights leave a trace in a bin that subtraction should have emptied.
     row_weight = jnp.maximum(row_weight, weights.max() * rounding)
     return Limits(
         leaf_weight=jnp.maximum(min_leaf_weight * (1 - rounding), row_weight),
         row_weight=row_weight,
-        gain=rounding**2 * (weights * jnp.square(targets)).sum(),
+        gain=rounding**2 * squares,
+        noise=squares / weights.sum(),
     )
 
 
@@ -121,7 +135,10 @@ def _move_down(node: Array, splits: Split, bins: PackedBins) -> Array:
     rules = jnp.pad(jnp.where(splits.gain > 0, rules | 1, 0), (0, len(rules)))
     rule = take(computed_once(rules), node)
     value = bins.of_each_row(rule >> 10)
-    goes_right = jnp.where(value == bins.n_bins - 1, rule & 2 == 0, value > (rule >> 2 & 255))
+    if splits.left_bins.size:
+        goes_right = ~has_bit(splits.left_bins, jnp.minimum(node, len(splits.gain) - 1), value)
+    else:
+        goes_right = jnp.where(value == bins.n_bins - 1, rule & 2 == 0, value > (rule >> 2 & 255))
     return jnp.where(rule & 1 == 1, 2 * node + goes_right, node)
 
 

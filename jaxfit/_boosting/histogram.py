@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit._boosting.packing import PER_WORD, PackedBins, unpack
+from jaxfit._boosting.packing import PER_WORD, PackedBins, pack_bits, unpack
 from jaxfit._core.sums import IN_BOUNDS, computed_once, take
 
 _BLOCK_ROWS = 65_536
@@ -118,9 +118,8 @@ def _compact(keep: Array, padding: int) -> tuple[Array, Array]:
     """The positions where `keep` holds, followed by other valid positions, and their count."""
     n = len(keep)
     # Counting within 32-bit words leaves a thirty-second of the running sum, which is slow on CPU.
-    flags = jnp.pad(keep, (0, -n % 32)).reshape(-1, 32)
+    words = pack_bits(keep)
     bit = jnp.uint32(1) << jnp.arange(32, dtype=jnp.uint32)[None, :]
-    words = jnp.where(flags, bit, 0).sum(axis=1, dtype=jnp.uint32)
     counts = lax.population_count(words)
     before = computed_once(jnp.cumsum(counts) - counts)
     rank = (before[:, None] + lax.population_count(words[:, None] & (bit - 1))).astype(jnp.int32)

@@ -1,212 +1,166 @@
-"""The pure core of a fit: bin the table, find the best constant, then scan over the rounds."""
+"""The rounds of a fit: one at a time, all in a scan, or some in a chunk."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit._boosting.binning import bin_table
-from jaxfit._boosting.grow import grow_tree
-from jaxfit._boosting.histogram import root_histogram
 from jaxfit._boosting.model import Ensemble
-from jaxfit._boosting.packing import PackedBins
+from jaxfit._boosting.options import Layout
+from jaxfit._boosting.predict import round_values
+from jaxfit._boosting.problem import Checkpoint, Problem, State
+from jaxfit._boosting.round import fit_trees
 from jaxfit._boosting.scale import residual_scale
-from jaxfit._boosting.step import Rows, best_constant, leaf_steps
+from jaxfit._boosting.scores import change_in_loss, mean_loss
+from jaxfit._boosting.step import SEARCHED
 from jaxfit._boosting.trees import Trees
-from jaxfit._core.inputs import NON_NEGATIVE_FINITE, POSITIVE_FINITE, Range
-from jaxfit._core.precision import Data, Wide
-from jaxfit._core.quantiles import weighted_median
 from jaxfit._core.status import Status
-from jaxfit._core.sums import take
-from jaxfit.losses import Loss
-
-LEARNING_RATE = Range(lambda rate: (rate > 0) & (rate <= 1), "in (0, 1]")
 
 
-class Layout(NamedTuple):
-    """The options that decide shapes and code paths. Changing one compiles again."""
+class _Record(NamedTuple):
+    """What a round adds to the model."""
 
-    n_trees: int
-    max_depth: int
-    max_bins: int
-    line_search: str
-
-
-class Settings(NamedTuple):
-    """The options that are numbers. None means automatic."""
-
-    learning_rate: Any
-    min_leaf_weight: Any
-    l2: Any
-
-
-class Training(NamedTuple):
-    """The training set as it arrives from the host."""
-
-    X: Wide
-    y: Wide
-    weights: Data
-    x_centres: Data
-    y_centre: Data
-
-
-class _Problem(NamedTuple):
-    """What every round reads and none changes."""
-
-    bins: PackedBins
-    edges: Array
-    targets: Array
-    weights: Array
-    bin_weights: Array
-    loss: Loss
-    settings: Settings
-    first_scale: Array
-
-
-class _State(NamedTuple):
-    predictions: Array
-    scale: Array
-
-
-class _Round(NamedTuple):
-    tree: Trees
+    trees: Trees
     train_loss: Array
-    gains: Array
-    """`(p,)`, for pseudo-residuals divided by `size`."""
-    size: Array
+    validation_loss: Array | None
 
 
 @functools.partial(jax.jit, static_argnames="layout")
-def boost(data: Training, loss: Loss, settings: Settings, layout: Layout) -> Ensemble:
-    """Fit an ensemble. Bad values give a status and NaN predictions."""
-    data, loss, settings = _refuse_derivatives((data, loss, settings))
-    weights = jnp.asarray(data.weights)
-    settings = _fill_in(settings, weights.sum())
-    targets = data.y.minus(jnp.asarray(data.y_centre))
-    valid = _is_valid(targets, weights, loss, settings)
-    # A bad problem is swapped for a trivial one, so that it cannot hold up a batch.
-    targets = jnp.where(valid & (weights > 0), targets, 0)
-    weights = jnp.where(valid, weights, 1)
+def run_all(problem: Problem, state: State, model: Ensemble, layout: Layout) -> Ensemble:
+    """Fit every round in one loop that can be differentiated."""
 
-    median, offset = jnp.zeros((2,), targets.dtype)
-    if loss._has_identity_link:
-        median = weighted_median(targets, weights)
-        # Rows of weight zero must not overflow the loss, whatever the others' offset.
-        targets = jnp.where(weights > 0, targets, median)
-    if loss._is_residual:
-        targets, offset, median = targets - median, median, offset
-
-    bins, edges = bin_table(data.X.minus(jnp.asarray(data.x_centres)), weights, layout.max_bins)
-    constant, scale = _start(targets, weights, median, loss, settings)
-    packed = PackedBins.pack(bins, layout.max_bins)
-    bin_weights = root_histogram(packed, weights)
-    problem = _Problem(packed, edges, targets, weights, bin_weights, loss, settings, scale)
-    state, rounds = lax.scan(
-        lambda state, _: _boost_once(problem, state, layout),
-        _State(jnp.full_like(targets, constant), scale),
-        length=layout.n_trees,
+    # A gradient then keeps only each round's predictions, leaves and steps.
+    @functools.partial(
+        jax.checkpoint,
+        prevent_cse=False,
+        policy=jax.checkpoint_policies.save_only_these_names(SEARCHED),
     )
-    # A loss function may close over the value that is being differentiated.
-    constant, rounds = _refuse_derivatives((constant, rounds))
+    def advance(state: State, _: None) -> tuple[State, _Record]:
+        if problem.settings.patience is None:
+            return _boost_once(problem, state, model, layout)
+        return lax.cond(
+            _is_out_of_patience(problem, state),
+            lambda: (state, _blank(model)),
+            lambda: _boost_once(problem, state, model, layout),
+        )
 
-    finite = jnp.isfinite(state.predictions).all() & jnp.isfinite(rounds.size).all()
+    if not layout.n_trees:
+        return _finish(problem, state, model)
+    state, records = lax.scan(advance, state, length=layout.n_trees)
+    return _finish(problem, state, _write(model, records, model.n_trees))
+
+
+class Chunk(NamedTuple):
+    """Where some rounds have left a fit."""
+
+    state: State
+    draft: Ensemble
+    """With every round so far, kept or not."""
+    model: Ensemble
+    is_over: Array
+
+
+@functools.partial(jax.jit, static_argnames="layout")
+def run_some(
+    problem: Problem, state: State, draft: Ensemble, count: Array, layout: Layout
+) -> Chunk:
+    """Fit up to `count` more rounds."""
+    pause = state.now.n_rounds + count
+
+    def is_over(state: State) -> Array:
+        failed = state.diverged | ~problem.valid
+        finished = state.now.n_rounds >= problem.last_round
+        return failed | finished | _is_out_of_patience(problem, state)
+
+    def advance(carry: tuple[State, Ensemble]) -> tuple[State, Ensemble]:
+        before, written = carry
+        after, record = _boost_once(problem, before, draft, layout)
+        return after, _write(written, jax.tree.map(lambda a: a[None], record), before.now.n_rounds)
+
+    state, written = lax.while_loop(
+        lambda carry: ~is_over(carry[0]) & (carry[0].now.n_rounds < pause), advance, (state, draft)
+    )
+    return Chunk(state, written, _finish(problem, state, written), is_over(state))
+
+
+def _boost_once(
+    problem: Problem, state: State, model: Ensemble, layout: Layout
+) -> tuple[State, _Record]:
+    _, targets, weights = problem.training
+    n_rounds, scale, held_out = state.now
+    if problem.loss._needs_scale:
+        least = problem.settings.min_leaf_weight
+        scale = residual_scale(targets, state.predictions[0], weights, least, scale)
+    key = jax.random.fold_in(jax.random.wrap_key_data(model._seed, impl="threefry2x32"), n_rounds)
+    predictions, trees = fit_trees(problem, state.predictions, scale, model._columns, key, layout)
+
+    first_loss = problem.loss._with_scale(model._first_scale)
+    train_loss = mean_loss(first_loss, predictions, targets, weights)
+    validation_loss = _blank(model).validation_loss
+    if problem.validation is not None:
+        held_out += round_values(trees, problem.validation.X)
+        validation_loss = mean_loss(first_loss, held_out, *problem.validation[1:])
+    now = Checkpoint(n_rounds + 1, scale, held_out)
+    diverged = state.diverged | ~(jnp.isfinite(predictions).all() & jnp.isfinite(trees.value).all())
+    record = _Record(trees.deepened(model._trees.depth), train_loss, validation_loss)
+    return State(predictions, now, _better(problem, state.kept, now), diverged), record
+
+
+def _better(problem: Problem, kept: Checkpoint, now: Checkpoint) -> Checkpoint:
+    if problem.validation is None or problem.settings.patience is None:
+        return now
+    # Both are judged at the latest threshold. At their own, the later round would always win.
+    loss = problem.loss._with_scale(now.scale)
+    change = change_in_loss(loss, kept.held_out, now.held_out, *problem.validation[1:])
+    return jax.tree.map(lambda new, old: jnp.where(change < 0, new, old), now, kept)
+
+
+def _is_out_of_patience(problem: Problem, state: State) -> Array:
+    patience = problem.settings.patience
+    return state.now.n_rounds - state.kept.n_rounds >= (jnp.inf if patience is None else patience)
+
+
+def _blank(model: Ensemble) -> _Record:
+    trees, unknown = model._trees, jnp.full((), jnp.nan, model.train_loss.dtype)
+    blank = Trees.blank(trees.value.shape[1:2], trees.depth, trees.left_levels.shape[-1])
+    return _Record(blank, unknown, None if model.validation_loss is None else unknown)
+
+
+def _records(model: Ensemble) -> _Record:
+    return _Record(model._trees, model.train_loss, model.validation_loss)
+
+
+def _with_records(model: Ensemble, records: _Record) -> Ensemble:
+    trees, train_loss, validation_loss = records
+    return model._replace(_trees=trees, train_loss=train_loss, validation_loss=validation_loss)
+
+
+def _write(model: Ensemble, records: _Record, first: Array) -> Ensemble:
+    def write(old: Array, new: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(old, new, first, axis=0)
+
+    return _with_records(model, jax.tree.map(write, _records(model), records))
+
+
+def _finish(problem: Problem, state: State, draft: Ensemble) -> Ensemble:
+    """The model of the rounds that are kept."""
+    n_trees, scale, _ = state.kept
     status = jnp.select(
-        [~valid, ~finite], [Status.INVALID_INPUT, Status.DIVERGED], Status.COMPLETED
+        [~problem.valid, state.diverged, state.now.n_rounds < problem.last_round],
+        [Status.INVALID_INPUT, Status.DIVERGED, Status.STOPPED_EARLY],
+        Status.COMPLETED,
     )
-    largest = rounds.size.max(initial=jnp.finfo(targets.dtype).tiny)
-    return Ensemble(
-        loss=loss._with_scale(state.scale),
-        n_trees=jnp.int32(layout.n_trees),
-        train_loss=jnp.where(valid, rounds.train_loss, jnp.nan),
+    is_kept = problem.valid & (jnp.arange(len(draft.train_loss)) < n_trees)
+
+    def keep(rounds: Array, blank: Array) -> Array:
+        return jnp.where(is_kept.reshape(-1, *[1] * blank.ndim), rounds, blank[None])
+
+    return _with_records(draft, jax.tree.map(keep, _records(draft), _blank(draft)))._replace(
+        loss=problem.loss._with_scale(scale),
+        n_trees=n_trees,
         status=status.astype(jnp.int32),
-        _trees=rounds.tree,
-        _base=jnp.where(valid & finite, offset + constant, jnp.nan),
-        _y_centre=jnp.asarray(data.y_centre),
-        _x_centres=jnp.asarray(data.x_centres),
-        _gains=(jnp.square(rounds.size / largest)[:, None] * rounds.gains).sum(axis=0),
+        _base=jnp.where(problem.valid & ~state.diverged, draft._base, jnp.nan),
+        _scale=scale,
     )
-
-
-@jax.custom_jvp
-def _refuse_derivatives(inputs: Any) -> Any:
-    return inputs
-
-
-@_refuse_derivatives.defjvp
-def _(primals: Any, tangents: Any) -> Any:
-    # Forward mode would otherwise differentiate the searches' loops, and be silently wrong.
-    raise NotImplementedError(
-        "fit_boosting cannot be differentiated. Apply jax.lax.stop_gradient to its arguments, or "
-        "differentiate a fitted model through .params and .with_params."
-    )
-
-
-def _fill_in(settings: Settings, total_weight: Array) -> Settings:
-    # A leaf follows its majority, so it must be too heavy for outliers to fill by chance. Small
-    # tables cannot afford that many rows, but one row alone could lead its leaf anywhere.
-    leaf_weight = jnp.clip(total_weight / 10, jnp.where(total_weight < 4, 1, 2), 20)
-    automatic = Settings(None, leaf_weight, jnp.ones_like(total_weight))
-    return Settings(*(a if s is None else s for s, a in zip(settings, automatic, strict=True)))
-
-
-def _is_valid(targets: Array, weights: Array, loss: Loss, settings: Settings) -> Array:
-    return (
-        (loss._targets.holds(targets) | (weights == 0)).all()
-        & NON_NEGATIVE_FINITE.holds(weights).all()
-        & POSITIVE_FINITE.holds(weights.sum())
-        & loss._is_valid()
-        & LEARNING_RATE.holds(settings.learning_rate)
-        & NON_NEGATIVE_FINITE.holds(settings.min_leaf_weight)
-        & NON_NEGATIVE_FINITE.holds(settings.l2)
-    )
-
-
-def _start(
-    targets: Array, weights: Array, guess: Array, loss: Loss, settings: Settings
-) -> tuple[Array, Array]:
-    """The best constant, and the scale of the targets around `guess`."""
-    predictions = jnp.full_like(targets, guess)
-    scale = jnp.ones_like(guess)
-    if loss._has_identity_link:
-        uncapped = jnp.full_like(guess, jnp.inf)
-        scale = residual_scale(targets, predictions, weights, settings.min_leaf_weight, uncapped)
-    rows = Rows(loss._with_scale(scale), predictions, targets, weights)
-    return best_constant(rows, _step_unit(scale)), scale
-
-
-def _step_unit(scale: Array) -> Array:
-    return jnp.where(scale > 0, scale, 1)
-
-
-def _boost_once(problem: _Problem, state: _State, layout: Layout) -> tuple[_State, _Round]:
-    bins, edges, targets, weights, bin_weights, loss, settings, first_scale = problem
-    predictions, scale = state
-    if loss._needs_scale:
-        scale = residual_scale(targets, predictions, weights, settings.min_leaf_weight, scale)
-    rows = Rows(loss._with_scale(scale), predictions, targets, weights)
-
-    pseudo_residuals = jnp.where(weights > 0, -rows.slopes(jnp.zeros_like(predictions)), 0)
-    # Gains are squares, which would overflow or vanish in extreme units.
-    size = jnp.abs(pseudo_residuals).max()
-    scaled = pseudo_residuals / jnp.where(size > 0, size, 1)
-    splits, leaf = grow_tree(
-        bins, scaled, weights, bin_weights, settings.min_leaf_weight, layout.max_depth
-    )
-
-    n_leaves = 2**layout.max_depth
-    steps = leaf_steps(rows, leaf, n_leaves, settings.l2, _step_unit(scale), layout.line_search)
-    is_split = splits.gain > 0
-    tree = Trees(
-        feature=jnp.where(is_split, splits.feature, 0),
-        threshold=jnp.where(is_split, edges[splits.feature, splits.bin], jnp.inf),
-        missing_left=splits.missing_left | ~is_split,
-        value=settings.learning_rate * steps,
-    )
-    predictions = predictions + take(tree.value, leaf)
-
-    row_losses = jnp.where(weights > 0, loss(predictions, targets, scale=first_scale), 0)
-    train_loss = (weights / weights.sum() * row_losses).sum()
-    gains = jnp.zeros(bins.n_features, size.dtype).at[tree.feature].add(splits.gain)
-    return _State(predictions, scale), _Round(tree, train_loss, gains, size)

@@ -1,99 +1,172 @@
 """The fitted booster."""
 
-from typing import Any, Self
+import functools
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxfit._boosting.trees import Trees, total_value, tree_values
-from jaxfit._core.inputs import as_fitted_table, like
+from jaxfit._boosting.columns import Columns, require_codes
+from jaxfit._boosting.predict import round_values, smoothed_value, total_value
+from jaxfit._boosting.trees import Trees
+from jaxfit._core.inputs import NON_NEGATIVE_FINITE, as_fitted_table, as_scalar, like
 from jaxfit._core.precision import Wide, widen
 from jaxfit._core.pytree import Pytree, static
 from jaxfit._core.status import describe
 from jaxfit.losses import Loss
 
 
+class Origin(NamedTuple):
+    """What is taken from the targets, in two parts, so that float32 resolves the rest."""
+
+    centre: Array
+    """Taken from the host's 64-bit values."""
+    offset: Array
+    """The median of what remains, or zero. A model's base includes it."""
+
+
 class Ensemble(Pytree):
     """Boosted trees, as returned by `fit_boosting`. An immutable pytree.
 
+    Its arrays have room for every round that was asked for, their `capacity`. Rounds past `n_trees`
+    add nothing, and their history is NaN.
+
     Attributes:
         loss: the training loss. A threshold that was estimated is bound at its last value.
-        n_trees: the number of rounds, as an integer array.
-        train_loss: `(n_trees,)`, the weighted mean loss after each round. An estimated threshold
+        n_trees: the number of rounds that were kept, as an integer array.
+        train_loss: `(capacity,)`, the weighted mean loss after each round. An estimated threshold
             is held at its first value here, so that rounds can be compared.
-        status: `Status.COMPLETED`, or why the predictions are NaN.
+        validation_loss: the same for the validation rows, or None without any.
+        status: `Status.COMPLETED`, `Status.STOPPED_EARLY`, or why the predictions are NaN.
     """
 
     loss: Loss
     n_trees: Array
     train_loss: Array
+    validation_loss: Array | None
     status: Array
     _trees: Trees
     _base: Array
-    """The best constant, relative to `_y_centre`."""
-    _y_centre: Array
-    _x_centres: Array
-    _gains: Array
-    """`(p,)`. Each feature's total gain, up to a common factor."""
+    """`(K,)`. The best constants, relative to `_origin.centre`."""
+    _base_remainder: Array
+    """What rounding took from the base when the offset was added. Only further rounds use it."""
+    _origin: Origin
+    _columns: Columns
+    _first_scale: Array
+    _scale: Array
+    _seed: Array
+    """The data of the key from which each round derives its own."""
+    _output_shape: tuple[int, ...] = static()
+    _monotone: tuple[int, ...] = static()
     _column_names: tuple[Any, ...] | None = static(default=None)
 
-    def predict(self, X: ArrayLike) -> Array:
-        """`(n,)` predictions for an `(n, p)` table, on the target's scale.
+    def predict(self, X: ArrayLike, *, smoothing: ArrayLike | None = None) -> Array:
+        """Predictions on the target's scale: `(n,)`, or `(n, K)` for a loss with `K` outputs.
 
-        For `Logistic` they are the probabilities of class 1.
+        They are probabilities for `Logistic` and `Softmax`, sorted for several quantiles, and the
+        mean and the standard deviation for `Normal`.
+
+        Args:
+            X: shape `(n, p)`.
+            smoothing: turns each numeric split into a logistic curve this wide, in units of its
+                column's spread, so that predictions have gradients with respect to `X`. The cost
+                then grows as `2**max_depth`.
         """
-        return self.loss._inverse_link(self.predict_raw(X))
+        return self.loss._inverse_link(self.predict_raw(X, smoothing=smoothing))
 
-    def predict_raw(self, X: ArrayLike) -> Array:
-        """The `(n,)` sum of the constant and the trees: log-odds for `Logistic`."""
-        return _predict_raw(self, self._table(X))
+    def predict_raw(self, X: ArrayLike, *, smoothing: ArrayLike | None = None) -> Array:
+        """`predict` before the link, as the loss takes it: the constant plus the trees."""
+        if smoothing is not None:
+            smoothing = as_scalar(smoothing, "smoothing", NON_NEGATIVE_FINITE)
+        return _predict_raw(self, self._table(X), smoothing)
 
     def staged_predict(self, X: ArrayLike) -> Array:
-        """`(n_trees, n)`: row `i` is what `predict` would give after `i + 1` rounds."""
+        """`(capacity, n)` or `(capacity, n, K)`: entry `i` is `predict` after `i + 1` rounds."""
         return _predict_stages(self, self._table(X))
 
     @property
     def feature_importances(self) -> Array:
-        """`(p,)` shares of the splits' total gain. They sum to 1, or are 0 without any split."""
-        total = self._gains.sum(axis=-1, keepdims=True)
-        return self._gains / jnp.where(total > 0, total, 1)
+        """`(p,)` shares of the splits' total gain. They sum to 1, or are 0 without any split.
+
+        Each output counts equally.
+        """
+        shares = functools.partial(_gain_shares, p=self._columns.centres.shape[-1])
+        return jnp.vectorize(shares, signature="(t,k,m),(t,k,m)->(p)")(
+            self._trees.feature, self._trees.root_gain
+        )
 
     @property
     def params(self) -> dict[str, Array]:
-        """The trainable floats: a scalar `"base"`, and `"leaves"` of `(n_trees, 2**max_depth)`."""
-        return {"base": self._base, "leaves": self._trees.value}
+        """The trainable floats: a scalar `"base"`, and `"leaves"` of `(capacity, 2**max_depth)`.
+
+        With `K` outputs their shapes are `(K,)` and `(capacity, K, 2**max_depth)`.
+        """
+        base, leaves = self._base, self._trees.value
+        if not self._output_shape:
+            base, leaves = base[..., 0], leaves[..., 0, :]
+        return {"base": base, "leaves": leaves}
 
     def with_params(self, params: Any) -> Self:
         """The same splits with other `params`."""
         params = like(params, self.params)
-        trees = self._trees._replace(value=params["leaves"])
-        return self._replace(_base=params["base"], _trees=trees)
+        trees = self._trees._replace(value=params["leaves"].reshape(self._trees.value.shape))
+        return self._replace(_base=params["base"].reshape(self._base.shape), _trees=trees)
 
     def __repr__(self) -> str:
         return describe("Ensemble", self.status, loss=self.loss, n_trees=self.n_trees)
 
-    def _table(self, X: ArrayLike) -> Wide:
-        if self._base.ndim:
+    @property
+    def _kept(self) -> Trees:
+        """The trees, with those past `n_trees` held at zero even if an optimiser has moved them."""
+        is_kept = jnp.arange(len(self._trees.value)) < self.n_trees
+        return self._trees._replace(value=jnp.where(is_kept[:, None, None], self._trees.value, 0))
+
+    def _require_one_fit(self) -> None:
+        if self.status.ndim:
             raise ValueError(
-                "This Ensemble holds a batch of fits. Predict with "
+                "This Ensemble holds a batch of fits. Use it under vmap, as in "
                 "jax.vmap(lambda model: model.predict(X))(models)."
             )
-        return widen(as_fitted_table(X, len(self._x_centres), self._column_names))
+
+    def _table(self, X: ArrayLike) -> Wide:
+        self._require_one_fit()
+        table = as_fitted_table(X, len(self._columns.centres), self._column_names)
+        require_codes(table, self._columns.categorical, "X", np.ones(len(table), bool))
+        return widen(table)
 
 
 @jax.jit
-def _predict_raw(model: Ensemble, X: Wide) -> Array:
-    return _add_start(model, total_value(model._trees, X.minus(model._x_centres)))
+def _predict_raw(model: Ensemble, X: Wide, smoothing: Array | None) -> Array:
+    columns = model._columns
+    if smoothing is None:
+        return _add_start(model, total_value(model._kept, columns.read(X)))
+    widths = (smoothing * columns.spreads).at[np.array(columns.categorical, int)].set(0)
+    totals = smoothed_value(model._kept, columns.read(X), widths)
+    return _add_start(model, jnp.where(NON_NEGATIVE_FINITE.holds(smoothing), totals, jnp.nan))
 
 
 @jax.jit
 def _predict_stages(model: Ensemble, X: Wide) -> Array:
-    totals = jnp.cumsum(tree_values(model._trees, X.minus(model._x_centres)), axis=0)
-    return model.loss._inverse_link(_add_start(model, totals))
+    values = jax.vmap(round_values, in_axes=(0, None))(model._kept, model._columns.read(X))
+    totals = jnp.cumsum(values, axis=0).mT
+    return model.loss._inverse_link(jax.vmap(_add_start, in_axes=(None, 0))(model, totals))
 
 
 def _add_start(model: Ensemble, totals: Array) -> Array:
+    centres = model._origin.centre * model.loss._shifts_with_targets
     # The centre may dwarf the rest, so it comes last.
-    return model._y_centre + (model._base + totals)
+    raw = centres[None] + (model._base[None] + totals)
+    return raw if model._output_shape else raw[:, 0]
+
+
+@functools.partial(jax.jit, static_argnames="p")
+def _gain_shares(feature: Array, root_gain: Array, p: int) -> Array:
+    def shares(values: Array, axis: tuple[int, ...]) -> Array:
+        total = values.sum(axis, keepdims=True)
+        return values / jnp.where(total > 0, total, 1)
+
+    gains = shares(jnp.square(shares(root_gain, (0, 2))), (0, 2))
+    return shares(jnp.zeros(p, gains.dtype).at[feature].add(gains), (0,))

@@ -38,3 +38,20 @@ class PackedBins(Pytree):
 def unpack(words: Array, byte: Array | int) -> Array:
     """The bins in one byte of `words`."""
     return words >> 8 * byte & 255
+
+
+def n_words(n_bits: int) -> int:
+    """The length of `pack_bits` for so many flags."""
+    return -(-n_bits // 32)
+
+
+def pack_bits(flags: Array) -> Array:
+    """A vector of flags as uint32 words: flag `i` is bit `i % 32` of word `i // 32`."""
+    rows = jnp.pad(flags, (0, -len(flags) % 32)).reshape(-1, 32)
+    bit = jnp.uint32(1) << jnp.arange(32, dtype=jnp.uint32)[None, :]
+    return jnp.where(rows, bit, 0).sum(axis=1, dtype=jnp.uint32)
+
+
+def has_bit(sets: Array, which: Array, bit: Array) -> Array:
+    """Flag `bit` of row `which` in a table of `pack_bits` rows, elementwise."""
+    return sets.at[which, bit >> 5].get(**IN_BOUNDS) >> (bit & 31).astype(jnp.uint32) & 1 == 1

@@ -10,123 +10,139 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
+from jaxfit._boosting.rows import Rows
+from jaxfit._core.implicit import known, with_value
 from jaxfit._core.precision import rounding_level
 from jaxfit._core.search import Probe, find_minimum
 from jaxfit._core.sums import sum_by_group, take
-from jaxfit.losses import Loss
 
-_MAX_RESTARTS = 16
-
-
-class Rows(NamedTuple):
-    """The training rows at the current predictions. Arrays have shape `(n,)`."""
-
-    loss: Loss
-    predictions: Array
-    targets: Array
-    weights: Array
-
-    def slopes(self, shift: Array) -> Array:
-        """Each row's derivative of the loss, once its prediction has moved by `shift`."""
-        if self.loss._is_residual:
-            # A small step is resolved against the residual, but lost against the prediction.
-            return _slopes(self.loss, shift, self.targets - self.predictions)
-        moved = self.predictions + shift
-        slopes = _slopes(self.loss, moved, self.targets)
-        if not self.loss._has_identity_link:
-            return slopes
-        # At a kink autodiff takes one side, so exact rows would pass for rows on that side, and
-        # no split could tell them apart.
-        on_kink = (moved == self.targets) & _is_kinked(self.loss, self.targets)
-        return jnp.where(on_kink, 0, slopes)
+SEARCHED = "searched"
+"""Names what a search found, so that a gradient keeps it and need not search again."""
+_FAR_UNITS = 5
 
 
-def _slopes(loss: Loss, predictions: Array, targets: Array) -> Array:
-    return jax.grad(lambda moved: loss(moved, targets).sum())(predictions)
-
-
-def _is_kinked(loss: Loss, targets: Array) -> Array:
-    """Whether each row's slope jumps across zero where the prediction equals the target."""
-    info = jnp.finfo(targets.dtype)
-    nudge = jnp.maximum(jnp.abs(targets) * info.eps, info.tiny**0.5)
-    below, above, further = (_slopes(loss, targets + k * nudge, targets) for k in (-1, 1, 4))
-    # A smooth minimum must keep its curvature. Its slope grows with the distance.
-    return (below < 0) & (above > 0) & (further < 1.5 * above)
-
-
-def best_constant(rows: Rows, unit: Array) -> Array:
-    """The constant that minimises the loss.
-
-    The predictions all hold one guess at it, and `unit` is the likely error of that guess.
-    """
-    zero, one_leaf = jnp.zeros((), unit.dtype), jnp.zeros(len(rows.targets), jnp.int32)
-
-    def improve(constant: Array) -> Array:
-        here = rows._replace(predictions=jnp.full_like(rows.predictions, constant))
-        return constant + leaf_steps(here, one_leaf, 1, zero, unit, "leaf")[0]
-
-    guess = rows.predictions[0]
-    if rows.loss._is_residual or not rows.loss._has_identity_link:
-        return improve(guess)
-
-    # A function may work on another scale than its targets, such as their logarithm. The guess
-    # then overflows, or is so far off that a search ends early: its tolerance follows the slope
-    # it began with.
-    def is_moving(state: tuple[Array, Array, Array]) -> Array:
-        constant, previous, n_searches = state
-        return (constant != previous) & (n_searches < _MAX_RESTARTS)
-
-    def restart(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        constant, _, n_searches = state
-        found = improve(constant)
-        return jnp.where((n_searches == 0) & jnp.isnan(found), 0, found), constant, n_searches + 1
-
-    return lax.while_loop(is_moving, restart, (guess, zero + jnp.nan, jnp.int32(0)))[0]
-
-
-def leaf_steps(
-    rows: Rows, leaf: Array, n_leaves: int, l2: Array, unit: Array, line_search: str
-) -> Array:
-    """The `(n_leaves,)` shifts that minimise the loss, given each row's `(n,)` leaf.
-
-    With `line_search="leaf"` each leaf moves on its own. With `"tree"` all move in proportion to
-    their mean pseudo-residual.
+class Stepping(NamedTuple):
+    """How one output's steps are held back, and their likely size.
 
     The penalty stops a leaf of weight `W` once its slope has fallen to `l2/(W + l2)` of where it
     began. For squared loss that is the ridge shrinkage `W/(W + l2)`, and it needs no curvature
-    and no units, so it serves any loss on the target's scale. Log-odds have no units, and that
-    rule would push a leaf of one class as far in every round, so a loss with a link pays
-    `l2/2 * shift**2` instead.
+    and no units, so it serves any loss on the target's scale. On another scale, such as log-odds,
+    that rule would push a leaf of one class as far in every round. Such an output has a positive
+    `ridge`, and pays `ridge/2 * step**2` instead.
     """
-    share, ridge = (l2, 0) if rows.loss._has_identity_link else (0, l2)
 
-    def derivatives(shift: Array) -> list[Array]:
-        both = jax.jvp(rows.slopes, (shift,), (jnp.ones_like(shift),))
-        return [rows.weights * derivative for derivative in both]
+    l2: Array
+    ridge: Array
+    unit: Array
+    lightest: Array | None = None
+    """The least weight of a leaf, if far steps are to be guarded. Among thousands of light leaves,
+    some hold a bare majority of outliers by chance. So one that would move by many units has its
+    `l2` raised to about this, which asks for two rows in three. Heavy leaves need no such care."""
 
-    def by_leaf(columns: list[Array]) -> list[Array]:
-        return [sum_by_group(column, leaf, n_leaves) for column in columns]
 
-    slopes, curvatures = derivatives(jnp.zeros_like(rows.predictions))
-    slope, curvature, size, weight = by_leaf([slopes, curvatures, jnp.abs(slopes), rows.weights])
+class _Lines(NamedTuple):
+    """Independent searches: one for each leaf, or one along which all leaves move."""
+
+    rows: Rows
+    leaf: Array
+    heading: Array
+    """`(n_leaves,)`. Each leaf's step per unit of distance, at most 1 in size."""
+    goal: Array
+    """`(n_leaves,)`. The slope at which the penalty stops a leaf."""
+    ridge: Array
+    is_joint: bool
+
+    def by_leaf(self, values: Array) -> Array:
+        return sum_by_group(self.rows.weights * values, self.leaf, len(self.heading))
+
+    def by_line(self, values: Array) -> Array:
+        return values.sum(keepdims=True) if self.is_joint else values
+
+    def shifts(self, distance: Array) -> Array:
+        return take(distance * self.heading, self.leaf)
+
+    def penalised(self, distance: Array, slope: Array, curvature: Array) -> Probe:
+        slope = slope - self.goal + self.ridge * distance * self.heading
+        curvature = (curvature + self.ridge) * self.heading
+        return Probe(self.by_line(self.heading * slope), self.by_line(self.heading * curvature))
+
+    def probe(self, distance: Array) -> Probe:
+        derivatives = self.rows.derivatives(self.shifts(distance))
+        return self.penalised(distance, *map(self.by_leaf, derivatives))
+
+
+def leaf_steps(
+    rows: Rows, leaf: Array, n_leaves: int, stepping: Stepping, line_search: str
+) -> tuple[Array, Array]:
+    """The `(n_leaves,)` shifts that minimise the loss and the leaves' weights, given `(n,)` leaves.
+
+    With `line_search="leaf"` each leaf moves on its own. With `"tree"` all move in proportion to
+    their mean pseudo-residual.
+    """
+    l2, ridge, unit, lightest = stepping
+    slopes, curvatures = rows.derivatives(jnp.zeros_like(rows.predictions))
+    slope, curvature, size, weight = (
+        sum_by_group(rows.weights * values, leaf, n_leaves)
+        for values in (slopes, curvatures, jnp.abs(slopes), 1)
+    )
+    if lightest is not None and rows.loss._has_identity_link:
+        far = take(-jnp.sign(slope) * _FAR_UNITS * unit, leaf)
+        remaining = sum_by_group(rows.weights * rows.slopes(far), leaf, n_leaves) * jnp.sign(slope)
+        l2 = jnp.where(remaining > 0, jnp.maximum(l2, (3 * lightest - weight) / 2), l2)
     penalised_weight = jnp.where(weight > 0, weight + l2, 1)
-    goal = slope * (share / penalised_weight)
-    start = Probe(slope - goal, curvature + ridge)
+    goal = slope * (jnp.where(ridge > 0, 0, l2) / penalised_weight)
+    heading = jnp.ones_like(slope)
+    if line_search == "tree":
+        heading = -slope / penalised_weight
+        heading /= lax.stop_gradient(jnp.where(heading.any(), jnp.abs(heading).max(), 1))
+    lines = _Lines(rows, leaf, heading, goal, ridge, line_search == "tree")
+
     noise = rounding_level(size.dtype) * size * (weight / penalised_weight)
+    noise = lines.by_line(jnp.abs(heading) * noise)
+    start = lines.penalised(jnp.zeros_like(noise), slope, curvature)
+    # The loss may close over what is differentiated, so it is its results that are held fixed.
+    found = find_minimum(
+        lambda distance: lax.stop_gradient(lines.probe(distance)),
+        *lax.stop_gradient((start, noise, unit)),
+    )
+    return heading * _with_derivatives(lines, checkpoint_name(found, SEARCHED), unit), weight
 
-    def probe(steps: Array) -> Probe:
-        slope, curvature = by_leaf(derivatives(take(steps, leaf)))
-        return Probe(slope - goal + ridge * steps, curvature + ridge)
 
-    if line_search == "leaf":
-        return find_minimum(probe, start, noise, unit)
+def _with_derivatives(lines: _Lines, found: Array, unit: Array) -> Array:
+    """`found`, with the derivatives of the condition that stopped each search.
 
-    tree = -slope / penalised_weight
-    tree = tree / jnp.where(tree.any(), jnp.abs(tree).max(), 1)
+    That is a slope of zero, or else a row's kink, where the two pieces of its loss are equal. A
+    search that met neither was level from the start, and stays put.
+    """
+    rows, eps = lines.rows, jnp.finfo(found.dtype).eps
+    # A flat minimum is entered from a curved side, and that side decides where it begins.
+    short = (found + jnp.sign(found) * lax.stop_gradient(unit)) * rounding_level(found.dtype)
+    margin = take(jnp.broadcast_to(jnp.maximum(jnp.abs(found), unit), lines.goal.shape), lines.leaf)
+    margin += 0 if rows.loss._is_residual else jnp.abs(rows.predictions)
+    margin = lax.stop_gradient(4 * eps * margin)
 
-    def along(leaves: Probe) -> Probe:
-        return Probe((tree * leaves.slope).sum(), (tree**2 * leaves.curvature).sum())
+    (below, bend_below), (above, bend_above) = (
+        rows.derivatives(lines.shifts(found) + side * margin) for side in (-1, 1)
+    )
+    explained = 8 * margin * (jnp.abs(bend_below) + jnp.abs(bend_above))
+    # A slope near zero may come from terms that cancel, so its error follows the typical slope.
+    typical = lines.by_leaf(jnp.abs(above)).sum() / jnp.maximum(rows.weights.sum(), 1)
+    jumps = above - below > explained + rounding_level(found.dtype) * (jnp.abs(above) + typical)
+    at_kink = lines.by_line(jnp.abs(lines.heading) * lines.by_leaf(jumps)) > 0
 
-    noise = (jnp.abs(tree) * noise).sum()
-    return tree * find_minimum(lambda step: along(probe(step * tree)), along(start), noise, unit)
+    def condition(distance: Array) -> Array:
+        smooth, shifts = lines.probe(distance - short), lines.shifts(distance)
+        gaps = jnp.where(jumps, rows.values(shifts + margin) - rows.values(shifts - margin), 0)
+        kinked = lines.by_line(lax.stop_gradient(lines.heading) * lines.by_leaf(gaps))
+        is_curved = smooth.curvature > jnp.finfo(found.dtype).tiny ** 0.75
+        return jnp.where(at_kink, kinked, jnp.where(is_curved, smooth.slope, distance))
+
+    def newton(distance: Array, _: None) -> tuple[Array, None]:
+        value, slope = jax.jvp(condition, (distance,), (jnp.ones_like(distance),))
+        return with_value(found, distance - (value - lax.stop_gradient(value)) / slope), None
+
+    # `lax.custom_root` in a scan has wrong second derivatives on JAX 0.10. Each Newton step doubles
+    # the orders that are right, so two of them serve up to the third.
+    return known(found, lax.scan(newton, found, length=2)[0])

@@ -1,53 +1,69 @@
-"""Trees as fixed-shape arrays, and the values they give to rows."""
+"""Trees as fixed-shape arrays."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxfit._core.sums import IN_BOUNDS, take
-
-_BLOCK_CELLS = 2**18
+from jaxfit._core.precision import float_dtype
 
 
 class Trees(NamedTuple):
-    """Complete binary trees. Each field is `(2**depth,)` for one, or `(n_trees, 2**depth)`.
+    """Complete binary trees. Shapes are for one tree; a model's begin with `(n_trees, K)`.
 
-    The first three fields are indexed by heap node: 0 is unused, 1 is the root, and node `i` has
-    children `2*i` and `2*i + 1`. A node that does not split sends every row left: its threshold
-    is +inf and `missing_left` is set. Leaves that no row can reach hold zero.
+    The fields of a split are `(2**depth,)`, indexed by heap node: 0 is unused, 1 is the root, and
+    node `i` has children `2*i` and `2*i + 1`. A node that does not split sends every row left: its
+    threshold is +inf and `missing_left` is set. Leaves that no row can reach hold zero.
     """
 
     feature: Array
     threshold: Array
-    """Relative to the column's centre. A value at or below it goes left."""
+    """Relative to the column's centre. A value at or below it goes left. -1 for a category."""
     missing_left: Array
+    left_levels: Array
+    """`(2**depth, words)`, from `pack_bits`: the bins of a categorical split that go left. A model
+    without categorical columns has no words."""
+    root_gain: Array
+    """The square root of the split's gain, which would overflow in extreme units."""
+    weight: Array
+    """`(2 * 2**depth,)`. The training weight that reached each node, leaves included."""
     value: Array
     """By leaf, from the left. The learning rate is already applied."""
 
+    @classmethod
+    def blank(cls, shape: tuple[int, ...], depth: int, n_words: int) -> Self:
+        """An array of trees that do not split and add nothing."""
+        nodes, dtype = (*shape, 2**depth), float_dtype()
+        return cls(
+            feature=jnp.zeros(nodes, jnp.int32),
+            threshold=jnp.full(nodes, jnp.inf, dtype),
+            missing_left=jnp.ones(nodes, bool),
+            left_levels=jnp.zeros((*nodes, n_words), jnp.uint32),
+            root_gain=jnp.zeros(nodes, dtype),
+            weight=jnp.zeros((*shape, 2 * 2**depth), dtype),
+            value=jnp.zeros(nodes, dtype),
+        )
 
-def tree_values(trees: Trees, X: Array) -> Array:
-    """Every tree's value for each row of the centred `(n, p)` table: `(n_trees, n)`."""
-    return jax.vmap(_descend_tree, in_axes=(0, None))(trees, X)
+    @property
+    def depth(self) -> int:
+        return self.value.shape[-1].bit_length() - 1
+
+    def deepened(self, depth: int) -> Self:
+        """The same trees in the layout of a `depth` that is no less."""
+        if depth == self.depth:
+            return self
+        blank = self.blank(self.value.shape[:-1], depth, self.left_levels.shape[-1])
+        n_leaves, stride = 2**self.depth, 2 ** (depth - self.depth)
+        upper = (slice(None),) * (self.value.ndim - 1) + (slice(n_leaves),)
+        splits = (b.at[upper].set(a) for a, b in zip(self[:-2], blank[:-2], strict=True))
+        weights = blank.value.at[..., ::stride].set(self.weight[..., n_leaves:])
+        values = blank.value.at[..., ::stride].set(self.value)
+        return type(self)(*[*splits, node_weights(weights), values])
 
 
-def total_value(trees: Trees, X: Array) -> Array:
-    """The `(n,)` sum of `tree_values`, in blocks of rows to bound the memory."""
-    n, p = X.shape
-    n_blocks = max(1, min(n, -(-n * len(trees.value) // _BLOCK_CELLS)))
-    blocks = jnp.pad(X, ((0, -n % n_blocks), (0, 0))).reshape(n_blocks, -(-n // n_blocks), p)
-    return lax.map(lambda block: tree_values(trees, block).sum(axis=0), blocks).ravel()[:n]
-
-
-def _descend_tree(tree: Trees, X: Array) -> Array:
-    n_leaves = len(tree.value)
-    rows = jnp.arange(len(X), dtype=jnp.int32)
-
-    def one_level(_: Array, node: Array) -> Array:
-        x = X.at[rows, take(tree.feature, node)].get(**IN_BOUNDS)
-        left = (x <= take(tree.threshold, node)) | (jnp.isnan(x) & take(tree.missing_left, node))
-        return 2 * node + ~left
-
-    node = lax.fori_loop(0, n_leaves.bit_length() - 1, one_level, jnp.ones_like(rows))
-    return take(tree.value, node - n_leaves)
+def node_weights(leaf_weights: Array) -> Array:
+    """From `(..., 2**depth)` leaves to the whole `(..., 2 * 2**depth)` heap."""
+    levels = [leaf_weights]
+    while levels[0].shape[-1] > 1:
+        levels.insert(0, levels[0][..., ::2] + levels[0][..., 1::2])
+    return jnp.concatenate([jnp.zeros_like(levels[0]), *levels], axis=-1)

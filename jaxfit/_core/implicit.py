@@ -35,3 +35,21 @@ def differentiable_minimum(objective: Callable[[Any], Array], solution: Any, fou
             lambda hessian, vector: lax.custom_linear_solve(hessian, vector, solve, symmetric=True),
         )
     )
+
+
+def with_value(value: Array, formula: Array) -> Array:
+    """Exactly `value`, with the derivatives of a finite `formula` that equals it up to rounding."""
+    return lax.stop_gradient(value) + (formula - lax.stop_gradient(formula))
+
+
+@jax.custom_jvp
+def known(value: Array, formula: Array) -> Array:
+    """`value`, which `formula` equals. Only a derivative then pays for the formula."""
+    # JAX 0.10 needs the result batched wherever its tangent is. XLA drops the unused side.
+    return jnp.where(True, value, formula)
+
+
+@known.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    # Not `known` again: in a scan, JAX 0.10 forgets this rule before a second derivative.
+    return primals[1], tangents[1]

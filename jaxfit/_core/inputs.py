@@ -30,6 +30,12 @@ NON_NEGATIVE = Range(lambda v: v >= 0, "zero or more")
 NON_NEGATIVE_FINITE = Range(lambda v: (v >= 0) & (v < np.inf), "finite and not negative")
 
 
+def class_codes(n_classes: int = 2**24) -> Range:
+    """The whole numbers below `n_classes`. By default, all that float32 holds exactly."""
+    words = f"a whole number from 0 to {n_classes - 1}"
+    return Range(lambda v: (v >= 0) & (v < n_classes) & (v % 1 == 0), words)
+
+
 def as_numbers(value: Any, name: str) -> Data:
     """`value` as an array of real numbers, at the width it came in."""
     if isinstance(value, jax.Array):
@@ -168,6 +174,22 @@ def require_no_underflow(table: Data, name: str) -> None:
         raise ValueError(
             f"{name}[:, {lost[0]}] is too small for {dtype}: its largest value is "
             f"{size[lost[0]]:.3g} in size. Rescale it, or enable jax_enable_x64."
+        )
+
+
+def require_resolved(targets: Data, weights: Data) -> None:
+    """Refuse targets that cannot be centred, if rounding would blur them."""
+    if is_traced((targets, weights)):
+        return
+    values = np.asarray(targets)[np.asarray(weights) > 0].astype(np.float64)
+    blur = np.median(np.abs(values - values.astype(float_dtype())))
+    spread = np.median(np.abs(values - np.median(values)))
+    if blur > spread / 1e3 > 0:
+        raise ValueError(
+            f"y varies by about {spread:.3g} around {np.median(values):.3g}, which "
+            f"{float_dtype()} cannot resolve. jaxfit centres it only for a residual loss, in a "
+            "model with an intercept. Subtract the offset, use losses.Residual, or enable "
+            "jax_enable_x64."
         )
 
 

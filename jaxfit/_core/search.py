@@ -38,9 +38,9 @@ def find_minimum(probe: Callable[[Array], Probe], start: Probe, noise: Array, un
     downhill = -jnp.sign(start.slope)
     eps = jnp.finfo(noise.dtype).eps
 
-    def newton(state: _Search) -> tuple[Array, Array]:
+    def newton(state: _Search, early: Array | int) -> tuple[Array, Array]:
         slope, curvature = state.at_position
-        target = state.position - downhill * slope / curvature
+        target = state.position - (downhill * slope + early) / curvature
         return target, (curvature > 0) & (target > state.low) & (target < state.high)
 
     def is_level(at: Probe) -> Array:
@@ -48,7 +48,8 @@ def find_minimum(probe: Callable[[Array], Probe], start: Probe, noise: Array, un
         return (jnp.abs(at.slope) <= noise) & (at.curvature > 0)
 
     def advance(state: _Search) -> _Search:
-        target, usable = newton(state)
+        # Aiming at zero itself could settle on the far end of a flat minimum.
+        target, usable = newton(state, noise / 2)
         # Where the curvature is nearly zero, Newton's step is far too long.
         reach = jnp.maximum(state.low, unit) * 2.0 ** jnp.minimum(state.n_probes + 1, 16)
         outward = jnp.where(usable, jnp.minimum(target, reach), reach)
@@ -70,7 +71,7 @@ def find_minimum(probe: Callable[[Array], Probe], start: Probe, noise: Array, un
     state = _Search(zero, start, zero, infinity, infinity, resting, jnp.int32(0))
     state = lax.while_loop(lambda s: ~s.done.all() & (s.n_probes < _MAX_PROBES), advance, state)
 
-    target, usable = newton(state)
+    target, usable = newton(state, 0)
     # On a nearly flat stretch a last, unchecked Newton step could land anywhere.
     usable &= ~resting & (target <= 2 * state.position)
     polished = jnp.where(usable, target, state.position)

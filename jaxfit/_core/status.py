@@ -27,6 +27,7 @@ class Status(enum.IntEnum):
     COMPLETED = 6
     RANK_DEFICIENT = 7
     UNBOUNDED = 8
+    STOPPED_EARLY = 9
 
     @property
     def message(self) -> str:
@@ -57,6 +58,10 @@ _MESSAGES = {
         "vmap for an error that names it."
     ),
     Status.COMPLETED: "Every requested round was fitted.",
+    Status.STOPPED_EARLY: (
+        "The fit stopped before its last round, because of patience, a callback or Ctrl-C. The "
+        "model is usable, and init= continues it."
+    ),
     Status.RANK_DEFICIENT: (
         "The fit is one of many that the floats cannot tell apart, since columns are constant or "
         "depend on one another. Predictions hold for rows like those fitted. Drop such columns, "
@@ -87,7 +92,7 @@ def warn_on_failure(status: Array, fitter: str, advice: dict[Status, str] | None
     if is_traced(status):
         return
     outcome = Status(int(status))
-    if outcome != Status.COMPLETED and not is_converged(outcome):
+    if outcome not in (Status.COMPLETED, Status.STOPPED_EARLY) and not is_converged(outcome):
         message = (advice or {}).get(outcome, outcome.message)
         warnings.warn(f"{fitter}: {message}", ConvergenceWarning, stacklevel=3)
 

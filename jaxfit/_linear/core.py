@@ -18,16 +18,10 @@ from jaxfit._linear.implicit import with_derivatives
 from jaxfit._linear.inference import Covariance, Method
 from jaxfit._linear.metric import Metric, factorise
 from jaxfit._linear.model import LinearFit
-from jaxfit._linear.objective import (
-    Objective,
-    aims_at_targets,
-    rounded_off,
-    row_pulls,
-    smooth,
-    with_curvature,
-)
+from jaxfit._linear.objective import Objective, rounded_off, smooth
 from jaxfit._linear.solver import Limits, Solution, solve
 from jaxfit.losses import Huber, Loss
+from jaxfit.losses._pulls import aims_at_targets, row_pulls, with_curvature
 
 
 class Training(NamedTuple):
@@ -220,7 +214,7 @@ def _covariance(
     )
     if loss._is_residual:
         return Method.H1, inference.h1(rows, pull, curvature, basis, dof)
-    if not loss._has_identity_link:
+    if loss._is_likelihood:
         return Method.FISHER, inference.fisher(rows, curvature, solution.metric)
     return Method.SANDWICH, inference.sandwich(rows, pull, curvature, solution.metric, dof)
 

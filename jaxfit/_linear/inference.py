@@ -3,11 +3,11 @@
 import enum
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy import special
 
+from jaxfit._core.implicit import known
 from jaxfit._core.sums import norm
 from jaxfit._linear.design import Rows, dot, gram
 from jaxfit._linear.metric import Metric
@@ -51,18 +51,6 @@ def inverse_gram(rows: Rows, factors: Array | float, metric: Metric) -> Array:
     return jnp.linalg.inv(matrix + jnp.diag(~metric.kept))
 
 
-@jax.custom_jvp
-def _known(value: Array, formula: Array) -> Array:
-    """`value`, which `formula` equals. Only a derivative then pays for the formula."""
-    # JAX 0.10 needs the result batched wherever its tangent is. XLA drops the unused side.
-    return jnp.where(True, value, formula)
-
-
-@_known.defjvp
-def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return _known(*primals), tangents[1]
-
-
 def h1(rows: Rows, pull: Array, curvature: Array, basis: Metric, dof: Array) -> Covariance:
     """Huber's (1981) first covariance. For squared loss it is that of ordinary least squares."""
     total = rows.weights.sum()
@@ -72,7 +60,7 @@ def h1(rows: Rows, pull: Array, curvature: Array, basis: Metric, dof: Array) -> 
     noise = correction * root_sum_square(pull, rows.weights) / jnp.sqrt(dof) / mean
     return Covariance(
         jnp.where(mean > 0, noise, jnp.nan) * basis.root,
-        _known(jnp.eye(len(basis.root)), inverse_gram(rows, 1, basis)),
+        known(jnp.eye(len(basis.root)), inverse_gram(rows, 1, basis)),
     )
 
 

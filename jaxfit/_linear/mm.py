@@ -16,10 +16,11 @@ from jaxfit._linear.implicit import with_derivatives
 from jaxfit._linear.inference import Covariance, Method
 from jaxfit._linear.metric import factorise
 from jaxfit._linear.model import LinearFit
-from jaxfit._linear.objective import Objective, Role, in_scales, smooth, with_curvature
+from jaxfit._linear.objective import Objective, Role, in_scales, smooth
 from jaxfit._linear.solver import Limits, Solution, solve
 from jaxfit._linear.subsets import S_THRESHOLD, best_candidate, bounded_loss, m_scale
 from jaxfit.losses import Tukey
+from jaxfit.losses._pulls import with_curvature
 
 _M_THRESHOLD = 4.685061
 

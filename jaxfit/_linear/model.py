@@ -16,9 +16,9 @@ from jaxfit._core.status import describe, is_converged
 from jaxfit._linear import summary
 from jaxfit._linear.inference import Method, student_quantile
 from jaxfit._linear.labels import Labels
-from jaxfit._linear.objective import aims_at_targets, row_pulls, with_curvature
 from jaxfit.losses import Loss
 from jaxfit.losses._functions import PROBABILITY
+from jaxfit.losses._pulls import aims_at_targets, row_pulls, with_curvature
 from jaxfit.losses._user import UserLoss
 
 

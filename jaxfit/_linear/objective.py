@@ -5,13 +5,13 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit._core.quantiles import NORMAL_MAD, weighted_median
 from jaxfit._linear.design import Rows
 from jaxfit.losses import Loss
+from jaxfit.losses._pulls import aims_at_targets, row_pulls
 
 
 class Role(enum.Enum):
@@ -50,25 +50,6 @@ def in_scales(residuals: Array, scale: Array) -> Array:
     unit = lax.stop_gradient(scale)
     furthest = float(jnp.finfo(residuals.dtype).max) ** 0.45
     return jnp.clip(residuals / unit, -furthest, furthest) / (scale / unit)
-
-
-def row_pulls(loss: Loss, predictions: Array, targets: Array) -> Array:
-    """Minus the derivative of each row's loss."""
-    return -jax.grad(lambda moved: loss(moved, targets).sum())(predictions)
-
-
-def with_curvature(pull: Callable[[Array], Array], shift: Array) -> tuple[Array, Array]:
-    """Each row's pull at `shift`, and the second derivative of its loss."""
-    return jax.jvp(pull, (shift,), (-jnp.ones_like(shift),))
-
-
-def aims_at_targets(loss: Loss, targets: Array, weights: Array) -> Array:
-    """Whether each row's loss is least at its target, unlike one that works on another scale."""
-    if loss._is_residual or not loss._has_identity_link:
-        return jnp.bool(loss._is_residual)
-    nudge = jnp.maximum(jnp.abs(targets), 1) / 64
-    below, above = (row_pulls(loss, targets + side * nudge, targets) for side in (-1, 1))
-    return ((below >= 0) & (above <= 0) | (weights == 0)).all()
 
 
 def smooth(loss: Loss, rows: Rows) -> Objective:

@@ -13,9 +13,9 @@ from jaxfit._core.precision import Data, centred, choose_centres, float_dtype, r
 from jaxfit._core.pytree import is_traced
 from jaxfit._linear.columns import on_host
 from jaxfit._linear.core import Form, Training
-from jaxfit._linear.objective import row_pulls
 from jaxfit._linear.solver import Limits
 from jaxfit.losses import Loss
+from jaxfit.losses._pulls import row_pulls
 from jaxfit.losses._user import UserLoss
 
 
@@ -42,6 +42,11 @@ def as_limits(max_steps: ArrayLike, tol: ArrayLike | None) -> Limits:
 
 def as_form(loss: Loss, fit_intercept: bool, l2: Data, n_rows: int) -> Form:
     """The code path for this loss. A user's function is probed for a kink at the target."""
+    if loss._output_shape:
+        raise ValueError(
+            f"{loss!r} has several outputs, and a linear fit has one. Use fit_boosting, or fit "
+            "each output on its own: for quantiles, with jax.vmap over q."
+        )
     kinked = loss._is_kinked
     if isinstance(loss, UserLoss):
         with jax.ensure_compile_time_eval():
@@ -75,7 +80,7 @@ def as_targets(y: ArrayLike, table: Data, weights: Data, loss: Loss, fit_interce
     inputs.require_representable(targets, "y", weights)
     inputs.require_no_underflow(targets[:, None], "y")
     if loss._has_identity_link and not (fit_intercept and loss._is_residual):
-        _require_resolved(targets, weights)
+        inputs.require_resolved(targets, weights)
     return targets
 
 
@@ -124,18 +129,3 @@ def with_columns(data: Training, X: Any, table: Data, fit_intercept: bool) -> Tr
         if np.isfinite(columns.units).all():
             return data._replace(X=columns)
     return with_table(data, X, table)
-
-
-def _require_resolved(targets: Data, weights: Data) -> None:
-    """Refuse targets that cannot be centred, if rounding would blur them."""
-    if is_traced((targets, weights)):
-        return
-    values = np.asarray(targets)[np.asarray(weights) > 0].astype(np.float64)
-    blur = np.median(np.abs(values - values.astype(float_dtype())))
-    spread = np.median(np.abs(values - np.median(values)))
-    if blur > spread / 1e3 > 0:
-        raise ValueError(
-            f"y varies by about {spread:.3g} around {np.median(values):.3g}, which "
-            f"{float_dtype()} cannot resolve, and only a residual loss with an intercept lets "
-            "jaxfit centre it. Subtract the offset, use losses.Residual, or enable jax_enable_x64."
-        )

@@ -16,7 +16,8 @@ from jaxfit._core.status import Status
 from jaxfit._core.sums import norm
 from jaxfit._linear.design import Rows, dot
 from jaxfit._linear.metric import Metric, factorise
-from jaxfit._linear.objective import Objective, Role, with_curvature
+from jaxfit._linear.objective import Objective, Role
+from jaxfit.losses._pulls import with_curvature
 
 _RUNNING = -1
 _LEAST_DAMPING = 1e-5

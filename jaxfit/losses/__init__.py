@@ -1,5 +1,6 @@
 """Losses: lower-case functions of a residual, and the objects that fitters take."""
 
+from jaxfit.losses._base import Loss
 from jaxfit.losses._functions import (
     absolute,
     cauchy,
@@ -10,34 +11,37 @@ from jaxfit.losses._functions import (
     squared,
     tukey,
 )
-from jaxfit.losses._objects import (
+from jaxfit.losses._likelihoods import Gamma, Logistic, Normal, Poisson, Softmax, Tweedie
+from jaxfit.losses._residuals import (
     Absolute,
     Cauchy,
     Huber,
     LogCosh,
-    Logistic,
-    Loss,
-    Poisson,
     PseudoHuber,
     Quantile,
     Squared,
     Tukey,
 )
-from jaxfit.losses._user import Residual
+from jaxfit.losses._user import Custom, Residual
 
 __all__ = [
     "Absolute",
     "Cauchy",
+    "Custom",
+    "Gamma",
     "Huber",
     "LogCosh",
     "Logistic",
     "Loss",
+    "Normal",
     "Poisson",
     "PseudoHuber",
     "Quantile",
     "Residual",
+    "Softmax",
     "Squared",
     "Tukey",
+    "Tweedie",
     "absolute",
     "cauchy",
     "huber",

@@ -11,11 +11,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxfit._core.inputs import as_scalar
+from jaxfit._core.inputs import FINITE, Range, as_numbers, as_size, class_codes
 from jaxfit._core.precision import float_dtype
 from jaxfit._core.pytree import is_traced, static
 from jaxfit.losses import _functions
-from jaxfit.losses._objects import Loss
+from jaxfit.losses._base import Loss
+from jaxfit.losses._links import LINKS
 
 
 class UserLoss(Loss):
@@ -29,10 +30,13 @@ class UserLoss(Loss):
     """
     _is_convex: ClassVar[bool] = False
 
-    def _as_of_now(self, n_rows: int) -> Self:
-        rows = jax.ShapeDtypeStruct((n_rows,), float_dtype())
-        total = jax.value_and_grad(lambda *pair: self(*pair, scale=1.0).sum())
-        program = jax.make_jaxpr(total)(rows, rows)
+    def _for_fit(self, n_rows: int) -> Self:
+        def total(predictions: Array, targets: Array, loss: Loss) -> Array:
+            return loss(predictions, targets, scale=1.0).sum()
+
+        shapes = (n_rows, *self._output_shape), (n_rows,)
+        rows = (jax.ShapeDtypeStruct(shape, float_dtype()) for shape in shapes)
+        program = jax.make_jaxpr(jax.value_and_grad(total))(*rows, self)
         if is_traced(program.consts):
             return self._replace(_fingerprint=object())
         digest = hashlib.sha256(str(program).encode())
@@ -73,15 +77,85 @@ class Residual(UserLoss):
         return self._replace(_scale=scale) if self._needs_scale else self
 
 
-class _Callable(UserLoss):
-    function: Callable[[Array, Array], Array] = static()
+class Custom(UserLoss):
+    """The user's own loss, with several outputs, a link or constants to differentiate.
+
+    Args:
+        fn: `fn(predictions, targets, *params)` gives the `(n,)` losses. Predictions are raw, with
+            shape `(n,)`, or `(n, n_outputs)` for several outputs. Targets are `(n,)`: integers for
+            the softmax link or a function that only takes integers, and otherwise floats.
+        n_outputs: how many numbers are predicted for each row.
+        link: `"identity"`, `"log"`, `"logit"` or `"softmax"`. `predict` applies its inverse.
+        params: a tuple of numbers or arrays. New values compile nothing, and `vmap` and `grad`
+            reach them.
+    """
+
+    fn: Callable[..., Array] = static()
+    _: dataclasses.KW_ONLY
+    n_outputs: int = static(default=1)
+    link: str = static(default="identity")
+    params: tuple[Any, ...] = ()
+    _is_for_codes: bool | None = dataclasses.field(
+        default=None, init=False, metadata={"static": True}
+    )
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn) or isinstance(self.fn, Loss):
+            raise TypeError(f"fn must be a function of (predictions, targets), not {self.fn!r}.")
+        if self.link not in LINKS:
+            raise ValueError(f"link must be one of {list(LINKS)}, not {self.link!r}.")
+        if not isinstance(self.params, tuple | list):
+            raise TypeError(f"params must be a tuple, such as (1.0,), not {self.params!r}.")
+        fewest = 2 if self.link == "softmax" else 1
+        object.__setattr__(self, "n_outputs", as_size(self.n_outputs, "n_outputs", fewest))
+        object.__setattr__(self, "params", tuple(self.params))
 
     def __repr__(self) -> str:
-        return _name(self.function)
+        return _name(self.fn)
 
     def _evaluate(self, predictions: Array, targets: Array) -> Array:
-        shape = jnp.broadcast_shapes(predictions.shape, targets.shape)
-        return _one_per_row(self.function(predictions, targets), shape)
+        shape = jnp.broadcast_shapes(
+            predictions.shape[: predictions.ndim - len(self._output_shape)], targets.shape
+        )
+        if self._takes_codes(predictions, targets):
+            targets = targets.astype(jnp.int32)
+        return _one_per_row(self.fn(predictions, targets, *self.params), shape)
+
+    def _takes_codes(self, predictions: Any, targets: Any) -> bool:
+        """Whether `fn` needs integer targets. Amounts must not be: their squares overflow int32."""
+        if self.link == "softmax" or self._is_for_codes is not None:
+            return self.link == "softmax" or bool(self._is_for_codes)
+        try:
+            jax.eval_shape(lambda *pair: self.fn(*pair, *self.params), predictions, targets)
+        except (TypeError, ValueError, IndexError, AssertionError):
+            # If integers are not the cure, the call with them raises the real fault again.
+            return True
+        return False
+
+    @property
+    def _targets(self) -> Range:
+        if self.link == "softmax":
+            return class_codes(self.n_outputs)
+        return class_codes() if self._is_for_codes else FINITE
+
+    @property
+    def _output_shape(self) -> tuple[int, ...]:
+        return (self.n_outputs,) if self.n_outputs > 1 else ()
+
+    @property
+    def _link_name(self) -> str:
+        return self.link
+
+    def _for_fit(self, n_rows: int) -> Self:
+        params = jax.tree.map(_as_constant, self.params)
+        shapes = (n_rows, *self._output_shape), (n_rows,)
+        codes = self._takes_codes(*(jax.ShapeDtypeStruct(s, float_dtype()) for s in shapes))
+        return UserLoss._for_fit(self._replace(params=params, _is_for_codes=codes), n_rows)
+
+
+def _as_constant(value: Any) -> Any:
+    array = as_numbers(value, "params")
+    return array.astype(float_dtype()) if jnp.issubdtype(array.dtype, jnp.floating) else array
 
 
 def _name(function: Callable) -> str:
@@ -99,12 +173,9 @@ def _one_per_row(values: Array, shape: tuple[int, ...]) -> Array:
 
 
 def as_loss(loss: Any, n_rows: int) -> Loss:
-    """A fitter's `loss` argument as an object with scalar constants of the working dtype."""
-    if isinstance(loss, UserLoss):
-        return loss._as_of_now(n_rows)
+    """A fitter's `loss` argument as an object with constants of the working dtype."""
     if isinstance(loss, Loss):
-        given = loss._given().items()
-        return loss._replace(**{k: as_scalar(v, k, loss._constants[k]) for k, v in given})
+        return loss._for_fit(n_rows)
     name = getattr(loss, "__name__", repr(loss))
     if isinstance(loss, type):
         raise TypeError(f"loss must be an instance. Write {name}() for {name}.")
@@ -118,4 +189,4 @@ def as_loss(loss: Any, n_rows: int) -> Loss:
             "loss must be an object such as jaxfit.losses.Huber(), or a function of "
             f"(predictions, targets), not {loss!r}."
         )
-    return _Callable(loss)._as_of_now(n_rows)
+    return Custom(loss)._for_fit(n_rows)

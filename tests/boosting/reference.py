@@ -13,6 +13,9 @@ TIE = 1e-10
 
 
 class Squared:
+    def curvature(self, F):
+        """Only a loss with a link has one that the algorithm uses."""
+
     def value(self, F, y, scale):
         return (y - F) ** 2
 
@@ -63,6 +66,9 @@ class Logistic(Squared):
     def penalty_slope(self, gamma, tilt, ridge):
         return ridge * gamma
 
+    def curvature(self, F):
+        return special.expit(F) * special.expit(-F)
+
     def value(self, F, y, scale):
         return np.logaddexp(0, F) - y * F
 
@@ -73,7 +79,7 @@ class Logistic(Squared):
         return special.logit(y.mean())
 
 
-class Absolute:
+class Absolute(Squared):
     def value(self, F, y, scale):
         return np.abs(y - F)
 
@@ -120,25 +126,29 @@ def _candidates(X, rows):
         yield Node(feature, np.inf, False, 0.0)
 
 
-def grow(X, targets, rows, depth, min_leaf):
-    """A least-squares tree on `rows`. None is a leaf."""
+def _squares(values, masses):
+    return masses @ (values - np.average(values, weights=masses)) ** 2
+
+
+def grow(X, targets, masses, rows, depth, min_leaf):
+    """A weighted least-squares tree on `rows`. None is a leaf."""
     if depth == 0:
         return None
-    here, table = targets[rows], X[rows]
+    here, mass, table = targets[rows], masses[rows], X[rows]
     scored = []
     for node in _candidates(X, rows):
         left = node.goes_left(table)
         if min(left.sum(), (~left).sum()) >= max(min_leaf, 1):
-            after = sum(side.size * side.var() for side in (here[left], here[~left]))
-            scored.append(node._replace(gain=here.size * here.var() - after))
+            after = sum(_squares(here[side], mass[side]) for side in (left, ~left))
+            scored.append(node._replace(gain=_squares(here, mass) - after))
     best = max((node.gain for node in scored), default=0)
-    if best <= TIE * here @ here:
+    if best <= TIE * mass @ here**2:
         return None
     node = next(node for node in scored if node.gain >= best * (1 - TIE))
     left = node.goes_left(table)
     return node._replace(
-        left=grow(X, targets, rows[left], depth - 1, min_leaf),
-        right=grow(X, targets, rows[~left], depth - 1, min_leaf),
+        left=grow(X, targets, masses, rows[left], depth - 1, min_leaf),
+        right=grow(X, targets, masses, rows[~left], depth - 1, min_leaf),
     )
 
 
@@ -178,7 +188,13 @@ def boost(
     for _ in range(n_trees):
         scale = scale_of(y - F)
         residuals = -loss.slope(F, y, scale)
-        tree = grow(X, residuals, np.arange(len(y)), max_depth, min_leaf_weight)
+        masses, ridge = np.ones(len(y)), 0
+        if (curvature := loss.curvature(F)) is not None:
+            typical = np.sqrt(loss.curvature(start) * curvature.mean())
+            ridge = l2 * typical
+            if l2 > 0 and line_search == "leaf":
+                masses = curvature / typical + 0.1
+        tree = grow(X, residuals / masses, masses, np.arange(len(y)), max_depth, min_leaf_weight)
         leaf = leaves(tree, X, max_depth)
 
         values, tilts = np.zeros((2, 2**max_depth))
@@ -188,10 +204,10 @@ def boost(
             # The penalty leaves a share l2/(W + l2) of a leaf's initial slope unspent.
             tilts[j] = -values[j] * total * l2 / (count + l2)
         if line_search == "tree":
-            values *= loss.step(F, y, scale, values[leaf], tilts.sum(), l2 * values @ values)
+            values *= loss.step(F, y, scale, values[leaf], tilts.sum(), ridge * values @ values)
         else:
             for j in np.unique(leaf):
-                penalty = tilts[j], l2 * values[j] ** 2
+                penalty = tilts[j], ridge * values[j] ** 2
                 values[j] *= loss.step(F, y, scale, values[j] * (leaf == j), *penalty)
 
         F = F + learning_rate * values[leaf]

@@ -15,9 +15,9 @@ slow = pytest.mark.slow
     ("n", "p", "depth", "n_trees", "min_leaf"),
     [
         pytest.param(1000, 5, 1, 50, 1, id="stumps"),
-        pytest.param(3000, 5, 12, 5, 1, id="depth 12"),
+        pytest.param(3000, 5, 12, 5, 1, id="depth 12", marks=slow),
         # Kernels change their method with the numbers of rows and of columns.
-        pytest.param(60_001, 3, 5, 5, 20, id="long"),
+        pytest.param(60_001, 3, 5, 5, 20, id="long", marks=slow),
         pytest.param(4500, 35, 4, 5, 5, id="wide", marks=slow),
         pytest.param(2000, 6, 6, 30, 5, id="depth 6", marks=slow),
         pytest.param(600_000, 2, 8, 2, 20, id="several sums per histogram", marks=slow),

@@ -56,7 +56,7 @@ def test_bins_are_the_quantiles(rng, n, max_bins, precision, weighted):
     with jax.enable_x64(precision == "float64"):
         found = jax.jit(bin_table, static_argnums=2)(X, counts.astype(precision), max_bins)
 
-    for name, values, bins, edges in zip(named, X.T, *map(np.asarray, found), strict=True):
+    for name, values, bins, edges in zip(named, X.T, *map(np.asarray, found[:2]), strict=True):
         missing = np.isnan(values)
         np.testing.assert_array_equal(bins == max_bins - 1, missing, name)
         used = ~missing & (counts > 0)

@@ -42,7 +42,7 @@ def own_poisson(predictions, targets):
 
 OWN_HUBER = losses.Residual(lambda u: losses.huber(u, 1.345))
 COPIES = [
-    pytest.param(own_absolute, ABSOLUTE, id="absolute"),
+    pytest.param(own_absolute, ABSOLUTE, id="absolute", marks=slow),
     pytest.param(own_squared, losses.Squared(), id="squared", marks=slow),
     pytest.param(own_pinball, losses.Quantile(0.8), id="pinball", marks=slow),
 ]
@@ -125,6 +125,7 @@ def test_logistic_with_one_class(X, label):
     assert_close(predict(model, X), label)
 
 
+@slow
 @pytest.mark.parametrize("learning_rate", [0.1, 1])
 def test_logistic_with_separable_classes(X, learning_rate):
     side = np.sign(X[:, 0])

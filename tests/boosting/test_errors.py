@@ -62,7 +62,38 @@ BAD_VALUES = [
     ({"max_bins": 2}, "max_bins must be from 3 to 256"),
     ({"max_bins": 257}, "max_bins must be from 3 to 256"),
     ({"line_search": "newton"}, "line_search must be 'leaf' or 'tree'"),
-    ({"loss": losses.Quantile([0.1, 0.9])}, "q must be one number"),
+    ({"loss": losses.Quantile([0.9, 0.1])}, "q must be one number or a list of increasing"),
+    ({"y": Y - 1, "loss": losses.Poisson()}, r"y must be in \[0, inf\) for Poisson"),
+    ({"y": Y - 1, "loss": losses.Tweedie(1.5)}, r"y must be in \[0, inf\) for Tweedie"),
+    ({"loss": losses.Gamma()}, r"y must be in \(0, inf\) for Gamma, but y\[0\] is 0"),
+    ({"y": spoiled(Y, 3), "loss": losses.Softmax(3)}, "y must be a whole number from 0 to 2"),
+    ({"y": spoiled(Y, 0.5), "loss": losses.Softmax(3)}, "y must be a whole number from 0 to 2"),
+    ({"y": Y + 1e9, "loss": lambda p, t: (p - t) ** 2}, "float32 cannot resolve"),
+    ({"y": Y * 1e-50}, "is too small for float32"),
+    ({"loss": losses.Softmax(10**6)}, "GiB of trees.*the limit is 4 GiB"),
+    (
+        {"X": np.zeros(10**6), "y": np.zeros(10**6), "loss": losses.Softmax(5000), "n_trees": 1},
+        "18.6 GiB of predictions, and the limit is 4 GiB",
+    ),
+    ({"categorical": [2]}, r"categorical names the columns \[2\], but X has 2"),
+    ({"X": spoiled(X, -1), "categorical": [1]}, r"X\[3, 1\] is -1.*NaN for a missing one"),
+    ({"X": spoiled(X, 0.5), "categorical": [1]}, r"X\[3, 1\] is 0.5.*a whole number"),
+    ({"X": spoiled(X, 2**24 + 1), "categorical": [0]}, "a whole number from 0 to 16777215"),
+    ({"X": spoiled(X, np.inf), "categorical": [0]}, r"X\[3, 0\] is inf"),
+    ({"monotone": [1]}, "monotone must hold -1, 0 or 1 for each of the 2 columns"),
+    ({"monotone": [2, 0]}, "monotone must hold -1, 0 or 1"),
+    ({"monotone": [0, 1], "categorical": [1]}, r"monotone must be 0 for the categorical.*\[1\]"),
+    ({"monotone": [0, 1], "loss": losses.Softmax(2)}, "monotone cannot be kept with Softmax"),
+    ({"monotone": [0, 1], "loss": losses.Normal()}, "monotone cannot be kept with Normal"),
+    ({"subsample": 0}, r"subsample must be in \(0, 1\]"),
+    ({"colsample": 2}, r"colsample must be in \(0, 1\]"),
+    ({"patience": 5}, "patience needs held-out rows"),
+    ({"patience": 0, "validation": (X, Y)}, "patience must be a whole number of rounds"),
+    ({"validation": (X[:, 0], Y)}, "In validation, X has 1 columns"),
+    ({"validation": (X, Y[:4])}, "In validation, y has 4 rows"),
+    ({"validation": (X[:0], Y[:0])}, "In validation, X has no rows"),
+    ({"validation": (X, spoiled(Y, np.nan))}, "In validation, y must be finite"),
+    ({"validation": (X, Y, -Y)}, "In validation, sample_weight must be finite and not negative"),
     ({"loss": lambda p, t: ((p - t) ** 2).mean()}, "loss must return one value per row"),
     ({"loss": lambda p, t: (p[:, None] - t[None, :]) ** 2}, "loss must return one value per row"),
 ]
@@ -82,6 +113,14 @@ BAD_TYPES = [
         "'when' of X holds dates",
     ),
     ({"X": sparse.csr_array(X)}, "X must be a dense array"),
+    ({"categorical": 1}, "categorical must be a list of column indices"),
+    ({"categorical": ["colour"]}, "categorical must be a list of column indices"),
+    ({"categorical": [False, True]}, "categorical must be a list of column indices"),
+    ({"validation": [(X, Y)]}, "validation must be one tuple"),
+    ({"init": 3}, "init must be an Ensemble"),
+    ({"key": 0}, "key must be one JAX random key"),
+    ({"callback": "print"}, "callback must be a function"),
+    ({"progress": "yes"}, "progress must be True or False"),
     ({"n_trees": 10.0}, "n_trees must be an integer"),
     ({"max_depth": None}, "max_depth must be an integer"),
     ({"learning_rate": "0.1"}, "learning_rate holds text"),
@@ -107,17 +146,3 @@ def test_bad_types(arguments, message):
 def test_a_size_cannot_be_traced(name):
     with pytest.raises(TypeError, match=f"{name} decides the shape.*static_argnames"):
         jax.jit(lambda size: fit_boosting(X, Y, **{name: size}))(4)
-
-
-@pytest.mark.parametrize("differentiate", [jax.grad, jax.jacfwd])
-@pytest.mark.parametrize(
-    "fit",
-    [
-        lambda a: fit_boosting(X, a * Y),
-        lambda a: fit_boosting(X, Y, lambda p, t: (p - a * t) ** 2),
-    ],
-    ids=["labels", "closed over by the loss"],
-)
-def test_a_fit_cannot_be_differentiated(fit, differentiate):
-    with pytest.raises(NotImplementedError, match="cannot be differentiated"):
-        jax.eval_shape(differentiate(lambda a: fit(a).params["leaves"].sum()), 1.0)

@@ -25,7 +25,7 @@ FORMS = [
     (3, "leaf", "float64"),
 ]
 # Each entry is one compilation, so the quick run takes few.
-QUICK = [("huber", 3, "leaf", "float32"), ("absolute", 1, "tree", "float64")]
+QUICK = [("huber", 3, "leaf", "float32")]
 MATRIX = [
     pytest.param(name, *form, marks=() if (name, *form) in QUICK else pytest.mark.slow)
     for name, form in itertools.product(LOSSES, FORMS)
@@ -88,7 +88,8 @@ def test_matches_brute_force(rng, name, depth, line_search, precision, variant):
         np.testing.assert_allclose(start.predict_raw(X_new), best, **close)
 
 
-@pytest.mark.parametrize("line_search", ["leaf", pytest.param("tree", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("line_search", ["leaf", "tree"])
 @pytest.mark.parametrize("l2", [0, 1, 50])
 def test_l2_shrinks_a_squared_loss_leaf_by_its_weight(float64, rng, l2, line_search):
     group = np.arange(N) % 3

@@ -74,6 +74,39 @@ def test_a_jitted_vmap_equals_separate_fits(problems):
 
 
 @pytest.mark.slow
+def test_a_batch_with_every_option_equals_separate_fits(rng, float64):
+    X, X_new = rng.normal(size=(2, N, 3))
+    X[:, 2], X_new[:, 2] = rng.integers(0, 5, (2, N))
+    y, y_new = (t[:, 0] + t[:, 2] % 2 + rng.normal(size=N) for t in (X, X_new))
+    options = {"categorical": [2], "monotone": [1, 0, 0], "max_depth": 3, "n_trees": 15}
+    options |= {"learning_rate": 0.5, "validation": (X_new, y_new), "patience": 2}
+
+    def one(key, subsample, q, X):
+        loss = losses.Quantile(jnp.stack([q, q + 0.3]))
+        return fit_boosting(X, y, loss, key=key, subsample=subsample, colsample=0.7, **options)
+
+    tables = np.stack([X] * LANES)
+    tables[3, 0, 2] = -1
+    keys = jax.random.split(jax.random.key(0), LANES)
+    arguments = keys, np.array([0.6, 0.8, 0.9, 0.9]), np.array([0.2, 0.4, 0.6, 0.5]), tables
+    models = jax.jit(jax.vmap(one))(*arguments)
+    assert models.status[3] == Status.INVALID_INPUT
+    assert len(set(models.n_trees[:3].tolist())) > 1
+    for i in range(3):
+        pairs = map(jax.tree.leaves, (lane(models, i), one(*lane(arguments, i))))
+        for a, b in zip(*pairs, strict=True):
+            np.testing.assert_allclose(a, b, rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.slow
+def test_a_traced_fit_continues_a_model(problem):
+    X, y = problem["X"], problem["y"]
+    half = fit_boosting(X, y, **SIZES)
+    traced = jax.jit(lambda model: fit_boosting(X, y, init=model, **SIZES))(half)
+    assert_same_model(traced, fit_boosting(X, y, init=half, **SIZES))
+
+
+@pytest.mark.slow
 def test_jit_equals_an_eager_fit(problem):
     assert_same_model(jax.jit(fit)(**problem), fit(**problem))
 
@@ -159,18 +192,24 @@ def test_new_numbers_compile_nothing(problem, compilations):
 
 
 @pytest.mark.parametrize(
-    ("loss", "line_search"),
-    [(losses.Huber(), "leaf"), pytest.param(losses.Logistic(), "tree", marks=pytest.mark.slow)],
+    ("loss", "options"),
+    [
+        (losses.Huber(), {}),
+        pytest.param(losses.Logistic(), {"line_search": "tree"}, marks=pytest.mark.slow),
+        pytest.param(
+            losses.Normal(), {"categorical": [1], "subsample": 0.5}, marks=pytest.mark.slow
+        ),
+    ],
     ids=repr,
 )
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_lowers_for_accelerators_without_a_host_callback(platform, loss, line_search):
+def test_lowers_for_accelerators_without_a_host_callback(platform, loss, options):
     def fit_and_predict(X, y):
-        return fit_boosting(X, y, loss, line_search=line_search).predict(X)
+        return fit_boosting(X, y, loss, **options).predict(X)
 
     X, y = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(100_000, 4), (100_000,)])
     exported = jax.export.export(jax.jit(fit_and_predict), platforms=[platform])(X, y)
-    assert exported.out_avals[0].shape == y.shape
+    assert exported.out_avals[0].shape[0] == y.shape[0]
     text = exported.mlir_module()
     assert "stablehlo.while" in text
     assert not re.search(r"custom_call @\w*callback|stablehlo\.(send|recv|outfeed)", text)
@@ -217,5 +256,5 @@ def test_a_loss_function_is_compiled_again_just_when_what_it_reads_changes(rng, 
         shift = hold(value)
         compilations.clear()
         model = fit_boosting(X, y, shifted, n_trees=0)
-        assert ("jit(boost)" in compilations) == is_new
+        assert ("jit(run_some)" in compilations) == is_new
         np.testing.assert_allclose(model.predict(X), y.mean() + value, rtol=1e-5)

@@ -92,6 +92,33 @@ def test_links_match_glm(loss, y, family, tolerance):
     assert_close(model.outlier_weights(X, y), 1)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("unit", [1, 1e6, 1e-6])
+@pytest.mark.parametrize(
+    ("loss", "family", "y"),
+    [
+        (losses.Gamma(), sm.families.Gamma(sm.families.links.Log()), COUNTS + 0.5),
+        (losses.Tweedie(1.4), sm.families.Tweedie(var_power=1.4), COUNTS),
+        (losses.Custom(lambda f, y: jnp.exp(f) - y * f, link="log"), sm.families.Poisson(), COUNTS),
+    ],
+    ids=["Gamma", "Tweedie", "Custom"],
+)
+def test_amounts_match_glm_with_sandwich_errors(loss, family, y, unit, tolerance):
+    model = fit_linear(X, y * unit, loss)
+    expected = sm.GLM(y * unit, DESIGN, family).fit(
+        tol=1e-12, tol_criterion="params", cov_type="HC0"
+    )
+    assert_close(coefficients(model), expected.params, **tolerance)
+    assert_close(errors(model), expected.bse * np.sqrt(N / expected.df_resid), **tolerance)
+    assert_close(model.outlier_weights(X, y * unit), 1)
+
+
+@pytest.mark.parametrize("loss", [losses.Softmax(2), losses.Normal(), losses.Quantile([0.1, 0.9])])
+def test_several_outputs_are_refused(loss):
+    with pytest.raises(ValueError, match="has several outputs, and a linear fit has one"):
+        fit_linear(X, CLASSES, loss)
+
+
 @pytest.mark.parametrize(
     ("loss", "y"),
     [

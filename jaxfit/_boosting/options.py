@@ -1,0 +1,91 @@
+"""The options of a fit, and their checks."""
+
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxfit._core import inputs
+from jaxfit._core.inputs import NON_NEGATIVE_FINITE, Range
+from jaxfit._core.pytree import is_traced
+
+
+class Layout(NamedTuple):
+    """The options that decide shapes and code paths. Changing one compiles again."""
+
+    n_trees: int
+    max_depth: int
+    max_bins: int
+    line_search: str
+    categorical: tuple[int, ...]
+    n_levels: int
+    """At least as many levels as any categorical column keeps. Only the speed depends on it."""
+    monotone: tuple[int, ...]
+
+
+class Settings(NamedTuple):
+    """The options that are numbers. None means automatic, or not in use."""
+
+    learning_rate: Any
+    min_leaf_weight: Any
+    l2: Any
+    subsample: Any
+    colsample: Any
+    patience: Any
+
+
+_SHARE = Range(lambda share: (share > 0) & (share <= 1), "in (0, 1]")
+RANGES = {
+    "learning_rate": _SHARE,
+    "min_leaf_weight": NON_NEGATIVE_FINITE,
+    "l2": NON_NEGATIVE_FINITE,
+    "subsample": _SHARE,
+    "colsample": _SHARE,
+    "patience": Range(lambda n: (n >= 1) & (n % 1 == 0), "a whole number of rounds, from 1"),
+}
+
+
+def as_settings(given: Settings) -> Settings:
+    """Checked numbers of the working dtype."""
+    optional = "min_leaf_weight", "l2", "patience"
+    checked = {
+        name: inputs.as_scalar(value, name, RANGES[name])
+        for name, value in given._asdict().items()
+        if value is not None or name not in optional
+    }
+    # A fit that keeps everything has no sampling to compile or to run.
+    shares = {name: checked[name] for name in ("subsample", "colsample")}
+    whole = {name: None for name, share in shares.items() if not is_traced(share) and share == 1}
+    return given._replace(**checked | whole)
+
+
+def as_categorical(categorical: Any, n_columns: int) -> tuple[int, ...]:
+    """Distinct column indices from 0, in order."""
+    try:
+        given = list(() if categorical is None else categorical)
+        if any(np.asarray(index).dtype == bool for index in given):
+            raise TypeError
+        indices = [operator.index(index) for index in given]
+    except TypeError:
+        raise TypeError(
+            f"categorical must be a list of column indices, such as [0, 3], not {categorical!r}."
+        ) from None
+    if outside := [index for index in indices if not -n_columns <= index < n_columns]:
+        raise ValueError(f"categorical names the columns {outside}, but X has {n_columns}.")
+    return tuple(sorted({index % n_columns for index in indices}))
+
+
+def as_monotone(monotone: Any, n_columns: int, categorical: tuple[int, ...]) -> tuple[int, ...]:
+    """One of -1, 0 and 1 for each column."""
+    if monotone is None:
+        return (0,) * n_columns
+    if is_traced(monotone):
+        raise TypeError("monotone decides a code path, so it cannot be traced. Close over it.")
+    signs = np.atleast_1d(np.asarray(monotone))
+    if signs.shape != (n_columns,) or not np.isin(signs, (-1, 0, 1)).all():
+        raise ValueError(
+            f"monotone must hold -1, 0 or 1 for each of the {n_columns} columns, not {monotone!r}."
+        )
+    if unordered := [index for index in categorical if signs[index]]:
+        raise ValueError(f"monotone must be 0 for the categorical columns {unordered}.")
+    return tuple(int(sign) for sign in signs)

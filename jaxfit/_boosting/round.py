@@ -1,0 +1,139 @@
+"""One round's trees: sample the table, then grow a tree and find its steps for each output."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxfit._boosting.columns import Columns
+from jaxfit._boosting.grow import Targets, grow_tree
+from jaxfit._boosting.histogram import root_histogram
+from jaxfit._boosting.monotone import make_monotone
+from jaxfit._boosting.options import Layout
+from jaxfit._boosting.problem import Problem
+from jaxfit._boosting.rows import Rows
+from jaxfit._boosting.split import Features, Split
+from jaxfit._boosting.start import step_unit
+from jaxfit._boosting.step import SEARCHED, Stepping, leaf_steps
+from jaxfit._boosting.trees import Trees, node_weights
+from jaxfit._core.sums import computed_once, take
+
+_LEAST_MASS = 0.1
+
+
+def fit_trees(
+    problem: Problem, predictions: Array, scale: Array, columns: Columns, key: Array, layout: Layout
+) -> tuple[Array, Trees]:
+    """The `(K, n)` predictions after one round, and its `K` trees.
+
+    Each output sees the steps of those before it. Steps that were all found from one point would
+    overshoot together: with two classes, by a factor of two.
+    """
+    bins, targets, _ = problem.training
+    settings, loss = problem.settings, problem.loss._with_scale(scale)
+    row_key, column_key = jax.random.split(key)
+    weights, bin_weights = _sample_rows(problem, row_key)
+
+    def one_output(raw: Array, index: Array) -> tuple[Array, Trees]:
+        rows = Rows.of_output(loss, raw, targets, weights, index)
+        typical = _typical_curvature(rows, problem.curvatures[index])
+        stepping = _stepping(problem, problem.direct[index], typical, scale)
+        rows = rows.on_kinks(stepping.unit)
+        own_key = jax.random.fold_in(column_key, index)
+        allowed = _sample_columns(bins.n_features, settings.colsample, own_key)
+        directions = jnp.array(layout.monotone, raw.dtype)
+        features = Features(allowed, directions, layout.categorical, layout.n_levels)
+
+        # Without a ridge, nothing would bound the step of a leaf that was chosen for being flat.
+        by_curvature = None
+        if not loss._is_residual and layout.line_search == "leaf":
+            by_curvature = jnp.where(stepping.ridge > 0, typical, jnp.inf)
+        aim, size = lax.stop_gradient(_pseudo_residuals(rows, bin_weights, by_curvature))
+        least = lax.stop_gradient(settings.min_leaf_weight)
+        splits, leaf = grow_tree(bins, aim, features, least, layout.max_depth)
+        splits, leaf = jax.tree.map(lambda a: checkpoint_name(a, SEARCHED), (splits, leaf))
+
+        steps, leaf_weights = leaf_steps(rows, leaf, len(splits.gain), stepping, layout.line_search)
+        if any(layout.monotone):
+            # Missing values have no place in the order, so a split that sets them apart is free.
+            is_ordered = (splits.gain > 0) & (splits.bin < layout.max_bins - 2)
+            steps = make_monotone(steps, leaf_weights, is_ordered * directions[splits.feature])
+        # A stored value must be the one that was added, so the product may not fuse into the sum.
+        values = computed_once(settings.learning_rate * steps)
+        tree = _as_tree(splits, features, columns, size, leaf_weights, values)
+        return raw.at[index].set(raw[index] + take(values, leaf)), tree
+
+    return lax.scan(one_output, predictions, jnp.arange(len(predictions), dtype=jnp.int32))
+
+
+def _sample_rows(problem: Problem, key: Array) -> tuple[Array, Array]:
+    bins, _, weights = problem.training
+    if problem.settings.subsample is None:
+        return weights, problem.bin_weights
+    chosen = jax.random.uniform(key, weights.shape, jnp.float32) < problem.settings.subsample
+    weights = jnp.where(chosen, weights, 0)
+    return weights, root_histogram(bins, lax.stop_gradient(weights))
+
+
+def _sample_columns(p: int, share: Array | None, key: Array) -> Array:
+    if share is None:
+        return jnp.ones(p, bool)
+    return jax.random.permutation(key, p) < jnp.maximum(jnp.round(share * p), 1)
+
+
+def _typical_curvature(rows: Rows, first: Array) -> Array:
+    """The unit of an output that is not on the target's scale, and otherwise zero.
+
+    The mean curvature falls as classes come apart. Held at its `first` value it would stop a fit
+    of separable classes short, and at its latest it would let a noisy one run away.
+    """
+    if rows.loss._is_residual:
+        return first
+    latest = rows.mean_curvature()
+    bends = (first > 0) & (latest > 0)
+    return bends * jnp.sqrt(jnp.where(bends, first, 1)) * jnp.sqrt(jnp.where(bends, latest, 1))
+
+
+def _stepping(problem: Problem, is_direct: Array, curvature: Array, scale: Array) -> Stepping:
+    l2, unit = problem.settings.l2, jnp.where(is_direct, step_unit(scale), 1)
+    if l2 is not None:
+        return Stepping(l2, l2 * curvature, unit)
+    # Small tables of classes or counts overfit first. The accuracy benchmark checks these values.
+    l2 = jnp.where(curvature > 0, jnp.clip(1e5 / problem.training.weights.sum(), 5, 25), 3)
+    lightest = jnp.where(curvature > 0, 0, problem.settings.min_leaf_weight)
+    return Stepping(l2, l2 * curvature, unit, lightest)
+
+
+def _pseudo_residuals(
+    rows: Rows, bin_weights: Array, typical: Array | None
+) -> tuple[Targets, Array]:
+    """What the tree fits, and the factor that was taken out of the square root of its gains.
+
+    Given a finite `typical` curvature, rows are weighed by their own, as in Newton's method.
+    """
+    slopes, curvatures = rows.derivatives(jnp.zeros_like(rows.predictions))
+    pulls = jnp.where(rows.weights > 0, -slopes, 0)
+    # Gains are squares, which would overflow or vanish in extreme units.
+    size = jnp.abs(pulls).max()
+    masses = None
+    if typical is not None:
+        relative = jnp.where((rows.weights > 0) & (curvatures > 0), curvatures / typical, 0)
+        masses = jnp.where(jnp.isfinite(typical), relative + _LEAST_MASS, 1)
+    return Targets(pulls / jnp.where(size > 0, size, 1), rows.weights, masses, bin_weights), size
+
+
+def _as_tree(
+    splits: Split, features: Features, columns: Columns, size: Array, weights: Array, values: Array
+) -> Trees:
+    is_split = splits.gain > 0
+    by_levels = is_split & features.is_categorical(splits.feature)
+    edges = jnp.where(is_split, columns.edges[splits.feature, splits.bin], jnp.inf)
+    return Trees(
+        feature=jnp.where(is_split, splits.feature, 0),
+        threshold=jnp.where(by_levels, -1, edges),
+        missing_left=splits.missing_left | ~is_split,
+        left_levels=jnp.where(by_levels[:, None], splits.left_bins, 0),
+        root_gain=size * jnp.sqrt(splits.gain),
+        weight=node_weights(weights),
+        value=values,
+    )

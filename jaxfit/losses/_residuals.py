@@ -1,0 +1,150 @@
+"""The loss objects that depend on `targets - predictions` alone."""
+
+import dataclasses
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxfit._core.inputs import POSITIVE_FINITE, Range, as_numbers
+from jaxfit._core.precision import float_dtype
+from jaxfit._core.pytree import is_traced
+from jaxfit._core.status import describe
+from jaxfit.losses import _functions
+from jaxfit.losses._base import Loss
+
+
+class _Residual(Loss):
+    _is_residual: ClassVar[bool] = True
+
+
+class Squared(_Residual):
+    """`r**2`. Fits the mean, and follows outliers."""
+
+    _is_least_squares: ClassVar[bool] = True
+
+    def _evaluate(self, predictions: Array, targets: Array) -> Array:
+        return _functions.squared(targets - predictions)
+
+
+class Absolute(_Residual):
+    """`|r|`. Fits the median."""
+
+    _is_kinked: ClassVar[bool] = True
+
+    def _evaluate(self, predictions: Array, targets: Array) -> Array:
+        return _functions.absolute(targets - predictions)
+
+
+class Quantile(_Residual):
+    """The pinball loss. Fits the `q`-quantile, for `q` strictly between 0 and 1.
+
+    Boosting also takes `K` increasing values of `q`. Predictions then have shape `(n, K)`, and the
+    loss of a row is the sum over its quantiles.
+    """
+
+    q: ArrayLike
+    _is_kinked: ClassVar[bool] = True
+    _constants: ClassVar[dict[str, Range]] = {"q": _functions.PROBABILITY}
+
+    def _evaluate(self, predictions: Array, targets: Array) -> Array:
+        if not self._output_shape:
+            return _functions.pinball(targets - predictions, self.q)
+        targets, predictions = (
+            jnp.broadcast_to(array, jnp.broadcast_shapes(predictions.shape, (*targets.shape, 1)))
+            for array in (targets[..., None], predictions)
+        )
+        q = jnp.broadcast_to(self.q, targets.shape)
+        return _functions.pinball(targets - predictions, q).sum(axis=-1)
+
+    @property
+    def _output_shape(self) -> tuple[int, ...]:
+        return np.shape(self.q)
+
+    @property
+    def _rises_with_each_output(self) -> bool:
+        return True
+
+    def _one_output(self, raw: Array, targets: Array, index: Array) -> tuple[Loss, Array, Array]:
+        return self._replace(q=jnp.ravel(self.q)[index]), raw[index], targets
+
+    def _inverse_link(self, raw: Array) -> Array:
+        # Sorting never raises the summed pinball loss.
+        return jnp.sort(raw, axis=-1) if self._output_shape else raw
+
+    def _for_fit(self, n_rows: int) -> Self:
+        if not self._output_shape:
+            return super()._for_fit(n_rows)
+        q = as_numbers(self.q, "q").astype(float_dtype())
+        if q.ndim > 1 or q.size == 0 or not (is_traced(q) or (np.diff(q) > 0).all()):
+            raise ValueError(f"q must be one number or a list of increasing ones, not {self.q}.")
+        return self._replace(q=q)
+
+    def _is_valid(self) -> Array:
+        return super()._is_valid() & (jnp.diff(jnp.ravel(self.q)) > 0).all()
+
+
+class _Thresholded(_Residual):
+    delta: ArrayLike | None = None
+    k: ArrayLike = dataclasses.field(kw_only=True)
+    _constants: ClassVar[dict[str, Range]] = {"delta": POSITIVE_FINITE, "k": POSITIVE_FINITE}
+    _function: ClassVar[Any]
+
+    def __repr__(self) -> str:
+        shown: dict[str, Any] = {"k": self.k} if self.delta is None else {"delta": self.delta}
+        return describe(type(self).__name__, **shown)
+
+    def _evaluate(self, predictions: Array, targets: Array) -> Array:
+        return type(self)._function(targets - predictions, self.delta)
+
+    @property
+    def _needs_scale(self) -> bool:
+        return self.delta is None
+
+    def _with_scale(self, scale: ArrayLike) -> Self:
+        return self._replace(delta=jnp.multiply(self.k, scale)) if self._needs_scale else self
+
+
+class Huber(_Thresholded):
+    """Squared near zero and absolute beyond a threshold, so no row pulls harder than `delta`.
+
+    Args:
+        delta: the threshold, in the units of `y`. None means `k` times the residuals' robust
+            scale, which the fitter estimates.
+        k: the default gives 95% efficiency on normal noise.
+    """
+
+    k: ArrayLike = dataclasses.field(default=1.345, kw_only=True)
+    _function: ClassVar[Any] = _functions.huber
+
+
+class PseudoHuber(_Thresholded):
+    """A smooth Huber loss. `delta` and `k` are as in `Huber`."""
+
+    k: ArrayLike = dataclasses.field(default=1.287, kw_only=True)
+    _function: ClassVar[Any] = _functions.pseudo_huber
+
+
+class LogCosh(_Thresholded):
+    """A smooth Huber loss that turns linear sooner. `delta` and `k` are as in `Huber`."""
+
+    k: ArrayLike = dataclasses.field(default=1.205, kw_only=True)
+    _function: ClassVar[Any] = _functions.log_cosh
+
+
+class Cauchy(_Thresholded):
+    """A non-convex loss under which far rows pull ever less. `delta` and `k` are as in `Huber`."""
+
+    k: ArrayLike = dataclasses.field(default=2.385, kw_only=True)
+    _function: ClassVar[Any] = _functions.cauchy
+    _is_convex: ClassVar[bool] = False
+
+
+class Tukey(_Thresholded):
+    """A non-convex loss that ignores rows beyond `delta`. `delta` and `k` are as in `Huber`."""
+
+    k: ArrayLike = dataclasses.field(default=4.685, kw_only=True)
+    _function: ClassVar[Any] = _functions.tukey
+    _is_convex: ClassVar[bool] = False
