@@ -92,7 +92,6 @@ def test_links_match_glm(loss, y, family, tolerance):
     assert_close(model.outlier_weights(X, y), 1)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("unit", [1, 1e6, 1e-6])
 @pytest.mark.parametrize(
     ("loss", "family", "y"),
