@@ -33,6 +33,11 @@ class FitInterrupted(KeyboardInterrupt):
         )
 
 
+def _is_true(result: object) -> bool:
+    """A callback may end on a call such as `file.write`, whose count is no request to stop."""
+    return getattr(result, "dtype", np.dtype(type(result))) == np.bool and bool(result)
+
+
 def run_in_chunks(
     fit: tuple[Problem, State, Ensemble],
     layout: Layout,
@@ -57,7 +62,7 @@ def run_in_chunks(
                 pace = _CHUNK_SECONDS / (time.perf_counter() - began)
                 bar.show(done)
                 is_due = count > 0 and (is_over or done % _CALLBACK_ROUNDS == 0)
-                if (callback is not None and is_due and callback(model)) or is_over:
+                if (callback is not None and is_due and _is_true(callback(model))) or is_over:
                     return model
                 count = max(1, int(count * min(pace, 16)))
                 if callback is not None:

@@ -74,10 +74,10 @@ def fit_boosting(
         validation: held-out rows, `(X, y)` or `(X, y, sample_weight)`, whose loss is recorded.
         patience: stop once this many rounds have not improved on the best for `validation`, and
             keep the best.
-        init: a model to continue. Its bins, centres, key and round count carry over.
+        init: a model to continue. Its bins, centres, constraints, key and round count carry over.
         key: a JAX random key for the sampling. None stands for a fixed one.
-        callback: called with the model so far, after every tenth round and after the last. A true
-            result stops the fit. Not for use under a transform.
+        callback: called with the model so far, after every tenth round and after the last.
+            Returning True stops the fit. Not for use under a transform.
         progress: whether to draw a progress bar. None draws one for a long fit in a terminal or a
             notebook. None is ever drawn under a transform.
 
@@ -102,8 +102,9 @@ def fit_boosting(
         table, names = inputs.as_table(X, "X"), inputs.column_names(X)
     else:
         shell.require_init(init)
-        names = init._column_names
+        names = init._column_names or inputs.column_names(X)
         table = inputs.as_fitted_table(X, len(init._columns.centres), names)
+        monotone = init._monotone if monotone is None else monotone
     n, p = table.shape
     loss = as_loss(loss, n)
     categorical = options.as_categorical(categorical, p)

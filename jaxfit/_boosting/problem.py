@@ -129,6 +129,8 @@ def _set_up(
     def relative(table: Table, filler: Array | int) -> tuple[Array, Array]:
         # A bad problem is swapped for a trivial one, so that it cannot hold up a batch.
         weights = jnp.where(valid, table.weights, 1)
+        # The filler is no real row, so its weight must have no derivative.
+        weights = jnp.where(weights > 0, weights, 0)
         return jnp.where(valid & (weights > 0), table.y.minus(centre), filler), weights
 
     median = weighted_median(*relative(training, 0))

@@ -6,19 +6,17 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxfit._boosting.columns import Columns
-from jaxfit._boosting.grow import Targets, grow_tree
+from jaxfit._boosting.grow import grow_tree
 from jaxfit._boosting.histogram import root_histogram
 from jaxfit._boosting.monotone import make_monotone
 from jaxfit._boosting.options import Layout
+from jaxfit._boosting.policy import choose_stepping, describe_output, tree_targets
 from jaxfit._boosting.problem import Problem
 from jaxfit._boosting.rows import Rows
 from jaxfit._boosting.split import Features, Split
-from jaxfit._boosting.start import step_unit
-from jaxfit._boosting.step import SEARCHED, Stepping, leaf_steps
+from jaxfit._boosting.step import SEARCHED, leaf_steps
 from jaxfit._boosting.trees import Trees, node_weights
 from jaxfit._core.sums import computed_once, take
-
-_LEAST_MASS = 0.1
 
 
 def fit_trees(
@@ -36,19 +34,17 @@ def fit_trees(
 
     def one_output(raw: Array, index: Array) -> tuple[Array, Trees]:
         rows = Rows.of_output(loss, raw, targets, weights, index)
-        typical = _typical_curvature(rows, problem.curvatures[index])
-        stepping = _stepping(problem, problem.direct[index], typical, scale)
+        output = describe_output(problem, rows, index)
+        stepping = choose_stepping(problem, output, scale)
         rows = rows.on_kinks(stepping.unit)
         own_key = jax.random.fold_in(column_key, index)
         allowed = _sample_columns(bins.n_features, settings.colsample, own_key)
         directions = jnp.array(layout.monotone, raw.dtype)
         features = Features(allowed, directions, layout.categorical, layout.n_levels)
 
-        # Without a ridge, nothing would bound the step of a leaf that was chosen for being flat.
-        by_curvature = None
-        if not loss._is_residual and layout.line_search == "leaf":
-            by_curvature = jnp.where(stepping.ridge > 0, typical, jnp.inf)
-        aim, size = lax.stop_gradient(_pseudo_residuals(rows, bin_weights, by_curvature))
+        aim, size = lax.stop_gradient(
+            tree_targets(rows, output, stepping, bin_weights, layout.line_search)
+        )
         least = lax.stop_gradient(settings.min_leaf_weight)
         splits, leaf = grow_tree(bins, aim, features, least, layout.max_depth)
         splits, leaf = jax.tree.map(lambda a: checkpoint_name(a, SEARCHED), (splits, leaf))
@@ -79,47 +75,6 @@ def _sample_columns(p: int, share: Array | None, key: Array) -> Array:
     if share is None:
         return jnp.ones(p, bool)
     return jax.random.permutation(key, p) < jnp.maximum(jnp.round(share * p), 1)
-
-
-def _typical_curvature(rows: Rows, first: Array) -> Array:
-    """The unit of an output that is not on the target's scale, and otherwise zero.
-
-    The mean curvature falls as classes come apart. Held at its `first` value it would stop a fit
-    of separable classes short, and at its latest it would let a noisy one run away.
-    """
-    if rows.loss._is_residual:
-        return first
-    latest = rows.mean_curvature()
-    bends = (first > 0) & (latest > 0)
-    return bends * jnp.sqrt(jnp.where(bends, first, 1)) * jnp.sqrt(jnp.where(bends, latest, 1))
-
-
-def _stepping(problem: Problem, is_direct: Array, curvature: Array, scale: Array) -> Stepping:
-    l2, unit = problem.settings.l2, jnp.where(is_direct, step_unit(scale), 1)
-    if l2 is not None:
-        return Stepping(l2, l2 * curvature, unit)
-    # Small tables of classes or counts overfit first. The accuracy benchmark checks these values.
-    l2 = jnp.where(curvature > 0, jnp.clip(1e5 / problem.training.weights.sum(), 5, 25), 3)
-    lightest = jnp.where(curvature > 0, 0, problem.settings.min_leaf_weight)
-    return Stepping(l2, l2 * curvature, unit, lightest)
-
-
-def _pseudo_residuals(
-    rows: Rows, bin_weights: Array, typical: Array | None
-) -> tuple[Targets, Array]:
-    """What the tree fits, and the factor that was taken out of the square root of its gains.
-
-    Given a finite `typical` curvature, rows are weighed by their own, as in Newton's method.
-    """
-    slopes, curvatures = rows.derivatives(jnp.zeros_like(rows.predictions))
-    pulls = jnp.where(rows.weights > 0, -slopes, 0)
-    # Gains are squares, which would overflow or vanish in extreme units.
-    size = jnp.abs(pulls).max()
-    masses = None
-    if typical is not None:
-        relative = jnp.where((rows.weights > 0) & (curvatures > 0), curvatures / typical, 0)
-        masses = jnp.where(jnp.isfinite(typical), relative + _LEAST_MASS, 1)
-    return Targets(pulls / jnp.where(size > 0, size, 1), rows.weights, masses, bin_weights), size
 
 
 def _as_tree(

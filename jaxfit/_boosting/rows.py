@@ -31,14 +31,22 @@ class Rows(NamedTuple):
 
         Rounding would otherwise decide which way they pull.
         """
-        loss, predictions, targets, _ = self
-        if (loss._is_residual and not loss._is_kinked) or not loss._has_identity_link:
+        if not self.may_be_kinked:
             return self
-        gap = targets - predictions
-        is_near = jnp.abs(gap) <= 2 * jnp.finfo(gap.dtype).eps * (unit + jnp.abs(predictions))
-        is_near &= loss._is_kinked or _is_kinked(loss, targets)
-        exact = with_value(targets, predictions)
-        return self._replace(predictions=jnp.where(is_near, exact, predictions))
+        blur = 2 * jnp.finfo(unit.dtype).eps * (unit + jnp.abs(self.predictions))
+        is_near = self.distance_to_kink() <= blur
+        exact = with_value(self.targets, self.predictions)
+        return self._replace(predictions=jnp.where(is_near, exact, self.predictions))
+
+    def distance_to_kink(self) -> Array:
+        """How far each prediction is from its target if the loss has a kink there, or else inf."""
+        loss, predictions, targets, _ = self
+        is_kinked = loss._is_kinked or _is_kinked(loss, targets)
+        return jnp.where(is_kinked, jnp.abs(targets - predictions), jnp.inf)
+
+    @property
+    def may_be_kinked(self) -> bool:
+        return self.loss._is_kinked if self.loss._is_residual else self.loss._has_identity_link
 
     def values(self, shift: Array) -> Array:
         """Each row's loss, once its prediction has moved by `shift`."""
@@ -50,6 +58,9 @@ class Rows(NamedTuple):
         slopes = -row_pulls(self.loss, moved, targets)
         if self.loss._is_residual or not self.loss._has_identity_link:
             return slopes
+        # A slope can stay finite beyond the loss's domain. A search turns back at NaN.
+        is_outside = jnp.isnan(self.values(shift)) & (self.weights > 0)
+        slopes = jnp.where(is_outside, jnp.nan, jnp.where(self.weights > 0, slopes, 0))
         # At a kink autodiff takes one side, so exact rows would pass for rows on that side, and
         # no split could tell them apart.
         return jnp.where((moved == targets) & _is_kinked(self.loss, targets), 0, slopes)

@@ -12,6 +12,7 @@ from jaxfit.losses import Loss
 from jaxfit.losses._pulls import aims_at_targets
 
 _SWEEPS = 16
+_TRACE = 1e-6
 
 
 def step_unit(scale: Array) -> Array:
@@ -45,6 +46,8 @@ def best_constants(
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def improve(constants: Array, index: Array) -> tuple[Array, None]:
         rows = _at_constants(loss, constants, targets, weights, index)
+        if rows.loss._link_name == "logit":
+            rows = _with_both_classes(rows)
         stepping = Stepping(zero, zero, jnp.where(direct[index], step_unit(scale), 1))
         (step,), _ = leaf_steps(rows, one_leaf, 1, stepping, "leaf")
         return constants.at[index].add(step), None
@@ -53,6 +56,13 @@ def best_constants(
     # follows the slope that it began with.
     n_sweeps = 1 if loss._is_residual else _SWEEPS
     return lax.scan(improve, guess, jnp.tile(jnp.arange(len(guess)), n_sweeps))[0]
+
+
+def _with_both_classes(rows: Rows) -> Rows:
+    """A class that never occurs has its best logit at minus infinity, so it is given a trace."""
+    targets, absent = rows.targets, rows.weights == 0
+    is_one_class = ((targets == 0) | absent).all() | ((targets == 1) | absent).all()
+    return rows._replace(targets=jnp.where(is_one_class, jnp.abs(targets - _TRACE), targets))
 
 
 def first_curvatures(

@@ -99,8 +99,8 @@ def _require_quantities(column: Any, name: str) -> None:
     """Refuse a pandas column whose values are not amounts of something."""
     if column.dtype.name == "category":
         raise TypeError(
-            f"{name} holds categories. Replace it with indicator columns, or convert it to "
-            "numbers if its levels are quantities."
+            f"{name} holds categories. Replace it with indicator columns, or with numbers if its "
+            "levels are quantities. For fit_boosting, pass its codes and name it in categorical=."
         )
     if column.dtype.kind in "OMm":
         as_numbers(column, name)

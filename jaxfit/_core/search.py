@@ -52,7 +52,9 @@ def find_minimum(probe: Callable[[Array], Probe], start: Probe, noise: Array, un
         target, usable = newton(state, noise / 2)
         # Where the curvature is nearly zero, Newton's step is far too long.
         reach = jnp.maximum(state.low, unit) * 2.0 ** jnp.minimum(state.n_probes + 1, 16)
-        outward = jnp.where(usable, jnp.minimum(target, reach), reach)
+        # And where its steps are lost in rounding, they would never pass the minimum.
+        trusted = usable & (state.n_probes < _MAX_PROBES // 4)
+        outward = jnp.where(trusted, jnp.minimum(target, reach), reach)
         shrinking = jnp.abs(target - state.position) <= state.last_move / 2
         inward = jnp.where(usable & shrinking, target, state.low / 2 + state.high / 2)
         position = jnp.where(jnp.isinf(state.high), outward, inward)

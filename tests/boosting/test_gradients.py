@@ -125,6 +125,7 @@ def test_gradients_are_finite_beside_awkward_rows(X, y):
         found = gradient({"y": labels, "w": 1.0 * (np.arange(N) != 1)})
         assert np.isfinite([found["y"], found["w"]]).all()
     assert found["y"][0] == found["y"][1] == 0 != found["y"][2:].sum()
+    assert found["w"][1] == 0
 
 
 @slow

@@ -1,11 +1,12 @@
 """Monotone constraints."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from boosting_tools import ABSOLUTE, HUBER, LOGISTIC, N, error, fit, predict, slow
 from scipy import optimize
 
-from jaxfit import losses
+from jaxfit import fit_boosting, losses
 
 pytestmark = slow
 SIGNS = [1, -1, 0]
@@ -63,3 +64,10 @@ def test_missing_values_are_free(rng, X, value):
     missing = rng.random(N) < 0.3
     model = fit(np.where(missing, np.nan, X[:, 0]), value * missing, monotone=SIGNS)
     assert error(predict(model, [np.nan, 0]), [value, 0]) < 0.01
+
+
+def test_a_continued_model_keeps_its_constraints_and_takes_column_names(X, X_new):
+    frame, y = pd.DataFrame(X, columns=list("abc")), np.sin(3 * X[:, 0])
+    model = fit_boosting(frame, y, init=fit(X, y, monotone=SIGNS))
+    assert np.diff(along(model, 0, X_new[:12]), axis=1).min() == 0
+    np.testing.assert_array_equal(model.predict(frame[list("cab")]), model.predict(X))

@@ -9,7 +9,7 @@ from boosting_tools import LOGISTIC, N, assert_close, error, fit, fitted, predic
 from scipy import special, stats
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
-from jaxfit import losses
+from jaxfit import fit_boosting, losses
 
 pytestmark = slow
 SOFTMAX, NORMAL = losses.Softmax(3), losses.Normal()
@@ -49,11 +49,13 @@ def test_the_shapes_of_several_outputs(X, classes):
 
 
 @pytest.mark.parametrize("present", [[1], [0, 2]])
-def test_a_class_that_never_occurs_is_never_predicted(X, present):
+def test_a_class_that_never_occurs_has_a_tiny_chance(X, present):
     y = np.where(X[:, 0] > 0, present[0], present[-1])
     model = fit(X, y, SOFTMAX)
     assert np.isfinite(model.predict_raw(X)).all()
-    assert np.delete(predict(model, X), present, axis=1).max() < 1e-6
+    absent = np.delete(predict(model, X), present, axis=1)
+    # Zero would make the log loss of a fold that lacks a rare class infinite.
+    assert 1e-20 < absent.min() <= absent.max() < 1e-4
     assert (predict(model, X).argmax(axis=1) == y).mean() > 0.99
 
 
@@ -130,9 +132,26 @@ def test_normal_learns_the_mean_and_the_spread(X, uneven, X_new):
 
     found = predict(model, X_new)
     assert error(found[:, 0], signal(X_new)) < 0.35
-    assert stats.spearmanr(found[:, 1], spread(X_new)).statistic > 0.7
     even = np.column_stack([found[:, 0], np.full(N, np.sqrt((spread(X) ** 2).mean()))])
-    assert surprise(np.asarray(model.staged_predict(X_new)[40]), X_new) < surprise(even, X_new)
+    assert surprise(found, X_new) < surprise(even, X_new)
+
+
+def test_normal_finds_the_true_spread_given_enough_rows(rng, X_new):
+    X = rng.normal(size=(10 * N, 3))
+    model = fit_boosting(X, signal(X) + spread(X) * rng.normal(size=10 * N), NORMAL)
+    assert stats.spearmanr(model.predict(X_new)[:, 1], spread(X_new)).statistic > 0.7
+
+
+@pytest.mark.parametrize("n", [100, N])
+def test_normal_intervals_cover_new_rows(rng, X, uneven, X_new, n):
+    mean, deviation = predict(fit(X[:n], uneven[:n], NORMAL), X_new).T
+    misses = signal(X_new) + spread(X_new) * rng.normal(size=N) - mean
+    assert 0.9 < (np.abs(misses) < 1.96 * deviation).mean() < 0.995
+
+
+@pytest.mark.parametrize("l2", [None, 1])
+def test_normal_stays_finite_when_it_overfits(X, uneven, l2):
+    assert np.isfinite(fitted(X, uneven, NORMAL, learning_rate=1, l2=l2)).all()
 
 
 @pytest.mark.parametrize(("factor", "offset"), [(1e6, 0), (1e-6, 0), (1, 100), (1, 1e9)])
@@ -184,3 +203,21 @@ def test_amounts_with_an_exponential_mean(rng, X, X_new, name):
     for factor in 1e6, 1e-6:
         stages = fit(X, y * factor, loss).staged_predict(X)[:5] / factor
         np.testing.assert_allclose(stages, model.staged_predict(X)[:5], rtol=1e-4)
+
+
+def test_a_users_loss_stays_within_its_domain(rng, X):
+    mean = np.exp(1 + signal(X) / 2)
+    for y in rng.poisson(mean), mean * rng.lognormal(0, 0.1, N):
+        model = fit(X, y, identity_poisson)
+        assert np.isfinite(model.train_loss).all()
+        assert error(predict(model, X), mean) < 0.3 * mean.mean()
+
+
+def identity_poisson(predictions, targets):
+    return predictions - targets * jnp.log(predictions)
+
+
+def test_a_high_quantile_learns_that_most_labels_are_zero(X):
+    active = X[:, 0] > 0.52
+    predictions = fitted(X, np.where(active, 5 + X[:, 1], 0), losses.Quantile([0.5, 0.9, 0.95]))
+    assert_close(np.median(predictions[~active], axis=0), 0, 0.1)

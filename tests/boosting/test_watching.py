@@ -28,6 +28,10 @@ def test_a_callback_can_stop_the_fit(X, y):
     assert (model.n_trees, model.status) == (30, Status.STOPPED_EARLY)
 
 
+def test_only_true_stops_the_fit(X, y):
+    assert fit(X, y, callback=lambda so_far: io.StringIO().write(".")).n_trees == 100
+
+
 def test_a_callback_is_refused_under_a_transform(X, y):
     with pytest.raises(TypeError, match="callback cannot run under jit"):
         jax.eval_shape(lambda: fit_boosting(X, y, callback=print))
@@ -36,7 +40,7 @@ def test_a_callback_is_refused_under_a_transform(X, y):
 def test_an_interrupt_holds_the_trees_so_far(X, y):
     def interrupt(so_far):
         if so_far.n_trees == 20:
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt, match=r"The 20 rounds so far.*\.model") as caught:
         fit(X, y, callback=interrupt)
@@ -47,7 +51,9 @@ def test_an_interrupt_holds_the_trees_so_far(X, y):
 @slow
 def test_ctrl_c_stops_a_fit_that_would_run_for_hours():
     program = """
-        import sys, numpy as np, jaxfit
+        import signal, numpy as np, jaxfit
+        # A shell's background jobs ignore the signal.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         X = np.random.default_rng(0).normal(size=(200_000, 10))
         try:
             jaxfit.fit_boosting(X, X.prod(axis=1), n_trees=500_000, max_depth=2, progress=True)
