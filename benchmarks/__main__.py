@@ -7,14 +7,9 @@ from importlib import metadata
 
 import jax
 
-from benchmarks import accuracy, boosting, line, linear
+from benchmarks import boosting, line, linear
 
-SUITES = {
-    "line": line.run,
-    "linear": linear.run,
-    "boosting": boosting.run,
-    "accuracy": accuracy.run,
-}
+SUITES = {"line": line.run, "linear": linear.run, "boosting": boosting.run}
 
 
 def main() -> None:

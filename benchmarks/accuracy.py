@@ -22,8 +22,7 @@ Split = tuple[np.ndarray, np.ndarray, np.ndarray]
 """The training table and labels, and the held-out table."""
 
 
-def run(rows: int, repeats: int) -> None:
-    """The tables have their own sizes, and every fit is deterministic."""
+def main() -> None:
     for labels, target in TARGETS.items():
         print(f"\nHeld-out MAE or log loss, {labels} labels, {TREES} trees of depth {DEPTH}\n")
         print(f"| Table | Task | jaxfit | {' | '.join(PEERS)} | Ratio |\n|---|---|{'--:|' * 5}")
@@ -31,7 +30,7 @@ def run(rows: int, repeats: int) -> None:
         for table in tables():
             if labels == "dirty" and table.task != "regression":
                 continue
-            ours, *peers = (error(fit, table, labels) for fit in (ours_fit, *PEERS.values()))
+            ours, *peers = (error(fit, table, labels) for fit in (_jaxfit, *PEERS.values()))
             ratios.append(ours / min(peers))
             figures = " | ".join(f"{figure:.5g}" for figure in (ours, *peers))
             print(f"| {table.name} | {table.task} | {figures} | {ratios[-1]:.3f} |", flush=True)
@@ -51,13 +50,13 @@ def error(fit: Callable[[Table, Split], list[np.ndarray]], table: Table, labels:
     return min(-np.log(chances[np.arange(len(truth)), truth]).mean() for chances in candidates)
 
 
-def ours_fit(table: Table, split: Split, **options: Any) -> list[np.ndarray]:
+def _jaxfit(table: Table, split: Split) -> list[np.ndarray]:
     X, y, X_new = split
     loss: losses.Loss = losses.Huber()
     if table.task != "regression":
         loss = losses.Logistic() if table.task == "binary" else losses.Softmax(table.y.max() + 1)
     shared = {"n_trees": TREES, "max_depth": DEPTH, "learning_rate": RATE}
-    model = jaxfit.fit_boosting(X, y, loss, categorical=table.categorical, **shared | options)
+    model = jaxfit.fit_boosting(X, y, loss, categorical=table.categorical, **shared)
     found = np.asarray(model.predict(X_new), np.float64)
     return [np.column_stack([1 - found, found]) if table.task == "binary" else found]
 
@@ -118,3 +117,7 @@ def _predictions(
         return [classifier(learning_rate=RATE, **shared).fit(train, y).predict_proba(new)]
     models = (regressor(learning_rate=RATE, **shared, **loss) for loss in regression_losses)
     return [model.fit(train, y).predict(new) for model in models]
+
+
+if __name__ == "__main__":
+    main()

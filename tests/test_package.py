@@ -94,3 +94,18 @@ def test_the_benchmarks_run():
     np.testing.assert_allclose(lines + ours[:2], lines[0], atol=2e-4)
     rlm = [float(row[4]) for row in rows if row[1].strip() == "RLM"]
     np.testing.assert_allclose(ours[2:4], rlm, atol=2e-4)
+
+
+@pytest.mark.slow
+def test_the_accuracy_benchmark_runs_on_one_table():
+    for peer in "catboost", "lightgbm", "xgboost":
+        pytest.importorskip(peer)
+    program = (
+        "from benchmarks import accuracy, tables\n"
+        "accuracy.tables = lambda: (t for t in tables.tables() if t.name == 'Computers')\n"
+        "accuracy.main()"
+    )
+    output = run(sys.executable, "-c", program)
+    ratios = [float(row.split("|")[-2]) for row in output.splitlines() if "Computers" in row]
+    assert len(ratios) == 2
+    assert max(ratios) < 1.1

@@ -79,9 +79,11 @@ def run_some(
         after, record = _boost_once(problem, before, draft, layout)
         return after, _write(written, jax.tree.map(lambda a: a[None], record), before.now.n_rounds)
 
-    state, written = lax.while_loop(
-        lambda carry: ~is_over(carry[0]) & (carry[0].now.n_rounds < pause), advance, (state, draft)
-    )
+    def goes_on(carry: tuple[State, Ensemble]) -> Array:
+        return ~is_over(carry[0]) & (carry[0].now.n_rounds < pause)
+
+    carry = state, draft
+    state, written = lax.while_loop(goes_on, advance, carry) if layout.n_trees else carry
     return Chunk(state, written, _finish(problem, state, written), is_over(state))
 
 

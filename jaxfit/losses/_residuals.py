@@ -46,6 +46,10 @@ class Quantile(_Residual):
     """
 
     q: ArrayLike
+    _fitted_shape: tuple[int, ...] | None = dataclasses.field(
+        default=None, init=False, metadata={"static": True}
+    )
+    """The shape of `q` in one fit. A batch of fits gives `q` an axis that is no output."""
     _is_kinked: ClassVar[bool] = True
     _constants: ClassVar[dict[str, Range]] = {"q": _functions.PROBABILITY}
 
@@ -61,26 +65,25 @@ class Quantile(_Residual):
 
     @property
     def _output_shape(self) -> tuple[int, ...]:
-        return np.shape(self.q)
+        return np.shape(self.q) if self._fitted_shape is None else self._fitted_shape
 
     @property
     def _rises_with_each_output(self) -> bool:
         return True
 
     def _one_output(self, raw: Array, targets: Array, index: Array) -> tuple[Loss, Array, Array]:
-        return self._replace(q=jnp.ravel(self.q)[index]), raw[index], targets
+        return self._replace(q=jnp.ravel(self.q)[index], _fitted_shape=()), raw[index], targets
 
     def _inverse_link(self, raw: Array) -> Array:
         # Sorting never raises the summed pinball loss.
         return jnp.sort(raw, axis=-1) if self._output_shape else raw
 
     def _for_fit(self, n_rows: int) -> Self:
-        if not self._output_shape:
-            return super()._for_fit(n_rows)
-        q = as_numbers(self.q, "q").astype(float_dtype())
-        if q.ndim > 1 or q.size == 0 or not (is_traced(q) or (np.diff(q) > 0).all()):
+        q = as_numbers(self.q, "q")
+        q = (q if is_traced(q) else np.asarray(q)).astype(float_dtype())
+        if q.ndim > 1 or q.size == 0 or not (is_traced(q) or (np.diff(q.ravel()) > 0).all()):
             raise ValueError(f"q must be one number or a list of increasing ones, not {self.q}.")
-        return self._replace(q=q)
+        return self._replace(q=q, _fitted_shape=q.shape)
 
     def _is_valid(self) -> Array:
         return super()._is_valid() & (jnp.diff(jnp.ravel(self.q)) > 0).all()

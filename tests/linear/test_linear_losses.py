@@ -104,8 +104,10 @@ def test_links_match_glm(loss, y, family, tolerance):
 )
 def test_amounts_match_glm_with_sandwich_errors(loss, family, y, unit, tolerance):
     model = fit_linear(X, y * unit, loss)
+    # statsmodels' reweighting diverges on Gamma here, and its Newton's method needs a near start.
+    start = np.linalg.lstsq(DESIGN, np.log((y + 0.5) * unit))[0]
     expected = sm.GLM(y * unit, DESIGN, family).fit(
-        tol=1e-12, tol_criterion="params", cov_type="HC0"
+        start, method="newton", max_start_irls=0, tol=1e-12, cov_type="HC0"
     )
     assert_close(coefficients(model), expected.params, **tolerance)
     assert_close(errors(model), expected.bse * np.sqrt(N / expected.df_resid), **tolerance)
