@@ -58,7 +58,7 @@ def are_codes(values: Data) -> Data:
     return class_codes().holds(values) | (values != values)
 
 
-def require_codes(table: Data, categorical: tuple[int, ...], name: str, weights: Data) -> None:
+def require_codes(table: Data, categorical: tuple[int, ...], weights: Data) -> None:
     """Refuse a concrete value that is no category code, except in a row of weight zero."""
     if is_traced((table, weights)) or not categorical:
         return
@@ -68,7 +68,7 @@ def require_codes(table: Data, categorical: tuple[int, ...], name: str, weights:
     if len(bad):
         row, column = bad[0]
         raise ValueError(
-            f"{name}[{row}, {categorical[column]}] is {values[row, column]:g}, but a category "
+            f"X[{row}, {categorical[column]}] is {values[row, column]:g}, but a category "
             f"code must be {class_codes().words}. Number the levels from 0, and use NaN for a "
             "missing one, which pandas codes as -1."
         )

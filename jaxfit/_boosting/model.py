@@ -59,7 +59,6 @@ class Ensemble(Pytree):
     _scale: Array
     _seed: Array
     """The data of the key from which each round derives its own."""
-    _output_shape: tuple[int, ...] = static()
     _monotone: tuple[int, ...] = static()
     _column_names: tuple[Any, ...] | None = static(default=None)
 
@@ -105,7 +104,7 @@ class Ensemble(Pytree):
         With `K` outputs their shapes are `(K,)` and `(capacity, K, 2**max_depth)`.
         """
         base, leaves = self._base, self._trees.value
-        if not self._output_shape:
+        if not self.loss._output_shape:
             base, leaves = base[..., 0], leaves[..., 0, :]
         return {"base": base, "leaves": leaves}
 
@@ -134,7 +133,7 @@ class Ensemble(Pytree):
     def _table(self, X: ArrayLike) -> Wide:
         self._require_one_fit()
         table = as_fitted_table(X, len(self._columns.centres), self._column_names)
-        require_codes(table, self._columns.categorical, "X", np.ones(len(table), bool))
+        require_codes(table, self._columns.categorical, np.ones(len(table), bool))
         return widen(table)
 
 
@@ -159,7 +158,7 @@ def _add_start(model: Ensemble, totals: Array) -> Array:
     centres = model._origin.centre * model.loss._shifts_with_targets
     # The centre may dwarf the rest, so it comes last.
     raw = centres[None] + (model._base[None] + totals)
-    return raw if model._output_shape else raw[:, 0]
+    return raw if model.loss._output_shape else raw[:, 0]
 
 
 @functools.partial(jax.jit, static_argnames="p")

@@ -218,7 +218,6 @@ def _constant_model(
         _first_scale=scale,
         _scale=scale,
         _seed=jnp.zeros(2, jnp.uint32),
-        _output_shape=loss._output_shape,
         _monotone=layout.monotone,
     )
 

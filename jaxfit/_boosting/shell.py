@@ -25,13 +25,11 @@ def as_rows(
     targets = inputs.as_vector(y, "y", ("X", X))
     inputs.require_rows(X, "X")
     weights = inputs.as_frequencies(sample_weight, ("X", X))
-    inputs.require(targets, "y", loss._targets, weights)
-    inputs.require_representable(targets, "y", weights)
-    inputs.require_no_underflow(targets[:, None], "y")
+    inputs.require_targets(targets, loss._targets, weights)
     if loss._has_identity_link and not loss._shifts_with_targets.any():
         inputs.require_resolved(targets, weights)
     inputs.require_representable(X, "X", weights)
-    require_codes(X, categorical, "X", weights)
+    require_codes(X, categorical, weights)
     return targets, weights
 
 
@@ -93,11 +91,7 @@ def require_init(init: Any) -> None:
 def continuing(init: Ensemble, layout: Layout, loss: Loss, default_bins: int) -> Layout:
     """`layout` with the bins of `init`, if the two agree."""
     old, columns = init.loss, init._columns
-    if (type(old), old._link_name, init._output_shape) != (
-        type(loss),
-        loss._link_name,
-        loss._output_shape,
-    ):
+    if _kind(old) != _kind(loss):
         raise ValueError(
             f"init was fitted with {old!r}, but loss is {loss!r}. Pass the same kind of loss."
         )
@@ -111,6 +105,10 @@ def continuing(init: Ensemble, layout: Layout, loss: Loss, default_bins: int) ->
             "make it monotone in another way."
         )
     return layout._replace(categorical=columns.categorical, max_bins=columns.max_bins)
+
+
+def _kind(loss: Loss) -> tuple[type, str, tuple[int, ...]]:
+    return type(loss), loss._link_name, loss._output_shape
 
 
 def require_memory(layout: Layout, loss: Loss, shape: tuple[int, ...], init: Any) -> None:

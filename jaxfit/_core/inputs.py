@@ -177,6 +177,13 @@ def require_no_underflow(table: Data, name: str) -> None:
         )
 
 
+def require_targets(targets: Data, allowed: Range, weights: Data) -> None:
+    """Refuse `(n,)` targets that the loss does not take, or that the working precision lacks."""
+    require(targets, "y", allowed, weights)
+    require_representable(targets, "y", weights)
+    require_no_underflow(targets[:, None], "y")
+
+
 def require_resolved(targets: Data, weights: Data) -> None:
     """Refuse targets that cannot be centred, if rounding would blur them."""
     if is_traced((targets, weights)):

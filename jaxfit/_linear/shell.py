@@ -76,9 +76,7 @@ def _is_straight(loss: Loss, targets: Array) -> Array:
 def as_targets(y: ArrayLike, table: Data, weights: Data, loss: Loss, fit_intercept: bool) -> Data:
     """`y` as a vector that can be fitted."""
     targets = inputs.as_vector(y, "y", ("X", table))
-    inputs.require(targets, "y", loss._targets, weights)
-    inputs.require_representable(targets, "y", weights)
-    inputs.require_no_underflow(targets[:, None], "y")
+    inputs.require_targets(targets, loss._targets, weights)
     if loss._has_identity_link and not (fit_intercept and loss._is_residual):
         inputs.require_resolved(targets, weights)
     return targets
