@@ -7,6 +7,8 @@ import pytest
 
 # A silent broadcast of (n,) against (n, 1) is the classic way to get a wrong loss.
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# Virtual devices for the tests of mesh=. Every other test uses the first alone.
+jax.config.update("jax_num_cpu_devices", 4)
 
 
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
@@ -20,6 +22,11 @@ def dtype(request):
 def float64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def mesh():
+    return jax.make_mesh((4,), ("data",))
 
 
 @pytest.fixture

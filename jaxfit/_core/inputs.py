@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
 
-from jaxfit._core.precision import Data, float_dtype
+from jaxfit._core.mesh import is_hidden, is_spread
+from jaxfit._core.precision import Data, float_dtype, loses_digits
 from jaxfit._core.pytree import is_traced
 
 
@@ -39,7 +41,7 @@ def class_codes(n_classes: int = 2**24) -> Range:
 def as_numbers(value: Any, name: str) -> Data:
     """`value` as an array of real numbers, at the width it came in."""
     if isinstance(value, jax.Array):
-        array: Data = value
+        array: Data = _as_spread(value, name) if is_spread(value) else value
     elif isinstance(value, np.ma.MaskedArray):
         array = np.ma.filled(value.astype(np.float64), np.nan)
     else:
@@ -69,6 +71,19 @@ def as_numbers(value: Any, name: str) -> Data:
         found = None if value is None else array.dtype
         raise TypeError(f"{name} must hold real numbers, not {found}.")
     return array
+
+
+def _as_spread(array: jax.Array, name: str) -> jax.Array:
+    """An array on several devices, as floats that need nothing from the host."""
+    if isinstance(sharding := array.sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
+        # Explicit axes refuse every operation whose result could be sharded in several ways.
+        automatic = Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
+        array = jax.device_put(array, NamedSharding(automatic, sharding.spec))
+    if not loses_digits(array):
+        return array
+    rule = "within 2**24 of zero while it is sharded (subtract its offset, and make it float32)"
+    require(array, name, Range(lambda v: abs(v.astype(float)) <= 2**24, rule))
+    return array.astype(float_dtype())
 
 
 def as_vector(value: Any, name: str, rows_of: tuple[str, Data] | None = None) -> Data:
@@ -143,7 +158,7 @@ def require(values: Any, name: str, allowed: Range, weights: Data | None = None)
     """Refuse concrete values outside `allowed`, except in rows of weight zero."""
     if is_traced((values, weights)):
         return
-    values = np.asarray(values)
+    values = values if is_spread(values) else np.asarray(values)
     with np.errstate(invalid="ignore"):
         bad = ~allowed.holds(values)
     _refuse(bad, values, name, weights, f"must be {allowed.words}")
@@ -186,7 +201,7 @@ def require_targets(targets: Data, allowed: Range, weights: Data) -> None:
 
 def require_resolved(targets: Data, weights: Data) -> None:
     """Refuse targets that cannot be centred, if rounding would blur them."""
-    if is_traced((targets, weights)):
+    if is_hidden((targets, weights)):
         return
     values = np.asarray(targets)[np.asarray(weights) > 0].astype(np.float64)
     blur = np.median(np.abs(values - values.astype(float_dtype())))
@@ -200,13 +215,21 @@ def require_resolved(targets: Data, weights: Data) -> None:
         )
 
 
-def _refuse(bad: Any, values: np.ndarray, name: str, weights: Data | None, rule: str) -> None:
+def _refuse(bad: Any, values: Data, name: str, weights: Data | None, rule: str) -> None:
     if weights is not None:
-        bad = (bad.T & (np.asarray(weights) > 0)).T
+        bad = (bad.T & ((weights if is_spread(weights) else np.asarray(weights)) > 0)).T
     if np.any(bad):
-        first = np.argwhere(bad)[0].tolist()
+        first = first_place(bad)
         place = f"{name}{first}" if first else "it"
         raise ValueError(f"{name} {rule}, but {place} is {values[tuple(first)]}.")
+
+
+def first_place(flags: Data) -> list[int]:
+    """The index of the first flag that is set, found without gathering a sharded array."""
+    if not flags.ndim:
+        return []
+    row = int(flags.any(axis=tuple(range(1, flags.ndim))).argmax())
+    return [row, *first_place(flags[row])]
 
 
 def as_scalar(value: Any, name: str, allowed: Range) -> Data:
@@ -256,12 +279,15 @@ def as_key(key: Any) -> jax.Array:
 
 def as_weights(sample_weight: Any, rows_of: tuple[str, Data]) -> Data:
     """Checked weights, shape `(n,)`. Concrete ones keep 64 bits, so that tiny ones survive."""
+    table = rows_of[1]
+    if sample_weight is None and is_spread(table):
+        return jnp.ones_like(table.reshape(len(table), -1)[:, 0], float_dtype())
     if sample_weight is None:
-        return np.ones(len(rows_of[1]), float_dtype())
+        return np.ones(len(table), float_dtype())
     given = as_vector(sample_weight, "sample_weight", rows_of)
     if is_traced(given):
         return given.astype(float_dtype())
-    weights = np.asarray(given).astype(np.float64)
+    weights = given.astype(float) if is_spread(given) else np.asarray(given).astype(np.float64)
     require(weights, "sample_weight", NON_NEGATIVE_FINITE)
     require_representable(np.asarray(weights.sum()), "the total of sample_weight")
     if not weights.any():
@@ -275,7 +301,7 @@ def as_counts(weights: Data) -> Data:
     Weights that cannot be counts (a total below 1.5, or none as large as 0.1) are rescaled to
     total their effective sample size.
     """
-    xp: Any = jnp if is_traced(weights) else np
+    xp: Any = jnp if is_hidden(weights) else np
     each: dict[str, Any] = {"axis": -1, "keepdims": True}
     largest = xp.abs(weights).max(**each)
     are_counts = (weights.sum(**each) >= 1.5) & (largest >= 0.1)

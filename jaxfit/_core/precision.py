@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit._core.mesh import is_hidden
 from jaxfit._core.pytree import is_traced
 
 Data = np.ndarray | Array
@@ -92,7 +93,7 @@ def choose_centres(table: Data, weights: Data) -> np.ndarray:
     """
     if not loses_digits(table):
         return np.zeros(table.shape[1], float_dtype())
-    rows = np.arange(len(table)) if is_traced(weights) else np.flatnonzero(weights)
+    rows = np.arange(len(table)) if is_hidden(weights) else np.flatnonzero(weights)
     # Evenly spaced rows could fall in step with periodic data.
     rows = np.random.default_rng(0).choice(rows, min(len(rows), _SAMPLE_ROWS), replace=False)
     sample = np.asarray(table)[rows].astype(np.float64)

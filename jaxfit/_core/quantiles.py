@@ -5,6 +5,8 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit._core.mesh import max_rows, min_rows, sum_rows
+
 NORMAL_MAD = 0.6744897501960817
 """The median absolute value of a standard normal variable."""
 
@@ -55,28 +57,28 @@ def weighted_median(values: Array, weights: Array) -> Array:
     than these passes.
     """
     present = weights > 0
-    window = jnp.minimum(weights.sum(), 1)
+    window = jnp.minimum(sum_rows(weights), 1)
     cuts = _window_ends(*lax.stop_gradient((values, weights, window)))
-    lower, upper = (jnp.where(present & (values <= cut), values, -jnp.inf).max() for cut in cuts)
+    lower, upper = (max_rows(jnp.where(present & (values <= c), values, -jnp.inf)) for c in cuts)
     between = jnp.where(present & (values > lower) & (values < upper), values - lower, 0)
-    upper_share = (window - jnp.where(values < upper, weights, -weights).sum()) / 2
-    return lower + ((weights * between).sum() + upper_share * (upper - lower)) / window
+    upper_share = (window - sum_rows(jnp.where(values < upper, weights, -weights))) / 2
+    return lower + (sum_rows(weights * between) + upper_share * (upper - lower)) / window
 
 
 def _window_ends(values: Array, weights: Array, window: Array) -> Array:
     """Two cuts, just past the first and the last value in the middle `window` of weight."""
     present = weights > 0
-    top, total = jnp.where(present, values, -jnp.inf).max(), weights.sum()
-    jump = 3 * jnp.where(present, weights, jnp.inf).min()
+    top, total = max_rows(jnp.where(present, values, -jnp.inf)), sum_rows(weights)
+    jump = 3 * min_rows(jnp.where(present, weights, jnp.inf))
 
     def balance(cut: Array) -> Array:
         # The weight at or below the cut, less that above. Near the median this is small, so it
         # resolves one row where half the total weight would not.
-        return jnp.where(values <= cut, weights, -weights).sum()
+        return sum_rows(jnp.where(values <= cut, weights, -weights))
 
     def find(last: Array, goal: Array) -> tuple[Array, Array]:
         # With whole weights the window ends on its first value or the next, and no search runs.
-        start = jnp.where(present & (values > last), values, top).min()
+        start = min_rows(jnp.where(present & (values > last), values, top))
         start = jnp.where(balance(last) >= goal, last, start)
         cuts, levels = jnp.stack([start, top]), jnp.stack([balance(start), total])
         cut = _first_to_reach(balance, goal, cuts, levels, jump)

@@ -3,6 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxfit._core.mesh import total
+
 IN_BOUNDS: dict = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 """Options for `.at[...]` in the hot loops, whose indices are valid by construction."""
 
@@ -28,17 +30,17 @@ def computed_once(table: Array) -> Array:
 
 
 def sum_by_group(values: Array, group: Array, n_groups: int) -> Array:
-    """Sum `(n, ...)` values into `(n_groups, ...)` by each row's `group`.
+    """Sum `(n, ...)` values into `(n_groups, ...)` by each row's `group`, over all devices.
 
     A scatter adds one row at a time, so its error grows with the rows and a float32 count stops
     at 2**24. Each block of rows therefore gets its own accumulators.
     """
     n = len(group)
     if n_groups == 1:
-        return values.sum(axis=0, keepdims=True)
+        return total(values.sum(axis=0, keepdims=True))
     block = max(1024, 4 * n_groups)
     n_blocks = -(-n // block)
     index = jnp.arange(n, dtype=jnp.int32) // block * n_groups + group
     sums = jnp.zeros((n_blocks * n_groups, *values.shape[1:]), values.dtype)
     sums = sums.at[index].add(values, **IN_BOUNDS)
-    return sums.reshape(n_blocks, n_groups, *values.shape[1:]).sum(axis=0)
+    return total(sums.reshape(n_blocks, n_groups, *values.shape[1:]).sum(axis=0))

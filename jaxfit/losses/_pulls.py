@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxfit._core.mesh import all_rows
 from jaxfit.losses._base import Loss
 
 
@@ -25,4 +26,4 @@ def aims_at_targets(loss: Loss, targets: Array, weights: Array) -> Array:
         return jnp.bool(loss._is_residual)
     nudge = jnp.maximum(jnp.abs(targets), 1) / 64
     below, above = (row_pulls(loss, targets + side * nudge, targets) for side in (-1, 1))
-    return ((below >= 0) & (above <= 0) | (weights == 0)).all()
+    return all_rows((below >= 0) & (above <= 0) | (weights == 0))
