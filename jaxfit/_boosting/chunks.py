@@ -11,7 +11,7 @@ from jaxfit._boosting.options import Layout
 from jaxfit._boosting.problem import Problem, State
 from jaxfit._boosting.progress import ProgressBar
 
-_CHUNK_SECONDS = 0.5
+_CHUNK_SECONDS = 1.0
 _CALLBACK_ROUNDS = 10
 
 
@@ -45,7 +45,7 @@ def run_in_chunks(
     callback: Callable[[Ensemble], object] | None,
     progress: bool | None,
 ) -> Ensemble:
-    """Fit every round, in compiled chunks of about half a second.
+    """Fit every round, in compiled chunks of about a second.
 
     `label` completes each model before the user sees it.
     """

@@ -1,16 +1,17 @@
 """What a model remembers of its columns, and how a table is read in those terms."""
 
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit._boosting.binning import bin_table
-from jaxfit._core.inputs import class_codes
+from jaxfit._core.inputs import class_codes, first_place
+from jaxfit._core.mesh import is_spread, min_rows, n_devices
 from jaxfit._core.precision import Data, Wide
 from jaxfit._core.pytree import Pytree, is_traced, static
+from jaxfit._core.sums import weight_by_cell
 
 
 class Columns(Pytree):
@@ -21,27 +22,18 @@ class Columns(Pytree):
     levels: Array
     """`(c, max_bins - 1)`. The codes that have a bin of their own, in order, and then +inf."""
     edges: Array
-    """`(p, max_bins - 1)`, as in `bin_table`."""
+    """`(p, max_bins - 1)`, as in `bin_column`."""
     spreads: Array
     """`(p,)`. The unit of `smoothing`."""
     categorical: tuple[int, ...] = static()
 
-    @classmethod
-    def fit(
-        cls, X: Wide, centres: Array, weights: Array, categorical: tuple[int, ...], max_bins: int
-    ) -> tuple[Self, Array]:
-        """The columns of an `(n, p)` training table, and its `(p, n)` bins."""
-        table = X.minus(centres)
-        levels = lax.map(
-            lambda column: _heaviest_levels(column, weights, max_bins - 1),
-            codes(table, categorical).T,
-        )
-        bins, edges, spreads = bin_table(_numbered(table, levels, categorical), weights, max_bins)
-        return cls(centres, levels, edges, spreads, categorical), bins
-
     def read(self, X: Wide) -> Array:
         """`(n, p)` centred values. A category becomes its bin, or NaN if it has none."""
-        return _numbered(X.minus(self.centres), self.levels, self.categorical)
+        table = X.minus(self.centres)
+        if not self.categorical:
+            return table
+        numbers = jax.vmap(numbered, (1, 0), 1)(codes(table, self.categorical), self.levels)
+        return table.at[:, np.array(self.categorical)].set(numbers)
 
     @property
     def max_bins(self) -> int:
@@ -58,15 +50,21 @@ def are_codes(values: Data) -> Data:
     return class_codes().holds(values) | (values != values)
 
 
-def require_codes(table: Data, categorical: tuple[int, ...], weights: Data) -> None:
+def require_codes(table: Data, categorical: tuple[int, ...], weights: Data | None = None) -> None:
     """Refuse a concrete value that is no category code, except in a row of weight zero."""
     if is_traced((table, weights)) or not categorical:
         return
-    values = np.asarray(codes(table, categorical), np.float64)
+    values = (
+        codes(table, categorical)
+        if is_spread(table)
+        else np.asarray(codes(table, categorical), np.float64)
+    )
     with np.errstate(invalid="ignore"):
-        bad = np.argwhere(~are_codes(values) & (np.asarray(weights) > 0)[:, None])
-    if len(bad):
-        row, column = bad[0]
+        bad = ~are_codes(values)
+    if weights is not None:
+        bad = bad & (weights > 0)[:, None]
+    if bad.any():
+        row, column = first_place(bad)
         raise ValueError(
             f"X[{row}, {categorical[column]}] is {values[row, column]:g}, but a category "
             f"code must be {class_codes().words}. Number the levels from 0, and use NaN for a "
@@ -74,24 +72,32 @@ def require_codes(table: Data, categorical: tuple[int, ...], weights: Data) -> N
         )
 
 
-def _heaviest_levels(codes: Array, weights: Array, n_levels: int) -> Array:
-    """Of equally heavy levels, the lowest codes are kept."""
-    order = jnp.argsort(codes)
-    codes, weights = codes[order], weights[order]
-    level = jnp.cumsum(codes != jnp.roll(codes, 1).at[0].set(jnp.nan), dtype=jnp.int32) - 1
-    empty = jnp.zeros(max(len(codes), n_levels), codes.dtype)
-    mass = empty.at[level].add(jnp.where(jnp.isnan(codes), 0, weights))
-    mass, kept = lax.top_k(mass, n_levels)
-    return jnp.sort(jnp.where(mass > 0, empty.at[level].max(codes)[kept], jnp.inf))
+def heaviest_levels(codes: Array, weights: Array, n_levels: int) -> Array:
+    """The heaviest of `(n,)` codes in order, and then +inf. Of equals, the lowest are kept.
+
+    It weighs a window of codes at a time, skipping those that are empty, and so needs no sort.
+    """
+    width = min(2**16, 4 * len(codes) * n_devices())
+    codes = jnp.where(class_codes().holds(codes) & (weights > 0), codes, jnp.inf)
+
+    def weigh(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        first, levels, masses = state
+        is_inside = (codes >= first) & (codes - first < width)
+        cell = jnp.where(is_inside, codes - first, 0).astype(jnp.int32)
+        masses = jnp.append(masses, weight_by_cell(jnp.where(is_inside, weights, 0), cell, width))
+        masses, kept = lax.top_k(masses, n_levels)
+        levels = jnp.append(levels, first + jnp.arange(width, dtype=codes.dtype))[kept]
+        return min_rows(jnp.where(codes - first >= width, codes, jnp.inf)), levels, masses
+
+    none = jnp.zeros(n_levels, codes.dtype)
+    _, levels, masses = lax.while_loop(
+        lambda s: s[0] < jnp.inf, weigh, (min_rows(codes), none, none)
+    )
+    return jnp.sort(jnp.where(masses > 0, levels, jnp.inf))
 
 
-def _numbered(table: Array, levels: Array, categorical: tuple[int, ...]) -> Array:
-    def number(codes: Array, known: Array) -> Array:
-        place = jnp.searchsorted(known, codes)
-        found = (known.at[place].get(mode="clip") == codes) & jnp.isfinite(codes)
-        return jnp.where(found, place.astype(codes.dtype), jnp.nan)
-
-    if not categorical:
-        return table
-    numbers = jax.vmap(number, in_axes=(1, 0), out_axes=1)(codes(table, categorical), levels)
-    return table.at[:, np.array(categorical)].set(numbers)
+def numbered(codes: Array, levels: Array) -> Array:
+    """The place of each of `(n,)` codes among the `heaviest_levels`, or else NaN."""
+    place = jnp.searchsorted(levels, codes)
+    found = (levels.at[place].get(mode="clip") == codes) & jnp.isfinite(codes)
+    return jnp.where(found, place.astype(codes.dtype), jnp.nan)

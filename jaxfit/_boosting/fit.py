@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxfit._boosting import options, shell
@@ -11,9 +12,10 @@ from jaxfit._boosting.chunks import run_in_chunks
 from jaxfit._boosting.loop import run_all
 from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.options import Layout, Settings
-from jaxfit._boosting.problem import Table, set_up
+from jaxfit._boosting.problem import Centres, Given, Table, set_up
+from jaxfit._boosting.table import bin_table
 from jaxfit._core import inputs
-from jaxfit._core.precision import widen
+from jaxfit._core.mesh import as_mesh
 from jaxfit._core.pytree import is_traced
 from jaxfit._core.status import warn_on_failure
 from jaxfit.losses import Huber, Loss
@@ -46,6 +48,7 @@ def fit_boosting(
     key: Array | None = None,
     callback: Callable[[Ensemble], object] | None = None,
     progress: bool | None = None,
+    mesh: Mesh | None = None,
 ) -> Ensemble:
     """Fit gradient-boosted trees. Works under `jit`, `vmap` and `grad`, which holds splits fixed.
 
@@ -80,6 +83,7 @@ def fit_boosting(
             Returning True stops the fit. Not for use under a transform.
         progress: whether to draw a progress bar. None draws one for a long fit in a terminal or a
             notebook. None is ever drawn under a transform.
+        mesh: devices to split the rows over. The arrays may already be sharded on it.
 
     Raises:
         TypeError, ValueError: for input that cannot be fitted. Under a transform, bad values
@@ -106,6 +110,7 @@ def fit_boosting(
         table = inputs.as_fitted_table(X, len(init._columns.centres), names)
         monotone = init._monotone if monotone is None else monotone
     n, p = table.shape
+    mesh = as_mesh(mesh, table)
     loss = as_loss(loss, n)
     categorical = options.as_categorical(categorical, p)
     layout = Layout(
@@ -116,6 +121,7 @@ def fit_boosting(
         categorical,
         0,
         options.as_monotone(monotone, p, categorical),
+        mesh,
     )
     if any(layout.monotone) and not loss._rises_with_each_output:
         raise ValueError(f"monotone cannot be kept with {loss!r}, which has several outputs.")
@@ -128,12 +134,14 @@ def fit_boosting(
     start = shell.as_centres(table, targets, weights, loss, categorical) if init is None else init
     held_out = None
     if validation is not None:
-        held_out = shell.as_validation(validation, p, names, loss, categorical)
+        held_out = shell.as_validation(validation, p, names, loss, layout)
     layout = layout._replace(
         n_levels=shell.count_levels(table, categorical, init, layout.max_bins - 1)
     )
-    training = Table(widen(table), widen(targets), weights)
-    fit = set_up(training, held_out, loss, settings, start, key, layout)
+    labels = shell.place_labels(targets, weights, loss, mesh)
+    known = start.X if isinstance(start, Centres) else start._columns
+    binned = bin_table(table, labels[1], known, layout)
+    fit = set_up(Given(Table(binned, *labels), held_out, loss, settings, start, key), layout)
 
     def label(model: Ensemble) -> Ensemble:
         return model._replace(_column_names=names)

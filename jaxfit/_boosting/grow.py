@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit._boosting.histogram import histograms, root_histogram
+from jaxfit._boosting.histogram import histograms
 from jaxfit._boosting.packing import PackedBins, has_bit, n_words
 from jaxfit._boosting.split import Features, Limits, Split, best_split
+from jaxfit._core.mesh import max_rows, min_rows, sum_rows
 from jaxfit._core.precision import rounding_level
 from jaxfit._core.sums import computed_once, take
 
@@ -43,8 +44,8 @@ class Targets(NamedTuple):
     weights: Array
     masses: Array | None
     """None stands for ones."""
-    bin_weights: Array
-    """The `root_histogram` of the weights."""
+    bin_weights: Array | None
+    """`(p, n_bins)` sums of the weights, if they are known."""
 
 
 def grow_tree(
@@ -94,8 +95,11 @@ def grow_tree(
         return _Growth(_move_down(state.node, splits, bins), splits, waiting, saved)
 
     # The root enters as the right child of an imaginary node 0, whose left child has no rows.
-    sums = [bin_weights if c is weights else root_histogram(bins, c) for c in columns]
-    root = jnp.stack(sums, axis=1)
+    if bin_weights is None:
+        root = histograms(bins, values, None, 1)[0]
+    else:
+        root = histograms(bins, values[:, ::2], None, 1)[0]
+        root = jnp.concatenate([root[:, :1], bin_weights[:, None], root[:, 1:]], axis=1)
     sets = jnp.zeros((n_inner, n_words(bins.n_bins) if features.categorical else 0), jnp.uint32)
     index, flag = jnp.zeros(n_inner, jnp.int32), jnp.zeros(n_inner, bool)
     start = _Growth(
@@ -111,15 +115,15 @@ def grow_tree(
 def _limits(targets: Targets, min_leaf_weight: Array) -> Limits:
     pulls, weights, masses, _ = targets
     rounding = rounding_level(pulls.dtype)
-    squares = (weights * jnp.square(pulls) / (1 if masses is None else masses)).sum()
-    row_weight = jnp.where(weights > 0, weights, jnp.inf).min() / 2
+    squares = sum_rows(weights * jnp.square(pulls) / (1 if masses is None else masses))
+    row_weight = min_rows(jnp.where(weights > 0, weights, jnp.inf)) / 2
     # Fractional weights leave a trace in a bin that subtraction should have emptied.
-    row_weight = jnp.maximum(row_weight, weights.max() * rounding)
+    row_weight = jnp.maximum(row_weight, max_rows(weights) * rounding)
     return Limits(
         leaf_weight=jnp.maximum(min_leaf_weight * (1 - rounding), row_weight),
         row_weight=row_weight,
         gain=rounding**2 * squares,
-        noise=squares / weights.sum(),
+        noise=squares / sum_rows(weights),
     )
 
 

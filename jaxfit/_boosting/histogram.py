@@ -1,129 +1,54 @@
 """Per-bin sums over the rows of a few nodes: where a fit spends most of its time."""
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit._boosting.packing import PER_WORD, PackedBins, pack_bits, unpack
-from jaxfit._core.sums import IN_BOUNDS, computed_once, take
-
-_BLOCK_ROWS = 65_536
-"""With a quarter as many, XLA often ran a whole loop of blocks on one thread."""
-_BLOCKS_PER_SUM = 4
-_MAX_WORDS = 8
+from jaxfit._boosting import scatter
+from jaxfit._boosting.packing import PER_WORD, PackedBins, unpack
+from jaxfit._core.cells import fixed_point_sums, one_hot_sums
+from jaxfit._core.mesh import total
+from jaxfit._core.platforms import by_platform
 
 
-def root_histogram(bins: PackedBins, values: Array) -> Array:
-    """Sum `(n,)` values by feature and bin, into shape `(p, n_bins)`."""
-    n, size = len(values), _block_size(len(values))
-
-    def read(start: Array) -> _Block:
-        # The last block ends at the last row, and so overlaps the one before.
-        first = jnp.minimum(start, n - size)
-        is_new = first + jnp.arange(size, dtype=jnp.int32) >= start
-        addends = jnp.where(is_new, lax.dynamic_slice_in_dim(values, first, size), 0)
-        return _Block(lambda w: lax.dynamic_slice(bins.words, (w, first), (1, size))[0], 0, addends)
-
-    return _sum_blocks(bins, read, jnp.int32(n), jnp.zeros(bins.n_bins, values.dtype))
-
-
-def histograms(bins: PackedBins, values: Array, slot: Array, n_slots: int) -> Array:
-    """Sum `values` by slot, feature and bin. The cost follows the rows that have a slot.
+def histograms(bins: PackedBins, values: Array, slot: Array | None, n_slots: int) -> Array:
+    """Sum `values` by slot, feature and bin, over all devices.
 
     Args:
         bins: `n` rows of `p` features.
-        values: `(n, c)` quantities to sum.
-        slot: `(n,)`. Each row's histogram, or `n_slots` for a row to leave out.
+        values: `(n, c)` finite quantities to sum.
+        slot: `(n,)`. Each row's histogram, or `n_slots` for a row to leave out. None puts every
+            row in the only one.
 
     Returns:
         Shape `(n_slots, p, c, n_bins)`.
     """
-    size = _block_size(len(values))
-    rows, count = _compact(slot < n_slots, padding=size)
-
-    def read(start: Array) -> _Block:
-        chosen = lax.dynamic_slice_in_dim(rows, start, size)
-        is_real = start + jnp.arange(size, dtype=jnp.int32) < count
-        return _Block(
-            words=lambda word: bins.words.at[word, chosen].get(**IN_BOUNDS),
-            offset=jnp.where(is_real, take(slot, chosen) * bins.n_bins, 0),
-            addends=jnp.where(is_real[:, None], take(values, chosen), 0),
-        )
-
-    empty = jnp.zeros((n_slots * bins.n_bins, values.shape[1]), values.dtype)
-    sums = _sum_blocks(bins, read, count, empty)
-    return sums.reshape(bins.n_features, n_slots, bins.n_bins, -1).transpose(1, 0, 3, 2)
+    sums = by_platform(
+        bins,
+        values,
+        slot,
+        cpu=functools.partial(scatter.bin_sums, n_slots=n_slots),
+        gpu=functools.partial(_word_by_word, fixed_point_sums, n_slots),
+        tpu=functools.partial(_word_by_word, one_hot_sums, n_slots),
+    )
+    return total(sums.reshape(bins.n_features, n_slots, bins.n_bins, -1).transpose(1, 0, 3, 2))
 
 
-class _Block(NamedTuple):
-    """The rows that one turn of the loop adds."""
-
-    words: Callable[[Array], Array]
-    """Their entries in a given row of the packed table."""
-    offset: Array | int
-    """The cell that each row's bin 0 is summed into."""
-    addends: Array
-
-
-def _block_size(n: int) -> int:
-    return min(n, max(256, min(_BLOCK_ROWS, n // 16)))
-
-
-def _sum_blocks(
-    bins: PackedBins, read: Callable[[Array], _Block], count: Array, empty: Array
+def _word_by_word(
+    sum_cells: Callable[[Array, Array, int], Array],
+    n_slots: int,
+    bins: PackedBins,
+    values: Array,
+    slot: Array | None,
 ) -> Array:
-    """For each feature, `empty` plus the `count` rows that `read` gives from each start."""
-    n_words, n = bins.words.shape
-    size = _block_size(n)
-    n_blocks = -(-count // size)
-    # XLA's CPU scatter is serial, but independent ones share the cores. Each lane is a scatter
-    # to compile, so their number is bounded, and small tables take one word at a time.
-    n_groups = -(-n_words // _MAX_WORDS) if n > 4096 else n_words
-    width = -(-n_words // n_groups)
-    fresh = [empty] * min(bins.n_features, width * PER_WORD)
+    """`(p, n_slots * n_bins, c)`. It reads every row, so that no loop's length depends on data."""
+    offset = 0 if slot is None else slot * bins.n_bins
 
-    def sum_group(first_word: Array) -> Array:
-        def add_block(index: Array, lanes: list[Array]) -> list[Array]:
-            block = read(_keep_loop_threaded(index, n_blocks) * size)
-            words = [block.words(jnp.minimum(first_word + i, n_words - 1)) for i in range(width)]
-            cells = [block.offset + unpack(w, byte) for w in words for byte in range(PER_WORD)]
-            return [
-                lane.at[cells[i]].add(block.addends, **IN_BOUNDS) for i, lane in enumerate(lanes)
-            ]
+    def one_word(words: Array) -> Array:
+        cells = jnp.stack([offset + unpack(words, byte) for byte in range(PER_WORD)])
+        return sum_cells(values, cells, n_slots * bins.n_bins)
 
-        def add_blocks(index: Array, total: Array) -> Array:
-            # Starting afresh bounds the rounding error: a float32 count would stop at 2**24.
-            first = index * _BLOCKS_PER_SUM
-            last = jnp.minimum(first + _BLOCKS_PER_SUM, n_blocks)
-            return total + jnp.stack(lax.fori_loop(first, last, add_block, fresh))
-
-        return lax.fori_loop(0, -(-n_blocks // _BLOCKS_PER_SUM), add_blocks, jnp.stack(fresh))
-
-    sums = lax.map(sum_group, jnp.arange(n_groups, dtype=jnp.int32) * width)
-    return sums.reshape(-1, *empty.shape)[: bins.n_features]
-
-
-def _keep_loop_threaded(index: Array, limit: Array) -> Array:
-    """Return `index`, which is below `limit`, by way of a sort.
-
-    jaxlib 0.12 takes a loop of scatters for a small one and compiles it into a single-threaded
-    kernel, which doubles its time on two cores. It leaves alone any loop that holds a sort.
-    """
-    return lax.sort(jnp.stack([index, limit]))[0]
-
-
-def _compact(keep: Array, padding: int) -> tuple[Array, Array]:
-    """The positions where `keep` holds, followed by other valid positions, and their count."""
-    n = len(keep)
-    # Counting within 32-bit words leaves a thirty-second of the running sum, which is slow on CPU.
-    words = pack_bits(keep)
-    bit = jnp.uint32(1) << jnp.arange(32, dtype=jnp.uint32)[None, :]
-    counts = lax.population_count(words)
-    before = computed_once(jnp.cumsum(counts) - counts)
-    rank = (before[:, None] + lax.population_count(words[:, None] & (bit - 1))).astype(jnp.int32)
-    places = jnp.where(keep, rank.ravel()[:n], n)
-    rows = jnp.zeros(n + padding, jnp.int32)
-    rows = rows.at[places].set(jnp.arange(n, dtype=jnp.int32), **IN_BOUNDS)
-    return rows, counts.sum(dtype=jnp.int32)
+    sums = lax.map(one_word, bins.words)
+    return sums.reshape(-1, *sums.shape[2:])[: bins.n_features]

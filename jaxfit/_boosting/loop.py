@@ -9,13 +9,14 @@ from jax import Array, lax
 
 from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.options import Layout
-from jaxfit._boosting.predict import round_values
-from jaxfit._boosting.problem import Checkpoint, Problem, State
+from jaxfit._boosting.predict import round_values, values_of
+from jaxfit._boosting.problem import FIT_SPECS, STATE_SPECS, Checkpoint, Problem, State
 from jaxfit._boosting.round import fit_trees
 from jaxfit._boosting.scale import residual_scale
 from jaxfit._boosting.scores import change_in_loss, mean_loss
 from jaxfit._boosting.step import SEARCHED
 from jaxfit._boosting.trees import Trees
+from jaxfit._core.mesh import WHOLE, all_rows, over_rows
 from jaxfit._core.status import Status
 
 
@@ -30,7 +31,11 @@ class _Record(NamedTuple):
 @functools.partial(jax.jit, static_argnames="layout")
 def run_all(problem: Problem, state: State, model: Ensemble, layout: Layout) -> Ensemble:
     """Fit every round in one loop that can be differentiated."""
+    core = functools.partial(_run_all, layout=layout)
+    return over_rows(core, layout.mesh, FIT_SPECS, WHOLE)(problem, state, model)
 
+
+def _run_all(problem: Problem, state: State, model: Ensemble, layout: Layout) -> Ensemble:
     # A gradient then keeps only each round's predictions, leaves and steps.
     @functools.partial(
         jax.checkpoint,
@@ -67,6 +72,13 @@ def run_some(
     problem: Problem, state: State, draft: Ensemble, count: Array, layout: Layout
 ) -> Chunk:
     """Fit up to `count` more rounds."""
+    core, specs = functools.partial(_run_some, layout=layout), Chunk(STATE_SPECS, *[WHOLE] * 3)
+    return over_rows(core, layout.mesh, (*FIT_SPECS, WHOLE), specs)(problem, state, draft, count)
+
+
+def _run_some(
+    problem: Problem, state: State, draft: Ensemble, count: Array, layout: Layout
+) -> Chunk:
     pause = state.now.n_rounds + count
 
     def is_over(state: State) -> Array:
@@ -102,10 +114,12 @@ def _boost_once(
     train_loss = mean_loss(first_loss, predictions, targets, weights)
     validation_loss = _blank(model).validation_loss
     if problem.validation is not None:
-        held_out += round_values(trees, problem.validation.X)
+        held_out += round_values(trees, held_out.shape[1], values_of(problem.validation.X))
         validation_loss = mean_loss(first_loss, held_out, *problem.validation[1:])
     now = Checkpoint(n_rounds + 1, scale, held_out)
-    diverged = state.diverged | ~(jnp.isfinite(predictions).all() & jnp.isfinite(trees.value).all())
+    diverged = (
+        state.diverged | ~all_rows(jnp.isfinite(predictions)) | ~jnp.isfinite(trees.value).all()
+    )
     record = _Record(trees.deepened(model._trees.depth), train_loss, validation_loss)
     return State(predictions, now, _better(problem, state.kept, now), diverged), record
 

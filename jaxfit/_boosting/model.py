@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxfit._boosting.columns import Columns, require_codes
-from jaxfit._boosting.predict import round_values, smoothed_value, total_value
+from jaxfit._boosting.predict import round_values, smoothed_value, total_value, values_of
 from jaxfit._boosting.trees import Trees
 from jaxfit._core.inputs import NON_NEGATIVE_FINITE, as_fitted_table, as_scalar, like
 from jaxfit._core.precision import Wide, widen
@@ -133,7 +133,7 @@ class Ensemble(Pytree):
     def _table(self, X: ArrayLike) -> Wide:
         self._require_one_fit()
         table = as_fitted_table(X, len(self._columns.centres), self._column_names)
-        require_codes(table, self._columns.categorical, np.ones(len(table), bool))
+        require_codes(table, self._columns.categorical)
         return widen(table)
 
 
@@ -149,7 +149,8 @@ def _predict_raw(model: Ensemble, X: Wide, smoothing: Array | None) -> Array:
 
 @jax.jit
 def _predict_stages(model: Ensemble, X: Wide) -> Array:
-    values = jax.vmap(round_values, in_axes=(0, None))(model._kept, model._columns.read(X))
+    read = values_of(model._columns.read(X))
+    values = jax.vmap(lambda trees: round_values(trees, len(X.high), read))(model._kept)
     totals = jnp.cumsum(values, axis=0).mT
     return model.loss._inverse_link(jax.vmap(_add_start, in_axes=(None, 0))(model, totals))
 

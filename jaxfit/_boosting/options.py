@@ -4,6 +4,7 @@ import operator
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxfit._core import inputs
 from jaxfit._core.inputs import NON_NEGATIVE_FINITE, Range
@@ -21,6 +22,7 @@ class Layout(NamedTuple):
     n_levels: int
     """At least as many levels as any categorical column keeps. Only the speed depends on it."""
     monotone: tuple[int, ...]
+    mesh: Mesh | None
 
 
 class Settings(NamedTuple):

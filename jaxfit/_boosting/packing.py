@@ -1,7 +1,5 @@
 """The binned table, with four features to a word so that one lookup fetches all four."""
 
-from typing import Self
-
 import jax.numpy as jnp
 from jax import Array
 
@@ -19,14 +17,6 @@ class PackedBins(Pytree):
     n_features: int = static()
     n_bins: int = static()
     """The last bin holds the missing values."""
-
-    @classmethod
-    def pack(cls, bins: Array, n_bins: int) -> Self:
-        """From `(p, n)` bin numbers below `n_bins`, which is at most 256."""
-        p, n = bins.shape
-        groups = jnp.pad(bins, ((0, -p % PER_WORD), (0, 0))).reshape(-1, PER_WORD, n)
-        shifted = [groups[:, byte].astype(jnp.int32) << 8 * byte for byte in range(PER_WORD)]
-        return cls(sum(shifted[1:], shifted[0]), p, n_bins)
 
     def of_each_row(self, feature: Array) -> Array:
         """Each row's bin in its own entry of the `(n,)` array `feature`."""

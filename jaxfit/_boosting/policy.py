@@ -13,6 +13,7 @@ from jaxfit._boosting.problem import Problem
 from jaxfit._boosting.rows import Rows
 from jaxfit._boosting.start import step_unit
 from jaxfit._boosting.step import Stepping
+from jaxfit._core.mesh import max_rows, sum_rows
 
 _LEAST_MASS = 0.1
 _KINK_WIDTH = 0.03
@@ -50,7 +51,7 @@ def choose_stepping(problem: Problem, output: Output, scale: Array) -> Stepping:
         return Stepping(l2, l2 * output.curvature, unit)
     # Small tables of classes or counts overfit first.
     has_ridge = output.curvature > 0
-    l2 = jnp.where(has_ridge, jnp.clip(1e5 / problem.training.weights.sum(), 5, 25), 3)
+    l2 = jnp.where(has_ridge, jnp.clip(1e5 / sum_rows(problem.training.weights), 5, 25), 3)
     if output.has_spread is not None:
         # A spread is learned from training residuals, which overfitting shrinks. Rows then weigh
         # more and are overfitted further.
@@ -60,7 +61,7 @@ def choose_stepping(problem: Problem, output: Output, scale: Array) -> Stepping:
 
 
 def tree_targets(
-    rows: Rows, output: Output, stepping: Stepping, bin_weights: Array, line_search: str
+    rows: Rows, output: Output, stepping: Stepping, bin_weights: Array | None, line_search: str
 ) -> tuple[Targets, Array]:
     """What the tree fits, and the factor that was taken out of the square root of its gains."""
     slopes, curvatures = rows.derivatives(jnp.zeros_like(rows.predictions))
@@ -78,5 +79,5 @@ def tree_targets(
         relative = jnp.where((rows.weights > 0) & (curvatures > 0), curvatures, 0)
         masses = jnp.where(stepping.ridge > 0, relative / output.curvature + _LEAST_MASS, 1)
     # Gains are squares, which would overflow or vanish in extreme units.
-    size = jnp.abs(pulls).max()
+    size = max_rows(jnp.abs(pulls))
     return Targets(pulls / jnp.where(size > 0, size, 1), rows.weights, masses, bin_weights), size

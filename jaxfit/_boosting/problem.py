@@ -7,17 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit._boosting.binning import bin_by_edges
 from jaxfit._boosting.columns import Columns, are_codes, codes
-from jaxfit._boosting.histogram import root_histogram
 from jaxfit._boosting.model import Ensemble, Origin
 from jaxfit._boosting.options import RANGES, Layout, Settings
-from jaxfit._boosting.packing import PackedBins, n_words
-from jaxfit._boosting.predict import round_values
+from jaxfit._boosting.packing import n_words
+from jaxfit._boosting.predict import Reader, round_values, values_of, values_of_bins
 from jaxfit._boosting.scale import residual_scale
 from jaxfit._boosting.start import best_constants, first_curvatures, on_target_scale
+from jaxfit._boosting.table import Binned
 from jaxfit._boosting.trees import Trees
 from jaxfit._core.inputs import NON_NEGATIVE_FINITE, POSITIVE_FINITE
+from jaxfit._core.mesh import ROWS, ROWS_SECOND, WHOLE, all_rows, over_rows, sum_rows
 from jaxfit._core.precision import Data, Wide
 from jaxfit._core.quantiles import weighted_median
 from jaxfit._core.status import Status
@@ -27,7 +27,8 @@ from jaxfit.losses import Loss
 class Table(NamedTuple):
     """Rows as they arrive from the host."""
 
-    X: Wide
+    X: Any
+    """`Binned` for training, and `Wide` for validation."""
     y: Wide
     weights: Data
 
@@ -35,6 +36,17 @@ class Table(NamedTuple):
 class Centres(NamedTuple):
     X: Data
     y: Data
+
+
+class Given(NamedTuple):
+    """The checked arguments of a fit, other than its `Layout`."""
+
+    training: Table
+    validation: Table | None
+    loss: Loss
+    settings: Settings
+    start: Centres | Ensemble
+    key: Array | None
 
 
 class Labelled(NamedTuple):
@@ -80,51 +92,31 @@ class State(NamedTuple):
     diverged: Array
 
 
-def set_up(
-    training: Table,
-    validation: Table | None,
-    loss: Loss,
-    settings: Settings,
-    start: Centres | Ensemble,
-    key: Array | None,
-    layout: Layout,
-) -> tuple[Problem, State, Ensemble]:
-    """The problem, its state before the first new round, and a model with room for the rounds."""
-    known = start.X if isinstance(start, Centres) else start._columns
-    # Binning is compiled apart, so that every loss and option shares it.
-    binned = _bin(training.X, training.weights, known, layout.categorical, layout.max_bins)
-    return _set_up(training, binned, validation, loss, settings, start, key, layout)
-
-
-@functools.partial(jax.jit, static_argnames=("categorical", "max_bins"))
-def _bin(
-    X: Wide, weights: Array, known: Array | Columns, categorical: tuple[int, ...], max_bins: int
-) -> tuple[Columns, PackedBins, Array]:
-    X, weights, known = lax.stop_gradient((X, weights, known))
-    if isinstance(known, Columns):
-        columns, bins = known, bin_by_edges(known.read(X), known.edges)
-    else:
-        columns, bins = Columns.fit(X, known, weights, categorical, max_bins)
-    packed = PackedBins.pack(bins, max_bins)
-    return columns, packed, root_histogram(packed, weights)
+_LABELLED = Labelled(ROWS_SECOND, ROWS, ROWS)
+_CHECKPOINT = Checkpoint(WHOLE, WHOLE, ROWS_SECOND)
+STATE_SPECS = State(ROWS_SECOND, _CHECKPOINT, _CHECKPOINT, WHOLE)
+FIT_SPECS = Problem(_LABELLED, ROWS, *[WHOLE] * 7), STATE_SPECS, WHOLE
+"""How a mesh splits what `set_up` returns."""
 
 
 @functools.partial(jax.jit, static_argnames="layout")
-def _set_up(
-    training: Table,
-    binned: tuple[Columns, PackedBins, Array],
-    validation: Table | None,
-    loss: Loss,
-    settings: Settings,
-    start: Centres | Ensemble,
-    key: Array | None,
-    layout: Layout,
-) -> tuple[Problem, State, Ensemble]:
-    columns, bins, bin_weights = binned
+def set_up(given: Given, layout: Layout) -> tuple[Problem, State, Ensemble]:
+    """The problem, its state before the first new round, and a model with room for the rounds."""
+    training = Table(Binned(WHOLE, ROWS_SECOND, WHOLE, WHOLE), ROWS, ROWS)
+    specs = Given(training, ROWS, *[WHOLE] * 4)
+    return over_rows(lambda own: _set_up(own, layout), layout.mesh, (specs,), FIT_SPECS)(given)
+
+
+def _set_up(given: Given, layout: Layout) -> tuple[Problem, State, Ensemble]:
+    training, validation, loss, settings, start, key = given
+    columns, bins, bin_weights, valid = training.X
     centre = jnp.asarray(start.y) if isinstance(start, Centres) else start._origin.centre
-    valid = loss._is_valid() & _are_valid(settings) & _is_valid(training, centre, loss, layout)
+    valid &= loss._is_valid() & _are_valid(settings) & _is_valid(training, centre, loss)
     if validation is not None:
-        valid &= _is_valid(validation, centre, loss, layout)
+        has_codes = are_codes(codes(validation.X.high, layout.categorical)).all(axis=1)
+        valid &= _is_valid(validation, centre, loss) & all_rows(
+            has_codes | (validation.weights == 0)
+        )
 
     def relative(table: Table, filler: Array | int) -> tuple[Array, Array]:
         # A bad problem is swapped for a trivial one, so that it cannot hold up a batch.
@@ -142,7 +134,7 @@ def _set_up(
         return Labelled(X, targets - origin.offset, weights)
 
     rows = labelled(bins, training)
-    settings = _fill_in(settings, rows.weights.sum())
+    settings = _fill_in(settings, sum_rows(rows.weights))
     direct = on_target_scale(loss._with_scale(jnp.ones_like(median)), rows.targets, rows.weights)
     if isinstance(start, Centres):
         start = _constant_model(rows, loss, direct, median, settings, columns, origin, layout)
@@ -152,7 +144,7 @@ def _set_up(
     held_out, held_out_raw = None, jnp.zeros((len(constants), 0), constants.dtype)
     if validation is not None:
         held_out = labelled(columns.read(lax.stop_gradient(validation.X)), validation)
-        held_out_raw = _replay(start, constants, held_out.X)
+        held_out_raw = _replay(start, constants, len(held_out.X), values_of(held_out.X))
     first_loss = loss._with_scale(model._first_scale)
     curvatures = first_curvatures(first_loss, constants, rows.targets, rows.weights, direct)
     last_round = model.n_trees + layout.n_trees
@@ -160,7 +152,7 @@ def _set_up(
         rows, held_out, bin_weights, loss, settings, direct, curvatures, last_round, valid
     )
     now = Checkpoint(model.n_trees, model._scale, held_out_raw)
-    predictions = _replay(start, constants, columns.read(training.X))
+    predictions = _replay(start, constants, len(rows.targets), values_of_bins(bins, columns))
     return problem, State(predictions, now, now, ~jnp.isfinite(constants).all()), model
 
 
@@ -169,12 +161,11 @@ def _are_valid(settings: Settings) -> Array:
     return jnp.array([RANGES[name].holds(value) for name, value in given]).all()
 
 
-def _is_valid(table: Table, y_centre: Data, loss: Loss, layout: Layout) -> Array:
+def _is_valid(table: Table, y_centre: Data, loss: Loss) -> Array:
     weights = jnp.asarray(table.weights)
     usable = loss._targets.holds(table.y.minus(jnp.asarray(y_centre)))
-    usable &= are_codes(codes(table.X.high, layout.categorical)).all(axis=1)
     usable = (usable | (weights == 0)) & NON_NEGATIVE_FINITE.holds(weights)
-    return usable.all() & POSITIVE_FINITE.holds(weights.sum())
+    return all_rows(usable) & POSITIVE_FINITE.holds(sum_rows(weights))
 
 
 def _fill_in(settings: Settings, total_weight: Array) -> Settings:
@@ -247,9 +238,9 @@ def _with_room(
     )
 
 
-def _replay(model: Ensemble, constants: Array, X: Array) -> Array:
+def _replay(model: Ensemble, constants: Array, n: int, read: Reader) -> Array:
     """`(K, n)` raw predictions, added in the order of the fit so that they have its very bits."""
-    start = jnp.broadcast_to(constants[:, None], (len(constants), len(X)))
+    start = jnp.broadcast_to(constants[:, None], (len(constants), n))
     if not len(model.train_loss):
         return start
-    return lax.scan(lambda raw, trees: (raw + round_values(trees, X), None), start, model._kept)[0]
+    return lax.scan(lambda raw, ts: (raw + round_values(ts, n, read), None), start, model._kept)[0]

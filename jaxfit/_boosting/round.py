@@ -7,7 +7,6 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxfit._boosting.columns import Columns
 from jaxfit._boosting.grow import grow_tree
-from jaxfit._boosting.histogram import root_histogram
 from jaxfit._boosting.monotone import make_monotone
 from jaxfit._boosting.options import Layout
 from jaxfit._boosting.policy import choose_stepping, describe_output, tree_targets
@@ -16,6 +15,7 @@ from jaxfit._boosting.rows import Rows
 from jaxfit._boosting.split import Features, Split
 from jaxfit._boosting.step import SEARCHED, leaf_steps
 from jaxfit._boosting.trees import Trees, node_weights
+from jaxfit._core.mesh import row_numbers
 from jaxfit._core.sums import computed_once, take
 
 
@@ -62,13 +62,17 @@ def fit_trees(
     return lax.scan(one_output, predictions, jnp.arange(len(predictions), dtype=jnp.int32))
 
 
-def _sample_rows(problem: Problem, key: Array) -> tuple[Array, Array]:
-    bins, _, weights = problem.training
+def _sample_rows(problem: Problem, key: Array) -> tuple[Array, Array | None]:
+    weights = problem.training.weights
     if problem.settings.subsample is None:
         return weights, problem.bin_weights
-    chosen = jax.random.uniform(key, weights.shape, jnp.float32) < problem.settings.subsample
-    weights = jnp.where(chosen, weights, 0)
-    return weights, root_histogram(bins, lax.stop_gradient(weights))
+
+    # Each row draws by its own number, so that neither padding nor a mesh changes the sample.
+    def draw(row: Array) -> Array:
+        return jax.random.key_data(jax.random.fold_in(key, row))[0] >> 8
+
+    chosen = jax.vmap(draw)(row_numbers(len(weights))) < problem.settings.subsample * 2**24
+    return jnp.where(chosen, weights, 0), None
 
 
 def _sample_columns(p: int, share: Array | None, key: Array) -> Array:

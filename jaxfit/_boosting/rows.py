@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxfit._core.implicit import with_value
+from jaxfit._core.mesh import sum_rows
 from jaxfit.losses import Loss
 from jaxfit.losses._pulls import row_pulls
 
@@ -72,7 +73,7 @@ class Rows(NamedTuple):
     def mean_curvature(self) -> Array:
         """The weighted mean of the second derivatives."""
         curvatures = self.derivatives(jnp.zeros_like(self.predictions))[1]
-        return (self.weights * curvatures).sum() / jnp.maximum(self.weights.sum(), 1)
+        return sum_rows(self.weights * curvatures) / jnp.maximum(sum_rows(self.weights), 1)
 
     def _moved(self, shift: Array) -> tuple[Array, Array]:
         if self.loss._is_residual:

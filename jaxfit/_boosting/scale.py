@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit._core.mesh import sum_rows
 from jaxfit._core.quantiles import NORMAL_MAD, weighted_median
 
 
@@ -18,8 +19,8 @@ def residual_scale(
     sizes = jnp.abs(targets - predictions)
     eps = jnp.finfo(sizes.dtype).eps
     inexact = sizes > 4 * eps * jnp.maximum(jnp.abs(targets), jnp.abs(predictions))
-    inexact_weight = jnp.where(inexact, weights, 0).sum()
-    mostly_exact = 2 * inexact_weight < weights.sum()
+    inexact_weight = sum_rows(jnp.where(inexact, weights, 0))
+    mostly_exact = 2 * inexact_weight < sum_rows(weights)
     counted = lax.select(mostly_exact & (inexact_weight > 0), weights * inexact, weights)
     scale = weighted_median(sizes, counted) / NORMAL_MAD
     fallback = jnp.where(inexact_weight >= min_weight, jnp.minimum(scale, previous), 0)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxfit._core.mesh import sum_rows
 from jaxfit.losses import Loss
 
 
@@ -31,4 +32,4 @@ def _row_losses(loss: Loss, raw: Array, targets: Array) -> Array:
 
 
 def _mean(values: Array, weights: Array) -> Array:
-    return (weights / weights.sum() * jnp.where(weights > 0, values, 0)).sum()
+    return sum_rows(weights / sum_rows(weights) * jnp.where(weights > 0, values, 0))

@@ -3,6 +3,8 @@
 from typing import Any
 
 import numpy as np
+from jax import Array
+from jax.sharding import Mesh
 
 from jaxfit._boosting.columns import codes, require_codes
 from jaxfit._boosting.grow import saved_histograms
@@ -10,10 +12,13 @@ from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.options import Layout
 from jaxfit._boosting.packing import n_words
 from jaxfit._boosting.problem import Centres, Table
+from jaxfit._boosting.table import on_devices
 from jaxfit._core import inputs
-from jaxfit._core.precision import Data, choose_centres, float_dtype, widen
+from jaxfit._core.mesh import is_hidden, place_rows, rounded_rows
+from jaxfit._core.precision import Data, Wide, choose_centres, float_dtype
 from jaxfit._core.pytree import is_traced
 from jaxfit.losses import Loss
+from jaxfit.losses._user import UserLoss
 
 _MAX_GIB = 4
 
@@ -50,7 +55,7 @@ def as_validation(
     n_columns: int,
     names: tuple[Any, ...] | None,
     loss: Loss,
-    categorical: tuple[int, ...],
+    layout: Layout,
 ) -> Table:
     """The `validation` argument, with a dataframe's columns matched to the training table's."""
     if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
@@ -58,16 +63,29 @@ def as_validation(
     X, y, sample_weight = [*validation, None][:3]
     try:
         table = inputs.as_fitted_table(X, n_columns, names)
-        targets, weights = as_rows(table, y, sample_weight, loss, categorical)
+        targets, weights = as_rows(table, y, sample_weight, loss, layout.categorical)
     except (TypeError, ValueError) as error:
         raise type(error)(f"In validation, {error}") from None
-    return Table(widen(table), widen(targets), weights)
+    labels = place_labels(targets, weights, loss, layout.mesh)
+    return Table(on_devices(table, layout.mesh, len(labels[1])), *labels)
+
+
+def place_labels(targets: Data, weights: Data, loss: Loss, mesh: Mesh | None) -> tuple[Wide, Array]:
+    """The targets and weights on their devices, followed by any rows of weight zero.
+
+    Host arrays are padded so that tables of nearly one size share a program, unless the loss is the
+    user's own, which may hold an array with an entry for each row.
+    """
+    n = len(targets)
+    if isinstance(targets, np.ndarray) and not isinstance(loss, UserLoss):
+        n = rounded_rows(n)
+    return on_devices(targets, mesh, n), place_rows(weights, mesh, n)
 
 
 def count_levels(X: Data, categorical: tuple[int, ...], init: Ensemble | None, most: int) -> int:
     """A bound on the levels that a column keeps, rounded up so that it seldom changes."""
     source = X if init is None else init._columns.levels
-    if not categorical or is_traced(source):
+    if not categorical or is_traced(source) or (init is None and is_hidden(X)):
         return most
     values = np.asarray(codes(X, categorical) if init is None else source, np.float64)
     largest = np.max(values, where=values < np.inf, initial=0)

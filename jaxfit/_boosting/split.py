@@ -14,6 +14,7 @@ from jax import Array
 from jaxfit._boosting.packing import pack_bits
 from jaxfit._core.precision import rounding_level
 from jaxfit._core.pytree import Pytree, static
+from jaxfit._core.sums import running_sum
 
 
 class Split(NamedTuple):
@@ -134,7 +135,7 @@ def _cut_tolerance(weights: Array) -> Array:
 
 def _gains(sums: Array, direction: Array, limits: Limits) -> Array:
     """One feature's gain at each cut, `(2, n_bins - 1)`: missing values right, then left."""
-    missing, left = sums[:, -1:], jnp.cumsum(sums[:, :-1], axis=1)
+    missing, left = sums[:, -1:], running_sum(sums[:, :-1])
     right = left[:, -1:] - left
     # Setting the missing values apart is the last cut alone, so that unseen values stay with the
     # other values.

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxfit._boosting.rows import Rows
 from jaxfit._boosting.step import Stepping, leaf_steps
+from jaxfit._core.mesh import all_rows
 from jaxfit.losses import Loss
 from jaxfit.losses._pulls import aims_at_targets
 
@@ -40,7 +41,7 @@ def best_constants(
     if not loss._is_residual:
         # A function that takes the logarithm of its predictions cannot start from zero.
         at_guess = _at_constants(loss, guess, targets, weights, jnp.int32(0))
-        usable = jnp.isfinite(at_guess.slopes(jnp.zeros_like(targets))).all()
+        usable = all_rows(jnp.isfinite(at_guess.slopes(jnp.zeros_like(targets))))
         guess = jnp.where(usable, guess, median)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -61,7 +62,7 @@ def best_constants(
 def _with_both_classes(rows: Rows) -> Rows:
     """A class that never occurs has its best logit at minus infinity, so it is given a trace."""
     targets, absent = rows.targets, rows.weights == 0
-    is_one_class = ((targets == 0) | absent).all() | ((targets == 1) | absent).all()
+    is_one_class = all_rows((targets == 0) | absent) | all_rows((targets == 1) | absent)
     return rows._replace(targets=jnp.where(is_one_class, jnp.abs(targets - _TRACE), targets))
 
 

@@ -14,6 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxfit._boosting.rows import Rows
 from jaxfit._core.implicit import known, with_value
+from jaxfit._core.mesh import sum_rows
 from jaxfit._core.precision import rounding_level
 from jaxfit._core.search import Probe, find_minimum
 from jaxfit._core.sums import sum_by_group, take
@@ -55,7 +56,7 @@ class _Lines(NamedTuple):
     is_joint: bool
 
     def by_leaf(self, values: Array) -> Array:
-        return sum_by_group(self.rows.weights * values, self.leaf, len(self.heading))
+        return _leaf_sums(self.rows, self.leaf, len(self.heading), values)[0]
 
     def by_line(self, values: Array) -> Array:
         return values.sum(keepdims=True) if self.is_joint else values
@@ -70,7 +71,14 @@ class _Lines(NamedTuple):
 
     def probe(self, distance: Array) -> Probe:
         derivatives = self.rows.derivatives(self.shifts(distance))
-        return self.penalised(distance, *map(self.by_leaf, derivatives))
+        sums = _leaf_sums(self.rows, self.leaf, len(self.heading), *derivatives)
+        return self.penalised(distance, *sums)
+
+
+def _leaf_sums(rows: Rows, leaf: Array, n_leaves: int, *quantities: Array | int) -> Array:
+    """The `(len(quantities), n_leaves)` weighted sums. One pass makes them all."""
+    values = jnp.stack([rows.weights * quantity for quantity in quantities], axis=1)
+    return sum_by_group(values, leaf, n_leaves).T
 
 
 def leaf_steps(
@@ -83,13 +91,12 @@ def leaf_steps(
     """
     l2, ridge, unit, lightest = stepping
     slopes, curvatures = rows.derivatives(jnp.zeros_like(rows.predictions))
-    slope, curvature, size, weight = (
-        sum_by_group(rows.weights * values, leaf, n_leaves)
-        for values in (slopes, curvatures, jnp.abs(slopes), 1)
+    slope, curvature, size, weight = _leaf_sums(
+        rows, leaf, n_leaves, slopes, curvatures, jnp.abs(slopes), 1
     )
     if lightest is not None and rows.loss._has_identity_link:
         far = take(-jnp.sign(slope) * _FAR_UNITS * unit, leaf)
-        remaining = sum_by_group(rows.weights * rows.slopes(far), leaf, n_leaves) * jnp.sign(slope)
+        remaining = _leaf_sums(rows, leaf, n_leaves, rows.slopes(far))[0] * jnp.sign(slope)
         l2 = jnp.where(remaining > 0, jnp.maximum(l2, (3 * lightest - weight) / 2), l2)
     penalised_weight = jnp.where(weight > 0, weight + l2, 1)
     goal = slope * (jnp.where(ridge > 0, 0, l2) / penalised_weight)
@@ -128,7 +135,7 @@ def _with_derivatives(lines: _Lines, found: Array, unit: Array) -> Array:
     )
     explained = 8 * margin * (jnp.abs(bend_below) + jnp.abs(bend_above))
     # A slope near zero may come from terms that cancel, so its error follows the typical slope.
-    typical = lines.by_leaf(jnp.abs(above)).sum() / jnp.maximum(rows.weights.sum(), 1)
+    typical = lines.by_leaf(jnp.abs(above)).sum() / jnp.maximum(sum_rows(rows.weights), 1)
     jumps = above - below > explained + rounding_level(found.dtype) * (jnp.abs(above) + typical)
     at_kink = lines.by_line(jnp.abs(lines.heading) * lines.by_leaf(jumps)) > 0
 

@@ -45,16 +45,17 @@ def as_floating(values: Any) -> Array:
 class Wide(NamedTuple):
     """Values held as `high + low`: about 48 bits in two float32 arrays."""
 
-    high: Array
-    low: Array | None
+    high: Any
+    low: Any
+    """None where `high` has every digit."""
 
     def minus(self, centre: Array) -> Array:
         """The values relative to `centre`, one per column, rounded once the offset is gone."""
-        centre = jnp.broadcast_to(centre, self.high.shape)
+        difference = self.high - jnp.broadcast_to(centre, self.high.shape)
         if self.low is None:
-            return self.high - centre
+            return jnp.asarray(difference)
         # Without the barrier XLA adds two constant operands first, which drops `low`.
-        return lax.optimization_barrier(self.high - centre) + self.low
+        return lax.optimization_barrier(difference) + self.low
 
 
 def loses_digits(values: Data) -> bool:
@@ -65,15 +66,18 @@ def loses_digits(values: Data) -> bool:
 
 
 def widen(values: Data) -> Wide:
-    """Move `values` to the device, with the digits that plain rounding would drop."""
+    """`values` at the working precision, with the digits that plain rounding would drop.
+
+    Host arrays stay on the host, for the caller to pad or to share out.
+    """
     if not loses_digits(values):
-        return Wide(narrow(values), None)
+        return Wide(values.astype(float_dtype(), copy=False), None)
     values = np.asarray(values)
     with np.errstate(over="ignore", invalid="ignore"):
         high = values.astype(np.float32)
         low = np.subtract(values, high, out=np.empty_like(high), casting="unsafe")
     low[~np.isfinite(high)] = 0
-    return Wide(jnp.asarray(high), jnp.asarray(low))
+    return Wide(high, low)
 
 
 def centred(table: Data, centres: np.ndarray) -> Data:

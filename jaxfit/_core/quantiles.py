@@ -1,11 +1,14 @@
 """The weighted median, found without sorting."""
 
+import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit._core.mesh import max_rows, min_rows, sum_rows
+from jaxfit._core.mesh import max_rows, min_rows, sum_rows, total
+from jaxfit._core.platforms import by_platform
 
 NORMAL_MAD = 0.6744897501960817
 """The median absolute value of a standard normal variable."""
@@ -49,6 +52,7 @@ def _first_to_reach(
     return _from_ordered_bits(jnp.where(below < goal, high, low))
 
 
+@jax.jit
 def weighted_median(values: Array, weights: Array) -> Array:
     """The median of `(n,)` values repeated by `(n,)` weights, whose total must be positive.
 
@@ -58,31 +62,60 @@ def weighted_median(values: Array, weights: Array) -> Array:
     """
     present = weights > 0
     window = jnp.minimum(sum_rows(weights), 1)
-    cuts = _window_ends(*lax.stop_gradient((values, weights, window)))
+    goals = jnp.stack([jnp.nextafter(-lax.stop_gradient(window), 0), window])
+    cuts = by_platform(
+        *lax.stop_gradient((values, weights, goals)),
+        cpu=_cuts_by_halving,
+        gpu=_cuts_by_digits,
+        tpu=_cuts_by_digits,
+    )
     lower, upper = (max_rows(jnp.where(present & (values <= c), values, -jnp.inf)) for c in cuts)
     between = jnp.where(present & (values > lower) & (values < upper), values - lower, 0)
     upper_share = (window - sum_rows(jnp.where(values < upper, weights, -weights))) / 2
     return lower + (sum_rows(weights * between) + upper_share * (upper - lower)) / window
 
 
-def _window_ends(values: Array, weights: Array, window: Array) -> Array:
-    """Two cuts, just past the first and the last value in the middle `window` of weight."""
-    present = weights > 0
-    top, total = max_rows(jnp.where(present, values, -jnp.inf)), sum_rows(weights)
-    jump = 3 * min_rows(jnp.where(present, weights, jnp.inf))
+def _balance(values: Array, weights: Array, cuts: Array) -> Array:
+    """The weight at or below each cut, less that above.
 
-    def balance(cut: Array) -> Array:
-        # The weight at or below the cut, less that above. Near the median this is small, so it
-        # resolves one row where half the total weight would not.
-        return sum_rows(jnp.where(values <= cut, weights, -weights))
+    Near the median this is small, so it resolves one row where half the total weight would not.
+    """
+    rows = (1,) * cuts.ndim + (-1,)
+    weights = weights.reshape(rows)
+    return total(jnp.where(values.reshape(rows) <= cuts[..., None], weights, -weights).sum(axis=-1))
+
+
+def _cuts_by_halving(values: Array, weights: Array, goals: Array) -> Array:
+    """Two cuts, just past the values at which the balance reaches each goal, in the fewest sums."""
+    present = weights > 0
+    top, whole = max_rows(jnp.where(present, values, -jnp.inf)), sum_rows(weights)
+    jump = 3 * min_rows(jnp.where(present, weights, jnp.inf))
+    balance = functools.partial(_balance, values, weights)
 
     def find(last: Array, goal: Array) -> tuple[Array, Array]:
         # With whole weights the window ends on its first value or the next, and no search runs.
         start = min_rows(jnp.where(present & (values > last), values, top))
         start = jnp.where(balance(last) >= goal, last, start)
-        cuts, levels = jnp.stack([start, top]), jnp.stack([balance(start), total])
+        cuts, levels = jnp.stack([start, top]), jnp.stack([balance(start), whole])
         cut = _first_to_reach(balance, goal, cuts, levels, jump)
         return cut, cut
 
-    goals = jnp.stack([jnp.nextafter(-window, 0), window])
     return lax.scan(find, jnp.full_like(top, -jnp.inf), goals)[1]
+
+
+def _cuts_by_digits(values: Array, weights: Array, goals: Array) -> Array:
+    """`_cuts_by_halving` in a fixed number of passes, each of which settles four bits of both.
+
+    An accelerator has arithmetic to spare, and waits on memory and on loops of unknown length.
+    """
+    keys = ordered_bits(values)
+    digits = jnp.arange(1, 16, dtype=keys.dtype)[None]
+
+    def settle(cuts: Array, shift: Array) -> tuple[Array, None]:
+        levels = _balance(keys, weights, cuts[:, None] + (digits << shift) - 1)
+        return cuts + ((levels < goals[:, None]).sum(axis=1, dtype=keys.dtype) << shift), None
+
+    shifts = jnp.arange(0, 8 * keys.dtype.itemsize, 4, dtype=keys.dtype)
+    cuts = lax.scan(settle, jnp.zeros(2, keys.dtype), shifts, reverse=True)[0]
+    # Rounding can leave a goal of the whole weight unreached, and the bits past infinity are NaN.
+    return jnp.fmin(_from_ordered_bits(cuts), jnp.inf)

@@ -4,7 +4,11 @@ import jax
 import numpy as np
 import pytest
 
-from jaxfit._boosting.binning import bin_table
+from jaxfit._boosting.binning import bin_column
+
+
+def bin_table(X, weights, max_bins):
+    return jax.lax.map(lambda column: bin_column(column, weights, max_bins), X.T)
 
 
 def columns(rng, n, max_bins):
