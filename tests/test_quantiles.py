@@ -72,9 +72,9 @@ def test_ordered_bits_sort_as_the_floats(dtype):
     assert ordered_bits(np.array(-0.0, dtype)) == bits[5]
 
 
-@pytest.mark.parametrize("n_groups", [1, 7])
+@pytest.mark.parametrize("n_groups", [1, 2, 7])
 def test_sums_by_group_stay_accurate(rng, n_groups):
     # Added one at a time, this many equal values lose three digits.
     values, group = np.full(1_000_001, 0.1, np.float32), rng.integers(0, n_groups, 1_000_001)
-    found = jax.jit(sum_by_group, static_argnums=2)(values, group, n_groups)
+    found = sum_by_group([values], group, n_groups)[0]
     np.testing.assert_allclose(found, np.bincount(group, values), rtol=1e-5)

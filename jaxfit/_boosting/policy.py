@@ -13,7 +13,7 @@ from jaxfit._boosting.problem import Problem
 from jaxfit._boosting.rows import Rows
 from jaxfit._boosting.start import step_unit
 from jaxfit._boosting.step import Stepping
-from jaxfit._core.mesh import max_rows, sum_rows
+from jaxfit._core.mesh import max_rows, min_rows, sum_rows
 
 _LEAST_MASS = 0.1
 _KINK_WIDTH = 0.03
@@ -79,5 +79,5 @@ def tree_targets(
         relative = jnp.where((rows.weights > 0) & (curvatures > 0), curvatures, 0)
         masses = jnp.where(stepping.ridge > 0, relative / output.curvature + _LEAST_MASS, 1)
     # Gains are squares, which would overflow or vanish in extreme units.
-    size = max_rows(jnp.abs(pulls))
+    size = jnp.maximum(max_rows(pulls), -min_rows(pulls))
     return Targets(pulls / jnp.where(size > 0, size, 1), rows.weights, masses, bin_weights), size

@@ -9,9 +9,8 @@ from jax import Array, lax
 from jaxfit._boosting.packing import PER_WORD, PackedBins, pack_bits
 from jaxfit._core.sums import IN_BOUNDS, computed_once, take
 
-_BLOCK_ROWS = 65_536
-"""With a quarter as many, XLA often ran a whole loop of blocks on one thread."""
-_BLOCKS_PER_SUM = 4
+_BLOCK_ROWS = 32_768
+_BLOCKS_PER_SUM = 8
 _MAX_WORDS = 8
 _ROWS_FOR_PAIRS = 2**19
 
@@ -20,7 +19,7 @@ def bin_sums(bins: PackedBins, values: Array, slot: Array | None, n_slots: int) 
     """The `(p, n_slots * n_bins, c)` sums of `histograms`, at a cost that follows the rows used."""
     if slot is None:
         return _sum_all(bins, values)
-    size = _block_size(len(values))
+    size = _block_size(len(values), 1)
     rows, count = _compact(slot < n_slots, padding=size)
 
     def read(start: Array) -> _Block:
@@ -37,7 +36,9 @@ def bin_sums(bins: PackedBins, values: Array, slot: Array | None, n_slots: int) 
 
 
 def _sum_all(bins: PackedBins, values: Array) -> Array:
-    (n, c), size = values.shape, _block_size(len(values))
+    n, c = values.shape
+    n_bytes = 1 if n < _ROWS_FOR_PAIRS else 2
+    size = _block_size(n, n_bytes)
 
     def read(start: Array) -> _Block:
         # The last block ends at the last row, and so overlaps the one before.
@@ -46,7 +47,7 @@ def _sum_all(bins: PackedBins, values: Array) -> Array:
         addends = jnp.where(is_new[:, None], lax.dynamic_slice_in_dim(values, first, size), 0)
         return _Block(lambda w: lax.dynamic_slice(bins.words, (w, first), (1, size))[0], 0, addends)
 
-    if n < _ROWS_FOR_PAIRS:
+    if n_bytes == 1:
         empty = jnp.zeros((bins.n_bins, c), values.dtype)
         return _sum_blocks(bins, read, jnp.int32(n), empty, 1)[: bins.n_features]
     # One scatter into the joint histogram of two features serves both, and it still fits in cache.
@@ -66,8 +67,11 @@ class _Block(NamedTuple):
     addends: Array
 
 
-def _block_size(n: int) -> int:
-    return min(n, max(256, min(_BLOCK_ROWS, n // 16)))
+def _block_size(n: int, n_bytes: int) -> int:
+    if n_bytes == 1:
+        return min(n, max(256, min(_BLOCK_ROWS, n // 16)))
+    # Each block must repay the loading of the larger tables. Equal ones waste no rows.
+    return -(-n // -(-n // (8 * _BLOCK_ROWS)))
 
 
 def _sum_blocks(
@@ -75,7 +79,7 @@ def _sum_blocks(
 ) -> Array:
     """For each `n_bytes` features, `empty` plus the `count` rows that `read` gives by blocks."""
     n_words, n = bins.words.shape
-    size = _block_size(n)
+    size = _block_size(n, n_bytes)
     n_blocks = -(-count // size)
     # XLA's CPU scatter is serial, but ten or more independent ones share the cores. Each lane is a
     # scatter to compile, so their number is bounded, and small tables take one word at a time.
@@ -89,9 +93,7 @@ def _sum_blocks(
             words = [block.words(jnp.minimum(first_word + i, n_words - 1)) for i in range(width)]
             shifts, mask = range(0, 8 * PER_WORD, 8 * n_bytes), 256**n_bytes - 1
             cells = [block.offset + (word >> shift & mask) for word in words for shift in shifts]
-            return [
-                lane.at[cells[i]].add(block.addends, **IN_BOUNDS) for i, lane in enumerate(lanes)
-            ]
+            return [_add(lane, cells[i], block.addends) for i, lane in enumerate(lanes)]
 
         def add_blocks(index: Array, total: Array) -> Array:
             # Starting afresh bounds the rounding error: a float32 count would stop at 2**24.
@@ -99,11 +101,19 @@ def _sum_blocks(
             last = jnp.minimum(first + per_sum, n_blocks)
             return total + jnp.stack(lax.fori_loop(first, last, add_block, fresh))
 
-        per_sum = _BLOCKS_PER_SUM * n_bytes**2
+        per_sum = _BLOCKS_PER_SUM // n_bytes
         return lax.fori_loop(0, -(-n_blocks // per_sum), add_blocks, jnp.stack(fresh))
 
     sums = lax.map(sum_group, jnp.arange(n_groups, dtype=jnp.int32) * width)
     return sums.reshape(-1, *empty.shape)
+
+
+def _add(lane: Array, cells: Array, addends: Array) -> Array:
+    # XLA writes out every lane's cells before it adds any, so narrow ones save cache. `.at` would
+    # widen them again.
+    cells = cells.astype(jnp.uint16) if len(lane) <= 2**16 else cells
+    axes = lax.ScatterDimensionNumbers((1,), (0,), (0,))
+    return lax.scatter_add(lane, cells[:, None], addends, axes, mode="promise_in_bounds")
 
 
 def _keep_loop_threaded(index: Array, limit: Array) -> Array:

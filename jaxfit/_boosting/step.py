@@ -77,8 +77,7 @@ class _Lines(NamedTuple):
 
 def _leaf_sums(rows: Rows, leaf: Array, n_leaves: int, *quantities: Array | int) -> Array:
     """The `(len(quantities), n_leaves)` weighted sums. One pass makes them all."""
-    values = jnp.stack([rows.weights * quantity for quantity in quantities], axis=1)
-    return sum_by_group(values, leaf, n_leaves).T
+    return sum_by_group([rows.weights * quantity for quantity in quantities], leaf, n_leaves)
 
 
 def leaf_steps(

@@ -1,7 +1,7 @@
 """Sums that stay accurate over many rows and in any units."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -36,22 +36,26 @@ def computed_once(table: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnames="n_groups")
-def sum_by_group(values: Array, group: Array, n_groups: int) -> Array:
-    """Sum `(n, ...)` values into `(n_groups, ...)` by each row's `group`, over all devices.
+def sum_by_group(quantities: Sequence[Array], group: Array, n_groups: int) -> Array:
+    """Sum `c` quantities of shape `(n,)` into `(c, n_groups)` by `group`, over all devices.
 
     No group affects another's sum, whatever it holds. On an accelerator the cost grows with the
     groups, so for thousands use `weight_by_cell`.
     """
-    if n_groups == 1:
-        return total(values.sum(axis=0, keepdims=True))
 
     # Without the checkpoint, a gradient would keep room for the mask on every platform.
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def masked(values: Array, group: Array) -> Array:
-        return _members(values, group, n_groups, 0).sum(axis=1)
+    def masked(quantities: Sequence[Array], group: Array) -> Array:
+        return jnp.stack([_members(q, group, n_groups, 0).sum(axis=1) for q in quantities])
 
-    scattered = functools.partial(_scattered_sums, n_groups=n_groups)
-    return total(by_platform(values, group, cpu=scattered, gpu=masked, tpu=masked))
+    def scattered(quantities: Sequence[Array], group: Array) -> Array:
+        return _scattered_sums(jnp.stack(quantities, axis=1), group, n_groups).T
+
+    if n_groups == 1:
+        return total(jnp.stack([values.sum(keepdims=True) for values in quantities]))
+    if n_groups == 2:
+        return total(masked(quantities, group))
+    return total(by_platform(quantities, group, cpu=scattered, gpu=masked, tpu=masked))
 
 
 def max_by_group(values: Array, group: Array, n_groups: int) -> Array:
@@ -100,11 +104,9 @@ def running_sum(values: Array) -> Array:
 
 
 def _members(values: Array, group: Array, n_groups: int, filler: float) -> Array:
-    """`(n_groups, n, ...)`, which an accelerator fuses into the reduction that follows."""
+    """`(n_groups, n)`, which an accelerator fuses into the reduction that follows."""
     is_member = jnp.arange(n_groups, dtype=jnp.int32)[:, None] == group[None]
-    return jnp.where(
-        is_member.reshape(is_member.shape + (1,) * (values.ndim - 1)), values[None], filler
-    )
+    return jnp.where(is_member, values[None], filler)
 
 
 def _scattered_sums(values: Array, group: Array, n_groups: int) -> Array:
