@@ -89,7 +89,9 @@ def test_fixed_point_sums_do_not_depend_on_the_order(rng):
 def test_groups_do_not_spoil_one_another(rng, platform):
     values, group = rng.normal(size=500).astype(np.float32), rng.integers(0, 5, 500)
     values[:3], group[:3] = [1e30, np.inf, np.nan], [0, 1, 2]
-    np.testing.assert_allclose(sum_by_group([values], group, 6)[0], np.bincount(group, values, 6), 1e-4)
+    np.testing.assert_allclose(
+        sum_by_group([values], group, 6)[0], np.bincount(group, values, 6), 1e-4
+    )
     expected = [values[group == g].max(initial=-np.inf) for g in range(6)]
     np.testing.assert_array_equal(max_by_group(values, group, 6)[3:], expected[3:])
 

@@ -5,6 +5,7 @@ The numbers here are the automatic ones. `benchmarks/accuracy.py` checks a chang
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -17,6 +18,7 @@ from jaxfit._core.mesh import max_rows, min_rows, sum_rows
 
 _LEAST_MASS = 0.1
 _KINK_WIDTH = 0.03
+_JITTER = 1.2
 
 
 class Output(NamedTuple):
@@ -52,12 +54,26 @@ def choose_stepping(problem: Problem, output: Output, scale: Array) -> Stepping:
     # Small tables of classes or counts overfit first.
     has_ridge = output.curvature > 0
     l2 = jnp.where(has_ridge, jnp.clip(1e5 / sum_rows(problem.training.weights), 5, 25), 3)
+    is_wary = None if problem.loss._is_residual else has_ridge
     if output.has_spread is not None:
+        is_wary = has_ridge & ~output.has_spread
         # A spread is learned from training residuals, which overfitting shrinks. Rows then weigh
         # more and are overfitted further.
         l2 *= jnp.where(output.has_spread, 10, 1)
     lightest = jnp.where(has_ridge, 0, problem.settings.min_leaf_weight)
-    return Stepping(l2, l2 * output.curvature, unit, lightest)
+    return Stepping(l2, l2 * output.curvature, unit, lightest, is_wary)
+
+
+def favour_features(allowed: Array, stepping: Stepping, key: Array) -> Array:
+    """`(p,)` factors on the features' gains in one tree, zero for those not `allowed`.
+
+    Trees that always took the best feature would lean on a few, and be too sure of new rows.
+    """
+    favours = allowed.astype(stepping.unit.dtype)
+    if stepping.is_wary is None:
+        return favours
+    draws = jax.random.uniform(key, allowed.shape, jnp.float32, -_JITTER, _JITTER)
+    return jnp.where(stepping.is_wary, favours * jnp.exp(draws), favours)
 
 
 def tree_targets(

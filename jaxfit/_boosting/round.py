@@ -9,7 +9,7 @@ from jaxfit._boosting.columns import Columns
 from jaxfit._boosting.grow import grow_tree
 from jaxfit._boosting.monotone import make_monotone
 from jaxfit._boosting.options import Layout
-from jaxfit._boosting.policy import choose_stepping, describe_output, tree_targets
+from jaxfit._boosting.policy import choose_stepping, describe_output, favour_features, tree_targets
 from jaxfit._boosting.problem import Problem
 from jaxfit._boosting.rows import Rows
 from jaxfit._boosting.split import Features, Split
@@ -29,7 +29,7 @@ def fit_trees(
     """
     bins, targets, _ = problem.training
     settings, loss = problem.settings, problem.loss._with_scale(scale)
-    row_key, column_key = jax.random.split(key)
+    row_key, column_key, favour_key = jax.random.split(key, 3)
     weights, bin_weights = _sample_rows(problem, row_key)
 
     def one_output(raw: Array, index: Array) -> tuple[Array, Trees]:
@@ -40,7 +40,8 @@ def fit_trees(
         own_key = jax.random.fold_in(column_key, index)
         allowed = _sample_columns(bins.n_features, settings.colsample, own_key)
         directions = jnp.array(layout.monotone, raw.dtype)
-        features = Features(allowed, directions, layout.categorical, layout.n_levels)
+        favours = favour_features(allowed, stepping, jax.random.fold_in(favour_key, index))
+        features = Features(favours, directions, layout.categorical, layout.n_levels)
 
         aim, size = lax.stop_gradient(
             tree_targets(rows, output, stepping, bin_weights, layout.line_search)

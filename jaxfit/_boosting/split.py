@@ -34,8 +34,8 @@ class Split(NamedTuple):
 class Features(Pytree):
     """How each of `p` features may be split."""
 
-    allowed: Array
-    """`(p,)` flags."""
+    favours: Array
+    """`(p,)` factors on the gains when features are compared. Zero rules one out."""
     directions: Array
     """`(p,)`. 1 where the right child must not lie below the left, -1 for the reverse, or 0."""
     categorical: tuple[int, ...] = static()
@@ -43,7 +43,7 @@ class Features(Pytree):
     """No categorical feature uses a later bin, apart from the one for missing values."""
 
     def is_categorical(self, feature: Array) -> Array:
-        return jnp.asarray(np.isin(np.arange(len(self.allowed)), self.categorical))[feature]
+        return jnp.asarray(np.isin(np.arange(len(self.favours)), self.categorical))[feature]
 
 
 class Limits(NamedTuple):
@@ -74,7 +74,7 @@ def best_split(histogram: Array, features: Features, limits: Limits) -> Split:
     best_cuts = jax.vmap(lambda sums, sign: _gains(sums, sign, limits).max())(
         histogram, features.directions
     )
-    merits = jnp.where(features.allowed, best_cuts - chance, 0)
+    merits = features.favours * (best_cuts - chance)
     best = jnp.maximum(merits.max(), 0)
     feature = jnp.argmax(merits >= best * (1 - rounding_level(best.dtype))).astype(jnp.int32)
 

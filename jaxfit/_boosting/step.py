@@ -14,7 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxfit._boosting.rows import Rows
 from jaxfit._core.implicit import known, with_value
-from jaxfit._core.mesh import sum_rows
+from jaxfit._core.mesh import max_rows, sum_rows
 from jaxfit._core.precision import rounding_level
 from jaxfit._core.search import Probe, find_minimum
 from jaxfit._core.sums import sum_by_group, take
@@ -41,6 +41,9 @@ class Stepping(NamedTuple):
     """The least weight of a leaf, if far steps are to be guarded. Among thousands of light leaves,
     some hold a bare majority of outliers by chance. So one that would move by many units has its
     `l2` raised to about this, which asks for two rows in three. Heavy leaves need no such care."""
+    is_wary: Array | None = None
+    """Whether a leaf stops once its slope is within one standard error of zero. That holds back
+    leaves of mixed rows, which noise makes, and hardly those whose rows agree."""
 
 
 class _Lines(NamedTuple):
@@ -80,6 +83,16 @@ def _leaf_sums(rows: Rows, leaf: Array, n_leaves: int, *quantities: Array | int)
     return sum_by_group([rows.weights * quantity for quantity in quantities], leaf, n_leaves)
 
 
+def _standard_errors(rows: Rows, leaf: Array, n_leaves: int, slopes: Array) -> Array:
+    """How far each leaf's summed slope would stray from zero by chance."""
+    slopes = jnp.where(rows.weights > 0, slopes, 0)
+    # The squares would overflow or vanish in extreme units.
+    size = max_rows(jnp.abs(lax.stop_gradient(slopes)))
+    size = jnp.where(size > 0, size, 1)
+    (squares,) = _leaf_sums(rows, leaf, n_leaves, jnp.square(slopes / size))
+    return jnp.where(squares > 0, size * jnp.sqrt(jnp.where(squares > 0, squares, 1)), 0)
+
+
 def leaf_steps(
     rows: Rows, leaf: Array, n_leaves: int, stepping: Stepping, line_search: str
 ) -> tuple[Array, Array]:
@@ -88,7 +101,7 @@ def leaf_steps(
     With `line_search="leaf"` each leaf moves on its own. With `"tree"` all move in proportion to
     their mean pseudo-residual.
     """
-    l2, ridge, unit, lightest = stepping
+    l2, ridge, unit, lightest, is_wary = stepping
     slopes, curvatures = rows.derivatives(jnp.zeros_like(rows.predictions))
     slope, curvature, size, weight = _leaf_sums(
         rows, leaf, n_leaves, slopes, curvatures, jnp.abs(slopes), 1
@@ -99,6 +112,9 @@ def leaf_steps(
         l2 = jnp.where(remaining > 0, jnp.maximum(l2, (3 * lightest - weight) / 2), l2)
     penalised_weight = jnp.where(weight > 0, weight + l2, 1)
     goal = slope * (jnp.where(ridge > 0, 0, l2) / penalised_weight)
+    if is_wary is not None:
+        error = _standard_errors(rows, leaf, n_leaves, slopes)
+        goal = jnp.where(is_wary, jnp.clip(slope, -error, error), goal)
     heading = jnp.ones_like(slope)
     if line_search == "tree":
         heading = -slope / penalised_weight
