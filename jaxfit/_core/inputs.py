@@ -75,7 +75,8 @@ def as_numbers(value: Any, name: str) -> Data:
 
 def _as_spread(array: jax.Array, name: str) -> jax.Array:
     """An array on several devices, as floats that need nothing from the host."""
-    if isinstance(sharding := array.sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
+    sharding, is_free = array.sharding, not jax.sharding.get_abstract_mesh().explicit_axes
+    if is_free and isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
         # Explicit axes refuse every operation whose result could be sharded in several ways.
         automatic = Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
         array = jax.device_put(array, NamedSharding(automatic, sharding.spec))
@@ -221,7 +222,7 @@ def _refuse(bad: Any, values: Data, name: str, weights: Data | None, rule: str) 
     if np.any(bad):
         first = first_place(bad)
         place = f"{name}{first}" if first else "it"
-        raise ValueError(f"{name} {rule}, but {place} is {values[tuple(first)]}.")
+        raise ValueError(f"{name} {rule}, but {place} is {entry(values, first)}.")
 
 
 def first_place(flags: Data) -> list[int]:
@@ -229,7 +230,21 @@ def first_place(flags: Data) -> list[int]:
     if not flags.ndim:
         return []
     row = int(flags.any(axis=tuple(range(1, flags.ndim))).argmax())
-    return [row, *first_place(flags[row])]
+    return [row, *first_place(entry(flags, [row]))]
+
+
+def entry(values: Data, index: list[int]) -> Any:
+    """`values[*index]` on the host."""
+    if not is_spread(values):
+        return np.asarray(values)[tuple(index)]
+    return np.asarray(_row(values, index[0]))[tuple(index[1:])]
+
+
+@jax.jit
+def _row(values: jax.Array, row: int) -> jax.Array:
+    # XLA would gather a sharded array in order to index it.
+    chosen = jax.lax.broadcasted_iota(jnp.int32, values.shape, 0) == row
+    return jnp.where(chosen, values, 0).sum(axis=0).astype(values.dtype)
 
 
 def as_scalar(value: Any, name: str, allowed: Range) -> Data:

@@ -4,6 +4,8 @@ A core runs unchanged on each device's rows, inside `over_rows`. It makes every 
 with the functions here, which then combine the devices' results. On one device they add nothing.
 """
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,20 +13,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxfit._core.pytree import is_traced
 
 # A name of our own tells our split from the user's, who may run one fit on each device.
 _AXIS = "jaxfit_rows"
 ROWS = PartitionSpec(_AXIS)
-"""For arrays whose first axis is the rows."""
+"""For arrays whose first axis is the rows. `over_rows` extends it to all axes of the mesh."""
 ROWS_SECOND = PartitionSpec(None, _AXIS)
 WHOLE = PartitionSpec()
 
 
 def as_mesh(mesh: Any, X: Any) -> Mesh | None:
-    """The devices of a fitter's `mesh` argument along one axis, for the table `X`."""
+    """The devices of a fitter's `mesh` argument under our own axis names, for the table `X`."""
     if mesh is None:
         if isinstance(X, Array) and is_spread(X) and not X.is_fully_replicated:
             raise ValueError("X is sharded over several devices. Pass their mesh as mesh=.")
@@ -36,7 +38,48 @@ def as_mesh(mesh: Any, X: Any) -> Mesh | None:
             "mesh spans several processes, so X must be one global array. Join each process's "
             "rows with jax.make_array_from_process_local_data."
         )
-    return Mesh(mesh.devices.ravel(), (_AXIS,))
+    # On a flattened mesh, JAX could not name the shardings of results that follow the user's.
+    return Mesh(mesh.devices, (_AXIS, *(f"{_AXIS}_{i}" for i in range(1, mesh.devices.ndim))))
+
+
+def outside_mesh(mesh: Mesh | None) -> contextlib.AbstractContextManager:
+    """For a fit on `mesh`, a context free of `jax.set_mesh`, whose axes would clash with ours."""
+    if mesh is None:
+        return contextlib.nullcontext()
+    # `set_mesh` takes effect as it is made, and cannot be made under a transform.
+    with jax.core.eval_context():
+        return jax.set_mesh(None)
+
+
+def typed_mesh(tree: Any) -> AbstractMesh | None:
+    """The mesh of `jax.set_mesh`, or else one with explicit axes in the type of a traced leaf."""
+    if not (context := jax.sharding.get_abstract_mesh()).empty:
+        return context
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree) if is_traced(leaf))
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
+def retyped(tree: Any, mesh: AbstractMesh | None) -> Any:
+    """`tree`, with `mesh` in the types of its traced leaves where another would clash with it.
+
+    Arrays with explicit axes mix with those of no other mesh. A change to automatic axes moves
+    no data, and a change to explicit ones is for small arrays, since it replicates them.
+    """
+
+    def retype(leaf: Any) -> Any:
+        if mesh is None or mesh.empty or not is_traced(leaf):
+            return leaf
+        old = jax.typeof(leaf).sharding.mesh
+        if old.empty or old == mesh or not (old.explicit_axes or mesh.explicit_axes):
+            return leaf
+        return jax.sharding.reshard(leaf, NamedSharding(mesh, WHOLE))
+
+    return tree if mesh is None else jax.tree.map(retype, tree)
+
+
+def released(model: Any) -> Any:
+    """A `model` that every device holds, tied to none, so that each process can use it alone."""
+    return jax.tree.map(lambda a: a if is_traced(a) else jnp.asarray(np.asarray(a)), model)
 
 
 def is_spread(tree: Any) -> bool:
@@ -66,19 +109,43 @@ def place_rows(values: Any, mesh: Mesh | None, n_rows: int | None = None) -> Any
     """
     n_rows = len(values) if n_rows is None else n_rows
     spare = n_rows + -n_rows % (1 if mesh is None else mesh.size) - len(values)
+    widths = ((0, spare), *[(0, 0)] * (values.ndim - 1))
+    # Under `vmap`, `device_put` would split the batch. `over_rows` places what is traced.
+    target = None
+    if mesh is not None and not is_traced(values):
+        target = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        source: Any = getattr(values, "sharding", None)
+        if _is_on(source, mesh) and (spare or not target.is_equivalent_to(source, values.ndim)):
+            return _moved(values, widths, source, target)
     if spare:
-        pad = np.pad if isinstance(values, np.ndarray) else jnp.pad
-        values = pad(values, [(0, spare)] + [(0, 0)] * (values.ndim - 1))
-    if mesh is None:
+        values = (np.pad if isinstance(values, np.ndarray) else jnp.pad)(values, widths)
+    if target is None:
         return values
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return jax.device_put(values, NamedSharding(mesh, ROWS))
+    with jax.sharding.use_abstract_mesh(target.mesh.abstract_mesh):
+        return jax.device_put(values, target)
+
+
+def _is_on(sharding: Any, mesh: Mesh) -> bool:
+    devices = sharding.mesh.devices if isinstance(sharding, NamedSharding) else None
+    return devices is not None and list(devices.flat) == list(mesh.devices.flat)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _moved(values: Array, widths: tuple, source: Sharding, target: Sharding) -> Array:
+    # `device_put` could go by way of the host, and XLA gathers if it pads and moves in one step.
+    padded = lax.with_sharding_constraint(jnp.pad(values, widths), source)
+    return lax.with_sharding_constraint(padded, target)
 
 
 def over_rows(core: Callable, mesh: Mesh | None, inputs: Any, outputs: Any) -> Callable:
     """`core`, run on each device's rows. `inputs` and `outputs` are prefix trees of the specs."""
     if mesh is None:
         return core
+
+    def extend(spec: PartitionSpec) -> PartitionSpec:
+        return PartitionSpec(*(mesh.axis_names if axis == _AXIS else axis for axis in spec))
+
+    inputs, outputs = jax.tree.map(extend, (inputs, outputs))
 
     def split(*arguments: Any) -> Any:
         # The check would need every loop's first carry marked as varying by device.
@@ -95,24 +162,28 @@ def is_split() -> bool:
     return _AXIS in jax.sharding.get_abstract_mesh().manual_axes
 
 
+def _axes() -> tuple[str, ...]:
+    return jax.sharding.get_abstract_mesh().axis_names
+
+
 def n_devices() -> int:
     """How many devices share the rows."""
-    return lax.axis_size(_AXIS) if is_split() else 1
+    return lax.axis_size(_axes()) if is_split() else 1
 
 
 def row_numbers(n: int) -> Array:
     """The places in the whole table of this device's `n` rows."""
-    return jnp.arange(n, dtype=jnp.int32) + (n * lax.axis_index(_AXIS) if is_split() else 0)
+    return jnp.arange(n, dtype=jnp.int32) + (n * lax.axis_index(_axes()) if is_split() else 0)
 
 
 def total(sums: Any) -> Any:
     """The sum over devices of what each has summed from its own rows."""
-    return lax.psum(sums, _AXIS) if is_split() else sums
+    return lax.psum(sums, _axes()) if is_split() else sums
 
 
 def from_each(summary: Array) -> Array:
     """Every device's small `summary`, along a new first axis."""
-    return lax.all_gather(summary, _AXIS) if is_split() else summary[None]
+    return lax.all_gather(summary, _axes()) if is_split() else summary[None]
 
 
 def sum_rows(values: Array) -> Array:

@@ -5,7 +5,9 @@ import warnings
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
+from jaxfit._core.mesh import is_spread, place_rows
 from jaxfit._core.precision import Data
 from jaxfit._core.pytree import is_traced
 from jaxfit._core.status import ConvergenceWarning, Status, is_converged
@@ -35,11 +37,17 @@ def warn_about_groups(status: Array, labels: np.ndarray) -> None:
         )
 
 
-def warn_if_rank_was_lost(fit: LinearFit, table: Data, weights: Data, fit_intercept: bool) -> None:
+def warn_if_rank_was_lost(
+    fit: LinearFit, table: Data, weights: Data, fit_intercept: bool, mesh: Mesh | None = None
+) -> None:
     """Warn about columns that the user's table tells apart, and the fit could not."""
     if is_traced(fit) or fit.status != Status.RANK_DEFICIENT:
         return
-    rank = _rank(np.asarray(table), np.flatnonzero(np.asarray(weights)), fit_intercept)
+    if mesh is not None and is_spread(table):
+        table = _local_sample(table, weights, mesh)
+        weights = np.ones(len(table))
+    rows = np.flatnonzero(np.asarray(weights))
+    rank = _rank(np.asarray(table), rows, fit_intercept) if len(rows) else 0
     if rank > fit.rank:
         message = f"Only {int(fit.rank)} of {rank} coefficients could be fitted: {_LOST_RANK}"
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
@@ -63,6 +71,16 @@ def warn_if_groups_lost_rank(
     if lost.any():
         message = f"fit_groups: {_some(np.asarray(fit.groups), lost)} lost coefficients: "
         warnings.warn(message + _LOST_RANK, ConvergenceWarning, stacklevel=3)
+
+
+def _local_sample(table: Data, weights: Data, mesh: Mesh) -> np.ndarray:
+    """Some of the rows that count and that this process holds. Their rank is at most the table's."""
+    tables, counts = (place_rows(values, mesh).addressable_shards for values in (table, weights))
+    samples = []
+    for part, count in zip(tables, counts, strict=True):
+        rows = np.flatnonzero(np.asarray(count.data))
+        samples.append(np.asarray(part.data[rows[:: 1 + len(rows) * len(tables) // _SAMPLE_ROWS]]))
+    return np.concatenate(samples)
 
 
 def _some(labels: np.ndarray, chosen: np.ndarray) -> str:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit._core.mesh import from_each, is_split, max_rows
 from jaxfit._core.precision import Data, centred, float_dtype
 
 _BLOCK_CELLS = 2**18
@@ -40,13 +41,22 @@ def _typical(xp: Any, sample: Data) -> Data:
     return sample[0]
 
 
+def _typical_on_device(X: Array, weights: Array) -> Array:
+    """`_typical` of a table, or the median of those of the devices that hold any of its rows."""
+    typical = _typical(jnp, X[_typical_rows(jnp, weights)])
+    if not is_split():
+        return typical
+    offers = from_each(jnp.where((weights > 0).any(), typical, jnp.nan))
+    return jnp.nanquantile(offers, 0.5, axis=0, method="lower")
+
+
 def on_device(X: Array, weights: Array, intercept: bool, medians: Array | None = None) -> Columns:
     """The columns of an `(n, p)` table, which may be traced."""
-    typical = _typical(jnp, X[_typical_rows(jnp, weights)]) if medians is None else medians
+    typical = _typical_on_device(*lax.stop_gradient((X, weights))) if medians is None else medians
     centres = jnp.asarray(lax.stop_gradient(typical)) if intercept else jnp.zeros_like(typical)
     moved = jnp.where(weights[:, None] > 0, X - centres[None], 0)
     # On CPU the maximum of many values can pass over a NaN.
-    largest = lax.stop_gradient(jnp.where(jnp.isnan(moved), jnp.inf, jnp.abs(moved)).max(axis=0))
+    largest = max_rows(lax.stop_gradient(jnp.where(jnp.isnan(moved), jnp.inf, jnp.abs(moved))))
     units = jnp.where(largest == 0, 1, largest)
     usable = jnp.isfinite(units)
     scaled = jnp.where(usable[None], moved, 0) / jnp.where(usable, units, 1)[None]

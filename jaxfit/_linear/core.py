@@ -6,8 +6,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import Mesh
 
 from jaxfit._core.inputs import NON_NEGATIVE, NON_NEGATIVE_FINITE, POSITIVE_FINITE
+from jaxfit._core.mesh import ROWS, WHOLE, all_rows, min_rows, over_rows, sum_rows
 from jaxfit._core.precision import Data, rounding_level
 from jaxfit._core.quantiles import NORMAL_MAD, weighted_median
 from jaxfit._core.status import Status, is_converged
@@ -83,7 +85,7 @@ def fit_one(data: Training, loss: Loss, l2: Array, limits: Limits, form: Form) -
         solution = solution._replace(status=jnp.where(unbounded, Status.UNBOUNDED, solution.status))
     solution = with_derivatives(rows, objective, solution)
 
-    dof = rows.weights.sum() - basis.rank
+    dof = sum_rows(rows.weights) - basis.rank
     method, covariance = _covariance(rows, loss, objective, basis, solution, dof, form)
     if loss._is_least_squares:
         solution = solution._replace(spread=_standard_deviation(rows, solution, dof))
@@ -100,6 +102,16 @@ def fit_one(data: Training, loss: Loss, l2: Array, limits: Limits, form: Form) -
     )
 
 
+@functools.partial(jax.jit, static_argnames=("form", "mesh"))
+def fit_split(
+    data: Training, loss: Loss, l2: Array, limits: Limits, form: Form, mesh: Mesh
+) -> LinearFit:
+    """`fit_one`, with each device of `mesh` working on its own rows."""
+    specs = Training(ROWS, ROWS, ROWS, WHOLE, WHOLE), WHOLE, WHOLE, WHOLE  # type: ignore[arg-type]
+    core = over_rows(functools.partial(fit_one, form=form), mesh, specs, WHOLE)
+    return core(data, loss, l2, limits)
+
+
 def prepare(
     data: Training, loss: Loss, l2: Array | float, valid: Array, form: Form
 ) -> tuple[Rows, Frame]:
@@ -108,7 +120,7 @@ def prepare(
     if not isinstance(columns, Columns):
         columns = on_device(jnp.asarray(columns), weights, form.fit_intercept)
     usable = NON_NEGATIVE_FINITE.holds(weights) & (loss._targets.holds(targets) | (weights == 0))
-    total = jnp.where(usable, weights, jnp.nan).sum()
+    total = sum_rows(jnp.where(usable, weights, jnp.nan))
     valid &= POSITIVE_FINITE.holds(total) & jnp.isfinite(columns.units).all()
     # A bad problem is swapped for a trivial one, so that it cannot hold up or spoil a batch.
     present = valid & (weights > 0)
@@ -138,7 +150,7 @@ def _median_and_scale(targets: Array, weights: Array, centre: bool) -> tuple[Arr
     # A loop compiles the median once.
     median, deviation = lax.scan(one_median, targets, jnp.array([centre, True]))[1]
     sizes = jnp.abs(targets - median)
-    smallest = jnp.where((sizes > 0) & (weights > 0), sizes, jnp.inf).min()
+    smallest = min_rows(jnp.where((sizes > 0) & (weights > 0), sizes, jnp.inf))
     fallback = jnp.where(jnp.isinf(smallest), 1, smallest)
     return median, jnp.where(deviation > 0, deviation / NORMAL_MAD, fallback)
 
@@ -149,7 +161,7 @@ def _start(
     """The first coefficients and scale, and the steps that it took to find them."""
     zeros, no_steps = jnp.zeros_like(rows.ridge), jnp.int32(0)
     if not loss._has_identity_link:
-        constant = loss._link((rows.weights / rows.weights.sum() * rows.targets).sum())
+        constant = loss._link(sum_rows(rows.weights / sum_rows(rows.weights) * rows.targets))
         usable = jnp.isfinite(constant) & form.fit_intercept
         return zeros.at[0].set(jnp.where(usable, constant, 0)), frame.scale, no_steps
     if loss._is_convex or form.kinked:
@@ -173,7 +185,7 @@ def _is_as_straight_as_assumed(
     actual = row_pulls(loss._with_scale(1.0), targets - residuals, targets)
     alike = jnp.abs(actual - assumed) <= rounding_level(fitted.dtype) * jnp.abs(assumed)
     blur = solution.scale + jnp.finfo(fitted.dtype).eps * jnp.abs(targets)
-    return (alike | (jnp.abs(residuals) <= 2 * blur) | ~(rows.weights > 0)).all()
+    return all_rows(alike | (jnp.abs(residuals) <= 2 * blur) | ~(rows.weights > 0))
 
 
 def _has_no_minimum(rows: Rows, loss: Loss, basis: Metric, start: Array, coef: Array) -> Array:
@@ -187,13 +199,13 @@ def _has_no_minimum(rows: Rows, loss: Loss, basis: Metric, start: Array, coef: A
             jnp.full_like(rows.targets, 1e4),
         )
     )
-    typical = (rows.weights * jnp.abs(first)).sum() / rows.weights.sum()
+    typical = sum_rows(rows.weights * jnp.abs(first)) / sum_rows(rows.weights)
     spent = ((far_below == 0) ^ (far_above == 0)) & (jnp.abs(pull) < typical / 1e3)
     spent &= ~aims_at_targets(loss, rows.targets, rows.weights)
     lost = factorise(rows.columns, rows.weights * ~spent, rows.ridge).rank < basis.rank
     # A penalty holds every direction but the intercept's.
     absent = rows.weights == 0
-    one_sided = ((far_below == 0) | absent).all() | ((far_above == 0) | absent).all()
+    one_sided = all_rows((far_below == 0) | absent) | all_rows((far_above == 0) | absent)
     return lost & (one_sided | ~rows.ridge.any())
 
 
@@ -222,7 +234,7 @@ def _covariance(
 def scale_has_collapsed(rows: Rows, solution: Solution) -> Array:
     """Whether the scale is 0 though there is noise, so that errors would measure only rounding."""
     inexact = jnp.abs(rows.targets - rows.fitted(solution.coef)) > 100 * solution.scale
-    return (solution.spread == 0) & (inexact & (rows.weights > 0)).any()
+    return (solution.spread == 0) & ~all_rows(~(inexact & (rows.weights > 0)))
 
 
 def _standard_deviation(rows: Rows, solution: Solution, dof: Array) -> Array:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit._core.mesh import total
+
 _BLOCK_ROWS = 4096
 
 
@@ -30,7 +32,7 @@ class Rows(NamedTuple):
         """The `(k,)` sum of the rows, each times its weight and its entry of `values`."""
         # XLA's CPU matrix-vector product keeps one running total, which was off by 1,300 units in
         # the last place on a million sorted rows. Its sums are off by 10.
-        return (self.columns * (self.weights * values)[None]).sum(axis=1)
+        return total((self.columns * (self.weights * values)[None]).sum(axis=1))
 
 
 def gram(columns: Array, weights: Array, basis: Array | None = None) -> Array:
@@ -48,8 +50,8 @@ def gram(columns: Array, weights: Array, basis: Array | None = None) -> Array:
 
     n = len(weights)
     if n <= 2 * _BLOCK_ROWS:
-        return block(0, n)
+        return total(block(0, n))
     size = max(_BLOCK_ROWS, 8 * len(columns))
     starts = jnp.arange(n // size) * size
     whole = lax.map(lambda start: block(start, min(size, n)), starts).sum(axis=0)
-    return whole + block(n - n % size, n % size)
+    return total(whole + block(n - n % size, n % size))

@@ -4,12 +4,14 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxfit._core import inputs
+from jaxfit._core.mesh import as_mesh, outside_mesh, released, retyped, typed_mesh
 from jaxfit._core.status import warn_on_failure
 from jaxfit._linear import alerts, labels, shell
-from jaxfit._linear.core import fit_one
+from jaxfit._linear.core import fit_one, fit_split
 from jaxfit._linear.groups import fit_buckets, lay_out
 from jaxfit._linear.mm import fit_high_breakdown
 from jaxfit._linear.model import LinearFit
@@ -28,6 +30,7 @@ def fit_linear(
     l2: ArrayLike = 0.0,
     max_steps: ArrayLike = 1000,
     tol: ArrayLike | None = None,
+    mesh: Mesh | None = None,
 ) -> LinearFit:
     """Minimise `sum(sample_weight * loss) + l2/2 * sum(coef**2)`. The data needs no scaling.
 
@@ -48,6 +51,9 @@ def fit_linear(
         max_steps: the most Newton steps to take.
         tol: stop once a step would move the fitted values by less than this share of the noise.
             None means 1e-5 in float32 and 1e-10 in float64.
+        mesh: split the rows over all the devices of this `jax.sharding.Mesh`, which then exchange
+            only small sums. Arrays may be sharded already, and `X` must be if the mesh spans
+            processes. A user's loss must treat each row alone, and hold no array of rows.
 
     Raises:
         TypeError, ValueError: for input that cannot be fitted. Under a transform, bad values
@@ -56,16 +62,27 @@ def fit_linear(
     Warns:
         ConvergenceWarning: if no minimum was reached. Under a transform, read `.status`.
     """
-    table = shell.as_table(X)
-    loss = as_loss(loss, len(table))
-    penalty = inputs.as_scalar(l2, "l2", inputs.NON_NEGATIVE_FINITE)
-    form = shell.as_form(loss, fit_intercept, penalty, len(table))
-    data = shell.as_training(table, y, sample_weight, loss, form.fit_intercept)
-    data = shell.with_columns(data, X, table, form.fit_intercept)
-    fit = fit_one(data, loss, penalty, shell.as_limits(max_steps, tol), form)
-    warn_on_failure(fit.status, "fit_linear", ADVICE)
-    alerts.warn_if_rank_was_lost(fit, table, data.weights, form.fit_intercept)
-    return fit._replace(_column_names=inputs.column_names(X))
+    devices = as_mesh(mesh, X)
+    given = X, y, loss, sample_weight, l2, max_steps, tol
+    callers_mesh = None if devices is None else typed_mesh(given)
+    with outside_mesh(devices):
+        if devices is not None:
+            X, y, loss, sample_weight, l2, max_steps, tol = retyped(given, devices.abstract_mesh)
+        table = shell.as_table(X)
+        loss = (as_loss if devices is None else shell.as_split_loss)(loss, len(table))
+        penalty = inputs.as_scalar(l2, "l2", inputs.NON_NEGATIVE_FINITE)
+        form = shell.as_form(loss, fit_intercept, penalty, len(table) if devices is None else 2)
+        data = shell.as_training(table, y, sample_weight, loss, form.fit_intercept)
+        limits = shell.as_limits(max_steps, tol)
+        if devices is None:
+            ready = shell.with_columns(data, X, table, form.fit_intercept)
+            fit = fit_one(ready, loss, penalty, limits, form)
+        else:
+            ready = shell.on_mesh(shell.with_table(data, X, table), devices)
+            fit = released(fit_split(ready, loss, penalty, limits, form, devices))
+        warn_on_failure(fit.status, "fit_linear", ADVICE)
+        alerts.warn_if_rank_was_lost(fit, table, data.weights, form.fit_intercept, devices)
+    return retyped(fit, callers_mesh)._replace(_column_names=inputs.column_names(X))
 
 
 def fit_mm(

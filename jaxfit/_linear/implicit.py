@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit._core.mesh import n_devices, total
 from jaxfit._core.status import is_converged
 from jaxfit._linear.design import Rows, dot
 from jaxfit._linear.objective import Objective, Role
@@ -47,7 +48,10 @@ def with_derivatives(rows: Rows, objective: Objective, solution: Solution) -> So
         return jnp.append(balance - ~metric.kept * change[:-1], growth - 1 - change[-1])
 
     def invert(linear: Linear, vector: Array) -> Array:
-        answer = jnp.linalg.solve(jax.jacfwd(linear)(vector), vector)
+        # Transposed, `linear` takes the sum of the devices' vectors and gives each device a share
+        # of the result. The mean is the true matrix then, and changes nothing otherwise.
+        matrix = total(jax.jacfwd(linear)(vector)) / n_devices()
+        answer = jnp.linalg.solve(matrix, vector)
         # A fit that nothing depends on must not spoil the gradient of the rest of its batch.
         failure = jnp.where(vector.any(), jnp.nan, 0)
         return jnp.where(is_converged(solution.status) & vector.any(), answer, failure)

@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.scipy import special
 
 from jaxfit._core.implicit import known
+from jaxfit._core.mesh import max_rows, sum_rows
 from jaxfit._core.sums import norm
 from jaxfit._linear.design import Rows, dot, gram
 from jaxfit._linear.metric import Metric
@@ -36,12 +37,12 @@ class Covariance(NamedTuple):
 def root_sum_square(values: Array, weights: Array) -> Array:
     """`sqrt(sum(weights * values**2))`, in any units."""
     size = _size(values)
-    total = (weights * jnp.square(values / size)).sum()
+    total = sum_rows(weights * jnp.square(values / size))
     return size * jnp.sqrt(jnp.where(total > 0, total, 1)) * (total > 0)
 
 
 def _size(values: Array) -> Array:
-    size = lax.stop_gradient(jnp.abs(values).max())
+    size = max_rows(jnp.abs(lax.stop_gradient(values)))
     return jnp.where(size > 0, size, 1)
 
 
@@ -53,9 +54,9 @@ def inverse_gram(rows: Rows, factors: Array | float, metric: Metric) -> Array:
 
 def h1(rows: Rows, pull: Array, curvature: Array, basis: Metric, dof: Array) -> Covariance:
     """Huber's (1981) first covariance. For squared loss it is that of ordinary least squares."""
-    total = rows.weights.sum()
-    mean = (rows.weights * curvature).sum() / total
-    variance = (rows.weights * jnp.square(curvature - mean)).sum() / total
+    total = sum_rows(rows.weights)
+    mean = sum_rows(rows.weights * curvature) / total
+    variance = sum_rows(rows.weights * jnp.square(curvature - mean)) / total
     correction = 1 + basis.rank / total * variance / mean**2
     noise = correction * root_sum_square(pull, rows.weights) / jnp.sqrt(dof) / mean
     return Covariance(
@@ -74,7 +75,7 @@ def sandwich(rows: Rows, pull: Array, curvature: Array, metric: Metric, dof: Arr
     size = _size(pull)
     bread = inverse_gram(rows, curvature, metric)
     filling = gram(rows.columns, rows.weights * jnp.square(pull / size), metric.root)
-    middle = dot(bread, dot(filling, bread)) * rows.weights.sum() / dof
+    middle = dot(bread, dot(filling, bread)) * sum_rows(rows.weights) / dof
     return Covariance(size * metric.root, middle)
 
 

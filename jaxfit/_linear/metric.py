@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
+from jaxfit._core.mesh import sum_rows
 from jaxfit._core.precision import rounding_level
 from jaxfit._linear.design import dot, gram
 
@@ -35,7 +36,7 @@ class Metric(NamedTuple):
 def factorise(columns: Array, weights: Array, ridge: Array) -> Metric:
     """One pass over `(k, n)` columns where they are well conditioned, and two where not."""
     plain = gram(columns, weights)
-    total = weights.sum()
+    total = sum_rows(weights)
     sizes = jnp.sqrt(jnp.diag(plain) / jnp.where(total > 0, total, 1))
     matrix = plain + jnp.diag(ridge)
     present = jnp.diag(matrix) > 0

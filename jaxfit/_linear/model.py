@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxfit._core import inputs
+from jaxfit._core.mesh import retyped
 from jaxfit._core.precision import Data, Wide, widen
 from jaxfit._core.pytree import Pytree, is_traced, static
 from jaxfit._core.status import describe, is_converged
@@ -192,11 +193,13 @@ def _relative(fit: LinearFit, X: Wide, index: Array | None) -> Array:
 
 @jax.jit
 def _predict_raw(fit: LinearFit, X: Wide, index: Array | None) -> Array:
+    fit = retyped(fit, jax.typeof(X.high).sharding.mesh)
     return _of_rows(fit._y_centre, index) + _relative(fit, X, index)
 
 
 @jax.jit
 def _outlier_weights(fit: LinearFit, X: Wide, y: Wide, index: Array | None) -> Array:
+    fit = retyped(fit, jax.typeof(X.high).sharding.mesh)
     targets = y.minus(_of_rows(fit._y_centre, index))
     residuals = targets - _relative(fit, X, index)
     # Exact rows of a fit with scale 0 still differ from it by rounding.

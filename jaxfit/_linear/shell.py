@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxfit._core import inputs
+from jaxfit._core.mesh import is_spread, place_rows
 from jaxfit._core.precision import Data, centred, choose_centres, float_dtype, rounding_level
 from jaxfit._core.pytree import is_traced
 from jaxfit._linear.columns import on_host
@@ -16,7 +18,7 @@ from jaxfit._linear.core import Form, Training
 from jaxfit._linear.solver import Limits
 from jaxfit.losses import Loss
 from jaxfit.losses._pulls import row_pulls
-from jaxfit.losses._user import UserLoss
+from jaxfit.losses._user import UserLoss, as_loss
 
 
 def as_table(X: ArrayLike, max_columns: int = 4096) -> Data:
@@ -38,6 +40,20 @@ def as_limits(max_steps: ArrayLike, tol: ArrayLike | None) -> Limits:
         steps = np.asarray(inputs.as_size(steps, "max_steps", 1))
     tolerance: Any = inputs.as_scalar(tol, "tol", inputs.NON_NEGATIVE)
     return Limits(steps.astype(np.int32), tolerance)
+
+
+def as_split_loss(loss: Any, n_rows: int) -> Loss:
+    """`as_loss` for devices that each see some of the rows, so that it must take any number."""
+    try:
+        return as_loss(loss, n_rows + 1)
+    except (TypeError, ValueError, IndexError, AssertionError) as error:
+        fault = error
+    # Any other fault is raised again here.
+    raise ValueError(
+        f"The loss {as_loss(loss, n_rows)!r} works on exactly {n_rows} rows, as if it held an "
+        "array with an entry for each, and mesh= cannot split that. Pass weights as "
+        "sample_weight, or fit without mesh=."
+    ) from fault
 
 
 def as_form(loss: Loss, fit_intercept: bool, l2: Data, n_rows: int) -> Form:
@@ -86,18 +102,27 @@ def require_finite(X: Any, table: Data, weights: Data) -> None:
     """Refuse a value in `X`, which is `table` as an array, that the working precision lacks."""
     if is_traced((table, weights)):
         return
-    values = np.asarray(table)
-    if np.abs(np.array([values.min(), values.max()], float)).max() < np.finfo(np.float32).max:
-        return
-    bad = np.argwhere(~np.isfinite(values) & (np.asarray(weights) > 0)[:, None])
-    if len(bad):
-        row, column = bad[0]
+    values, counts = (a if is_spread(a) else np.asarray(a) for a in (table, weights))
+    if isinstance(values, np.ndarray):
+        if np.abs(np.array([values.min(), values.max()], float)).max() < np.finfo(np.float32).max:
+            return
+        bad = ~np.isfinite(values) & (counts > 0)[:, None]
+    else:
+        bad = _is_unusable(values, counts)
+    if bad.any():
+        row, column = inputs.first_place(bad)
         name = (inputs.column_names(X) or range(values.shape[1]))[column]
+        value = inputs.entry(values, [row, column])
         raise ValueError(
-            f"X must be finite, but column {name!r} holds {values[row, column]} in row {row}. "
+            f"X must be finite, but column {name!r} holds {value} in row {row}. "
             "Fill it in, drop the row, or give the row weight 0."
         )
     inputs.require_representable(table, "X", weights)
+
+
+@jax.jit
+def _is_unusable(table: Array, weights: Array) -> Array:
+    return ~jnp.isfinite(table) & (weights > 0)[:, None]
 
 
 def as_training(
@@ -118,6 +143,12 @@ def with_table(data: Training, X: Any, table: Data) -> Training:
     """`data` with its table checked, and at the working precision."""
     require_finite(X, table, data.weights)
     return data._replace(X=centred(table, np.asarray(data.x_centres)))
+
+
+def on_mesh(data: Training, mesh: Mesh) -> Training:
+    """The result of `with_table`, with its rows shared out."""
+    X, y, weights = (place_rows(rows, mesh) for rows in (data.X, data.y, data.weights))
+    return data._replace(X=X, y=y, weights=weights)
 
 
 def with_columns(data: Training, X: Any, table: Data, fit_intercept: bool) -> Training:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit._core.mesh import n_devices, sum_rows, total
 from jaxfit._core.search import Probe, find_minimum
 from jaxfit._core.status import Status
 from jaxfit._core.sums import norm
@@ -114,7 +115,7 @@ def _step(
     root = metric.root / jnp.sqrt(weight)
     gradient = dot(rows.total(pull) - rows.ridge * coef, root)
     distance = norm(gradient)
-    force = (rows.weights * jnp.abs(pull)).sum()
+    force = sum_rows(rows.weights * jnp.abs(pull))
     first_force = jnp.where(is_first, force, state.first_force)
     # Where the classes separate, the pulls vanish together with the gradient.
     unit = (force if objective.is_residual else jnp.maximum(force, first_force / 1e3)) / weight
@@ -200,11 +201,12 @@ def _is_wary(objective: Objective, state: _State) -> Array:
 def _renew(rows: Rows, objective: Objective, weights: Array, state: _State) -> Metric:
     """The metric for these `(n,)` curvatures. A large table keeps the last one while it serves."""
     k, n = rows.columns.shape
-    if n * k * k <= _SMALL_GRAM or not objective.is_residual or objective.role is Role.SMOOTHING:
+    is_small = n * n_devices() * k * k <= _SMALL_GRAM
+    if is_small or not objective.is_residual or objective.role is Role.SMOOTHING:
         return factorise(rows.columns, weights, rows.ridge)
     old = state.solution.metric
     return lax.cond(
-        state.stale | (jnp.abs(weights.sum() - old.weight) > old.weight / 2),
+        state.stale | (jnp.abs(sum_rows(weights) - old.weight) > old.weight / 2),
         lambda: factorise(rows.columns, weights, rows.ridge),
         lambda: old,
     )
@@ -243,12 +245,12 @@ def _search(
     def terms(step: Array) -> tuple[Array, Probe]:
         pull, curvature = with_curvature(lambda s: objective.pull(fitted, s, scale), step * moves)
         slopes = rows.weights * moves * pull
-        slope = (penalty * (coef + step * direction)).sum() - slopes.sum()
-        bend = (penalty * direction).sum() + (rows.weights * curvature * moves * moves).sum()
-        return slopes, Probe(slope, bend)
+        fall, bend = total((slopes.sum(), (rows.weights * curvature * moves * moves).sum()))
+        slope = (penalty * (coef + step * direction)).sum() - fall
+        return slopes, Probe(slope, (penalty * direction).sum() + bend)
 
     slopes, start = terms(jnp.zeros_like(scale))
     noise = jnp.maximum(
-        jnp.abs(start.slope) / 10, jnp.finfo(scale.dtype).eps * jnp.abs(slopes).sum()
+        jnp.abs(start.slope) / 10, jnp.finfo(scale.dtype).eps * sum_rows(jnp.abs(slopes))
     )
     return find_minimum(lambda step: terms(step)[1], start, noise, jnp.minimum(length, 2 * scale))
