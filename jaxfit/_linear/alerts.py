@@ -74,7 +74,7 @@ def warn_if_groups_lost_rank(
 
 
 def _local_sample(table: Data, weights: Data, mesh: Mesh) -> np.ndarray:
-    """Some of the rows that count and that this process holds. Their rank is at most the table's."""
+    """Some of this process's rows that count. Their rank is at most the table's."""
     tables, counts = (place_rows(values, mesh).addressable_shards for values in (table, weights))
     samples = []
     for part, count in zip(tables, counts, strict=True):

@@ -41,7 +41,7 @@ def _typical(xp: Any, sample: Data) -> Data:
     return sample[0]
 
 
-def _typical_on_device(X: Array, weights: Array) -> Array:
+def _typical_on_device(X: Array, weights: Array) -> Data:
     """`_typical` of a table, or the median of those of the devices that hold any of its rows."""
     typical = _typical(jnp, X[_typical_rows(jnp, weights)])
     if not is_split():
