@@ -1,4 +1,6 @@
 import gc
+import math
+import re
 from pathlib import Path
 
 import jax
@@ -59,3 +61,18 @@ def _release_old_programs(compilations):
     if compilations and mappings.exists() and mappings.read_bytes().count(b"\n") > 35_000:
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture
+def largest_collective():
+    """Gives the most numbers that one operation of a jitted function sends between devices."""
+
+    def measure(function, *arguments):
+        results = re.findall(
+            r"= (.*?) (?:all-\w+|all-to-all|collective-\w+|reduce-scatter)(?:-start)?\(",
+            function.lower(*arguments).compile().as_text(),
+        )
+        shapes = re.findall(r"\[([\d,]*)\]", " ".join(results))
+        return max((math.prod(map(int, re.findall(r"\d+", s))) for s in shapes), default=0)
+
+    return measure

@@ -30,7 +30,13 @@ def linear(X, y, mesh):
     return fit.coef, fit.scale, fit.stderr, fit.predict(NEW_ROWS), fit.predict(X).sum()
 
 
-CASES = [linear]
+def boosting(X, y, mesh):
+    options = {"n_trees": 300, "max_depth": 2, "subsample": 0.8, "validation": (X, y)}
+    model = jaxfit.fit_boosting(X, y, jaxfit.losses.Squared(), mesh=mesh, **options)
+    return model.validation_loss, model.predict(NEW_ROWS), model.predict(X).sum()
+
+
+CASES = [linear, boosting]
 """Each takes `(X, y, mesh)`, and returns arrays that must equal those of one device."""
 
 

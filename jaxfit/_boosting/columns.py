@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit._core.inputs import class_codes, first_place
+from jaxfit._core.inputs import class_codes, entry, first_place
 from jaxfit._core.mesh import is_spread, min_rows, n_devices
 from jaxfit._core.precision import Data, Wide
 from jaxfit._core.pytree import Pytree, is_traced, static
@@ -66,7 +66,7 @@ def require_codes(table: Data, categorical: tuple[int, ...], weights: Data | Non
     if bad.any():
         row, column = first_place(bad)
         raise ValueError(
-            f"X[{row}, {categorical[column]}] is {values[row, column]:g}, but a category "
+            f"X[{row}, {categorical[column]}] is {entry(values, [row, column]):g}, but a category "
             f"code must be {class_codes().words}. Number the levels from 0, and use NaN for a "
             "missing one, which pandas codes as -1."
         )

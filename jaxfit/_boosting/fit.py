@@ -15,11 +15,11 @@ from jaxfit._boosting.options import Layout, Settings
 from jaxfit._boosting.problem import Centres, Given, Table, set_up
 from jaxfit._boosting.table import bin_table
 from jaxfit._core import inputs
-from jaxfit._core.mesh import as_mesh
+from jaxfit._core.mesh import as_mesh, outside_mesh, released, retyped, typed_mesh
 from jaxfit._core.pytree import is_traced
 from jaxfit._core.status import warn_on_failure
 from jaxfit.losses import Huber, Loss
-from jaxfit.losses._user import as_loss
+from jaxfit.losses._user import as_loss, as_split_loss
 
 _MAX_DEPTH = 16
 _MAX_BINS = 256
@@ -78,12 +78,12 @@ def fit_boosting(
         patience: stop once this many rounds have not improved on the best for `validation`, and
             keep the best.
         init: a model to continue. Its bins, centres, constraints, key and round count carry over.
-        key: a JAX random key for the sampling. None stands for a fixed one.
+        key: a JAX random key for every random choice. None stands for a fixed one.
         callback: called with the model so far, after every tenth round and after the last.
             Returning True stops the fit. Not for use under a transform.
         progress: whether to draw a progress bar. None draws one for a long fit in a terminal or a
             notebook. None is ever drawn under a transform.
-        mesh: devices to split the rows over. The arrays may already be sharded on it.
+        mesh: split the rows over all the devices of this `jax.sharding.Mesh`, as in `fit_linear`.
 
     Raises:
         TypeError, ValueError: for input that cannot be fitted. Under a transform, bad values
@@ -102,55 +102,52 @@ def fit_boosting(
         Settings(learning_rate, min_leaf_weight, l2, subsample, colsample, patience)
     )
 
-    if init is None:
-        table, names = inputs.as_table(X, "X"), inputs.column_names(X)
-    else:
-        shell.require_init(init)
-        names = init._column_names or inputs.column_names(X)
-        table = inputs.as_fitted_table(X, len(init._columns.centres), names)
-        monotone = init._monotone if monotone is None else monotone
-    n, p = table.shape
-    mesh = as_mesh(mesh, table)
-    loss = as_loss(loss, n)
-    categorical = options.as_categorical(categorical, p)
-    layout = Layout(
-        inputs.as_size(n_trees, "n_trees", 0),
-        inputs.as_size(max_depth, "max_depth", 1, _MAX_DEPTH),
-        inputs.as_size(max_bins, "max_bins", 3, _MAX_BINS),
-        line_search,
-        categorical,
-        0,
-        options.as_monotone(monotone, p, categorical),
-        mesh,
-    )
-    if any(layout.monotone) and not loss._rises_with_each_output:
-        raise ValueError(f"monotone cannot be kept with {loss!r}, which has several outputs.")
-    if init is not None:
-        layout = shell.continuing(init, layout, loss, _MAX_BINS)
-    shell.require_memory(layout, loss, table.shape, init)
+    devices, given = as_mesh(mesh, X), (X, y, sample_weight, validation, loss, settings, init, key)
+    callers_mesh = None if devices is None else typed_mesh(given)
+    with outside_mesh(devices):
+        if devices is not None:
+            given = retyped(given, devices.abstract_mesh)
+            X, y, sample_weight, validation, loss, settings, init, key = given
+        table, names = shell.as_table(X, init)
+        n, p = table.shape
+        loss = (as_loss if devices is None else as_split_loss)(loss, n)
+        categorical = options.as_categorical(categorical, p)
+        monotone = init._monotone if monotone is None and init is not None else monotone
+        layout = Layout(
+            inputs.as_size(n_trees, "n_trees", 0),
+            inputs.as_size(max_depth, "max_depth", 1, _MAX_DEPTH),
+            inputs.as_size(max_bins, "max_bins", 3, _MAX_BINS),
+            line_search,
+            categorical,
+            0,
+            options.as_monotone(monotone, p, categorical),
+            devices,
+        )
+        if any(layout.monotone) and not loss._rises_with_each_output:
+            raise ValueError(f"monotone cannot be kept with {loss!r}, which has several outputs.")
+        if init is not None:
+            layout = shell.continuing(init, layout, loss, _MAX_BINS)
+        shell.require_memory(layout, loss, table.shape, init)
 
-    categorical = layout.categorical
-    targets, weights = shell.as_rows(table, y, sample_weight, loss, categorical)
-    start = shell.as_centres(table, targets, weights, loss, categorical) if init is None else init
-    held_out = None
-    if validation is not None:
+        targets, weights = shell.as_rows(table, y, sample_weight, loss, layout.categorical)
+        start = init or shell.as_centres(table, targets, weights, loss, layout.categorical)
         held_out = shell.as_validation(validation, p, names, loss, layout)
-    layout = layout._replace(
-        n_levels=shell.count_levels(table, categorical, init, layout.max_bins - 1)
-    )
-    labels = shell.place_labels(targets, weights, loss, mesh)
-    known = start.X if isinstance(start, Centres) else start._columns
-    binned = bin_table(table, labels[1], known, layout)
-    fit = set_up(Given(Table(binned, *labels), held_out, loss, settings, start, key), layout)
+        layout = layout._replace(n_levels=shell.count_levels(table, layout, init))
+        labels = shell.place_labels(targets, weights, loss, devices)
+        known = start.X if isinstance(start, Centres) else start._columns
+        training = Table(bin_table(table, labels[1], known, layout), *labels)
+        fit = set_up(Given(training, held_out, loss, settings, start, key), layout)
+        # The rounds have their own bins, and these would hold as much memory again.
+        del training
 
-    def label(model: Ensemble) -> Ensemble:
-        return model._replace(_column_names=names)
+        def label(model: Ensemble) -> Ensemble:
+            return (model if devices is None else released(model))._replace(_column_names=names)
 
-    if not is_traced(fit):
-        model = run_in_chunks(fit, layout, label, callback, progress)
-    elif callback is None:
-        model = label(run_all(*fit, layout))
-    else:
-        raise TypeError("callback cannot run under jit, vmap or grad. Leave it out there.")
+        if not is_traced(fit):
+            model = run_in_chunks(fit, layout, label, callback, progress)
+        elif callback is None:
+            model = label(run_all(*fit, layout))
+        else:
+            raise TypeError("callback cannot run under jit, vmap or grad. Leave it out there.")
     warn_on_failure(model.status, "fit_boosting")
-    return model
+    return retyped(model, callers_mesh)

@@ -16,7 +16,7 @@ from jaxfit._boosting.scale import residual_scale
 from jaxfit._boosting.scores import change_in_loss, mean_loss
 from jaxfit._boosting.step import SEARCHED
 from jaxfit._boosting.trees import Trees
-from jaxfit._core.mesh import WHOLE, all_rows, over_rows
+from jaxfit._core.mesh import WHOLE, all_rows, from_each, over_rows
 from jaxfit._core.status import Status
 
 
@@ -79,7 +79,8 @@ def run_some(
 def _run_some(
     problem: Problem, state: State, draft: Ensemble, count: Array, layout: Layout
 ) -> Chunk:
-    pause = state.now.n_rounds + count
+    # Each process chooses its count by its own clock, and all must stop together.
+    pause = state.now.n_rounds + from_each(count).min()
 
     def is_over(state: State) -> Array:
         failed = state.diverged | ~problem.valid

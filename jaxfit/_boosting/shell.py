@@ -23,6 +23,15 @@ from jaxfit.losses._user import UserLoss
 _MAX_GIB = 4
 
 
+def as_table(X: Any, init: Any) -> tuple[Data, tuple[Any, ...] | None]:
+    """The `(n, p)` table and its column names, in the order of any `init`."""
+    if init is None:
+        return inputs.as_table(X, "X"), inputs.column_names(X)
+    _require_init(init)
+    names = init._column_names or inputs.column_names(X)
+    return inputs.as_fitted_table(X, len(init._columns.centres), names), names
+
+
 def as_rows(
     X: Data, y: Any, sample_weight: Any, loss: Loss, categorical: tuple[int, ...]
 ) -> tuple[Data, Data]:
@@ -56,8 +65,10 @@ def as_validation(
     names: tuple[Any, ...] | None,
     loss: Loss,
     layout: Layout,
-) -> Table:
+) -> Table | None:
     """The `validation` argument, with a dataframe's columns matched to the training table's."""
+    if validation is None:
+        return None
     if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
         raise TypeError("validation must be one tuple, (X, y) or (X, y, sample_weight).")
     X, y, sample_weight = [*validation, None][:3]
@@ -82,17 +93,18 @@ def place_labels(targets: Data, weights: Data, loss: Loss, mesh: Mesh | None) ->
     return on_devices(targets, mesh, n), place_rows(weights, mesh, n)
 
 
-def count_levels(X: Data, categorical: tuple[int, ...], init: Ensemble | None, most: int) -> int:
+def count_levels(X: Data, layout: Layout, init: Ensemble | None) -> int:
     """A bound on the levels that a column keeps, rounded up so that it seldom changes."""
+    categorical, most = layout.categorical, layout.max_bins - 1
     source = X if init is None else init._columns.levels
-    if not categorical or is_traced(source) or (init is None and is_hidden(X)):
+    if not categorical or is_hidden(source):
         return most
     values = np.asarray(codes(X, categorical) if init is None else source, np.float64)
     largest = np.max(values, where=values < np.inf, initial=0)
     return next((count for count in (8, 32, 64, 128) if largest < count < most), most)
 
 
-def require_init(init: Any) -> None:
+def _require_init(init: Any) -> None:
     """Refuse an `init` that is no single, sound model at the working precision."""
     if not isinstance(init, Ensemble):
         raise TypeError(f"init must be an Ensemble from fit_boosting, not {type(init).__name__}.")

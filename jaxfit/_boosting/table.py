@@ -35,8 +35,8 @@ class Binned(NamedTuple):
 class _Column(NamedTuple):
     """What is known of a column before its values are read. Levels and edges come from `init`."""
 
-    centre: Array
-    is_categorical: Array | None
+    centre: Data
+    is_categorical: Data | None
     levels: Array | None
     edges: Array | None
 
@@ -91,7 +91,9 @@ def _bin_slab(
     def core(slab: Wide, weights: Array, columns: _Column) -> tuple[Array, _Found]:
         def add(words: Array, item: tuple[Array, _Column]) -> tuple[Array, _Found]:
             index, column = item
-            values = jax.tree.map(lambda part: part[:, index], slab).minus(column.centre)
+            values = jax.tree.map(lambda part: part[:, index], slab).minus(
+                jnp.asarray(column.centre)
+            )
             bins, found = _bin_one(values, weights, column, max_bins)
             word, byte = divmod(index, PER_WORD)
             return words.at[word].set(words[word] | bins << 8 * byte), found
@@ -118,7 +120,7 @@ def _bin_one(values: Array, weights: Array, column: _Column, max_bins: int) -> t
     if column.edges is None:
         bins, edges, spread = bin_column(values, weights, max_bins)
     else:
-        bins, edges, spread = bin_by_edges(values, column.edges), column.edges, column.centre
+        bins, edges, spread = bin_by_edges(values, column.edges), column.edges, jnp.zeros(())
     return bins, _Found(levels, edges, spread, weight_by_cell(weights, bins, max_bins), valid)
 
 

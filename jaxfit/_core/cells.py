@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 _LIMB_BITS = 15
@@ -43,7 +44,8 @@ def fixed_point_sums(values: Array, cells: Array, n_cells: int) -> Array:
             jnp.stack(limbs, axis=1).astype(jnp.int32)[None], mode="drop"
         )
         sums = table.astype(values.dtype).sum(axis=0)
-        return sum(sums[:, :, i] * 2.0 ** (-_LIMB_BITS * (i + 1)) for i in reversed(range(n_limbs)))
+        units = 2.0 ** (-_LIMB_BITS * np.arange(1, n_limbs + 1))
+        return (sums * units.astype(values.dtype).reshape(1, 1, -1, 1)).sum(axis=2)
 
     sums = _in_blocks(sum_block, values, cells, n_cells, n_copies * _ROWS_PER_COPY)
     return jnp.ldexp(sums, exponent[None])

@@ -19,10 +19,10 @@ from jaxfit._core.pytree import is_traced
 
 # A name of our own tells our split from the user's, who may run one fit on each device.
 _AXIS = "jaxfit_rows"
-ROWS = PartitionSpec(_AXIS)
+ROWS: Any = PartitionSpec(_AXIS)
 """For arrays whose first axis is the rows. `over_rows` extends it to all axes of the mesh."""
-ROWS_SECOND = PartitionSpec(None, _AXIS)
-WHOLE = PartitionSpec()
+ROWS_SECOND: Any = PartitionSpec(None, _AXIS)
+WHOLE: Any = PartitionSpec()
 
 
 def as_mesh(mesh: Any, X: Any) -> Mesh | None:
@@ -75,6 +75,32 @@ def retyped(tree: Any, mesh: AbstractMesh | None) -> Any:
         return jax.sharding.reshard(leaf, NamedSharding(mesh, WHOLE))
 
     return tree if mesh is None else jax.tree.map(retype, tree)
+
+
+def row_by_row(predict: Callable, model: Any, X: Any, *options: Any, axis: int = 0) -> Array:
+    """Call `predict`, on each device's own rows if `X` is sharded. `axis` is the result's rows.
+
+    XLA would gather the rows in order to cut them into blocks.
+    """
+    table = jax.tree.leaves(X)[0]
+    sharding = jax.typeof(table).sharding if is_traced(table) else getattr(table, "sharding", None)
+    if not isinstance(sharding, NamedSharding) or not sharding.spec or sharding.spec[0] is None:
+        return predict(model, X, *options)
+    return _row_by_row(predict, sharding.mesh, sharding.spec[0], axis, model, X, options)
+
+
+@functools.partial(jax.jit, static_argnums=range(4))
+def _row_by_row(
+    predict: Callable, mesh: Any, names: Any, axis: int, model: Any, X: Any, options: tuple
+) -> Array:
+    inputs, outputs = (WHOLE, PartitionSpec(names), WHOLE), PartitionSpec(*[None] * axis, names)
+    return jax.shard_map(
+        lambda model, X, options: predict(model, X, *options),
+        mesh=mesh,
+        in_specs=inputs,
+        out_specs=outputs,
+        check_vma=False,
+    )(retyped(model, jax.typeof(jax.tree.leaves(X)[0]).sharding.mesh), X, options)
 
 
 def released(model: Any) -> Any:
@@ -203,6 +229,6 @@ def min_rows(values: Array) -> Array:
     return from_each(least).min(axis=0) if is_split() else least
 
 
-def all_rows(flags: Array) -> Array:
+def all_rows(flags: Any) -> Array:
     """Whether every entry holds, on every device."""
     return total((~flags.all()).astype(jnp.int32)) == 0 if is_split() else flags.all()

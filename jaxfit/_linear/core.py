@@ -107,7 +107,7 @@ def fit_split(
     data: Training, loss: Loss, l2: Array, limits: Limits, form: Form, mesh: Mesh
 ) -> LinearFit:
     """`fit_one`, with each device of `mesh` working on its own rows."""
-    specs = Training(ROWS, ROWS, ROWS, WHOLE, WHOLE), WHOLE, WHOLE, WHOLE  # type: ignore[arg-type]
+    specs = Training(ROWS, ROWS, ROWS, WHOLE, WHOLE), WHOLE, WHOLE, WHOLE
     core = over_rows(functools.partial(fit_one, form=form), mesh, specs, WHOLE)
     return core(data, loss, l2, limits)
 

@@ -17,7 +17,7 @@ from jaxfit._linear.mm import fit_high_breakdown
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.summary import ADVICE, MM_ADVICE
 from jaxfit.losses import Huber, Loss
-from jaxfit.losses._user import as_loss
+from jaxfit.losses._user import as_loss, as_split_loss
 
 
 def fit_linear(
@@ -69,7 +69,7 @@ def fit_linear(
         if devices is not None:
             X, y, loss, sample_weight, l2, max_steps, tol = retyped(given, devices.abstract_mesh)
         table = shell.as_table(X)
-        loss = (as_loss if devices is None else shell.as_split_loss)(loss, len(table))
+        loss = (as_loss if devices is None else as_split_loss)(loss, len(table))
         penalty = inputs.as_scalar(l2, "l2", inputs.NON_NEGATIVE_FINITE)
         form = shell.as_form(loss, fit_intercept, penalty, len(table) if devices is None else 2)
         data = shell.as_training(table, y, sample_weight, loss, form.fit_intercept)

@@ -18,7 +18,7 @@ from jaxfit._linear.core import Form, Training
 from jaxfit._linear.solver import Limits
 from jaxfit.losses import Loss
 from jaxfit.losses._pulls import row_pulls
-from jaxfit.losses._user import UserLoss, as_loss
+from jaxfit.losses._user import UserLoss
 
 
 def as_table(X: ArrayLike, max_columns: int = 4096) -> Data:
@@ -40,20 +40,6 @@ def as_limits(max_steps: ArrayLike, tol: ArrayLike | None) -> Limits:
         steps = np.asarray(inputs.as_size(steps, "max_steps", 1))
     tolerance: Any = inputs.as_scalar(tol, "tol", inputs.NON_NEGATIVE)
     return Limits(steps.astype(np.int32), tolerance)
-
-
-def as_split_loss(loss: Any, n_rows: int) -> Loss:
-    """`as_loss` for devices that each see some of the rows, so that it must take any number."""
-    try:
-        return as_loss(loss, n_rows + 1)
-    except (TypeError, ValueError, IndexError, AssertionError) as error:
-        fault = error
-    # Any other fault is raised again here.
-    raise ValueError(
-        f"The loss {as_loss(loss, n_rows)!r} works on exactly {n_rows} rows, as if it held an "
-        "array with an entry for each, and mesh= cannot split that. Pass weights as "
-        "sample_weight, or fit without mesh=."
-    ) from fault
 
 
 def as_form(loss: Loss, fit_intercept: bool, l2: Data, n_rows: int) -> Form:

@@ -190,3 +190,17 @@ def as_loss(loss: Any, n_rows: int) -> Loss:
             f"(predictions, targets), not {loss!r}."
         )
     return Custom(loss)._for_fit(n_rows)
+
+
+def as_split_loss(loss: Any, n_rows: int) -> Loss:
+    """`as_loss` for devices that each see some of the rows, so that it must take any number."""
+    try:
+        return as_loss(loss, n_rows + 1)
+    except (TypeError, ValueError, IndexError, AssertionError) as error:
+        fault = error
+    # Any other fault is raised again here.
+    raise ValueError(
+        f"The loss {as_loss(loss, n_rows)!r} works on exactly {n_rows} rows, as if it held an "
+        "array with an entry for each, and mesh= cannot split that. Pass weights as "
+        "sample_weight, or fit without mesh=."
+    ) from fault

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import math
-import re
 
 import jax
 import jax.numpy as jnp
@@ -103,20 +101,12 @@ def test_transforms_give_the_derivatives_of_one_device():
         assert_close(found, expected, 1e-8)
 
 
-def test_no_collective_grows_with_the_rows(mesh):
-    def largest_collective(n):
-        rows = NamedSharding(mesh, Spec("data"))
-        X, y = (jax.ShapeDtypeStruct(shape, float, sharding=rows) for shape in [(n, 3), (n,)])
-        fit = jax.jit(lambda X, y: fit_linear(X, y, sample_weight=y * y, mesh=mesh))
-        results = re.findall(
-            r"= (.*?) (?:all-\w+|all-to-all|collective-\w+|reduce-scatter)(?:-start)?\(",
-            fit.lower(X, y).compile().as_text(),
-        )
-        shapes = re.findall(r"\[([\d,]*)\]", " ".join(results))
-        return max(math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes)
-
+def test_no_collective_grows_with_the_rows(mesh, largest_collective):
+    rows, n = NamedSharding(mesh, Spec("data")), 400_000
+    X, y = (jax.ShapeDtypeStruct(shape, float, sharding=rows) for shape in [(n, 3), (n,)])
+    fit = jax.jit(lambda X, y: fit_linear(X, y, sample_weight=y * y, mesh=mesh))
     # The largest is a matrix over the four coefficients.
-    assert largest_collective(400_000) == 16
+    assert largest_collective(fit, X, y) == 16
 
 
 def test_bad_sharded_values_are_named():
