@@ -7,9 +7,9 @@ from importlib import metadata
 
 import jax
 
-from benchmarks import boosting, line, linear
+from benchmarks import boosting, growth, line, linear
 
-SUITES = {"line": line.run, "linear": linear.run, "boosting": boosting.run}
+SUITES = {"line": line.run, "linear": linear.run, "boosting": boosting.run, "growth": growth.run}
 
 
 def main() -> None:

@@ -1,10 +1,6 @@
 """`fit_linear` and `fit_groups` beside scikit-learn's HuberRegressor and statsmodels' RLM."""
 
-import multiprocessing
-import resource
-import sys
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import jax
@@ -14,7 +10,7 @@ from sklearn.linear_model import HuberRegressor
 from statsmodels.api import RLM, add_constant
 
 import jaxfit
-from benchmarks.timing import race, verdict
+from benchmarks.timing import in_new_process, peak_bytes, race, verdict
 
 COLUMNS, HELD_OUT = 20, 100_000
 GROUP_ROWS, GROUP_COLUMNS = 100, 5
@@ -25,9 +21,7 @@ def run(rows: int, repeats: int) -> None:
         _against_peers(rows, repeats, correlated)
     _groups(rows // GROUP_ROWS, repeats)
     _growth(rows, repeats)
-    # A process inherits its parent's peak, unless a fork server makes it.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        share = pool.submit(_extra_memory, 10 * rows).result()
+    share = in_new_process(_extra_memory, 10 * rows)
     verdict(f"peak memory beyond the float64 input: {share:.2f}x its size", "3x", share < 3)
 
 
@@ -100,10 +94,9 @@ def _growth(rows: int, repeats: int) -> None:
 def _extra_memory(rows: int) -> float:
     """How far a first fit raises the process's peak, compiler included, as a share of the input."""
     X, y = _table(rows, 0)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak_bytes()
     _jaxfit(X, y)
-    growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-    return growth * (1 if sys.platform == "darwin" else 1024) / (X.nbytes + y.nbytes)
+    return (peak_bytes() - before) / (X.nbytes + y.nbytes)
 
 
 def _jaxfit(X: np.ndarray, y: np.ndarray) -> np.ndarray:

@@ -1,8 +1,12 @@
 """Timing rival fits fairly, and reporting them."""
 
+import multiprocessing
+import resource
 import statistics
+import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -12,28 +16,48 @@ class Result(NamedTuple):
     first: float
     warm: float
     error: float
+    output: Any
+
+
+def seconds(work: Callable[[], Any]) -> tuple[float, Any]:
+    """How long `work` takes to finish on its device, and its result."""
+    start = time.perf_counter()
+    output = jax.block_until_ready(work())
+    return time.perf_counter() - start, output
 
 
 def race(
     title: str, fits: dict[str, Callable[[], Any]], error: Callable[[Any], float], repeats: int
 ) -> dict[str, Result]:
     """Time each fit's first call and the median of its later ones, and print them."""
-    seconds: dict[str, list[float]] = {name: [] for name in fits}
+    times: dict[str, list[float]] = {name: [] for name in fits}
     models = {}
     # Taking turns spreads any drift in the machine's speed over all the fits.
     for _ in range(1 + repeats):
         for name, fit in fits.items():
-            start = time.perf_counter()
-            models[name] = jax.block_until_ready(fit())
-            seconds[name].append(time.perf_counter() - start)
+            spent, models[name] = seconds(fit)
+            times[name].append(spent)
 
     print(f"\n{title}\n\n| Fit | First call, s | Warm, s | Held-out MAE |\n|---|--:|--:|--:|")
     results = {}
-    for name, (first, *warm) in seconds.items():
-        result = results[name] = Result(first, statistics.median(warm), error(models[name]))
+    for name, (first, *warm) in times.items():
+        model = models[name]
+        result = results[name] = Result(first, statistics.median(warm), error(model), model)
         print(f"| {name} | {first:.3g} | {result.warm:.3g} | {result.error:.4f} |")
     print(flush=True)
     return results
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function` where nothing has been compiled, and no peak of memory has been set."""
+    # A process inherits its parent's peak, unless a fork server makes it.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def peak_bytes() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak * (1 if sys.platform == "darwin" else 1024)
 
 
 def verdict(figure: str, target: str, met: bool) -> None:

@@ -90,10 +90,17 @@ def test_the_benchmarks_run():
     rows = [row.split("|") for row in output.splitlines() if row.startswith("| ")]
     lines = [float(row[4]) for row in rows if row[1].strip() in ("NumPy", "C++ -O3")]
     ours = [float(row[4]) for row in rows if row[1].strip() == "jaxfit"]
-    assert len(ours) == 7
+    assert len(ours) == 11
     np.testing.assert_allclose(lines + ours[:2], lines[0], atol=2e-4)
     rlm = [float(row[4]) for row in rows if row[1].strip() == "RLM"]
     np.testing.assert_allclose(ours[2:4], rlm, atol=2e-4)
+
+
+@pytest.mark.slow
+def test_the_accelerator_benchmark_checks_every_method():
+    output = run(sys.executable, "-m", "benchmarks.accelerator", "--rows", "50000")
+    assert output.count("method |") == 15
+    assert output.count("matches the CPU") == 17
 
 
 @pytest.mark.slow

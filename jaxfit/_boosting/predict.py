@@ -16,7 +16,7 @@ from jaxfit._core.platforms import by_platform
 from jaxfit._core.sums import IN_BOUNDS, take
 
 _BLOCK_CELLS = 2**18
-_COMPARED_ROWS = 8192
+_COMPARED_ROWS = 16_384
 _MAX_COMPARED_DEPTH = 7
 _MIN_COMPARED_ROWS = 4096
 """For fewer, the larger program would take longer to compile than it saves."""

@@ -1,0 +1,169 @@
+"""Check and time jaxfit on JAX's default device. It needs no network, and only NumPy and JAX."""
+
+import argparse
+import importlib.util
+import math
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxfit
+from benchmarks import peers
+from benchmarks.jobs import COLUMNS, boost, mean_error, table
+from benchmarks.peers import Job
+from benchmarks.timing import seconds
+from jaxfit._boosting.histogram import histograms
+from jaxfit._boosting.packing import PER_WORD, PackedBins
+from jaxfit._core.platforms import PLATFORMS, methods_of
+from jaxfit._core.quantiles import weighted_median
+
+LINE_STEPS = 200
+SMALL_ROWS, SMALL_COLUMNS, SMALL_BATCH = 32, 2, 125_000
+TOLERANCE = 1e-3
+"""Of the largest result, in float32. Rounding may change a tied split, so a booster is judged by
+its held-out error."""
+
+
+class Report:
+    """Prints each row at once, and starts nothing after the deadline."""
+
+    def __init__(self, budget: float, n_floats: int) -> None:
+        self.deadline, self.failures = time.monotonic() + budget, 0
+        block, copy = jnp.ones(n_floats, jnp.float32), jax.jit(lambda block: block + 1)
+        self.bandwidth = 2 * block.nbytes / min(seconds(partial(copy, block))[0] for _ in range(9))
+        print(f"Memory bandwidth, reading and writing: {self.bandwidth / 1e9:.0f} GB/s\n")
+        print("| Work | First call, s | Warm, s | Least traffic, share of bandwidth | Result |")
+        print("|---|--:|--:|--:|---|", flush=True)
+
+    def row(
+        self,
+        name: str,
+        work: Callable[[], Any],
+        judge: Callable[[Any], str],
+        n_bytes: float = math.nan,
+        repeats: int = 3,
+    ) -> None:
+        """`n_bytes` is what any method would have to read."""
+        if time.monotonic() > self.deadline:
+            print(f"| {name} | | | | skipped: out of time |")
+            return
+        first, output = seconds(work)
+        fits_in = time.monotonic() + repeats * first < self.deadline
+        warm = min((seconds(work)[0] for _ in range(repeats * fits_in)), default=math.nan)
+        figures = f"{first:.3g} | {warm:.3g} | {n_bytes / warm / self.bandwidth:.1%}"
+        figures = figures.replace("nan%", "").replace("nan", "")
+        print(f"| {name} | {figures} | {judge(output)} |", flush=True)
+
+    def against_cpu(self, work: Callable[[], Any]) -> Callable[[Any], str]:
+        """A judge that compares its argument with what `work` gives on the CPU."""
+        with jax.default_device(jax.devices("cpu")[0]):
+            expected = np.asarray(work())
+
+        def judge(found: Any) -> str:
+            gap = np.abs(np.asarray(found) - expected).max() / np.abs(expected).max()
+            self.failures += not gap <= TOLERANCE
+            return f"{'matches' if gap <= TOLERANCE else 'DIFFERS FROM'} the CPU: {gap:.0e}"
+
+        return judge
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.accelerator", description=__doc__)
+    parser.add_argument("--rows", type=int, default=10_000_000, help="boosting rows; all scales")
+    parser.add_argument("--seconds", type=float, default=360, help="start nothing after this long")
+    options = parser.parse_args()
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
+    report, rows = Report(options.seconds, 25 * options.rows), options.rows
+
+    _check_fits(report, rows // 100)
+    _kernels(report, rows // 10)
+    _line(report, 10 * rows)
+    _small_fits(report, rows // 10)
+    _boosting(report, rows)
+    raise SystemExit(report.failures > 0)
+
+
+def _check_fits(report: Report, rows: int) -> None:
+    (X, y), held_out = table(rows, 0), table(rows, 1)
+    fits = {
+        "Linear coefficients": lambda: jaxfit.fit_linear(X, y).coef,
+        "Boosting's error": lambda: mean_error(*held_out, boost(Job(10, is_robust=True), X, y)),
+    }
+    for name, fit in fits.items():
+        report.row(f"{name}, {rows:,} x {COLUMNS}", fit, report.against_cpu(fit), repeats=1)
+
+
+def _kernels(report: Report, rows: int) -> None:
+    rng = np.random.default_rng(0)
+    X, y = table(rows, 0)
+    values, slot = np.stack([y, np.ones_like(y)], axis=1), rng.integers(0, 32, rows, np.int32)
+    even = rng.integers(0, 256, (COLUMNS // PER_WORD, PER_WORD * rows), np.uint8)
+    crowded = even * (rng.random(even.shape, np.float32) < 0.1)
+    even, crowded = (PackedBins(bins.view(np.int32), COLUMNS, 256) for bins in (even, crowded))
+    model = jax.device_get(boost(Job(), X[:5000], y[:5000]))
+
+    root = partial(histograms, slot=None, n_slots=1)
+    kernels: dict[str, tuple] = {
+        "Root histogram": (root, even, values),
+        "Root histogram, 90% in one bin": (root, crowded, values),
+        "16 histograms of half the rows": (partial(histograms, n_slots=16), even, values, slot),
+        "Median": (weighted_median, y, np.ones_like(y)),
+        "Prediction by 100 trees": (lambda model, X: model.predict(X), model, X),
+    }
+    for name, (kernel, *arguments) in kernels.items():
+        judge = report.against_cpu(partial(jax.jit(kernel), *arguments))
+        work = partial(jax.jit(kernel), *jax.device_put(arguments))
+        n_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(arguments))
+        for platform in PLATFORMS:
+            with methods_of(platform):
+                report.row(f"{name}, {rows:,} rows, {platform} method", work, judge, n_bytes)
+
+
+def _line(report: Report, rows: int) -> None:
+    x, noise = jax.random.normal(jax.random.key(0), (2, rows), jnp.float32)
+    y = 2 * x + 1 + noise
+
+    def fit() -> jaxfit.Line:
+        # The rate is too small to converge, so that every step is taken.
+        with warnings.catch_warnings(action="ignore", category=jaxfit.ConvergenceWarning):
+            return jaxfit.train_huber(x, y, 1.0, 0.05, LINE_STEPS)
+
+    name, n_bytes = f"Line, {rows:,} rows, {LINE_STEPS} steps", 2 * x.nbytes * LINE_STEPS
+    report.row(name, fit, lambda line: f"slope {line.slope:.3f}, for 2", n_bytes, 1)
+
+
+def _small_fits(report: Report, n_fits: int) -> None:
+    size = min(n_fits, SMALL_BATCH)
+    shape = n_fits // size, size, SMALL_ROWS, SMALL_COLUMNS + 1
+    draws = jax.random.normal(jax.random.key(0), shape, jnp.float32)
+    X, y = draws[..., 1:], draws.sum(axis=-1)
+    batch = jax.vmap(lambda X, y: jaxfit.fit_linear(X, y).coef)
+    fit = partial(jax.jit(lambda *data: jax.lax.map(lambda pair: batch(*pair), data)), X, y)
+    name = f"{n_fits:,} linear fits of {SMALL_ROWS} x {SMALL_COLUMNS}"
+    report.row(name, fit, lambda coef: f"mean slope {coef.mean():.3f}, for 1", draws.nbytes, 1)
+
+
+def _boosting(report: Report, rows: int) -> None:
+    job, (X, y), held_out = Job(), table(rows, 0), table(rows // 10, 1)
+
+    def judge(model: Any) -> str:
+        return f"held-out MAE {mean_error(*held_out, model):.4f}"
+
+    # Each level reads a byte for every feature, a gradient and a node, of at least half the rows.
+    n_bytes = job.n_trees * (job.depth + 1) / 2 * rows * (COLUMNS + 8)
+    name = f"{rows:,} x {COLUMNS}, {job}"
+    report.row(f"jaxfit, {name}", partial(boost, job, X, y), judge, n_bytes, 1)
+    for make in peers.xgboost, peers.catboost, peers.sklearn, peers.lightgbm:
+        if importlib.util.find_spec(make.__name__):
+            fit = partial(make(job, jax.default_backend() == "gpu").fit, X, y)
+            report.row(f"{make.__name__}, {name}", fit, judge, repeats=0)
+
+
+if __name__ == "__main__":
+    main()

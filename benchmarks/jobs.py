@@ -1,0 +1,35 @@
+"""The synthetic table that the boosting benchmarks share, and jaxfit's side of each contest."""
+
+from typing import Any
+
+import numpy as np
+
+import jaxfit
+from benchmarks.peers import RATE, Job
+from jaxfit import losses
+
+COLUMNS = 28
+_BLOCK_ROWS = 100_000
+
+
+def table(rows: int, seed: int, columns: int = COLUMNS) -> tuple[np.ndarray, np.ndarray]:
+    """Curves, steps and interactions in up to 14 of the columns, under heavy-tailed noise."""
+    rng = np.random.default_rng(seed)
+    X, y = rng.standard_normal((rows, columns), np.float32), np.empty(rows, np.float32)
+    # In blocks, so that making the table sets no peak of memory that would hide a fit's.
+    for first in range(0, rows, _BLOCK_ROWS):
+        x = X[first : first + _BLOCK_ROWS, np.arange(14) % columns].T
+        curves = np.sin(2 * x[:4]).sum(axis=0) + np.abs(x[4]) + np.linspace(1, 0.2, 5) @ x[5:10]
+        interactions = x[0] * x[10] + 2 * (x[11] > 0) * (x[12] > 0.5) + np.tanh(x[13])
+        y[first : first + _BLOCK_ROWS] = curves + interactions + 0.5 * rng.standard_t(3, len(x[0]))
+    return X, y
+
+
+def boost(job: Job, X: Any, y: Any, **options: Any) -> jaxfit.Ensemble:
+    loss = losses.Huber() if job.is_robust else losses.Squared()
+    options |= {"n_trees": job.n_trees, "max_depth": job.depth, "learning_rate": RATE}
+    return jaxfit.fit_boosting(X, y, loss, **options)
+
+
+def mean_error(X: np.ndarray, y: np.ndarray, model: Any) -> float:
+    return np.abs(np.asarray(model.predict(X)) - y).mean()
