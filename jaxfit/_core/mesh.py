@@ -122,7 +122,7 @@ def is_hidden(tree: Any) -> bool:
 def rounded_rows(n: int) -> int:
     """A row count to pad up to, so that tables of nearly one size share a compiled program.
 
-    It adds under 3% to a large table. A small one takes no time to speak of, and gets more.
+    It adds up to 3% to a large table. A small one takes no time to speak of, and gets more.
     """
     step = max(2 ** (n.bit_length() - 6), min(2 ** (n.bit_length() - 2), 256), 64)
     return n + -n % int(step)
