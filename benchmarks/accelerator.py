@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import math
+import multiprocessing
 import time
 import warnings
 from collections.abc import Callable
@@ -26,8 +27,8 @@ from jaxfit._core.quantiles import weighted_median
 LINE_STEPS = 200
 SMALL_ROWS, SMALL_COLUMNS, SMALL_BATCH = 32, 2, 125_000
 TOLERANCE = 1e-3
-"""Of the largest result, in float32. Rounding may change a tied split, so a booster is judged by
-its held-out error."""
+"""Of each result's size plus the mean size, in float32. Rounding may change a tied split, so a
+booster is judged by its held-out error."""
 
 
 class Report:
@@ -66,11 +67,17 @@ class Report:
             expected = np.asarray(work())
 
         def judge(found: Any) -> str:
-            gap = np.abs(np.asarray(found) - expected).max() / np.abs(expected).max()
+            sizes = np.abs(expected) + np.abs(expected).mean()
+            gap = np.max(np.abs(np.asarray(found) - expected) / sizes)
             self.failures += not gap <= TOLERANCE
             return f"{'matches' if gap <= TOLERANCE else 'DIFFERS FROM'} the CPU: {gap:.0e}"
 
         return judge
+
+    def within(self, name: str, found: float, least: float, most: float) -> str:
+        """The verdict on a fit that is too large to repeat on the CPU."""
+        self.failures += not least <= found <= most
+        return f"{name} {found:.4f}" + ("" if least <= found <= most else ": WRONG")
 
 
 def main() -> None:
@@ -82,10 +89,11 @@ def main() -> None:
     report, rows = Report(options.seconds, 25 * options.rows), options.rows
 
     _check_fits(report, rows // 100)
+    _boosting(report, rows)
     _kernels(report, rows // 10)
     _line(report, 10 * rows)
     _small_fits(report, rows // 10)
-    _boosting(report, rows)
+    _peers(report, rows)
     raise SystemExit(report.failures > 0)
 
 
@@ -135,7 +143,7 @@ def _line(report: Report, rows: int) -> None:
             return jaxfit.train_huber(x, y, 1.0, 0.05, LINE_STEPS)
 
     name, n_bytes = f"Line, {rows:,} rows, {LINE_STEPS} steps", 2 * x.nbytes * LINE_STEPS
-    report.row(name, fit, lambda line: f"slope {line.slope:.3f}, for 2", n_bytes, 1)
+    report.row(name, fit, lambda line: report.within("slope", line.slope, 1.95, 2.05), n_bytes, 1)
 
 
 def _small_fits(report: Report, n_fits: int) -> None:
@@ -146,23 +154,44 @@ def _small_fits(report: Report, n_fits: int) -> None:
     batch = jax.vmap(lambda X, y: jaxfit.fit_linear(X, y).coef)
     fit = partial(jax.jit(lambda *data: jax.lax.map(lambda pair: batch(*pair), data)), X, y)
     name = f"{n_fits:,} linear fits of {SMALL_ROWS} x {SMALL_COLUMNS}"
-    report.row(name, fit, lambda coef: f"mean slope {coef.mean():.3f}, for 1", draws.nbytes, 1)
+    report.row(
+        name, fit, lambda coef: report.within("slope", coef.mean(), 0.95, 1.05), draws.nbytes, 1
+    )
 
 
 def _boosting(report: Report, rows: int) -> None:
     job, (X, y), held_out = Job(), table(rows, 0), table(rows // 10, 1)
 
     def judge(model: Any) -> str:
-        return f"held-out MAE {mean_error(*held_out, model):.4f}"
+        # The noise alone gives 0.55, and the best constant 2.
+        return report.within("held-out MAE", mean_error(*held_out, model), 0.5, 0.8)
 
     # Each level reads a byte for every feature, a gradient and a node, of at least half the rows.
     n_bytes = job.n_trees * (job.depth + 1) / 2 * rows * (COLUMNS + 8)
     name = f"{rows:,} x {COLUMNS}, {job}"
     report.row(f"jaxfit, {name}", partial(boost, job, X, y), judge, n_bytes, 1)
+
+
+def _peers(report: Report, rows: int) -> None:
+    """Each fits in a process of its own, which can be ended at the deadline."""
+    on_gpu = jax.default_backend() == "gpu"
     for make in peers.xgboost, peers.catboost, peers.sklearn, peers.lightgbm:
-        if importlib.util.find_spec(make.__name__):
-            fit = partial(make(job, jax.default_backend() == "gpu").fit, X, y)
-            report.row(f"{make.__name__}, {name}", fit, judge, repeats=0)
+        if not importlib.util.find_spec(make.__name__):
+            continue
+        name = f"{make.__name__}, {rows:,} x {COLUMNS}, {Job()}"
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            fit = pool.apply_async(_fit_peer, (make, rows, on_gpu))
+            fit.wait(max(report.deadline - time.monotonic(), 0))
+            if fit.ready():
+                print("| {} | {:.3g} | | | held-out MAE {:.4f} |".format(name, *fit.get()))
+            else:
+                print(f"| {name} | | | | ended: out of time |")
+
+
+def _fit_peer(make: Callable[[Job, bool], Any], rows: int, on_gpu: bool) -> tuple[float, float]:
+    X, y = table(rows, 0)
+    spent, model = seconds(partial(make(Job(), on_gpu).fit, X, y))
+    return spent, mean_error(*table(rows // 10, 1), model)
 
 
 if __name__ == "__main__":

@@ -27,13 +27,21 @@ def linear(X, y, mesh):
     fit = jaxfit.fit_linear(X, y, mesh=mesh)
     with pytest.raises(ValueError, match="y must be finite"):
         jaxfit.fit_linear(X, jax.numpy.where(y > 15, np.inf, y), mesh=mesh)
-    return fit.coef, fit.scale, fit.stderr, fit.predict(NEW_ROWS), fit.predict(X).sum()
+    if mesh is not None:
+        own = 1.0 + jax.process_index()
+        with pytest.raises(ValueError, match=r"different values of loss, l2\."):
+            jaxfit.fit_linear(X, y, jaxfit.losses.Huber(own), l2=own, mesh=mesh)
+    return fit.coef, fit.scale, fit.stderr, fit.predict(NEW_ROWS), (fit.predict(X) - y).sum()
 
 
 def boosting(X, y, mesh):
     options = {"n_trees": 300, "max_depth": 2, "subsample": 0.8, "validation": (X, y)}
     model = jaxfit.fit_boosting(X, y, jaxfit.losses.Squared(), mesh=mesh, **options)
-    return model.validation_loss, model.predict(NEW_ROWS), model.predict(X).sum()
+    if mesh is not None:
+        own = jax.process_index()
+        with pytest.raises(ValueError, match=r"different values of key, n_trees\."):
+            jaxfit.fit_boosting(X, y, n_trees=5 + own, key=jax.random.key(own), mesh=mesh)
+    return model.validation_loss, model.predict(NEW_ROWS), (model.predict(X) - y).sum()
 
 
 CASES = [linear, boosting]

@@ -15,6 +15,7 @@ from jaxfit._boosting.options import Layout, Settings
 from jaxfit._boosting.problem import Centres, Given, Table, set_up
 from jaxfit._boosting.table import bin_table
 from jaxfit._core import inputs
+from jaxfit._core.hosts import require_agreement
 from jaxfit._core.mesh import as_mesh, outside_mesh, released, retyped, typed_mesh
 from jaxfit._core.pytree import is_traced
 from jaxfit._core.status import warn_on_failure
@@ -127,6 +128,8 @@ def fit_boosting(
             raise ValueError(f"monotone cannot be kept with {loss!r}, which has several outputs.")
         if init is not None:
             layout = shell.continuing(init, layout, loss, _MAX_BINS)
+        numbers = settings._asdict() | layout._replace(mesh=None)._asdict()
+        require_agreement(devices, table, loss=loss, key=key, init=init, **numbers)
         shell.require_memory(layout, loss, table.shape, init)
 
         targets, weights = shell.as_rows(table, y, sample_weight, loss, layout.categorical)

@@ -13,7 +13,7 @@ from jaxfit._boosting.columns import Columns, require_codes
 from jaxfit._boosting.predict import round_values, smoothed_value, total_value, values_of
 from jaxfit._boosting.trees import Trees
 from jaxfit._core.inputs import NON_NEGATIVE_FINITE, as_fitted_table, as_scalar, like
-from jaxfit._core.mesh import row_by_row
+from jaxfit._core.mesh import on_mesh_of, row_by_row
 from jaxfit._core.precision import Wide, widen
 from jaxfit._core.pytree import Pytree, static
 from jaxfit._core.status import describe
@@ -81,11 +81,11 @@ class Ensemble(Pytree):
         """`predict` before the link, as the loss takes it: the constant plus the trees."""
         if smoothing is not None:
             smoothing = as_scalar(smoothing, "smoothing", NON_NEGATIVE_FINITE)
-        return row_by_row(_predict_raw, self, self._table(X), smoothing)
+        return on_mesh_of(X, row_by_row(_predict_raw, self, self._table(X), smoothing))
 
     def staged_predict(self, X: ArrayLike) -> Array:
         """`(capacity, n)` or `(capacity, n, K)`: entry `i` is `predict` after `i + 1` rounds."""
-        return row_by_row(_predict_stages, self, self._table(X), axis=1)
+        return on_mesh_of(X, row_by_row(_predict_stages, self, self._table(X), axis=1))
 
     @property
     def feature_importances(self) -> Array:

@@ -148,17 +148,18 @@ def require_memory(layout: Layout, loss: Loss, shape: tuple[int, ...], init: Any
     if init is not None:
         rounds, depth = rounds + len(init.train_loss), max(depth, init._trees.depth)
     node = 5 + 5 * size + (4 * n_words(layout.max_bins) if layout.categorical else 0)
+    n_devices = 1 if layout.mesh is None else layout.mesh.size
     sums = 2 if loss._is_residual else 3
     parts = {
         "histograms": saved_histograms(layout.max_depth) * p * layout.max_bins * sums * size,
         "trees": rounds * outputs * 2**depth * node,
         # One output's predictions are in proportion to the input, which already fits.
-        "predictions": n * (outputs - 1) * size,
+        "predictions": n * (outputs - 1) * size // n_devices,
     }
     if sum(parts.values()) > _MAX_GIB * 2**30:
         needs = ", ".join(f"{count / 2**30:.1f} GiB of {part}" for part, count in parts.items())
         raise ValueError(
             f"{rounds} rounds of depth {depth} with {outputs} output(s), on {n} rows of {p} "
             f"columns, need {needs}, and the limit is {_MAX_GIB} GiB. Lower max_depth, max_bins, "
-            "n_trees or the number of outputs."
+            "n_trees or the number of outputs. With mesh=, the devices share the predictions."
         )

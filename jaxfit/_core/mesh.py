@@ -28,7 +28,8 @@ WHOLE: Any = PartitionSpec()
 def as_mesh(mesh: Any, X: Any) -> Mesh | None:
     """The devices of a fitter's `mesh` argument under our own axis names, for the table `X`."""
     if mesh is None:
-        if isinstance(X, Array) and is_spread(X) and not X.is_fully_replicated:
+        is_typed_so = isinstance(X, Array) and is_traced(X) and any(jax.typeof(X).sharding.spec)
+        if is_typed_so or (isinstance(X, Array) and is_spread(X) and not X.is_fully_replicated):
             raise ValueError("X is sharded over several devices. Pass their mesh as mesh=.")
         return None
     if not isinstance(mesh, Mesh):
@@ -101,6 +102,16 @@ def _row_by_row(
         out_specs=outputs,
         check_vma=False,
     )(retyped(model, jax.typeof(jax.tree.leaves(X)[0]).sharding.mesh), X, options)
+
+
+def on_mesh_of(X: Any, results: Array) -> Array:
+    """The `results` for the rows of the caller's `X`, on its mesh, so that the two can be mixed."""
+    if not isinstance(X, Array) or not is_spread(X) or is_traced(results):
+        return results
+    source, found = X.sharding, results.sharding
+    if not isinstance(source, NamedSharding) or not isinstance(found, NamedSharding):
+        return results
+    return jax.device_put(results, NamedSharding(source.mesh, found.spec))
 
 
 def released(model: Any) -> Any:

@@ -8,6 +8,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxfit._core import inputs
+from jaxfit._core.hosts import require_agreement
 from jaxfit._core.mesh import as_mesh, outside_mesh, released, retyped, typed_mesh
 from jaxfit._core.status import warn_on_failure
 from jaxfit._linear import alerts, labels, shell
@@ -74,6 +75,8 @@ def fit_linear(
         form = shell.as_form(loss, fit_intercept, penalty, len(table) if devices is None else 2)
         data = shell.as_training(table, y, sample_weight, loss, form.fit_intercept)
         limits = shell.as_limits(max_steps, tol)
+        numbers = limits._asdict() | {"l2": penalty, "fit_intercept": form.fit_intercept}
+        require_agreement(devices, table, loss=loss, **numbers)
         if devices is None:
             ready = shell.with_columns(data, X, table, form.fit_intercept)
             fit = fit_one(ready, loss, penalty, limits, form)

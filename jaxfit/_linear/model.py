@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxfit._core import inputs
-from jaxfit._core.mesh import retyped
+from jaxfit._core.mesh import on_mesh_of, retyped
 from jaxfit._core.precision import Data, Wide, widen
 from jaxfit._core.pytree import Pytree, is_traced, static
 from jaxfit._core.status import describe, is_converged
@@ -113,7 +113,7 @@ class LinearFit(Pytree):
 
     def predict_raw(self, X: ArrayLike, groups: ArrayLike | None = None) -> Array:
         """`X @ coef + intercept`: log-odds for `Logistic`, and the mean's log for `Poisson`."""
-        return _predict_raw(self, *self._rows(X, groups))
+        return on_mesh_of(X, _predict_raw(self, *self._rows(X, groups)))
 
     def outlier_weights(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Array:
         """`(n,)`, how hard each row pulls on the fit, as a share of its pull in least squares.
@@ -124,7 +124,7 @@ class LinearFit(Pytree):
         """
         table, index = self._rows(X, groups)
         targets = widen(inputs.as_vector(y, "y", ("X", table.high)))
-        return _outlier_weights(self, table, targets, index)
+        return on_mesh_of(X, _outlier_weights(self, table, targets, index))
 
     def summary(self) -> str:
         """A table of the coefficients, their errors and 95% intervals, with notes on the fit."""

@@ -59,8 +59,9 @@ def test_sharded_arrays_fit_continue_and_predict(float64, rng):
     assert_same_model(model, fit_boosting(X, y, loss, n_trees=2, init=first, **options))
     predictions = model.predict(rows)
     assert not predictions.is_fully_replicated
-    assert_close(predictions, model.predict(X), 1e-12)
+    assert_close(predictions - targets, model.predict(X) - y, 1e-12)
     assert_close(stages, model.staged_predict(X), 1e-12)
+    assert_close(model.staged_predict(rows) - targets, np.asarray(stages) - y, 1e-12)
 
 
 def test_gradients_are_those_of_one_device(float64, rng, mesh):
@@ -72,6 +73,15 @@ def test_gradients_are_those_of_one_device(float64, rng, mesh):
 
     gradient = jax.jit(jax.grad(score, (0, 1, 2)), static_argnums=3)
     assert_same_model(gradient(y, weights, 0.5, mesh), gradient(y, weights, 0.5, None))
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_a_split_fit_lowers_for_accelerators(mesh, platform):
+    X, y = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(100_000, 4), (100_000,)])
+    fit = jax.jit(lambda X, y: fit_boosting(X, y, mesh=mesh).train_loss)
+    exported = jax.export.export(fit, platforms=[platform])(X, y)
+    assert exported.nr_devices == 4
+    assert "all_reduce" in exported.mlir_module()
 
 
 def test_float32_at_scale_is_as_accurate(rng, mesh):
@@ -93,6 +103,10 @@ def test_bad_sharded_input_is_named(rng, mesh):
     X, y = problem(rng, 500)
     with pytest.raises(ValueError, match="Pass their mesh as mesh="):
         fit_boosting(*on_rows(mesh, X, y))
+    with pytest.raises(ValueError, match="Pass their mesh as mesh="):
+        jax.jit(fit_boosting)(*on_rows(jax.make_mesh((4,), ("data",)), X, y))
+    with pytest.raises(ValueError, match=r"4\.7 GiB of predictions"):
+        fit_boosting(np.zeros(10**6), np.zeros(10**6), losses.Softmax(5000), n_trees=1, mesh=mesh)
     with pytest.raises(ValueError, match="mesh= cannot split"):
         fit_boosting(X, y, lambda p, t: y * (p - t) ** 2, mesh=mesh)
     X[400, 3] = -1

@@ -73,7 +73,7 @@ def test_sharded_arrays_fit_and_predict(kind, is_set):
         predictions, shares = fit.predict(rows), fit.outlier_weights(rows, targets)
     assert_same_fit(fit, expected)
     assert not predictions.is_fully_replicated
-    assert_close(predictions, expected.predict(X), 1e-9)
+    assert_close(predictions - targets, expected.predict(X) - y, 1e-9)
     assert_close(shares, expected.outlier_weights(X, y), 1e-9)
     assert fit.summary() == expected.summary()
 
