@@ -1,6 +1,7 @@
 import gc
 import math
 import re
+import time
 from pathlib import Path
 
 import jax
@@ -11,6 +12,18 @@ import pytest
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Virtual devices for the tests of mesh=. Every other test uses the first alone.
 jax.config.update("jax_num_cpu_devices", 4)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--deadline", type=float, default=math.inf, help="skip the tests left at this Unix time"
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if time.time() > item.config.getoption("deadline"):
+        pytest.skip("NOT tested, as the deadline had passed")
 
 
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])

@@ -61,7 +61,7 @@ def test_sharded_arrays_fit_continue_and_predict(float64, rng):
     assert not predictions.is_fully_replicated
     assert_close(predictions - targets, model.predict(X) - y, 1e-12)
     assert_close(stages, model.staged_predict(X), 1e-12)
-    assert_close(model.staged_predict(rows) - targets, np.asarray(stages) - y, 1e-12)
+    assert_close(model.staged_predict(rows) - targets[None], np.asarray(stages) - y, 1e-12)
 
 
 def test_gradients_are_those_of_one_device(float64, rng, mesh):
