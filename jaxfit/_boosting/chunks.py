@@ -11,7 +11,8 @@ from jaxfit._boosting.options import Layout
 from jaxfit._boosting.problem import Problem, State
 from jaxfit._boosting.progress import ProgressBar
 
-_CHUNK_SECONDS = 1.0
+_CHUNK_SECONDS = 1.5
+"""As long as Ctrl-C may wait, since each chunk pays for fresh pages of XLA's working memory."""
 _CALLBACK_ROUNDS = 10
 
 
@@ -45,7 +46,7 @@ def run_in_chunks(
     callback: Callable[[Ensemble], object] | None,
     progress: bool | None,
 ) -> Ensemble:
-    """Fit every round, in compiled chunks of about a second.
+    """Fit every round, in compiled chunks of a second or so.
 
     `label` completes each model before the user sees it.
     """
