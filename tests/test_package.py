@@ -54,6 +54,7 @@ def check_demo(output):
         assert max(error(fit, "clean"), error(fit, "outliers")) < 0.6 * constant
 
 
+@pytest.mark.slow
 def test_the_demo_shows_what_it_claims():
     check_demo(run(sys.executable, "-W", "error::UserWarning", "-m", "jaxfit.demo"))
 

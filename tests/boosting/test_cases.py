@@ -144,7 +144,7 @@ def test_duplicate_and_empty_columns_change_nothing(X, y):
 
 
 @pytest.mark.parametrize("precision", ["float32", pytest.param("float64", marks=slow)])
-@pytest.mark.parametrize("loss", [HUBER, ABSOLUTE, LOGISTIC], ids=repr)
+@pytest.mark.parametrize("loss", [HUBER, ABSOLUTE, pytest.param(LOGISTIC, marks=slow)], ids=repr)
 def test_integer_weights_are_repeated_rows(rng, X, y, X_new, loss, precision):
     X, y, counts = X[:300], y[:300] > 0 if loss is LOGISTIC else y[:300], rng.integers(0, 4, 300)
     with jax.enable_x64(precision == "float64"):
@@ -197,7 +197,9 @@ CONTAINERS = {
 }
 
 
-@pytest.mark.parametrize("container", CONTAINERS)
+@pytest.mark.parametrize(
+    "container", [pytest.param(name, marks=slow if "jax" in name else ()) for name in CONTAINERS]
+)
 def test_containers_and_dtypes(rng, container):
     X = rng.integers(0, 100, (N, P)).astype(float)
     y = (X[:, 0] + X[:, 1] > 100).astype(float)
