@@ -1,5 +1,8 @@
 """Robust linear models and gradient-boosted trees as pure JAX functions."""
 
+import importlib
+from types import ModuleType
+
 from jaxfit import analytic, losses
 from jaxfit._boosting.chunks import FitInterrupted
 from jaxfit._boosting.fit import fit_boosting
@@ -8,7 +11,9 @@ from jaxfit._core.status import ConvergenceWarning, Status
 from jaxfit._descent.descend import descend
 from jaxfit._descent.line import Line, train_huber
 from jaxfit._descent.loop import Descent
+from jaxfit._explain import explain
 from jaxfit._gradcheck.check import GradientReport, check_gradients
+from jaxfit._io.files import load, save
 from jaxfit._linear.fit import fit_groups, fit_linear, fit_mm
 from jaxfit._linear.model import LinearFit
 
@@ -24,11 +29,21 @@ __all__ = [
     "analytic",
     "check_gradients",
     "descend",
+    "explain",
     "fit_boosting",
     "fit_groups",
     "fit_linear",
     "fit_mm",
+    "load",
     "losses",
+    "save",
     "train_huber",
 ]
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These load optional packages or data, and so wait until they are asked for.
+    if name in ("datasets", "plot", "sklearn"):
+        return importlib.import_module(f"jaxfit.{name}")
+    raise AttributeError(f"module 'jaxfit' has no attribute {name!r}")

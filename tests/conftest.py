@@ -1,12 +1,12 @@
-import gc
 import math
 import re
 import time
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
+
+from jaxfit._core.programs import release_programs_if_crowded
 
 # A silent broadcast of (n,) against (n, 1) is the classic way to get a wrong loss.
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -65,15 +65,9 @@ def compilations():
 
 @pytest.fixture(autouse=True)
 def _release_old_programs(compilations):
-    """Keep a long run below Linux's 65,530 memory mappings, at which XLA kills the process.
-
-    Each compiled kernel holds a few while JAX caches it, which makes about a thousand for a fit.
-    """
     yield
-    mappings = Path("/proc/self/maps")
-    if compilations and mappings.exists() and mappings.read_bytes().count(b"\n") > 35_000:
-        jax.clear_caches()
-        gc.collect()
+    if compilations:
+        release_programs_if_crowded()
 
 
 @pytest.fixture

@@ -28,9 +28,26 @@ import jaxfit
 jaxfit.losses.Huber(2), jaxfit.losses.Quantile(0.3)
 assert before == (dict(os.environ), dict(jax.config.values))
 jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started.
-print(len(jax.devices("cpu")), *{"pandas", "sklearn", "matplotlib"} & set(sys.modules))
+optional = {"matplotlib", "narwhals", "pandas", "polars", "shap", "sklearn"}
+print(len(jax.devices("cpu")), *optional & set(sys.modules))
 """
     assert run(sys.executable, "-c", program).split() == ["3"]
+
+
+def test_a_missing_extra_says_how_to_install_it():
+    program = """
+import sys
+sys.modules.update(matplotlib=None, shap=None, sklearn=None)
+import jaxfit
+file = "tests/workflow/version1/robust_regressor.npz"
+for use in "plot", "sklearn", "explain(0, 0)", "load(file)":
+    try:
+        eval("jaxfit." + use)
+    except ImportError as error:
+        print(str(error).split("`")[1])
+"""
+    packages = "matplotlib", "scikit-learn narwhals", "shap", "scikit-learn narwhals"
+    assert run(sys.executable, "-c", program).splitlines() == [f"pip install {p}" for p in packages]
 
 
 def test_the_tables_give_their_published_least_squares_fits():

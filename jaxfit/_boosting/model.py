@@ -14,8 +14,9 @@ from jaxfit._boosting.predict import round_values, smoothed_value, total_value, 
 from jaxfit._boosting.trees import Trees
 from jaxfit._core.inputs import NON_NEGATIVE_FINITE, as_fitted_table, as_scalar, like
 from jaxfit._core.mesh import on_mesh_of, row_by_row
-from jaxfit._core.precision import Wide, widen
-from jaxfit._core.pytree import Pytree, static
+from jaxfit._core.model import Model, at_own_precision
+from jaxfit._core.precision import Data, Wide, widen
+from jaxfit._core.pytree import static
 from jaxfit._core.status import describe
 from jaxfit.losses import Loss
 
@@ -23,13 +24,13 @@ from jaxfit.losses import Loss
 class Origin(NamedTuple):
     """What is taken from the targets, in two parts, so that float32 resolves the rest."""
 
-    centre: Array
+    centre: Data
     """Taken from the host's 64-bit values."""
     offset: Array
     """The median of what remains, or zero. A model's base includes it."""
 
 
-class Ensemble(Pytree):
+class Ensemble(Model):
     """Boosted trees, as returned by `fit_boosting`. An immutable pytree.
 
     Its arrays have room for every round that was asked for, their `capacity`. Rounds past `n_trees`
@@ -63,6 +64,7 @@ class Ensemble(Pytree):
     _monotone: tuple[int, ...] = static()
     _column_names: tuple[Any, ...] | None = static(default=None)
 
+    @at_own_precision
     def predict(self, X: ArrayLike, *, smoothing: ArrayLike | None = None) -> Array:
         """Predictions on the target's scale: `(n,)`, or `(n, K)` for a loss with `K` outputs.
 
@@ -77,17 +79,20 @@ class Ensemble(Pytree):
         """
         return self.loss._inverse_link(self.predict_raw(X, smoothing=smoothing))
 
+    @at_own_precision
     def predict_raw(self, X: ArrayLike, *, smoothing: ArrayLike | None = None) -> Array:
         """`predict` before the link, as the loss takes it: the constant plus the trees."""
         if smoothing is not None:
             smoothing = as_scalar(smoothing, "smoothing", NON_NEGATIVE_FINITE)
         return on_mesh_of(X, row_by_row(_predict_raw, self, self._table(X), smoothing))
 
+    @at_own_precision
     def staged_predict(self, X: ArrayLike) -> Array:
         """`(capacity, n)` or `(capacity, n, K)`: entry `i` is `predict` after `i + 1` rounds."""
         return on_mesh_of(X, row_by_row(_predict_stages, self, self._table(X), axis=1))
 
     @property
+    @at_own_precision
     def feature_importances(self) -> Array:
         """`(p,)` shares of the splits' total gain. They sum to 1, or are 0 without any split.
 
@@ -97,6 +102,11 @@ class Ensemble(Pytree):
         return jnp.vectorize(shares, signature="(t,k,m),(t,k,m)->(p)")(
             self._trees.feature, self._trees.root_gain
         )
+
+    @property
+    def column_names(self) -> tuple[Any, ...] | None:
+        """The labels of the `p` columns, if the fit was given a dataframe."""
+        return self._column_names
 
     @property
     def params(self) -> dict[str, Array]:
@@ -123,6 +133,17 @@ class Ensemble(Pytree):
         """The trees, with those past `n_trees` held at zero even if an optimiser has moved them."""
         is_kept = jnp.arange(len(self._trees.value)) < self.n_trees
         return self._trees._replace(value=jnp.where(is_kept[:, None, None], self._trees.value, 0))
+
+    @property
+    def _dtype(self) -> np.dtype:
+        return self._base.dtype
+
+    def _less_centre(self) -> tuple[Self, np.ndarray]:
+        """A model of the targets less their centre, and that centre, to add at a greater width."""
+        centre = np.asarray(self._origin.centre)
+        shifts = self.loss._shifts_with_targets.reshape(self.loss._output_shape)
+        origin = self._origin._replace(centre=np.zeros_like(centre))
+        return self._replace(_origin=origin), centre * shifts
 
     def _require_one_fit(self) -> None:
         if self.status.ndim:
@@ -151,7 +172,7 @@ def _predict_raw(model: Ensemble, X: Wide, smoothing: Array | None) -> Array:
 @jax.jit
 def _predict_stages(model: Ensemble, X: Wide) -> Array:
     read = values_of(model._columns.read(X))
-    values = jax.vmap(lambda trees: round_values(trees, len(X.high), read))(model._kept)
+    values = jax.vmap(lambda trees: round_values(trees, X.high.shape[0], read))(model._kept)
     totals = jnp.cumsum(values, axis=0).mT
     return model.loss._inverse_link(jax.vmap(_add_start, in_axes=(None, 0))(model, totals))
 

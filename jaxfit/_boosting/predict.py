@@ -28,7 +28,7 @@ Reader = Callable[[Array], Array]
 
 def values_of(X: Array) -> Reader:
     """For an `(n, p)` table."""
-    return lambda feature: X.at[jnp.arange(len(X), dtype=jnp.int32), feature].get(**IN_BOUNDS)
+    return lambda feature: X.at[jnp.arange(X.shape[0], dtype=jnp.int32), feature].get(**IN_BOUNDS)
 
 
 def values_of_bins(bins: PackedBins, columns: Columns) -> Reader:
@@ -56,6 +56,8 @@ def total_value(trees: Trees, X: Array) -> Array:
         # A gradient through every split would cost far more than one through a leaf.
         return known(_compare_all(trees, X), by_descent(trees, X))
 
+    if jax.export.is_symbolic_dim(X.shape[0]):
+        return _sum_by_rounds(trees, X)
     is_shallow = trees.depth <= _MAX_COMPARED_DEPTH and not trees.left_levels.size
     if not is_shallow or len(X) < _MIN_COMPARED_ROWS or not trees.value.size:
         return by_descent(trees, X)
@@ -83,6 +85,15 @@ def _sum_in_blocks(
         return by_platform(values, cpu=_sum_in_order, gpu=at_once, tpu=at_once).T
 
     return lax.map(one_block, blocks).reshape(-1, n_outputs)[:n]
+
+
+def _sum_by_rounds(trees: Trees, X: Array) -> Array:
+    """For an export that takes any number of rows, and so cannot count its blocks."""
+
+    def add(totals: Array, one_round: Trees) -> tuple[Array, None]:
+        return totals + round_values(one_round, X.shape[0], values_of(X)), None
+
+    return lax.scan(add, jnp.zeros((trees.value.shape[1], X.shape[0]), X.dtype), trees)[0].T
 
 
 def _sum_in_order(values: Array) -> Array:
@@ -147,15 +158,21 @@ def _descend_tree(tree: Trees, n: int, read: Reader) -> Array:
     return take(tree.value, node - len(tree.value))
 
 
-def _spread_over_leaves(tree: Trees, X: Array, widths: Array) -> Array:
+def decisions(tree: Trees, X: Array) -> Array:
+    """`(2**depth, n)`: whether each of one tree's nodes would send each row left."""
     x = take(X.T, tree.feature)
     nodes = jnp.broadcast_to(jnp.arange(len(x), dtype=jnp.int32)[:, None], x.shape)
+    return _goes_left(tree, nodes, x)
+
+
+def _spread_over_leaves(tree: Trees, X: Array, widths: Array) -> Array:
+    x = take(X.T, tree.feature)
     gap, width = tree.threshold[:, None] - x, take(widths, tree.feature)[:, None]
     is_soft = jnp.isfinite(gap) & (width > 0)
     # So that in the limit a value on the threshold goes left, as it does without smoothing.
     gap += jnp.where(gap == 0, jnp.finfo(x.dtype).tiny ** 0.5, 0)
     soft = jax.nn.sigmoid(jnp.where(is_soft, gap, 0) / jnp.where(is_soft, width, 1))
-    left_share = jnp.where(is_soft, soft, _goes_left(tree, nodes, x))
+    left_share = jnp.where(is_soft, soft, decisions(tree, X))
 
     values = tree.value[:, None]
     for level in reversed(range(tree.depth)):

@@ -5,7 +5,7 @@ repeats those checks for traced values and reports them in its status.
 """
 
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -102,24 +102,37 @@ def as_vector(value: Any, name: str, rows_of: tuple[str, Data] | None = None) ->
 
 def as_table(value: Any, name: str) -> Data:
     """`value` with shape `(n, p)`. A vector is one column."""
-    if hasattr(value, "iloc"):
-        for label, column in value.items() if value.ndim == 2 else [(value.name, value)]:
-            _require_quantities(column, f"Column {label!r} of {name}")
+    # As a whole, a polars frame would turn its dates into numbers of whatever unit they have.
+    for column in _frame_columns(value):
+        _require_quantities(column, f"Column {column.name!r} of {name}")
     array = as_numbers(value, name)
     if array.ndim not in (1, 2) or array.shape[1:] == (0,):
         raise ValueError(f"{name} must have shape (n,) or (n, p) with p >= 1, not {array.shape}.")
     return array[:, None] if array.ndim == 1 else array
 
 
+def _frame_columns(value: Any) -> Iterable[Any]:
+    """The columns of a pandas or polars frame or series. An array has none."""
+    if hasattr(value, "to_frame"):
+        value = value.to_frame()
+    if hasattr(value, "iloc"):
+        return (column for _, column in value.items())
+    return value.get_columns() if hasattr(value, "get_columns") else ()
+
+
 def _require_quantities(column: Any, name: str) -> None:
-    """Refuse a pandas column whose values are not amounts of something."""
-    if column.dtype.name == "category":
-        raise TypeError(
-            f"{name} holds categories. Replace it with indicator columns, or with numbers if its "
-            "levels are quantities. For fit_boosting, pass its codes and name it in categorical=."
-        )
-    if column.dtype.kind in "OMm":
+    """Refuse a dataframe's column whose values are not amounts of something."""
+    try:
+        if str(column.dtype) == "category":
+            raise TypeError(
+                f"{name} holds categories. Replace it with indicator columns, or for fit_boosting "
+                "with its codes, named in categorical=."
+            )
         as_numbers(column, name)
+    except TypeError as error:
+        raise TypeError(
+            f"{error} The estimators in jaxfit.sklearn take text, categories and dates as they are."
+        ) from None
 
 
 def column_names(table: Any) -> tuple[Any, ...] | None:

@@ -49,7 +49,7 @@ class Wide(NamedTuple):
     low: Any
     """None where `high` has every digit."""
 
-    def minus(self, centre: Array) -> Array:
+    def minus(self, centre: Data) -> Array:
         """The values relative to `centre`, one per column, rounded once the offset is gone."""
         difference = self.high - jnp.broadcast_to(centre, self.high.shape)
         if self.low is None:

@@ -4,21 +4,22 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxfit import losses
 from jaxfit._core import inputs
+from jaxfit._core.model import Model, at_own_precision
 from jaxfit._core.precision import Data, Wide, narrow, widen
-from jaxfit._core.pytree import Pytree
 from jaxfit._core.status import describe, is_converged, warn_on_failure
 from jaxfit._core.sums import norm
 from jaxfit._descent.loop import Stop, as_stop, minimise
 from jaxfit._descent.watch import NOISE_ULPS, is_stationary
 
 
-class Line(Pytree):
+class Line(Model):
     """`slope * x + intercept`, as returned by `train_huber`. An immutable pytree.
 
     Attributes:
@@ -50,6 +51,7 @@ class Line(Pytree):
         slope, intercept = inputs.like(tuple(params), self.params)
         return self._replace(slope=slope, intercept=intercept)
 
+    @at_own_precision
     def predict(self, x: ArrayLike) -> Array:
         """The line's height at `x`: `(n,)` for `(n,)` or `(n, 1)`, and a scalar for a scalar."""
         if self.slope.ndim:
@@ -64,6 +66,10 @@ class Line(Pytree):
     def __repr__(self) -> str:
         values = {"slope": self.slope, "intercept": self.intercept, "n_steps": self.n_steps}
         return describe("Line", self.status, **values)
+
+    @property
+    def _dtype(self) -> np.dtype:
+        return self.slope.dtype
 
 
 def train_huber(

@@ -11,8 +11,9 @@ from jax.typing import ArrayLike
 
 from jaxfit._core import inputs
 from jaxfit._core.mesh import on_mesh_of, retyped
+from jaxfit._core.model import Model, at_own_precision
 from jaxfit._core.precision import Data, Wide, widen
-from jaxfit._core.pytree import Pytree, is_traced, static
+from jaxfit._core.pytree import is_traced, static
 from jaxfit._core.status import describe, is_converged
 from jaxfit._linear import summary
 from jaxfit._linear.inference import Method, student_quantile
@@ -23,7 +24,7 @@ from jaxfit.losses._pulls import aims_at_targets, row_pulls, with_curvature
 from jaxfit.losses._user import UserLoss
 
 
-class LinearFit(Pytree):
+class LinearFit(Model):
     """`X @ coef + intercept`, as returned by `fit_linear`, `fit_mm` and `fit_groups`.
 
     An immutable pytree. After `fit_groups` or `vmap`, every array has a leading axis of fits.
@@ -63,6 +64,7 @@ class LinearFit(Pytree):
     _labels: Labels | None = static(default=None)
 
     @property
+    @at_own_precision
     def intercept(self) -> Array:
         """The raw prediction where every column is 0."""
         moved = (self._x_centres * self.coef[..., None, :]).sum(axis=-1)
@@ -91,19 +93,22 @@ class LinearFit(Pytree):
         return self._checked(self._errors[..., 0])
 
     @property
+    @at_own_precision
     def covariance(self) -> Array:
         """`(p + 1, p + 1)`, intercept first."""
-        errors = self._checked(self._errors)
+        errors = self._checked(self._errors, wrappers=1)
         return errors[..., :, None] * self._correlation * errors[..., None, :]
 
+    @at_own_precision
     def conf_int(self, level: ArrayLike = 0.95) -> Array:
         """`(p + 1, 2)` lower and upper confidence limits, intercept first.
 
         They use Student's t on the rows less the rank, or the normal for a loss with a link.
         """
-        self._checked(self._errors)
+        self._checked(self._errors, wrappers=1)
         return _intervals(self, inputs.as_scalar(level, "level", PROBABILITY))
 
+    @at_own_precision
     def predict(self, X: ArrayLike, groups: ArrayLike | None = None) -> Array:
         """`(n,)` predictions for an `(n, p)` table, on the target's scale.
 
@@ -111,10 +116,12 @@ class LinearFit(Pytree):
         """
         return self.loss._inverse_link(self.predict_raw(X, groups))
 
+    @at_own_precision
     def predict_raw(self, X: ArrayLike, groups: ArrayLike | None = None) -> Array:
         """`X @ coef + intercept`: log-odds for `Logistic`, and the mean's log for `Poisson`."""
         return on_mesh_of(X, _predict_raw(self, *self._rows(X, groups)))
 
+    @at_own_precision
     def outlier_weights(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Array:
         """`(n,)`, how hard each row pulls on the fit, as a share of its pull in least squares.
 
@@ -126,6 +133,7 @@ class LinearFit(Pytree):
         targets = widen(inputs.as_vector(y, "y", ("X", table.high)))
         return on_mesh_of(X, _outlier_weights(self, table, targets, index))
 
+    @at_own_precision
     def summary(self) -> str:
         """A table of the coefficients, their errors and 95% intervals, with notes on the fit."""
         if is_traced(self) or self._base.ndim:
@@ -134,6 +142,11 @@ class LinearFit(Pytree):
                 "jax.tree.map(lambda leaf: leaf[i], fits)."
             )
         return summary.describe_fit(self, np.asarray(_intervals(self, np.float64(0.95))))
+
+    @property
+    def column_names(self) -> tuple[Any, ...] | None:
+        """The labels of the `p` columns, if the fit was given a dataframe."""
+        return self._column_names
 
     @property
     def params(self) -> dict[str, Array]:
@@ -148,9 +161,18 @@ class LinearFit(Pytree):
     def __repr__(self) -> str:
         return describe("LinearFit", self.status, coef=self.coef, scale=self.scale)
 
-    def _checked(self, errors: Array) -> Array:
+    @property
+    def _dtype(self) -> np.dtype:
+        return self._base.dtype
+
+    def _less_centre(self) -> tuple[Self, np.ndarray]:
+        """A model of the targets less their centre, and that centre, to add at a greater width."""
+        centre = np.asarray(self._y_centre)
+        return self._replace(_y_centre=np.zeros_like(centre)), centre
+
+    def _checked(self, errors: Array, wrappers: int = 0) -> Array:
         if reason := summary.why_no_errors(self, errors):
-            warnings.warn(f"Standard errors are NaN where {reason}.", stacklevel=3)
+            warnings.warn(f"Standard errors are NaN where {reason}.", stacklevel=3 + wrappers)
         return errors
 
     def _rows(self, X: ArrayLike, groups: ArrayLike | None) -> tuple[Wide, Data | None]:

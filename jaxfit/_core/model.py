@@ -1,0 +1,68 @@
+"""What every fitted model shares: it keeps the precision that it was fitted in."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfit._core.precision import float_dtype
+from jaxfit._core.pytree import Pytree, is_traced
+
+_Model = TypeVar("_Model", bound="Model")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+class Model(Pytree):
+    """The base of `Line`, `LinearFit` and `Ensemble`."""
+
+    @property
+    def _dtype(self) -> np.dtype:
+        raise NotImplementedError
+
+    def __getstate__(self) -> dict[str, Any]:
+        # JAX would unpickle float64 arrays as float32 in a process without jax_enable_x64.
+        def on_host(leaf: Any) -> Any:
+            return np.asarray(leaf) if isinstance(leaf, jax.Array) and not is_traced(leaf) else leaf
+
+        return jax.tree.map(on_host, vars(self))
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(on_device(fields))
+
+
+def on_device(tree: Any) -> Any:
+    """`tree` with its NumPy arrays as JAX arrays of the very same dtypes."""
+    with jax.enable_x64(True):
+        return jax.tree.map(lambda a: jnp.asarray(a) if isinstance(a, np.ndarray) else a, tree)
+
+
+def at_own_precision(
+    method: Callable[Concatenate[_Model, _Arguments], _Result],
+) -> Callable[Concatenate[_Model, _Arguments], _Result]:
+    """Make a model's `method` give the same bits whatever `jax_enable_x64` has since become."""
+
+    @functools.wraps(method)
+    def call(self: _Model, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        if self._dtype == float_dtype():
+            return method(self, *args, **kwargs)
+        is_wide = self._dtype == np.float64
+        if not is_traced((self, args, kwargs)):
+            with jax.enable_x64(is_wide):
+                return method(self, *args, **kwargs)
+        # A transform fixes the precision of all that it traces, and only widening loses nothing.
+        if is_wide:
+            raise ValueError(
+                f"This {type(self).__name__} was fitted in float64, but this transform runs in "
+                "float32. Enable jax_enable_x64, or use the model outside jit, vmap and grad."
+            )
+        return method(jax.tree.map(_widened, self), *args, **kwargs)
+
+    return call
+
+
+def _widened(leaf: Any) -> Any:
+    return leaf.astype(np.float64) if getattr(leaf, "dtype", None) == np.float32 else leaf

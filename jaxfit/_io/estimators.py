@@ -1,0 +1,82 @@
+"""A fitted estimator in a file: its options, its encoding of the columns, and its models."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxfit import sklearn
+from jaxfit._boosting.model import Ensemble
+from jaxfit._io import models, values
+from jaxfit._io.archive import Arrays
+from jaxfit._io.models import require
+from jaxfit._linear.model import LinearFit
+from jaxfit.sklearn._cells import KINDS
+from jaxfit.sklearn._encoding import Column, Encoding
+from jaxfit.sklearn._intervals import Calibration
+
+_KINDS = {name: getattr(sklearn, name) for name in sklearn.__all__}
+
+
+def encode(estimator: Any, arrays: Arrays) -> dict[str, Any]:
+    """An estimator's metadata. Its arrays are added to `arrays`."""
+    if type(estimator) not in _KINDS.values():
+        raise TypeError(f"load could not rebuild {type(estimator).__name__}, a subclass.")
+    model, encoding = estimator._fitted_model(), estimator._encoding
+
+    def each(fields: dict[str, Any]) -> dict[str, Any]:
+        return {name: values.encode(value, arrays) for name, value in fields.items()}
+
+    calibration = None
+    if (held := getattr(estimator, "_calibration", None)) is not None:
+        arrays |= {"calibration.scores": held.scores, "calibration.ranks": held.ranks}
+        calibration = {"spread": held.spread and models.encode(held.spread, arrays, "spread.")}
+    return {
+        "kind": type(estimator).__name__,
+        "params": each(estimator.get_params(deep=False)),
+        "model": models.encode(model, arrays),
+        "columns": [each(column._asdict()) for column in encoding.columns],
+        "is_named": encoding.is_named,
+        "classes": values.encode(getattr(estimator, "classes_", None), arrays),
+        "calibration": calibration,
+    }
+
+
+def decode(metadata: dict[str, Any], arrays: Arrays) -> Any:
+    """The inverse of `encode`."""
+
+    def each(fields: dict[str, Any]) -> dict[str, Any]:
+        return {name: values.decode(value, arrays) for name, value in fields.items()}
+
+    estimator = _KINDS[metadata["kind"]](**each(metadata["params"]))
+    columns = tuple(Column(**each(column)) for column in metadata["columns"])
+    encoding = Encoding(columns, metadata["is_named"])
+    for name, kind, levels, shares, n_dropped in columns:
+        is_whole = len(set(levels)) == len(shares) and n_dropped in (None, 0, 1)
+        require(kind in KINDS and is_whole, f"the column {name!r} is malformed")
+
+    def model_of(contents: dict[str, Any], prefix: str, kind: Any) -> Any:
+        model: Any = models.decode(contents, arrays, prefix)
+        require(type(model) is kind and not model.status.ndim, "it holds the wrong kind of model")
+        matches = bool(prefix) or model.column_names == encoding.labels
+        if kind is Ensemble:
+            matches &= len(model._monotone) == len(columns)
+            matches &= list(model._columns.categorical) == encoding.categorical
+        require(matches, "the model does not match the columns")
+        return model
+
+    is_linear = isinstance(estimator, sklearn.RobustRegressor)
+    model = model_of(metadata["model"], "", LinearFit if is_linear else Ensemble)
+    estimator.model_, estimator._encoding = model, encoding
+    if isinstance(estimator, sklearn.BoostingClassifier):
+        estimator.classes_ = values.decode(metadata["classes"], arrays)
+        n_classes = max(2, model.loss._n_outputs)
+        require(estimator.classes_.shape == (n_classes,), "classes does not match the model")
+    elif (calibration := metadata["calibration"]) is None:
+        estimator._calibration = None
+    else:
+        scores, ranks = arrays["calibration.scores"], arrays["calibration.ranks"]
+        is_paired = scores.ndim == 1 and scores.shape == ranks.shape and scores.size
+        require(is_paired and (np.diff([scores, ranks]) >= 0).all(), "calibration is not in order")
+        spread = calibration["spread"] and model_of(calibration["spread"], "spread.", Ensemble)
+        estimator._calibration = Calibration(scores, ranks, spread)
+    return estimator

@@ -1,0 +1,180 @@
+"""The arrays and metadata of each model, and what they must satisfy.
+
+The names here are the file format. They stay when a model's fields are renamed.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from jaxfit._boosting.columns import Columns
+from jaxfit._boosting.model import Ensemble, Origin
+from jaxfit._boosting.packing import n_words
+from jaxfit._boosting.trees import Trees
+from jaxfit._core.model import Model, on_device
+from jaxfit._core.status import Status
+from jaxfit._descent.line import Line
+from jaxfit._io import values
+from jaxfit._io.archive import Arrays
+from jaxfit._linear.inference import Method
+from jaxfit._linear.labels import Labels
+from jaxfit._linear.model import LinearFit
+from jaxfit.losses import Loss
+
+# Each array's name in the file, its place in the model, its dtype's kind and its axes. A batch of
+# fits puts the axes of `status` before these.
+_ARRAYS: dict[type, dict[str, tuple[str, str, str]]] = {
+    Line: {
+        "status": ("status", "i", ""),
+        "slope": ("slope", "f", ""),
+        "intercept": ("intercept", "f", ""),
+        "n_steps": ("n_steps", "i", ""),
+        "path_slopes": ("path.0", "f", "s"),
+        "path_intercepts": ("path.1", "f", "s"),
+    },
+    LinearFit: {
+        "status": ("status", "i", ""),
+        "coef": ("coef", "f", "p"),
+        "base": ("_base", "f", ""),
+        "x_centres": ("_x_centres", "f", "2p"),
+        "y_centre": ("_y_centre", "f", ""),
+        "scale": ("scale", "f", ""),
+        "positive_scale": ("_positive_scale", "f", ""),
+        "n_steps": ("n_steps", "i", ""),
+        "rank": ("rank", "i", ""),
+        "errors": ("_errors", "f", "q"),
+        "correlation": ("_correlation", "f", "qq"),
+        "dof": ("_dof", "f", ""),
+        "penalised": ("_penalised", "b", ""),
+        "group": ("_group", "i", ""),
+    },
+    Ensemble: {
+        "status": ("status", "i", ""),
+        "n_trees": ("n_trees", "i", ""),
+        "base": ("_base", "f", "k"),
+        "base_remainder": ("_base_remainder", "f", "k"),
+        "y_centre": ("_origin.centre", "f", ""),
+        "y_offset": ("_origin.offset", "f", ""),
+        "x_centres": ("_columns.centres", "f", "p"),
+        "levels": ("_columns.levels", "f", "ce"),
+        "edges": ("_columns.edges", "f", "pe"),
+        "spreads": ("_columns.spreads", "f", "p"),
+        "feature": ("_trees.feature", "i", "tkm"),
+        "threshold": ("_trees.threshold", "f", "tkm"),
+        "missing_left": ("_trees.missing_left", "b", "tkm"),
+        "left_levels": ("_trees.left_levels", "u", "tkmw"),
+        "root_gain": ("_trees.root_gain", "f", "tkm"),
+        "weight": ("_trees.weight", "f", "tkh"),
+        "value": ("_trees.value", "f", "tkm"),
+        "train_loss": ("train_loss", "f", "t"),
+        "validation_loss": ("validation_loss", "f", "t"),
+        "first_scale": ("_first_scale", "f", ""),
+        "scale": ("_scale", "f", ""),
+        "seed": ("_seed", "u", "s"),
+    },
+}
+_MAY_BE_ABSENT = [[], ["validation_loss"], ["path_slopes", "path_intercepts"]]
+KINDS = {kind.__name__: kind for kind in _ARRAYS}
+
+
+def encode(model: Any, arrays: Arrays, prefix: str = "") -> dict[str, Any]:
+    """A model's metadata. Its arrays are added to `arrays`, with `prefix` before their names."""
+    absent = []
+    for name, (place, _, _) in _ARRAYS[type(model)].items():
+        if (array := functools.reduce(_part, place.split("."), model)) is None:
+            absent.append(name)
+        else:
+            arrays[prefix + name] = np.asarray(array)
+    extras: dict[str, Any] = {"absent": absent}
+    if not isinstance(model, Line):
+        extras |= {"loss": model.loss, "column_names": model._column_names}
+    if isinstance(model, LinearFit):
+        extras |= {"method": model._method.name, "groups": model._labels and model._labels.values}
+    if isinstance(model, Ensemble):
+        extras |= {"categorical": model._columns.categorical, "monotone": model._monotone}
+    return {"kind": type(model).__name__} | {k: values.encode(v, arrays) for k, v in extras.items()}
+
+
+def _part(whole: Any, name: str) -> Any:
+    if whole is None:
+        return None
+    return whole[int(name)] if name.isdigit() else getattr(whole, name)
+
+
+def decode(metadata: dict[str, Any], arrays: Arrays, prefix: str = "") -> Model:
+    """The inverse of `encode`. Predictions index without bounds checks, so all is checked here."""
+    kind = KINDS[metadata["kind"]]
+    extras = {name: values.decode(value, arrays) for name, value in metadata.items()}
+    require(extras["absent"] in _MAY_BE_ABSENT, "a required array is marked absent")
+    own = {name: arrays[prefix + name] for name in _ARRAYS[kind] if name not in extras["absent"]}
+    sizes = _axis_sizes(own, _ARRAYS[kind])
+    require(np.isin(own["status"], list(Status)).all(), "status is unknown")
+
+    fields: dict[str, Any] = {}
+    for name, (place, _, _) in _ARRAYS[kind].items():
+        whole, _, part = place.rpartition(".")
+        (fields.setdefault(whole, {}) if whole else fields)[part] = own.get(name)
+    if kind is Line:
+        path = tuple(fields.pop("path").values())
+        return on_device(Line(**fields, path=path if "path_slopes" in own else None))
+
+    loss, names = extras["loss"], extras["column_names"]
+    require(isinstance(loss, Loss), "loss is no loss")
+    require(loss._n_outputs == sizes.get("k", 1), "the loss has another number of outputs")
+    require(names is None or len(set(names)) == sizes["p"], "column_names has the wrong length")
+    fields |= {"loss": loss, "_column_names": names and tuple(names)}
+    return on_device((_ensemble if kind is Ensemble else _linear_fit)(fields, extras, sizes))
+
+
+def _axis_sizes(arrays: Arrays, layout: dict[str, tuple[str, str, str]]) -> dict[str, int]:
+    batch, sizes = arrays["status"].shape, {"2": 2}
+    for name, array in arrays.items():
+        _, kind, axes = layout[name]
+        fits = array.shape[: len(batch)] == batch and array.ndim == len(batch) + len(axes)
+        for axis, size in zip(axes, array.shape[len(batch) :], strict=False):
+            fits &= sizes.setdefault(axis, size) == size
+        require(fits, f"the shape of {name}, {array.shape}, does not match the other arrays")
+        is_wide = kind == "b" or array.dtype.itemsize in (4, 8)
+        require(array.dtype.kind == kind and is_wide, f"{name} has the dtype {array.dtype}")
+    floats = {array.dtype for array in arrays.values() if array.dtype.kind == "f"}
+    require(len(floats) == 1, "it mixes float32 and float64")
+    return sizes
+
+
+def _linear_fit(fields: dict[str, Any], extras: dict[str, Any], sizes: dict[str, int]) -> LinearFit:
+    require(sizes["q"] == sizes["p"] + 1, "errors does not match coef")
+    labels = None
+    if (groups := extras["groups"]) is not None:
+        require(groups.ndim == 1 and (groups[:-1] < groups[1:]).all(), "groups is not sorted")
+        require(_is_index(fields["_group"], len(groups)), "group points outside the groups")
+        labels = Labels(groups)
+    return LinearFit(**fields, _method=Method[extras["method"]], _labels=labels)
+
+
+def _ensemble(fields: dict[str, Any], extras: dict[str, Any], sizes: dict[str, int]) -> Ensemble:
+    categorical, monotone = tuple(extras["categorical"]), tuple(extras["monotone"])
+    trees, p, m = Trees(**fields["_trees"]), sizes["p"], sizes["m"]
+    columns = Columns(**fields["_columns"], categorical=categorical)
+    words = n_words(columns.max_bins) if categorical else 0
+    require(m > 1 and m.bit_count() == 1 and sizes["h"] == 2 * m, "the trees are not complete")
+    require(_is_index(trees.feature, p), "feature points outside the columns")
+    require(_is_index(fields["n_trees"], sizes["t"] + 1), "n_trees exceeds the trees")
+    require(
+        categorical == tuple(j for j in range(p) if j in categorical)
+        and (len(categorical), words) == (sizes["c"], sizes["w"]),
+        "categorical does not match the columns",
+    )
+    require(len(monotone) == p and {*monotone} <= {-1, 0, 1}, "monotone does not match the columns")
+    fields |= {"_trees": trees, "_columns": columns, "_origin": Origin(**fields["_origin"])}
+    return Ensemble(**fields, _monotone=monotone)
+
+
+def _is_index(indices: Any, size: int) -> bool:
+    return bool(((indices >= 0) & (indices < size)).all())
+
+
+def require(holds: Any, fault: str) -> None:
+    """Refuse a file whose parts disagree."""
+    if not holds:
+        raise ValueError(fault)

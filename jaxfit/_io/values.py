@@ -1,0 +1,128 @@
+"""Options, labels and losses as JSON. What JSON lacks becomes `{tag: contents}`."""
+
+import dataclasses
+import datetime
+import math
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+
+from jaxfit import losses
+from jaxfit._io.archive import Arrays
+from jaxfit.losses._links import LINKS
+
+_LOSSES = {
+    name: member
+    for name, member in vars(losses).items()
+    if isinstance(member, type) and member is not losses.Loss
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class UnsavedFunction:
+    """Stands for a user's loss function, which a file cannot hold and `predict` never calls."""
+
+    name: str
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+    def __call__(self, *arguments: Any) -> NoReturn:
+        raise RuntimeError(
+            f"A model file holds no code, so the loss function {self.name} was not loaded. "
+            "The model predicts without it. To fit again, pass the function as loss=."
+        )
+
+
+def encode(value: Any, arrays: Arrays) -> Any:
+    """`value` as JSON. Its arrays are added to `arrays`."""
+    if isinstance(value, np.number | np.bool | np.str_):
+        value = value.item()
+    match value:
+        case float() if not math.isfinite(value):
+            return {"float": str(value)}
+        case None | int() | float() | str():
+            return value
+        case list() | range():
+            return [encode(item, arrays) for item in value]
+        case tuple():
+            return {"tuple": encode(list(value), arrays)}
+        case dict():
+            return {"dict": encode([list(pair) for pair in value.items()], arrays)}
+        case datetime.date() if not getattr(value, "nanosecond", 0):
+            return {
+                "datetime" if isinstance(value, datetime.datetime) else "date": value.isoformat()
+            }
+        case np.random.RandomState():
+            return {"random_state": encode(value.get_state(), arrays)}
+        case losses.Loss() if type(value) in _LOSSES.values():
+            return {"loss": _encode_loss(value, arrays)}
+    if hasattr(value, "__array__"):
+        array = np.asarray(value)
+        if array.dtype.hasobject:
+            return {"objects": encode(array.tolist(), arrays)}
+        name = f"value.{len(arrays)}"
+        arrays[name] = array
+        return {"array": name}
+    if callable(value) and not isinstance(value, losses.Loss):
+        return {"function": getattr(value, "__name__", type(value).__name__)}
+    raise TypeError(
+        f"A model file cannot hold {value!r}, a {type(value).__name__}. Use numbers, text or dates "
+        "as labels and options."
+    )
+
+
+def decode(value: Any, arrays: Arrays) -> Any:
+    """The inverse of `encode`."""
+    if isinstance(value, list):
+        return [decode(item, arrays) for item in value]
+    if not isinstance(value, dict):
+        return value
+    ((tag, contents),) = value.items()
+    if tag == "loss":
+        return _decode_loss(contents, arrays)
+    builders: dict[str, Any] = {
+        "array": arrays.__getitem__,
+        "date": datetime.date.fromisoformat,
+        "datetime": datetime.datetime.fromisoformat,
+        "dict": dict,
+        "float": float,
+        "function": UnsavedFunction,
+        "objects": lambda items: np.fromiter(items, object),
+        "random_state": _random_state,
+        "tuple": tuple,
+    }
+    return builders[tag](decode(contents, arrays))
+
+
+def _random_state(state: tuple) -> np.random.RandomState:
+    generator = np.random.RandomState()
+    generator.set_state(state)
+    return generator
+
+
+def _saved_fields(kind: type) -> dict[str, str]:
+    """From each name in a file to the loss's own."""
+    names = (field.name for field in dataclasses.fields(kind) if field.name != "_fingerprint")
+    return {name.lstrip("_"): name for name in names}
+
+
+def _encode_loss(loss: losses.Loss, arrays: Arrays) -> dict[str, Any]:
+    fields = {saved: getattr(loss, name) for saved, name in _saved_fields(type(loss)).items()}
+    if "params" in fields:
+        # Their containers may be the user's own classes.
+        fields["params"] = tuple(jax.tree.leaves(fields["params"]))
+    return {"name": type(loss).__name__} | {k: encode(v, arrays) for k, v in fields.items()}
+
+
+def _decode_loss(contents: dict[str, Any], arrays: Arrays) -> losses.Loss:
+    kind: Any = _LOSSES[contents["name"]]
+    # A constructor would refuse what a fit may leave: a threshold of zero, or a batch of them.
+    loss = kind._unchecked({k: decode(contents[s], arrays) for s, k in _saved_fields(kind).items()})
+    if loss._link_name not in LINKS:
+        raise ValueError(f"the loss has the unknown link {loss._link_name!r}")
+    if any(np.asarray(leaf).dtype.kind not in "biuf" for leaf in jax.tree.leaves(loss)):
+        raise ValueError("the loss has a constant that is no number")
+    return loss

@@ -1,0 +1,244 @@
+"""Figures of losses, fits and their progress. Needs the `plot` extra.
+
+Each function draws on `ax`, or on a new figure, and returns those axes. A `model` is one fit, or a
+fitted estimator from `jaxfit.sklearn`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxfit import losses
+from jaxfit._boosting.model import Ensemble
+from jaxfit._core import inputs
+from jaxfit._core.extras import needing
+from jaxfit._core.wrapped import column_labels, inner_model, inner_table, is_estimator
+from jaxfit._descent.line import Line
+from jaxfit._linear.model import LinearFit
+
+with needing("plot"):
+    from matplotlib import dates, pyplot, ticker
+    from matplotlib.axes import Axes
+
+__all__ = ["descent", "fit", "importances", "learning_curve", "loss_curves", "stages"]
+
+_ROWS: dict[str, Any] = {"s": 12, "color": "0.6", "linewidths": 0}
+_GRID_POINTS = 400
+
+
+def loss_curves(
+    *functions: losses.Loss | Callable[[Array], Array], limit: float = 4.0, ax: Axes | None = None
+) -> Axes:
+    """Losses against the residual, each with its derivative by autodiff as a dashed line.
+
+    Args:
+        functions: residual losses such as `losses.Huber()`, drawn at a scale of 1, or elementwise
+            functions of the residual. By default squared, absolute, Huber and Tukey.
+        limit: the largest residual to draw.
+    """
+    functions = functions or (losses.Squared(), losses.Absolute(), losses.Huber(), losses.Tukey())
+    curves = [_of_residual(function) for function in functions]
+    ax, residuals = _axes(ax), jnp.linspace(-limit, limit, _GRID_POINTS + 1)
+    for function, curve in zip(functions, curves, strict=True):
+        values, slopes = jax.jvp(curve, (residuals,), (jnp.ones_like(residuals),))
+        (line,) = ax.plot(residuals, values, label=getattr(function, "__name__", repr(function)))
+        ax.plot(residuals, slopes, "--", color=line.get_color(), linewidth=1)
+    # Squared loss would otherwise flatten all the others.
+    low, high = ax.get_ylim()
+    ax.set(xlabel="residual", ylabel="loss, and its derivative (dashed)")
+    ax.set_ylim(max(low, -limit), min(high, 1.5 * limit))
+    ax.legend(loc="lower right")
+    return ax
+
+
+def fit(model: Any, X: Any, y: ArrayLike, *, cutoff: float = 3.0, ax: Axes | None = None) -> Axes:
+    """The rows and a regression's fit, with outliers marked.
+
+    A model of one numeric column is drawn as a curve over it. Otherwise `y` is drawn against the
+    predictions.
+
+    Args:
+        X, y: `n` rows as the model takes them, and their `(n,)` targets.
+        cutoff: an outlier lies more than this many robust standard deviations from the fit.
+    """
+    inner = inner_model(model, (Line, LinearFit, Ensemble), "plot.fit")
+    table, targets = _rows(model, inner, X, y)
+    predicted = np.asarray(model.predict(X), np.float64)
+    sizes = np.abs(targets - predicted)
+    # Where most rows are exact, the rounding of the others makes no outlier.
+    rounding = 4 * np.finfo(inner._dtype).eps * np.nanmedian(np.abs(predicted))
+    is_outlier = sizes > cutoff * max(np.nanmedian(sizes) / 0.6745, rounding)
+
+    ax = _axes(ax)
+    if table.shape[1] == 1 and not _is_category(model, inner, 0):
+        grid = _grid(table[:, 0])
+        x, curve = _along(ax, model, inner, 0, table[:, 0], grid)
+        ax.plot(curve, np.asarray(inner.predict(grid)), label="fit")
+    else:
+        x, ends = predicted, [np.nanmin(predicted), np.nanmax(predicted)]
+        ax.plot(ends, ends, label="fit")
+        ax.set_xlabel("prediction")
+    ax.scatter(x[~is_outlier], targets[~is_outlier], **_ROWS)
+    label = f"outliers ({is_outlier.sum()} of {len(targets)})"
+    ax.scatter(x[is_outlier], targets[is_outlier], s=22, marker="x", color="C3", label=label)
+    ax.set_ylabel(getattr(y, "name", None) or "y")
+    ax.legend()
+    return ax
+
+
+def descent(
+    line: Line, x: ArrayLike, y: ArrayLike, delta: float, *, ax: Axes | None = None
+) -> Axes:
+    """The steps of `train_huber(x, y, delta, ..., path=True)` over the contours of its loss."""
+    line = inner_model(line, (Line,), "plot.descent")
+    if line.path is None:
+        raise ValueError("This Line has no path. Fit it with train_huber(..., path=True).")
+    table, targets = _rows(line, line, x, y)
+    path = np.array(line.path, np.float64)
+    path = path[:, np.isfinite(path).all(axis=0)]
+    # The grid is centred on the end, so that the contours close around it.
+    reach = 1.2 * np.abs(path - path[:, -1:]).max(axis=1)
+    slopes, intercepts = path[:, -1:] + np.outer(np.where(reach, reach, 1), np.linspace(-1, 1, 61))
+    rows = jnp.asarray(table[:, 0]), jnp.asarray(targets)
+
+    def mean_loss(params: Array) -> Array:
+        return losses.huber(rows[1] - (params[0] * rows[0] + params[1]), delta).mean()
+
+    points = np.stack(np.meshgrid(slopes, intercepts), axis=-1).reshape(-1, 2)
+    surface = np.asarray(jax.lax.map(mean_loss, points)).reshape(len(intercepts), len(slopes))
+    ax = _axes(ax)
+    contours = ax.contourf(slopes, intercepts, surface, levels=16, cmap="Blues")
+    ax.figure.colorbar(contours, ax=ax, label="mean Huber loss")
+    ax.plot(*path, ".-", color="C1", label=f"{int(line.n_steps)} steps")
+    ax.plot(*path[:, -1], "*", color="C3", markersize=12, label="end")
+    ax.set(xlabel="slope", ylabel="intercept")
+    ax.legend()
+    return ax
+
+
+def stages(
+    model: Any,
+    X: Any,
+    y: ArrayLike,
+    *,
+    column: Any = 0,
+    rounds: Sequence[int] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """A booster's predictions along one column, after more and more rounds.
+
+    Args:
+        X, y: `n` rows as the model takes them, and their `(n,)` targets.
+        column: the label or position of a numeric column. Others are held at their median, or
+            their commonest level.
+        rounds: the counts of rounds to draw. By default five, from the first to the last.
+    """
+    inner = inner_model(model, (Ensemble,), "plot.stages")
+    table, targets = _rows(model, inner, X, y)
+    names, n_trees = inner.column_names or (), int(inner.n_trees)
+    place = names.index(column) if column in names else column
+    if place not in range(table.shape[1]) or _is_category(model, inner, place):
+        raise ValueError(f"column must name one of the model's numeric columns, not {column!r}.")
+    if rounds is None:
+        rounds = np.unique(np.geomspace(1, max(n_trees, 1), 5).round().astype(int)).tolist()
+    rounds = [inputs.as_size(count, "Each of rounds", 1, n_trees) for count in rounds]
+
+    typical = [_typical(table[:, j], _is_category(model, inner, j)) for j in range(table.shape[1])]
+    grid = np.tile(typical, (_GRID_POINTS, 1))
+    grid[:, place] = _grid(table[:, place])
+    curves = np.asarray(inner.staged_predict(grid))
+    ax = _axes(ax)
+    x, along = _along(ax, model, inner, place, table[:, place], grid[:, place])
+    ax.scatter(x, targets, **_ROWS)
+    colours = pyplot.get_cmap("viridis")(np.linspace(0.85, 0, len(rounds)))
+    for count, colour in zip(rounds, colours, strict=True):
+        ax.plot(along, curves[count - 1], color=colour, label=str(count))
+    ax.set_ylabel(getattr(y, "name", None) or "y")
+    ax.legend(title="rounds")
+    return ax
+
+
+def learning_curve(model: Any, *, ax: Axes | None = None) -> Axes:
+    """A booster's mean loss after each round, on the training rows and any validation rows."""
+    inner, ax = inner_model(model, (Ensemble,), "plot.learning_curve"), _axes(ax)
+    rounds = np.arange(1, int(inner.n_trees) + 1)
+    for label, history in ("training", inner.train_loss), ("validation", inner.validation_loss):
+        if history is not None:
+            ax.plot(rounds, np.asarray(history)[: len(rounds)], label=label)
+    ax.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+    ax.set(xlabel="rounds", ylabel="mean loss")
+    ax.legend()
+    return ax
+
+
+def importances(model: Any, *, top: int = 20, ax: Axes | None = None) -> Axes:
+    """A bar for each of a booster's `top` columns, by their shares of the splits' gain."""
+    inner = inner_model(model, (Ensemble,), "plot.importances")
+    shares = np.asarray(inner.feature_importances)
+    order = np.argsort(-shares, kind="stable")[: inputs.as_size(top, "top", 1)][::-1]
+    labels, ax = np.array(column_labels(inner, len(shares))), _axes(ax)
+    ax.barh(np.arange(len(order)), shares[order], tick_label=labels[order])
+    ax.set_xlabel("share of the gain")
+    return ax
+
+
+def _axes(ax: Axes | None) -> Axes:
+    return pyplot.subplots(layout="constrained")[1] if ax is None else ax
+
+
+def _of_residual(function: Any) -> Callable[[Array], Array]:
+    if not isinstance(function, losses.Loss):
+        return function
+    if not function._is_residual or function._output_shape:
+        raise ValueError(f"{function!r} is no function of one residual, so it has no such curve.")
+    return lambda residuals: function(jnp.zeros_like(residuals), residuals, scale=1.0)
+
+
+def _rows(model: Any, inner: Any, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The `(n, p)` table as `inner` takes it and the `(n,)` targets, in float64."""
+    if isinstance(inner, Line):
+        table = inputs.as_fitted_table(X, 1, None)
+    elif inner.loss._output_shape or hasattr(model, "classes_"):
+        raise ValueError(f"This plot needs one amount for each row, which {inner.loss!r} lacks.")
+    else:
+        p = len(inner.coef if isinstance(inner, LinearFit) else inner._monotone)
+        table = inputs.as_fitted_table(inner_table(model, X), p, inner.column_names)
+    targets = inputs.as_vector(y, "y", ("X", table))
+    return np.asarray(table, np.float64), np.asarray(targets, np.float64)
+
+
+def _kind(model: Any, place: int) -> str:
+    return model._encoding.columns[place].kind if is_estimator(model) else "number"
+
+
+def _is_category(model: Any, inner: Any, place: int) -> bool:
+    if isinstance(inner, Ensemble):
+        return place in inner._columns.categorical
+    return _kind(model, place) == "category"
+
+
+def _typical(values: np.ndarray, is_category: bool) -> float:
+    if not (values := values[np.isfinite(values)]).size:
+        return np.nan
+    levels, counts = np.unique(values, return_counts=True)
+    return levels[counts.argmax()] if is_category else float(np.median(values))
+
+
+def _grid(values: np.ndarray) -> np.ndarray:
+    finite = values[np.isfinite(values)]
+    return np.linspace(finite.min(), finite.max(), _GRID_POINTS)
+
+
+def _along(ax: Axes, model: Any, inner: Any, place: int, *values: np.ndarray) -> list[np.ndarray]:
+    """Label the x axis with a column, and give encoded `values` in its terms."""
+    ax.set_xlabel(column_labels(inner, place + 1)[place])
+    if _kind(model, place) not in ("date", "instant"):
+        return list(values)
+    locator = dates.AutoDateLocator()
+    ax.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
+    return [(1e6 * seconds).astype("M8[us]") for seconds in values]

@@ -1,0 +1,153 @@
+"""What an estimator remembers of its columns, and how it turns a table into numbers."""
+
+import warnings
+from collections.abc import Collection
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from jaxfit.sklearn._cells import KINDS, Cells, Table
+
+_MAX_INDICATORS = 1000
+
+
+class Column(NamedTuple):
+    """One column of the training table."""
+
+    name: Any
+    """Its label, or for an array its position."""
+    kind: str
+    levels: tuple[Any, ...] = ()
+    """Of a category, sorted. None stands for a missing value, and comes last."""
+    shares: tuple[float, ...] = ()
+    """Each level's share of the training weight."""
+    n_dropped: int | None = None
+    """None if the levels become codes. Otherwise all but so many become indicator columns."""
+
+    @classmethod
+    def learn(cls, cells: Cells, weights: np.ndarray, is_category: bool) -> Self:
+        if not (is_category or cells.is_declared):
+            kind, _ = cells.quantities()
+            if kind != "category":
+                return cls(cells.name, kind)
+        distinct, index = cells.categories()
+        totals: dict[Any, float] = {}
+        for level, total in zip(distinct, np.bincount(index, weights, len(distinct)), strict=True):
+            if total > 0:
+                totals[level] = totals.get(level, 0) + float(total)
+        levels = sorted(totals, key=lambda level: (level is None, isinstance(level, str), level))
+        shares = np.array([totals[level] for level in levels]) / sum(totals.values())
+        return cls(cells.name, "category", tuple(levels), tuple(shares.tolist()))
+
+    def encode(self, cells: Cells, warn: bool) -> np.ndarray:
+        """`(n,)` numbers or codes, or `(n, levels)` indicators."""
+        if self.kind == "category":
+            return self._encode_levels(cells, warn)
+        kind, floats = cells.quantities()
+        if kind == self.kind and floats is not None:
+            return floats
+        # A column with nothing in it has whatever dtype its reader guessed.
+        if not cells.present.any():
+            return np.full(len(cells.present), np.nan)
+        raise self._mismatch(KINDS[kind], KINDS[self.kind])
+
+    def _encode_levels(self, cells: Cells, warn: bool) -> np.ndarray:
+        distinct, index = cells.categories()
+        given, fitted = (
+            {"text" if isinstance(level, str) else "numbers" for level in some if level is not None}
+            for some in (distinct, self.levels)
+        )
+        if given and fitted and given.isdisjoint(fitted):
+            raise self._mismatch(given.pop(), f"categories that were {fitted.pop()}")
+        places = {level: place for place, level in enumerate(self.levels)}
+        if self.n_dropped is None:
+            places.pop(None, None)
+            return np.array([places.get(level, np.nan) for level in distinct], np.float32)[index]
+
+        n_levels = len(self.levels)
+        codes = np.array([places.get(level, n_levels) for level in distinct])[index]
+        if warn and (codes == n_levels).any():
+            unseen = [distinct[place] for place in np.unique(index[codes == n_levels])[:5]]
+            warnings.warn(
+                f"Column {self.name!r} of X holds levels that were not fitted, such as {unseen}. "
+                "Their rows get the average level's effect.",
+                stacklevel=2,
+            )
+        indicators = np.vstack([np.eye(n_levels), self.shares]).astype(np.float32)
+        return indicators[:, self.n_dropped :][codes]
+
+    def _mismatch(self, given: str, fitted: str) -> TypeError:
+        return TypeError(
+            f"Column {self.name!r} of X holds {given}, but it was fitted with {fitted}. "
+            "Convert it, so that its values can be compared."
+        )
+
+
+class Encoding(NamedTuple):
+    """The columns of a training table."""
+
+    columns: tuple[Column, ...]
+    is_named: bool
+
+    @classmethod
+    def learn(cls, table: Table, weights: np.ndarray, categorical: Collection[int] = ()) -> Self:
+        """From the rows of positive weight. `categorical` names categories that are numbers."""
+        columns = (
+            Column.learn(table.cells(name), weights, place in categorical)
+            if table.is_frame or place in categorical
+            else Column(name, "number")
+            for place, name in enumerate(table.names)
+        )
+        return cls(tuple(columns), table.is_frame)
+
+    def with_indicators(self, has_intercept: bool) -> Self:
+        """For a linear model: a column for each level but the first, which the intercept takes."""
+        columns = []
+        for column in self.columns:
+            if len(column.levels) > _MAX_INDICATORS:
+                raise ValueError(
+                    f"Column {column.name!r} of X has {len(column.levels)} levels, and a linear "
+                    f"model's limit is {_MAX_INDICATORS}. Drop it, convert it if it holds numbers "
+                    "or dates as text, or use BoostingRegressor or jaxfit.fit_groups."
+                )
+            if column.kind == "category":
+                column = column._replace(n_dropped=int(has_intercept and len(column.levels) > 1))
+                has_intercept = True
+            columns.append(column)
+        return self._replace(columns=tuple(columns))
+
+    @property
+    def labels(self) -> tuple[Any, ...]:
+        """The names of the columns that `encode` gives."""
+        labels = []
+        for column in self.columns:
+            if column.n_dropped is None:
+                labels.append(column.name if self.is_named else f"x{column.name}")
+            else:
+                levels = column.levels[column.n_dropped :]
+                labels += [f"{column.name}={'<missing>' if v is None else v}" for v in levels]
+        # Levels such as 1 and "1" read alike.
+        if len(set(labels)) < len(labels):
+            return tuple(f"{label} ({place})" for place, label in enumerate(labels))
+        return tuple(labels)
+
+    @property
+    def categorical(self) -> list[int]:
+        return [place for place, column in enumerate(self.columns) if column.kind == "category"]
+
+    def encode(self, table: Table, owner: str, warn: bool = True) -> np.ndarray:
+        """`(n, len(labels))` numbers. Frames are matched by label, and arrays by position."""
+        names = table.names
+        if self.is_named and table.is_frame:
+            names = [column.name for column in self.columns]
+            if absent := [name for name in names if name not in table.names]:
+                raise ValueError(f"X lacks the columns {absent}, which {owner} was fitted on.")
+        elif len(names) != len(self.columns):
+            raise ValueError(
+                f"X has {len(names)} features, but {owner} is expecting {len(self.columns)} "
+                "features as input."
+            )
+        if not table.is_frame and all(column.kind == "number" for column in self.columns):
+            return table.source
+        pairs = zip(self.columns, names, strict=True)
+        return np.column_stack([column.encode(table.cells(name), warn) for column, name in pairs])

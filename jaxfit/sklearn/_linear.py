@@ -1,0 +1,143 @@
+"""The linear estimator."""
+
+from typing import Any, Literal, Self
+
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxfit._core import inputs
+from jaxfit._linear.fit import fit_linear, fit_mm
+from jaxfit._linear.model import LinearFit
+from jaxfit.sklearn._base import Regressor, Rows, amounts, calibrate
+from jaxfit.sklearn._cells import Table
+from jaxfit.sklearn._encoding import Encoding
+
+
+class RobustRegressor(Regressor):
+    """A robust linear model: `fit_linear`, or `fit_mm`.
+
+    Text and categories become indicator columns, and dates and durations become seconds.
+
+    Args:
+        loss: a name such as `"huber"` or `"tukey"`, an object from `jaxfit.losses`, or a JAX
+            function `(predictions, targets)` that returns one loss per row.
+        method: `"m"` resists bad labels. `"mm"` resists bad values of `X` too, and fixes its own
+            `loss`, `l2`, `max_steps` and `tol`.
+        fit_intercept, l2, max_steps, tol: as in `fit_linear`.
+        calibration_fraction: the share of the rows to hold out for `predict_interval`.
+        random_state: seeds the held-out rows and the subsets of `"mm"`. None is a fixed seed.
+
+    Attributes:
+        model_: the `LinearFit`, with the standard errors.
+    """
+
+    model_: LinearFit
+
+    def __init__(
+        self,
+        loss: Any = "huber",
+        *,
+        method: Literal["m", "mm"] = "m",
+        fit_intercept: bool = True,
+        l2: float = 0.0,
+        max_steps: int = 1000,
+        tol: float | None = None,
+        calibration_fraction: float | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self._store(locals())
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        calibration: tuple[Any, ...] | None = None,
+        mesh: Mesh | None = None,
+    ) -> Self:
+        """Fit a dataframe or an `(n, p)` array to `(n,)` targets.
+
+        Args:
+            sample_weight, mesh: as in `fit_linear`.
+            calibration: held-out rows for `predict_interval`, `(X, y)` or `(X, y, sample_weight)`,
+                in place of `calibration_fraction`.
+        """
+        self._check_method(mesh)
+        has_intercept = inputs.as_flag(self.fit_intercept, "fit_intercept")
+        table, labels, weights = self._read(X, y, sample_weight)
+        targets, held = amounts(labels, weights), self._calibration_rows(weights, calibration)
+        encoding = Encoding.learn(table, weights * ~held).with_indicators(has_intercept)
+        rows = Rows(self._encode(table, encoding, weights), targets, weights)
+        held_out = self._for_calibration(rows.where(held), calibration, encoding)
+
+        options: dict[str, Any] = {"sample_weight": weights * ~held, "fit_intercept": has_intercept}
+        if self.method == "mm":
+            model = fit_mm(rows.X, rows.y, key=self._key(), **options)
+        else:
+            options |= {"l2": self.l2, "max_steps": self.max_steps, "tol": self.tol, "mesh": mesh}
+            model = fit_linear(rows.X, rows.y, self._loss(), **options)
+        self._calibration = held_out and calibrate(model, held_out)
+        self.model_, self._encoding = model._replace(_column_names=encoding.labels), encoding
+        return self
+
+    def summary(self) -> str:
+        """A table of the named coefficients, their errors and their 95% intervals."""
+        return self._fitted_model().summary()
+
+    def outlier_weights(self, X: Any, y: Any) -> np.ndarray:
+        """`(n,)`: 1 for an ordinary row, and near 0 for an outlier."""
+        return np.asarray(self._fitted_model().outlier_weights(self.encode(X), y), np.float64)
+
+    @property
+    def coef_(self) -> np.ndarray:
+        """One coefficient for each column that `encode` gives."""
+        return np.asarray(self._fitted_model().coef, np.float64)
+
+    @property
+    def named_coef_(self) -> dict[Any, float]:
+        """`coef_` by name. An indicator's name is `"column=level"`."""
+        coefficients = self.coef_.tolist()
+        return dict(zip(self._encoding.labels, coefficients, strict=True))
+
+    @property
+    def intercept_(self) -> float:
+        """The raw prediction where every encoded column is 0."""
+        model = self._fitted_model()
+        # In float64, so that it agrees with `coef_` on columns far from zero.
+        moved = np.asarray(model._x_centres, np.float64).sum(axis=0) @ self.coef_
+        return float(model._y_centre) + float(model._base) - float(moved)
+
+    @property
+    def scale_(self) -> float:
+        """The robust estimate of the noise's standard deviation."""
+        return float(self._fitted_model().scale)
+
+    @property
+    def n_iter_(self) -> int:
+        """The number of the solver's steps."""
+        return int(self._fitted_model().n_steps)
+
+    def _check_method(self, mesh: Mesh | None) -> None:
+        if self.method not in ("m", "mm"):
+            raise ValueError(f"method must be 'm' or 'mm', not {self.method!r}.")
+        fixed = {"loss": "huber", "l2": 0, "max_steps": 1000, "tol": None, "mesh": None}
+        given = self.get_params(deep=False) | {"mesh": mesh}
+        if self.method == "mm" and (changed := [k for k, v in fixed.items() if given[k] != v]):
+            raise ValueError(f"method='mm' takes no {changed[0]}. Leave it out, or use method='m'.")
+
+    def _encode(
+        self, table: Table, encoding: Encoding, weights: np.ndarray | None = None
+    ) -> np.ndarray:
+        encoded = super()._encode(table, encoding, weights)
+        bad = ~np.isfinite(encoded)
+        if weights is not None:
+            bad[weights == 0] = False
+        if bad.any():
+            row, column = inputs.first_place(bad)
+            raise ValueError(
+                f"Column {encoding.labels[column]!r} of X is missing (NaN) or infinite in row "
+                f"{row}, which a linear model cannot use. Fill it in, drop the row, or use "
+                "BoostingRegressor."
+            )
+        return encoded

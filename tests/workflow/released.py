@@ -1,0 +1,110 @@
+"""The model files that releases have written, and the rows that they are asked about.
+
+Running this file adds any that the current format's folder lacks. It replaces none: every later
+release must open them as they are.
+"""
+
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+
+import jaxfit
+from jaxfit import losses
+from jaxfit._io.archive import VERSION
+from jaxfit.sklearn import BoostingClassifier, BoostingRegressor, RobustRegressor
+
+HERE = Path(__file__).parent
+N = 240
+
+# The stream of RandomState is frozen, unlike that of default_rng.
+_draw = np.random.RandomState(0)
+x, _noise, _codes = _draw.normal(size=N), _draw.normal(size=N), _draw.randint(6, size=N)
+_seconds = _draw.randint(300, size=N)
+y = 2 * x + (_codes % 2) + _seconds / 100 + 0.3 * _noise + 30 * (np.arange(N) % 40 == 0)
+X = np.c_[x, _codes, 1.7e9 + _seconds]
+GAPS = np.where((np.arange(N) % 9 == 0)[:, None], X * [np.nan, 1, 1], X)
+GROUPS = np.array(["east", "west", "north"])[_codes % 3]
+FRAME = pd.DataFrame(
+    {
+        "size": x,
+        "colour": np.array(["red", "green", "blue", "grün", None, "grey"])[_codes],
+        "at": pd.to_datetime(1_700_000_000 + _seconds, unit="s", utc=True),
+    }
+)
+CLASSES = np.array(["low", "mid", "high"])[np.digitize(y, [1, 3])]
+SMALL = {"n_trees": 6, "max_depth": 3, "max_bins": 16, "learning_rate": 0.5}
+
+
+def own_loss(predictions, targets, power):
+    return jnp.exp(predictions) - targets**power * predictions
+
+
+def _boost(targets, loss, **options):
+    return jaxfit.fit_boosting(GAPS, targets, loss, **SMALL | options)
+
+
+# Each has whether it is fitted in float64, its fit, and the arguments of its predict.
+MODELS = {
+    "line": (False, lambda: jaxfit.train_huber(x, y, 1.0, 1.0, 200, path=True), (x,)),
+    "linear": (False, lambda: jaxfit.fit_linear(X, y), (X,)),
+    "linear_float64": (True, lambda: jaxfit.fit_mm(X, y), (X,)),
+    "groups": (False, lambda: jaxfit.fit_groups(X, y, GROUPS), (X, GROUPS)),
+    "boosting": (
+        False,
+        lambda: _boost(y, losses.Huber(), categorical=[1], validation=(X, y), monotone=[1, 0, 0]),
+        (GAPS,),
+    ),
+    "boosting_float64": (True, lambda: _boost(y, losses.Quantile([0.1, 0.5, 0.9])), (GAPS,)),
+    "boosting_custom": (
+        False,
+        lambda: _boost(np.abs(y), losses.Custom(own_loss, link="log", params=(0.5,))),
+        (GAPS,),
+    ),
+    "robust_regressor": (
+        False,
+        lambda: RobustRegressor(calibration_fraction=0.25).fit(FRAME, y),
+        (FRAME,),
+    ),
+    "boosting_regressor": (
+        False,
+        lambda: BoostingRegressor(
+            calibration_fraction=0.25, monotone={"size": 1}, patience=3, **SMALL
+        ).fit(FRAME, y),
+        (FRAME,),
+    ),
+    "boosting_classifier": (
+        False,
+        lambda: BoostingClassifier(**SMALL).fit(FRAME, CLASSES),
+        (FRAME,),
+    ),
+}
+
+
+def answers(name, model):
+    """All that a model says about its rows, by the name of the method or attribute."""
+    arguments = MODELS[name][2]
+    methods = "predict", "predict_proba", "predict_interval"
+    found = {m: getattr(model, m)(*arguments) for m in methods if hasattr(model, m)}
+    if hasattr(model, "conf_int"):
+        found["conf_int"] = model.conf_int()
+        found["outlier_weights"] = model.outlier_weights(X, y, *arguments[1:])
+    attributes = "path intercept covariance feature_importances validation_loss coef_ train_score_"
+    found |= {a: getattr(model, a, None) for a in attributes.split()}
+    return {key: np.asarray(value) for key, value in found.items() if value is not None}
+
+
+def opened(name):
+    return jaxfit.load(HERE / f"version{VERSION}" / f"{name}.npz")
+
+
+if __name__ == "__main__":
+    for name, (is_wide, fit, _) in MODELS.items():
+        path = HERE / f"version{VERSION}" / f"{name}.npz"
+        if not path.exists():
+            with jax.enable_x64(is_wide):
+                model = fit()
+                jaxfit.save(model, path)
+                np.savez_compressed(path.with_suffix(".answers.npz"), **answers(name, model))

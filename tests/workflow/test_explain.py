@@ -1,0 +1,90 @@
+import itertools
+import math
+
+import jax
+import numpy as np
+import pytest
+from released import FRAME, GAPS, MODELS, X, opened, y
+
+import jaxfit
+from jaxfit import _explain
+
+slow = pytest.mark.slow
+
+
+def expected_value(model, row, known):
+    """The mean of the first output, when only the `known` columns of a row are."""
+    trees, columns = jax.tree.map(np.asarray, (model._trees, model._columns))
+
+    def goes_left(tree, node):
+        column = tree.feature[node]
+        value = np.float32(row[column] - columns.centres[column])
+        if np.isnan(value):
+            return tree.missing_left[node]
+        if column in columns.categorical:
+            return tree.left_levels[node, 0] >> list(columns.levels[0]).index(value) & 1
+        return value <= tree.threshold[node]
+
+    def below(tree, node):
+        if node >= len(tree.value):
+            return float(tree.value[node - len(tree.value)])
+        if tree.feature[node] in known:
+            return below(tree, 2 * node + (not goes_left(tree, node)))
+        children = [c for c in (2 * node, 2 * node + 1) if tree.weight[c]]
+        return np.average([below(tree, c) for c in children], weights=tree.weight[children])
+
+    return sum(below(jax.tree.map(lambda a, i=i: a[i, 0], trees), 1) for i in range(model.n_trees))
+
+
+def shapley_values(model, row):
+    values = np.zeros(len(row))
+    for order in itertools.permutations(range(len(row))):
+        steps = [expected_value(model, row, order[:i]) for i in range(len(row) + 1)]
+        values[list(order)] += np.diff(steps)
+    return values / math.factorial(len(row))
+
+
+@slow
+@pytest.mark.parametrize("n_rows", [3, 20], ids=["each row", "each pattern"])
+def test_contributions_are_shapley_values_with_categories_and_gaps(n_rows):
+    model = opened("boosting")
+    assert np.asarray(model._trees.left_levels).any()
+    expected = [shapley_values(model, row) for row in GAPS[:n_rows]]
+    np.testing.assert_allclose(jaxfit.explain(model, GAPS[:n_rows]).values, expected, atol=1e-9)
+
+
+@slow
+@pytest.mark.parametrize("name", [name for name in MODELS if name.startswith("boosting")])
+def test_contributions_sum_to_the_raw_prediction(name):
+    model, (rows,) = opened(name), MODELS[name][2]
+    raw = model.model_.predict_raw(model.encode(rows)) if rows is FRAME else model.predict_raw(rows)
+    found = jaxfit.explain(model, rows)
+    total = found.base_values + found.values.sum(axis=1)
+    np.testing.assert_allclose(total, raw, atol=1e-12 if "float64" in name else 1e-5)
+    assert found.feature_names == (list(FRAME) if rows is FRAME else ["x0", "x1", "x2"])
+
+
+@slow
+def test_deep_trees_in_blocks_with_values_on_thresholds_and_infinities(monkeypatch):
+    monkeypatch.setattr(_explain, "_BLOCK_CELLS", 2**16)
+    model = jaxfit.fit_boosting(X, y, n_trees=2, max_depth=10, min_leaf_weight=1, l2=0)
+    rows = X.copy()
+    rows[:3, 0] = np.inf, -np.inf, np.nan
+    thresholds = np.asarray(model._trees.threshold)[np.asarray(model._trees.feature) == 0][:200]
+    rows[3 : 3 + len(thresholds), 0] = thresholds.astype(float) + float(model._columns.centres[0])
+    found = jaxfit.explain(model, rows)
+    total = found.base_values + found.values.sum(axis=1)
+    np.testing.assert_allclose(total, model.predict_raw(rows), atol=1e-5)
+
+
+@slow
+def test_what_has_no_explanation_is_refused():
+    model = opened("boosting")
+    with pytest.raises(TypeError, match=r"takes a fitted Ensemble.* not RobustRegressor"):
+        jaxfit.explain(opened("robust_regressor"), FRAME)
+    with pytest.raises(ValueError, match="batch"):
+        jaxfit.explain(jax.tree.map(lambda leaf: leaf[None], model), X)
+    with pytest.raises(ValueError, match="predicts NaN"):
+        jaxfit.explain(model.with_params(model.params | {"base": np.nan}), X)
+    with pytest.raises(TypeError, match="not under jit"):
+        jax.jit(lambda X: jaxfit.explain(model, X).values)(X)

@@ -1,0 +1,291 @@
+import datetime
+import io
+import json
+import os
+import pickle
+import zipfile
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+import released
+from released import FRAME, GAPS, HERE, MODELS, SMALL, X, answers, opened, x, y
+
+import jaxfit
+from jaxfit import losses
+from jaxfit._io import values
+from jaxfit.sklearn import BoostingRegressor, RobustRegressor
+
+slow = pytest.mark.slow
+QUICK = "line", "boosting", "robust_regressor"
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.npz"
+
+
+def reloaded(model, path):
+    jaxfit.save(model, path)
+    return jaxfit.load(path)
+
+
+def assert_same_bits(found, expected):
+    assert found.keys() == expected.keys()
+    for key, value in expected.items():
+        np.testing.assert_array_equal(found[key], value, strict=True, err_msg=key)
+
+
+def assert_same_model(found, expected):
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    assert_same_bits(
+        *(dict(enumerate(map(np.asarray, jax.tree.leaves(m)))) for m in (found, expected))
+    )
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        pytest.param(
+            file, id=f"{file.parent.name}-{file.stem}", marks=slow if file.stem not in QUICK else ()
+        )
+        for file in sorted(HERE.glob("version*/*.npz"))
+        if ".answers" not in file.name
+    ],
+)
+def test_a_released_file_gives_the_answers_that_it_gave_then(file):
+    found = answers(file.stem, jaxfit.load(file))
+    for key, expected in np.load(file.with_suffix(".answers.npz")).items():
+        assert found[key].dtype == expected.dtype
+        if expected.dtype.kind != "f":
+            np.testing.assert_array_equal(found[key], expected)
+            continue
+        # Another processor may fuse other multiplications.
+        share = 1e-12 if "float64" in file.stem else 1e-5
+        np.testing.assert_allclose(found[key], expected, rtol=share, atol=share, err_msg=key)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_saving_a_released_file_again_loses_nothing(name, path):
+    jaxfit.save(opened(name), path)
+    assert_same_bits(dict(np.load(path)), dict(np.load(HERE / "version1" / f"{name}.npz")))
+
+
+@slow
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_gives_the_same_bits_in_either_precision(name, path):
+    is_wide, fit, _ = MODELS[name]
+    with jax.enable_x64(is_wide):
+        model = fit()
+        expected = answers(name, model)
+        jaxfit.save(model, path)
+    for setting in False, True:
+        with jax.enable_x64(setting):
+            loaded = jaxfit.load(path)
+            assert_same_bits(answers(name, loaded), expected)
+            assert_same_bits(answers(name, pickle.loads(pickle.dumps(loaded))), expected)
+    if hasattr(model, "get_params"):
+        assert loaded.get_params() == model.get_params()
+    elif "custom" not in name:
+        assert_same_model(loaded, model)
+
+
+def test_a_transform_widens_a_model_and_never_narrows_it():
+    with pytest.raises(ValueError, match="fitted in float64, but this transform runs in float32"):
+        jax.jit(opened("linear_float64").predict)(X)
+    model = opened("linear")
+    with jax.enable_x64(True):
+        wide = jax.jit(model.predict)(X)
+    assert wide.dtype == np.float64
+    np.testing.assert_allclose(wide, model.predict(X), atol=1e-5)
+
+
+def test_a_loaded_custom_loss_says_why_it_cannot_be_called():
+    loss = opened("boosting_custom").loss
+    assert repr(loss) == "own_loss"
+    with pytest.raises(RuntimeError, match="own_loss was not loaded"):
+        loss(y, y)
+
+
+@slow
+def test_a_loaded_model_continues_as_the_original_does(path):
+    options = SMALL | {"subsample": 0.7, "categorical": [1]}
+    model = jaxfit.fit_boosting(GAPS, y, key=jax.random.key(3), **options)
+    longer = (
+        jaxfit.fit_boosting(GAPS, y, init=m, **options) for m in (reloaded(model, path), model)
+    )
+    assert_same_model(*longer)
+
+
+@slow
+@pytest.mark.parametrize(
+    "fit",
+    [
+        lambda: jaxfit.train_huber(x, y, 1.0, 1.0, 200),
+        lambda: jaxfit.fit_boosting(X, y, n_trees=0),
+        lambda: jaxfit.fit_boosting(X, y, losses.Normal(), **SMALL),
+        lambda: jax.vmap(lambda q: jaxfit.fit_boosting(X, y, losses.Quantile(q), **SMALL))(
+            np.array([0.2, 2])
+        ),
+        lambda: jaxfit.fit_linear(pd.DataFrame(X, columns=[3, "b", ("c", 1)]), 0 * y),
+        lambda: jaxfit.fit_groups(X, y, np.arange(len(y)) % 3 + np.datetime64("2020-01-01")),
+        lambda: jaxfit.fit_groups(X, y, FRAME["at"].dt.floor("100s")),
+    ],
+    ids=["no path", "no trees", "normal", "batch with a failure", "labels", "days", "instants"],
+)
+def test_unusual_models_come_back_whole(fit, path):
+    model = fit()
+    assert_same_model(reloaded(model, path), model)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        *(losses.Absolute(), losses.Cauchy(k=2), losses.Gamma(), losses.Huber(3), losses.LogCosh()),
+        *(losses.Logistic(), losses.Normal(), losses.Poisson(), losses.PseudoHuber()),
+        *(losses.Quantile([0.1, 0.2]), losses.Softmax(3), losses.Squared(), losses.Tukey()),
+        losses.Tweedie(1.5),
+    ],
+    ids=repr,
+)
+def test_every_loss_comes_back(loss):
+    arrays = {}
+    assert_same_model(
+        values.decode(json.loads(json.dumps(values.encode(loss, arrays))), arrays), loss
+    )
+
+
+@pytest.mark.parametrize(
+    "value",
+    [-np.inf, 2**70, "grün", (1, ("a", None)), {3: -1, "a": [True]}, datetime.date(2020, 2, 29)],
+)
+def test_options_and_labels_come_back(value):
+    assert repr(values.decode(json.loads(json.dumps(values.encode(value, {}))), {})) == repr(value)
+
+
+def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
+    jaxfit.save(opened("line"), path)
+    before = path.read_bytes()
+
+    def full(descriptor):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        jaxfit.save(opened("boosting"), path)
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_saving_keeps_the_name_a_link_and_the_permissions(tmp_path):
+    file, link = tmp_path / "no suffix", tmp_path / "latest"
+    file.touch(0o600)
+    link.symlink_to(file)
+    jaxfit.save(opened("line"), str(link))
+    assert link.is_symlink()
+    assert file.stat().st_mode & 0o777 == 0o600
+    assert isinstance(jaxfit.load(file), jaxfit.Line)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"), [({"a": 1}, "not dict"), (RobustRegressor(), "not fitted yet")]
+)
+def test_what_is_no_fitted_model_is_not_saved(model, message, path):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jaxfit.save(model, path)
+    assert not path.exists()
+
+
+def test_an_estimator_with_a_function_for_its_loss_loads_without_it(path):
+    estimator = opened("boosting_regressor").set_params(loss=released.own_loss)
+    loaded = reloaded(estimator, path)
+    assert isinstance(loaded, BoostingRegressor)
+    assert loaded.loss.__name__ == "own_loss"
+
+
+def altered(path, name, change):
+    contents = dict(np.load(HERE / "version1" / f"{name}.npz"))
+    metadata = json.loads(str(contents.pop("metadata")))
+    change(metadata, contents)
+    np.savez(path, metadata=json.dumps(metadata), **contents)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("line", lambda m, a: m.update(version=2), "format version 2.*Upgrade jaxfit"),
+        ("line", lambda m, a: m.update(format="other"), "no jaxfit model file"),
+        ("line", lambda m, a: m.update(kind="Forest"), "'Forest' is missing or unknown"),
+        ("line", lambda m, a: a.pop("slope"), "'slope' is missing"),
+        ("line", lambda m, a: m.update(absent=["slope"]), "marked absent"),
+        ("line", lambda m, a: a.update(slope=np.array([print])), "pickled"),
+        ("line", lambda m, a: a.update(slope=np.float64(1)), "mixes float32 and float64"),
+        ("line", lambda m, a: a.update(status=np.int32(77)), "status is unknown"),
+        ("linear", lambda m, a: a.update(coef=a["coef"][:2]), "shape of x_centres"),
+        ("linear", lambda m, a: m["loss"]["loss"].update(k="1"), "no number"),
+        ("groups", lambda m, a: a.update(group=a["group"] + 1), "outside the groups"),
+        ("boosting", lambda m, a: a.update(feature=a["feature"] + 3), "outside the columns"),
+        ("boosting", lambda m, a: a.update(feature=a["value"]), "feature has the dtype"),
+        ("boosting", lambda m, a: a.update(n_trees=np.int32(7)), "n_trees exceeds"),
+        ("boosting", lambda m, a: m.update(categorical=[5]), "categorical does not match"),
+        ("boosting", lambda m, a: m.update(column_names=["a"]), "column_names"),
+        (
+            "boosting",
+            lambda m, a: m.update(loss={"loss": {"name": "Softmax", "n_classes": 3}}),
+            "outputs",
+        ),
+        ("robust_regressor", lambda m, a: m["columns"].pop(), "does not match the columns"),
+        ("robust_regressor", lambda m, a: m["columns"].reverse(), "does not match the columns"),
+        (
+            "boosting_regressor",
+            lambda m, a: m["columns"][0].update(kind="category"),
+            "does not match",
+        ),
+        ("boosting_regressor", lambda m, a: a["calibration.scores"].__imul__(-1), "not in order"),
+        ("boosting_classifier", lambda m, a: m.update(classes={"objects": ["a"]}), "classes"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_fault(name, change, message, path):
+    with pytest.raises(ValueError, match=message):
+        jaxfit.load(altered(path, name, change))
+
+
+def test_foreign_files_are_refused(path):
+    for write in np.savez, np.save, lambda file, array: pickle.dump(array, file):
+        with path.open("wb") as file:
+            write(file, np.ones(3))
+        with pytest.raises(ValueError, match="no jaxfit model file"):
+            jaxfit.load(path)
+
+
+def test_sizes_are_checked_before_anything_is_allocated(path):
+    jaxfit.save(opened("line"), path)
+    with pytest.raises(ValueError, match=r"the limit is 100. If you trust it, raise max_bytes"):
+        jaxfit.load(path, max_bytes=100)
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(
+        header, {"descr": "<f4", "fortran_order": False, "shape": (2**50,)}
+    )
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("vast.npy", header.getvalue())
+    with pytest.raises(ValueError, match=r"vast.npy does not hold"):
+        jaxfit.load(path)
+
+
+def test_damage_anywhere_is_refused_or_harmless(path):
+    original, whole = opened("linear"), (HERE / "version1" / "linear.npz").read_bytes()
+    refused = 0
+    for place in range(0, len(whole), 11):
+        path.write_bytes(whole[:place])
+        with pytest.raises(ValueError, match="truncated"):
+            jaxfit.load(path)
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 0x55]) + whole[place + 1 :])
+        try:
+            loaded = jaxfit.load(path)
+        except ValueError:
+            refused += 1
+        else:
+            assert_same_model(loaded, original)
+    assert refused > len(whole) / 11 / 2

@@ -1,0 +1,237 @@
+"""Dataframes as they come. Most cases need only the encoding, which compiles nothing."""
+
+import datetime
+import decimal
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from released import FRAME, opened, y
+
+import jaxfit
+from jaxfit.sklearn import BoostingClassifier, BoostingRegressor, RobustRegressor
+from jaxfit.sklearn._cells import Table
+from jaxfit.sklearn._encoding import Encoding
+
+NAN = np.nan
+DAY = datetime.date(1970, 1, 2)
+NOON = datetime.datetime(1970, 1, 1, 12)
+POLARS = pl.DataFrame(
+    {
+        "size": FRAME["size"].to_numpy(),
+        "colour": [None if pd.isna(colour) else colour for colour in FRAME["colour"]],
+        "at": FRAME["at"].dt.tz_localize(None).to_numpy().astype("M8[ms]"),
+    }
+).with_columns(pl.col("at").dt.replace_time_zone("UTC"))
+
+
+def table(column):
+    return Table(column.rename("a").to_frame(), None)
+
+
+def encoded(column, other=None, weights=None):
+    weights = np.ones(len(column)) if weights is None else np.array(weights)
+    encoding = Encoding.learn(table(column), weights)
+    return encoding.encode(table(column if other is None else other), "it")[:, 0]
+
+
+@pytest.mark.parametrize(
+    ("column", "expected"),
+    [
+        (pd.Series([2, None, 1], dtype="Int64"), [2, NAN, 1]),
+        (pd.Series([2.5, None], dtype="Float32"), [2.5, NAN]),
+        (pd.Series([True, None, False], dtype="boolean"), [1, NAN, 0]),
+        (pd.Series([True, None, False]), [1, NAN, 0]),
+        (pd.Series([decimal.Decimal("1.5"), None, 2]), [1.5, NAN, 2]),
+        (pd.Series(["b", None, "a", "b"]), [1, NAN, 0, 1]),
+        (pd.Series(["b", pd.NA, "a", NAN], dtype=object), [1, NAN, 0, NAN]),
+        (pd.Series(["b", pd.NA, "a"], dtype="string"), [1, NAN, 0]),
+        (pd.Series(["b", 3, "a"]), [2, 0, 1]),
+        (pd.Series(pd.Categorical([30, None, 10], [30, 20, 10])), [1, NAN, 0]),
+        (pd.cut(pd.Series([1, 7, 2]), [0, 5, 9]), [0, 1, 0]),
+        (pd.Series([NOON, None]), [43200, NAN]),
+        (pd.Series([NOON, None]).dt.tz_localize("Asia/Tokyo"), [3 * 3600, NAN]),
+        (pd.Series([DAY, None]), [86400, NAN]),
+        (pd.Series([datetime.timedelta(seconds=-1.5), None]), [-1.5, NAN]),
+        (pd.Series([None, None]), [NAN, NAN]),
+        (pl.Series([2, None, 1]), [2, NAN, 1]),
+        (pl.Series([2.5, None, NAN]), [2.5, NAN, NAN]),
+        (pl.Series([True, None, False]), [1, NAN, 0]),
+        (pl.Series([decimal.Decimal("1.5"), None]), [1.5, NAN]),
+        (pl.Series(["b", None, "a"]), [1, NAN, 0]),
+        (pl.Series(["b", None, "a"], dtype=pl.Categorical), [1, NAN, 0]),
+        (pl.Series(["b", None, "a"], dtype=pl.Enum(["z", "b", "a"])), [1, NAN, 0]),
+        (pl.Series([NOON, None]).dt.replace_time_zone("Asia/Tokyo"), [3 * 3600, NAN]),
+        (pl.Series([DAY, None]), [86400, NAN]),
+        (pl.Series([NOON.time(), None]), [43200, NAN]),
+        (pl.Series([datetime.timedelta(seconds=-1.5), None]), [-1.5, NAN]),
+        (pl.Series([None, None]), [NAN, NAN]),
+    ],
+    ids=lambda value: str(getattr(value, "dtype", "")),
+)
+def test_each_dtype_becomes_its_numbers(column, expected):
+    np.testing.assert_array_equal(encoded(column), expected)
+
+
+@pytest.mark.parametrize(
+    ("fitted", "given", "expected"),
+    [
+        (pd.Series(list("abc"), dtype="category"), pd.Series(list("cz")), [2, NAN]),
+        (pd.Series(list("abc")), pd.Series(pd.Categorical(list("ca"), list("ca"))), [2, 0]),
+        (pd.Series(list("abc")), pl.Series(list("cb"), dtype=pl.Categorical), [2, 1]),
+        (pd.Series([10, 20], dtype="category"), pd.Series([20.0, NAN]), [1, NAN]),
+        (pd.Series([2**60, 2**60 + 1], dtype="category"), pl.Series([2**60 + 1]), [1]),
+        (pd.Series([1.0, 2.0]), pd.Series([20, 10], dtype="category"), [20, 10]),
+        (pd.Series(list("ab")), pd.Series([NAN]), [NAN]),
+        (pd.Series([NOON]), pl.Series([None]), [NAN]),
+        (pd.Series([NOON]), pl.Series([DAY]), [86400]),
+    ],
+)
+def test_values_are_matched_across_dtypes_and_libraries(fitted, given, expected):
+    np.testing.assert_array_equal(encoded(fitted, given), expected)
+
+
+def test_an_instant_has_the_same_bits_in_any_unit_and_zone(rng):
+    micros = 1_700_000_000_000_000 + rng.integers(10**13, size=1000)
+    times = pd.Series(pd.to_datetime(micros, unit="us", utc=True))
+    other = times.dt.as_unit("ns").dt.tz_convert("America/New_York")
+    np.testing.assert_array_equal(encoded(times, other), encoded(times))
+    np.testing.assert_allclose(encoded(times), micros / 1e6, rtol=1e-15)
+
+
+def test_a_level_of_weight_zero_is_not_fitted():
+    np.testing.assert_array_equal(encoded(pd.Series(list("abc")), weights=[0, 1, 2]), [NAN, 0, 1])
+
+
+@pytest.mark.parametrize(
+    ("fitted", "given", "message"),
+    [
+        (
+            pd.Series([1.0]),
+            pd.Series(["1"]),
+            "holds text or categories, but it was fitted with num",
+        ),
+        (pd.Series(["1"]), pd.Series([1]), "holds numbers, but .* categories that were text"),
+        (pd.Series([NOON]), pd.Series([str(NOON)]), "text .* dates without a time zone"),
+        (pd.Series([NOON]), pd.Series([NOON]).dt.tz_localize("UTC"), "with a time zone, but"),
+        (pd.Series([NOON]), pd.Series([1.7e9]), "holds numbers, but"),
+        (pd.Series([1j]), None, "complex numbers"),
+        (pd.Series([[1], [2]]), None, "list objects"),
+        (pl.Series([[1], [2, 3]]), None, "ndarray objects"),
+        (pd.Series(pd.period_range("2020", periods=2, freq="M")), None, "Period objects"),
+    ],
+)
+def test_a_column_that_cannot_be_compared_is_named(fitted, given, message):
+    with pytest.raises(TypeError, match=f"Column 'a' of X .*{message}"):
+        encoded(fitted, given)
+
+
+@pytest.mark.parametrize("name", ["robust_regressor", "boosting_regressor"])
+def test_the_same_rows_held_otherwise_give_the_same_predictions(name):
+    model = opened(name)
+    colours = pd.CategoricalDtype(sorted({*FRAME["colour"].dropna(), "unused"}, reverse=True))
+    for frame in (
+        FRAME[["at", "size", "colour"]].assign(extra="ignored"),
+        FRAME.astype({"colour": colours, "size": "Float64"}).set_index(FRAME.index[::-1]),
+        FRAME.assign(at=FRAME["at"].dt.as_unit("ns").dt.tz_convert("Asia/Kolkata")),
+        POLARS,
+    ):
+        np.testing.assert_array_equal(model.predict(frame), model.predict(FRAME), strict=True)
+    with pytest.raises(ValueError, match=r"lacks the columns \['colour'\]"):
+        model.predict(POLARS.drop("colour"))
+
+
+def test_a_linear_model_gives_an_unseen_level_the_average_effect():
+    model = opened("robust_regressor")
+    _, _, levels, shares, _ = model._encoding.columns[1]
+    each = model.encode(FRAME.iloc[[0] * len(levels)].assign(colour=levels))
+    with pytest.warns(UserWarning, match=r"'colour' .* not fitted, such as \['pink'\]"):
+        unseen = model.encode(FRAME[:1].assign(colour="pink"))
+    np.testing.assert_allclose(unseen[0], shares @ each, rtol=1e-6)
+
+
+def test_names_reach_coefficients_summaries_and_importances():
+    linear, trees = opened("robust_regressor"), opened("boosting_regressor")
+    indicators = [f"colour={level}" for level in ("green", "grey", "grün", "red", "<missing>")]
+    assert list(linear.named_coef_) == ["size", *indicators, "at"]
+    assert all(f"\n{name} " in linear.summary() for name in linear.named_coef_)
+    assert linear.named_coef_["at"] == pytest.approx(0.01, rel=0.1)
+    assert list(trees.feature_names_in_) == list(FRAME)
+    assert next(iter(trees.named_importances_)) == "size"
+
+
+@pytest.mark.parametrize(
+    ("estimator", "X", "labels", "message"),
+    [
+        (RobustRegressor(), FRAME, FRAME["colour"], "y holds text"),
+        (BoostingRegressor(), POLARS, POLARS["colour"], "y holds text"),
+        (BoostingRegressor(), FRAME, pd.Series([1, None] * 120, dtype="Int64"), r"y\[1\] is nan"),
+        (BoostingRegressor(calibration_fraction=0.9), FRAME, np.append(y[1:], NAN), r"y\[239\]"),
+        (BoostingClassifier(), FRAME, pd.Series([True, None] * 120, dtype="boolean"), r"y\[1\]"),
+        (BoostingClassifier(), FRAME, ["a", "b", NAN] * 80, r"y\[2\] is nan"),
+        (BoostingClassifier(), FRAME, ["a", 1] * 120, "mixes text"),
+        (BoostingClassifier(), FRAME, y, "continuous"),
+        (
+            RobustRegressor(),
+            POLARS.with_columns(size=pl.lit(None, pl.Int8)),
+            y,
+            "'size' of X is missing",
+        ),
+        (
+            RobustRegressor(),
+            pd.DataFrame({"id": map(str, range(1001))}),
+            range(1001),
+            "1001 levels",
+        ),
+        (RobustRegressor(), POLARS.lazy(), y, "eager|collect"),
+        (RobustRegressor(), FRAME[:0], y[:0], "no rows"),
+        (RobustRegressor(), FRAME, y[:5], "y has 5 rows, but X has 240"),
+        (BoostingRegressor(categorical=["color"]), FRAME, y, "'color', which X lacks"),
+        (BoostingRegressor(monotone={"sizes": 1}), FRAME, y, "'sizes', which X lacks"),
+    ],
+)
+def test_bad_input_names_its_cause(estimator, X, labels, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        estimator.fit(X, labels)
+    assert not hasattr(estimator, "model_")
+
+
+@pytest.mark.parametrize("fit", [jaxfit.fit_linear, jaxfit.fit_mm, jaxfit.fit_boosting])
+@pytest.mark.parametrize(
+    "frame",
+    [
+        FRAME[["size", "colour"]],
+        FRAME[["size", "colour"]].astype({"colour": "category"}),
+        FRAME[["size", "at"]],
+        POLARS["size", "colour"],
+        POLARS["size", "colour"].cast({"colour": pl.Categorical}),
+        POLARS["size", "at"],
+        POLARS["size", "at"].cast({"at": pl.Date}),
+    ],
+)
+def test_a_functional_fit_points_to_the_estimators(fit, frame):
+    with pytest.raises(TypeError, match=f"Column '{frame.columns[1]}' .* jaxfit.sklearn"):
+        fit(frame, y)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "labels",
+    [
+        np.array(["no", "yes"]),
+        np.array([False, True]),
+        np.array([-7, 2**40]),
+        pd.array([False, True], "boolean"),
+        pd.array([3, 9], "Int64"),
+        pd.Categorical(["b", "a"], ["z", "b", "a"]),
+        pl.Series(["no", "yes"], dtype=pl.Categorical),
+    ],
+    ids=lambda labels: str(labels.dtype),
+)
+def test_class_labels_come_back_as_given(labels):
+    given = labels[(FRAME["size"] > 0).to_numpy().astype(int)]
+    predicted = BoostingClassifier(n_trees=20).fit(FRAME, given).predict(FRAME)
+    expected = np.asarray(given).tolist()
+    assert predicted.tolist() == expected
+    assert type(predicted.tolist()[0]) is type(expected[0])
