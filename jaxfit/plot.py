@@ -32,7 +32,7 @@ _GRID_POINTS = 400
 
 
 def loss_curves(
-    *functions: losses.Loss | Callable[[Array], Array], limit: float = 4.0, ax: Axes | None = None
+    *functions: losses.Loss | Callable[[Array], Array], limit: float = 6.0, ax: Axes | None = None
 ) -> Axes:
     """Losses against the residual, each with its derivative by autodiff as a dashed line.
 
