@@ -27,7 +27,6 @@ with needing("plot"):
 
 __all__ = ["descent", "fit", "importances", "learning_curve", "loss_curves", "stages"]
 
-_ROWS: dict[str, Any] = {"s": 12, "color": "0.6", "linewidths": 0}
 _GRID_POINTS = 400
 
 
@@ -56,7 +55,15 @@ def loss_curves(
     return ax
 
 
-def fit(model: Any, X: Any, y: ArrayLike, *, cutoff: float = 3.0, ax: Axes | None = None) -> Axes:
+def fit(
+    model: Any,
+    X: Any,
+    y: ArrayLike,
+    *,
+    group: Any = None,
+    cutoff: float = 3.0,
+    ax: Axes | None = None,
+) -> Axes:
     """The rows and a regression's fit, with outliers marked.
 
     A model of one numeric column is drawn as a curve over it. Otherwise `y` is drawn against the
@@ -64,8 +71,11 @@ def fit(model: Any, X: Any, y: ArrayLike, *, cutoff: float = 3.0, ax: Axes | Non
 
     Args:
         X, y: `n` rows as the model takes them, and their `(n,)` targets.
+        group: after `fit_groups`, the label of the fit to draw. Pass only that group's rows.
         cutoff: an outlier lies more than this many robust standard deviations from the fit.
     """
+    if group is not None or (getattr(model, "groups", None) is not None and model.status.ndim):
+        model = _one_group(model, group)
     inner = inner_model(model, (Line, LinearFit, Ensemble), "plot.fit")
     table, targets = _rows(model, inner, X, y)
     predicted = np.asarray(model.predict(X), np.float64)
@@ -77,15 +87,17 @@ def fit(model: Any, X: Any, y: ArrayLike, *, cutoff: float = 3.0, ax: Axes | Non
     ax = _axes(ax)
     if table.shape[1] == 1 and not _is_category(model, inner, 0):
         grid = _grid(table[:, 0])
-        x, curve = _along(ax, model, inner, 0, table[:, 0], grid)
+        x, curve = _along(ax, model, inner, X, 0, table[:, 0], grid)
         ax.plot(curve, np.asarray(inner.predict(grid)), label="fit")
     else:
         x, ends = predicted, [np.nanmin(predicted), np.nanmax(predicted)]
         ax.plot(ends, ends, label="fit")
         ax.set_xlabel("prediction")
-    ax.scatter(x[~is_outlier], targets[~is_outlier], **_ROWS)
+    ax.scatter(x[~is_outlier], targets[~is_outlier], _dot(targets), "0.6", linewidths=0)
     label = f"outliers ({is_outlier.sum()} of {len(targets)})"
-    ax.scatter(x[is_outlier], targets[is_outlier], s=22, marker="x", color="C3", label=label)
+    ax.scatter(
+        x[is_outlier], targets[is_outlier], 2 * _dot(targets), "C3", linewidths=0, label=label
+    )
     ax.set_ylabel(getattr(y, "name", None) or "y")
     ax.legend()
     return ax
@@ -153,8 +165,8 @@ def stages(
     grid[:, place] = _grid(table[:, place])
     curves = np.asarray(inner.staged_predict(grid))
     ax = _axes(ax)
-    x, along = _along(ax, model, inner, place, table[:, place], grid[:, place])
-    ax.scatter(x, targets, **_ROWS)
+    x, along = _along(ax, model, inner, X, place, table[:, place], grid[:, place])
+    ax.scatter(x, targets, _dot(targets), "0.6", linewidths=0)
     colours = pyplot.get_cmap("viridis")(np.linspace(0.85, 0, len(rounds)))
     for count, colour in zip(rounds, colours, strict=True):
         ax.plot(along, curves[count - 1], color=colour, label=str(count))
@@ -189,6 +201,20 @@ def importances(model: Any, *, top: int = 20, ax: Axes | None = None) -> Axes:
 
 def _axes(ax: Axes | None) -> Axes:
     return pyplot.subplots(layout="constrained")[1] if ax is None else ax
+
+
+def _dot(rows: np.ndarray) -> float:
+    """A marker's area, small enough that many rows still show their density."""
+    return float(np.clip(12_000 / max(len(rows), 1), 1, 12))
+
+
+def _one_group(fits: Any, group: Any) -> LinearFit:
+    if getattr(fits, "groups", None) is None or not fits.status.ndim:
+        raise ValueError("group is for the result of fit_groups, and this is another model.")
+    if group is None:
+        raise ValueError("This LinearFit holds one fit for each group. Name one with group=.")
+    (place,) = fits._labels.find([group], 1, fits._group)
+    return jax.tree.map(lambda leaf: leaf[place], fits)
 
 
 def _of_residual(function: Any) -> Callable[[Array], Array]:
@@ -234,9 +260,12 @@ def _grid(values: np.ndarray) -> np.ndarray:
     return np.linspace(finite.min(), finite.max(), _GRID_POINTS)
 
 
-def _along(ax: Axes, model: Any, inner: Any, place: int, *values: np.ndarray) -> list[np.ndarray]:
+def _along(
+    ax: Axes, model: Any, inner: Any, X: Any, place: int, *values: np.ndarray
+) -> list[np.ndarray]:
     """Label the x axis with a column, and give encoded `values` in its terms."""
-    ax.set_xlabel(column_labels(inner, place + 1)[place])
+    is_series = np.ndim(X) == 1 and getattr(X, "name", None)
+    ax.set_xlabel(X.name if is_series else column_labels(inner, place + 1)[place])
     if _kind(model, place) not in ("date", "instant"):
         return list(values)
     locator = dates.AutoDateLocator()

@@ -235,7 +235,10 @@ def _refuse(bad: Any, values: Data, name: str, weights: Data | None, rule: str) 
     if np.any(bad):
         first = first_place(bad)
         place = f"{name}{first}" if first else "it"
-        raise ValueError(f"{name} {rule}, but {place} is {entry(values, first)}.")
+        value = entry(values, first)
+        is_gap = weights is not None and value != value
+        cure = " Drop the rows where it is missing, or give them weight 0." if is_gap else ""
+        raise ValueError(f"{name} {rule}, but {place} is {value}.{cure}")
 
 
 def first_place(flags: Data) -> list[int]:

@@ -64,5 +64,8 @@ def distinct(groups: Any, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
     except TypeError:
         complete = False
     if not complete:
-        raise ValueError("groups must hold labels of one kind, with none missing.")
+        raise ValueError(
+            "groups must hold labels of one kind, with none missing. Drop the rows that have no "
+            "label, or give them one."
+        )
     return values, index

@@ -1,5 +1,6 @@
 """What an estimator remembers of its columns, and how it turns a table into numbers."""
 
+import re
 import warnings
 from collections.abc import Collection
 from typing import Any, NamedTuple, Self
@@ -9,6 +10,9 @@ import numpy as np
 from jaxfit.sklearn._cells import KINDS, Cells, Table
 
 _MAX_INDICATORS = 1000
+_FEW_LEVELS = 20
+"""So few are fitted well as categories, whatever they spell."""
+_QUANTITY = re.compile(r"[-+$€£\s]*\d[-+\d.,:/eETZ\s]*[%$€£]?")
 
 
 class Column(NamedTuple):
@@ -26,7 +30,8 @@ class Column(NamedTuple):
 
     @classmethod
     def learn(cls, cells: Cells, weights: np.ndarray, is_category: bool) -> Self:
-        if not (is_category or cells.is_declared):
+        is_declared = is_category or cells.is_declared
+        if not is_declared:
             kind, _ = cells.quantities()
             if kind != "category":
                 return cls(cells.name, kind)
@@ -36,6 +41,8 @@ class Column(NamedTuple):
             if total > 0:
                 totals[level] = totals.get(level, 0) + float(total)
         levels = sorted(totals, key=lambda level: (level is None, isinstance(level, str), level))
+        if not is_declared:
+            _warn_if_misread(cells.name, levels)
         shares = np.array([totals[level] for level in levels]) / sum(totals.values())
         return cls(cells.name, "category", tuple(levels), tuple(shares.tolist()))
 
@@ -80,6 +87,18 @@ class Column(NamedTuple):
         return TypeError(
             f"Column {self.name!r} of X holds {given}, but it was fitted with {fitted}. "
             "Convert it, so that its values can be compared."
+        )
+
+
+def _warn_if_misread(name: Any, levels: list[Any]) -> None:
+    """One stray "n/a" makes a reader return text, whose levels would lose the numbers' order."""
+    spelled = [level for level in levels if _QUANTITY.fullmatch(str(level))]
+    if len(spelled) > max(_FEW_LEVELS, len(levels) / 2):
+        warnings.warn(
+            f"Column {name!r} of X holds text that looks like numbers or dates, such as "
+            f"{spelled[0]!r}, and is fitted as {len(levels)} unordered categories. Convert it, or "
+            "give it a categorical dtype if that is what you mean.",
+            stacklevel=2,
         )
 
 

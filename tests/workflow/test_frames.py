@@ -100,6 +100,16 @@ def test_an_instant_has_the_same_bits_in_any_unit_and_zone(rng):
     np.testing.assert_allclose(encoded(times), micros / 1e6, rtol=1e-15)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("form", ["{}.5", "$1,0{}", "2013-01-{} 10:00:00", "1/{}/2020"])
+def test_numbers_and_dates_held_as_text_draw_a_warning(form):
+    column = pd.Series([*map(form.format, range(1, 29)), "n/a"])
+    with pytest.warns(UserWarning, match="'a' of X holds text that looks like numbers or dates"):
+        encoded(column)
+    for meant in column.astype("category"), column[:9], "N" + column:
+        assert len(set(encoded(meant))) == len(meant)
+
+
 def test_a_level_of_weight_zero_is_not_fitted():
     np.testing.assert_array_equal(encoded(pd.Series(list("abc")), weights=[0, 1, 2]), [NAN, 0, 1])
 
@@ -180,7 +190,7 @@ def test_names_reach_coefficients_summaries_and_importances():
         ),
         (
             RobustRegressor(),
-            pd.DataFrame({"id": map(str, range(1001))}),
+            pd.DataFrame({"id": map(hex, range(1001))}),
             range(1001),
             "1001 levels",
         ),

@@ -33,6 +33,13 @@ def test_the_planted_outliers_are_marked(name, rows, ax):
     np.testing.assert_array_equal(ax.collections[1].get_offsets()[:, 1], y[::40])
 
 
+def test_one_group_is_drawn_by_its_label(ax):
+    fits, own = opened("groups"), GROUPS == "west"
+    plot.fit(fits, X[own], y[own], group="west", ax=ax)
+    drawn = np.concatenate([points.get_offsets()[:, 0] for points in ax.collections])
+    np.testing.assert_allclose(np.sort(drawn), np.sort(fits.predict(X, GROUPS)[own]), atol=1e-5)
+
+
 def test_the_descent_ends_at_the_lowest_contour(ax):
     line = opened("line")
     path = plot.descent(line, x, y, 1.0, ax=ax).lines[0].get_xydata()
@@ -74,7 +81,7 @@ def test_curves_and_bars_hold_the_model_s_figures(ax):
     [
         (lambda: plot.loss_curves(losses.Poisson()), "no function of one residual"),
         (lambda: plot.importances(opened("linear")), "takes a fitted Ensemble"),
-        (lambda: plot.fit(opened("groups"), X, GROUPS), "this is a batch"),
+        (lambda: plot.fit(opened("groups"), X, GROUPS), "Name one with group="),
         (lambda: plot.fit(opened("boosting_float64"), X, y), "one amount for each row"),
         (lambda: plot.stages(opened("boosting"), X, y, column=1), "numeric columns"),
         (lambda: plot.stages(opened("boosting"), X, y, rounds=[0]), "from 1 to 6"),
