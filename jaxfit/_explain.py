@@ -18,7 +18,7 @@ from jaxfit._core import inputs
 from jaxfit._core.extras import needing
 from jaxfit._core.model import at_own_precision
 from jaxfit._core.pytree import is_traced
-from jaxfit._core.wrapped import column_labels, inner_model, inner_table
+from jaxfit._core.wrapped import column_labels, inner_model, inner_table, is_estimator
 
 if TYPE_CHECKING:
     import shap
@@ -55,12 +55,16 @@ def explain(model: Any, X: Any) -> "shap.Explanation":
     table = np.asarray(inputs.as_fitted_table(inner_table(model, X), p, names))
     base, values = _contributions(ensemble, table, shap.TreeExplainer)
     outputs = ensemble.loss._output_shape
-    is_framed = names and {*names} <= {*(inputs.column_names(X) or ())}
+    shown, classes = None, getattr(model, "classes_", None)
+    if is_estimator(model):
+        pairs = zip(model._encoding.columns, table.T, strict=True)
+        shown = np.array([column.describe(encoded) for column, encoded in pairs], object).T
     return shap.Explanation(
         values.reshape(len(table), p, *outputs),
         np.tile(base, (len(table), 1)).reshape(len(table), *outputs),
         data=table,
-        display_data=np.asarray(X[list(names)]) if is_framed else None,
+        display_data=shown,
+        output_names=[*map(str, classes)] if outputs and classes is not None else None,
         feature_names=column_labels(ensemble, p),
     )
 

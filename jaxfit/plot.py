@@ -4,6 +4,7 @@ Each function draws on `ax`, or on a new figure, and returns those axes. A `mode
 fitted estimator from `jaxfit.sklearn`.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -219,6 +220,12 @@ def _one_group(fits: Any, group: Any) -> LinearFit:
 
 def _of_residual(function: Any) -> Callable[[Array], Array]:
     if not isinstance(function, losses.Loss):
+        try:
+            inspect.signature(function).bind(0)
+        except TypeError:
+            raise TypeError(
+                f"{function!r} is neither a loss object nor a function of the residual alone."
+            ) from None
         return function
     if not function._is_residual or function._output_shape:
         raise ValueError(f"{function!r} is no function of one residual, so it has no such curve.")

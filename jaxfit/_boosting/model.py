@@ -109,6 +109,7 @@ class Ensemble(Model):
         return self._column_names
 
     @property
+    @at_own_precision
     def params(self) -> dict[str, Array]:
         """The trainable floats: a scalar `"base"`, and `"leaves"` of `(capacity, 2**max_depth)`.
 
@@ -119,6 +120,7 @@ class Ensemble(Model):
             base, leaves = base[..., 0], leaves[..., 0, :]
         return {"base": base, "leaves": leaves}
 
+    @at_own_precision
     def with_params(self, params: Any) -> Self:
         """The same splits with other `params`."""
         params = like(params, self.params)

@@ -123,7 +123,7 @@ def _frame_columns(value: Any) -> Iterable[Any]:
 def _require_quantities(column: Any, name: str) -> None:
     """Refuse a dataframe's column whose values are not amounts of something."""
     try:
-        if str(column.dtype) == "category":
+        if str(column.dtype).startswith(("category", "dictionary")):
             raise TypeError(
                 f"{name} holds categories. Replace it with indicator columns, or for fit_boosting "
                 "with its codes, named in categorical=."

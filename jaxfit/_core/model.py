@@ -1,5 +1,6 @@
 """What every fitted model shares: it keeps the precision that it was fitted in."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -19,9 +20,21 @@ _Result = TypeVar("_Result")
 class Model(Pytree):
     """The base of `Line`, `LinearFit` and `Ensemble`."""
 
+    _is_wide: bool = dataclasses.field(
+        default_factory=lambda: float_dtype() == np.float64, kw_only=True, metadata={"static": True}
+    )
+    """Whether it was fitted in float64. The leaves cannot say, since JAX may narrow them."""
+
     @property
     def _dtype(self) -> np.dtype:
         raise NotImplementedError
+
+    def _require_all_digits(self) -> None:
+        if self._is_wide and self._dtype != np.float64:
+            raise ValueError(
+                f"This {type(self).__name__} was fitted in float64, but its arrays have been "
+                f"narrowed to {self._dtype}, as JAX does to NumPy's. Enable jax_enable_x64."
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         # JAX would unpickle float64 arrays as float32 in a process without jax_enable_x64.
@@ -47,6 +60,7 @@ def at_own_precision(
 
     @functools.wraps(method)
     def call(self: _Model, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        self._require_all_digits()
         if self._dtype == float_dtype():
             return method(self, *args, **kwargs)
         is_wide = self._dtype == np.float64

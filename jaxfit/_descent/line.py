@@ -46,6 +46,7 @@ class Line(Model):
         """The trainable floats, `(slope, intercept)`."""
         return self.slope, self.intercept
 
+    @at_own_precision
     def with_params(self, params: Any) -> Self:
         """This result with another `(slope, intercept)`."""
         slope, intercept = inputs.like(tuple(params), self.params)

@@ -43,6 +43,12 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
             "save(model, path) takes a Line, a LinearFit, an Ensemble or an estimator from "
             f"jaxfit.sklearn, not {type(model).__name__}."
         )
+    try:
+        _decode(metadata, arrays)
+    except _FAULTS as error:
+        raise ValueError(
+            f"This model is inconsistent, so load would refuse it: {error}."
+        ) from error
     archive.write(Path(path), metadata, arrays)
 
 
@@ -58,14 +64,17 @@ def load(path: str | os.PathLike[str], *, max_bytes: int = 2**32) -> Any:
     """
     with Path(path).open("rb") as file:
         try:
-            metadata, arrays = archive.read(file, max_bytes)
-            if metadata["kind"] in models.KINDS:
-                return models.decode(metadata, arrays)
-            from jaxfit._io import estimators
-
-            return estimators.decode(metadata, arrays)
+            return _decode(*archive.read(file, max_bytes))
         except archive.Refusal as refusal:
             raise ValueError(f"{path} {refusal}.") from None
         except _FAULTS as error:
             fault = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
             raise ValueError(f"{path} is damaged or inconsistent: {fault}.") from error
+
+
+def _decode(metadata: dict[str, Any], arrays: archive.Arrays) -> Any:
+    if metadata["kind"] in models.KINDS:
+        return models.decode(metadata, arrays)
+    from jaxfit._io import estimators
+
+    return estimators.decode(metadata, arrays)

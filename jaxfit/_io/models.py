@@ -80,6 +80,7 @@ KINDS = {kind.__name__: kind for kind in _ARRAYS}
 
 def encode(model: Any, arrays: Arrays, prefix: str = "") -> dict[str, Any]:
     """A model's metadata. Its arrays are added to `arrays`, with `prefix` before their names."""
+    model._require_all_digits()
     absent = []
     for name, (place, _, _) in _ARRAYS[type(model)].items():
         if (array := functools.reduce(_part, place.split("."), model)) is None:
@@ -111,7 +112,7 @@ def decode(metadata: dict[str, Any], arrays: Arrays, prefix: str = "") -> Model:
     sizes = _axis_sizes(own, _ARRAYS[kind])
     require(np.isin(own["status"], list(Status)).all(), "status is unknown")
 
-    fields: dict[str, Any] = {}
+    fields: dict[str, Any] = {"_is_wide": any(a.dtype == np.float64 for a in own.values())}
     for name, (place, _, _) in _ARRAYS[kind].items():
         whole, _, part = place.rpartition(".")
         (fields.setdefault(whole, {}) if whole else fields)[part] = own.get(name)

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import math
+from collections.abc import Set
 from typing import Any, NoReturn
 
 import jax
@@ -45,12 +46,10 @@ def encode(value: Any, arrays: Arrays) -> Any:
             return {"float": str(value)}
         case None | int() | float() | str():
             return value
-        case list() | range():
+        case list() | range() | Set():
             return [encode(item, arrays) for item in value]
         case tuple():
             return {"tuple": encode(list(value), arrays)}
-        case dict():
-            return {"dict": encode([list(pair) for pair in value.items()], arrays)}
         case datetime.date() if not getattr(value, "nanosecond", 0):
             return {
                 "datetime" if isinstance(value, datetime.datetime) else "date": value.isoformat()
@@ -59,6 +58,8 @@ def encode(value: Any, arrays: Arrays) -> Any:
             return {"random_state": encode(value.get_state(), arrays)}
         case losses.Loss() if type(value) in _LOSSES.values():
             return {"loss": _encode_loss(value, arrays)}
+    if hasattr(value, "items"):
+        return {"dict": encode([list(pair) for pair in value.items()], arrays)}
     if hasattr(value, "__array__"):
         array = np.asarray(value)
         if array.dtype.hasobject:

@@ -83,11 +83,13 @@ class LinearFit(Model):
         return self._labels.values[slice(None) if is_traced(self._group) else self._group]
 
     @property
+    @at_own_precision
     def stderr(self) -> Array:
         """`(p,)` standard errors of `coef`. An invalid one is NaN, and a warning says why."""
         return self._checked(self._errors[..., 1:])
 
     @property
+    @at_own_precision
     def intercept_stderr(self) -> Array:
         """The standard error of `intercept`."""
         return self._checked(self._errors[..., 0])
@@ -96,7 +98,7 @@ class LinearFit(Model):
     @at_own_precision
     def covariance(self) -> Array:
         """`(p + 1, p + 1)`, intercept first."""
-        errors = self._checked(self._errors, wrappers=1)
+        errors = self._checked(self._errors)
         return errors[..., :, None] * self._correlation * errors[..., None, :]
 
     @at_own_precision
@@ -105,7 +107,7 @@ class LinearFit(Model):
 
         They use Student's t on the rows less the rank, or the normal for a loss with a link.
         """
-        self._checked(self._errors, wrappers=1)
+        self._checked(self._errors)
         return _intervals(self, inputs.as_scalar(level, "level", PROBABILITY))
 
     @at_own_precision
@@ -153,6 +155,7 @@ class LinearFit(Model):
         """The trainable floats: `"coef"`, and `"base"`, which shifts every raw prediction."""
         return {"base": self._base, "coef": self.coef}
 
+    @at_own_precision
     def with_params(self, params: Any) -> Self:
         """This model with other `params`. The scale and the errors stay those of the fit."""
         params = inputs.like(params, self.params)
@@ -170,9 +173,9 @@ class LinearFit(Model):
         centre = np.asarray(self._y_centre)
         return self._replace(_y_centre=np.zeros_like(centre)), centre
 
-    def _checked(self, errors: Array, wrappers: int = 0) -> Array:
+    def _checked(self, errors: Array) -> Array:
         if reason := summary.why_no_errors(self, errors):
-            warnings.warn(f"Standard errors are NaN where {reason}.", stacklevel=3 + wrappers)
+            warnings.warn(f"Standard errors are NaN where {reason}.", stacklevel=4)
         return errors
 
     def _rows(self, X: ArrayLike, groups: ArrayLike | None) -> tuple[Wide, Data | None]:

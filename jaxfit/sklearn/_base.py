@@ -1,6 +1,7 @@
 """What the estimators share."""
 
 import numbers
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from jaxfit.losses._functions import PROBABILITY
 from jaxfit.sklearn._cells import Table
 from jaxfit.sklearn._encoding import Encoding
 from jaxfit.sklearn._intervals import Calibration
+from jaxfit.sklearn._padding import on_padded
 
 _LOSSES: dict[str, Any] = {
     "huber": losses.Huber,
@@ -42,6 +44,20 @@ class Rows(NamedTuple):
 
     def where(self, chosen: np.ndarray) -> "Rows":
         return Rows(*(part[chosen] for part in self))
+
+
+class Given(NamedTuple):
+    """Held-out rows as `fit` takes them, such as `X_val`, `y_val` and `sample_weight_val`."""
+
+    suffix: str
+    X: Any
+    y: Any
+    weights: Any
+
+    def __bool__(self) -> bool:
+        if self.X is None and (self.y is not None or self.weights is not None):
+            raise ValueError(f"X_{self.suffix} must be given with its labels and weights.")
+        return self.X is not None
 
 
 class Estimator(BaseEstimator):
@@ -110,16 +126,16 @@ class Estimator(BaseEstimator):
             raise ValueError(f"y has {len(labels)} rows, but X has {len(table)}.")
         return table, labels, np.asarray(inputs.as_frequencies(sample_weight, ("X", table)))
 
-    def _read_held_out(self, given: Any, name: str, encoding: Encoding) -> Rows:
-        """A `fit` argument such as `validation=(X, y)`, less its rows of weight zero."""
-        if not isinstance(given, tuple | list) or len(given) not in (2, 3):
-            raise TypeError(f"{name} must be one tuple, (X, y) or (X, y, sample_weight).")
+    def _read_held_out(self, given: Given, fitted: Rows, encoding: Encoding) -> Rows:
+        """The rows of positive weight among those given."""
         try:
-            table, labels, weights = self._read(*[*given, None][:3])
-            return Rows(self._encode(table, encoding, weights), labels, weights).where(weights > 0)
+            table, labels, weights = self._read(given.X, given.y, given.weights)
+            rows = Rows(self._encode(table, encoding, weights), labels, weights).where(weights > 0)
         except (TypeError, ValueError) as error:
-            error.args = (f"In {name}, {error}",)
+            error.args = (f"With X_{given.suffix} as X and y_{given.suffix} as y: {error}",)
             raise
+        _warn_if_untransformed(rows.X, fitted.X, f"X_{given.suffix}")
+        return rows
 
     def _draw(self, candidates: np.ndarray, name: str) -> np.ndarray:
         """`(n,)` flags for a random share of the `candidates`. The option `name` says how many."""
@@ -156,13 +172,13 @@ class Regressor(RegressorMixin, Estimator):
         """`(n, 2)` lower and upper limits that hold a share `level` of new labels.
 
         The share is an average over rows drawn like the held-out ones, which the fit must have
-        been given by `calibration_fraction` or `calibration`. The rest fall equally on each side.
+        been given by `calibration_fraction` or `X_cal`. The rest fall equally on each side.
         """
         model = self._fitted_model()
         if self._calibration is None:
             raise ValueError(
                 "predict_interval needs rows that the fit did not see. Set "
-                "calibration_fraction=0.2, or pass calibration=(X, y), and fit again."
+                "calibration_fraction=0.2, or pass X_cal and y_cal, and fit again."
             )
         inputs.as_scalar(level, "level", PROBABILITY)
         table = self.encode(X)
@@ -180,21 +196,34 @@ class Regressor(RegressorMixin, Estimator):
             )
         return _LOSSES[self.loss]()
 
-    def _calibration_rows(self, weights: np.ndarray, given: Any) -> np.ndarray:
+    def _calibration_rows(self, weights: np.ndarray, given: Given) -> np.ndarray:
         """`(n,)` flags for the rows that `calibration_fraction` holds out."""
-        loss, is_drawn = self._loss(), given is None and self.calibration_fraction is not None
+        loss, is_drawn = self._loss(), not given and self.calibration_fraction is not None
         has_several = getattr(loss, "_output_shape", ()) and not isinstance(loss, losses.Normal)
-        if has_several and (is_drawn or given is not None):
+        if has_several and (is_drawn or given):
             raise ValueError(f"Intervals need one prediction for each row, which {loss!r} lacks.")
         if is_drawn:
             return self._draw(weights > 0, "calibration_fraction")
         return np.zeros(len(weights), bool)
 
-    def _for_calibration(self, drawn: Rows, given: Any, encoding: Encoding) -> Rows | None:
-        if given is None:
-            return drawn if len(drawn.y) else None
-        rows = self._read_held_out(given, "calibration", encoding)
-        return rows._replace(y=amounts(rows.y, rows.weights, "The y of calibration"))
+    def _for_calibration(
+        self, rows: Rows, drawn: np.ndarray, given: Given, encoding: Encoding
+    ) -> Rows | None:
+        if not given:
+            return rows.where(drawn) if drawn.any() else None
+        rows = self._read_held_out(given, rows, encoding)
+        return rows._replace(y=amounts(rows.y, rows.weights, "y_cal"))
+
+
+def _warn_if_untransformed(held_out: np.ndarray, fitted: np.ndarray, name: str) -> None:
+    """A `Pipeline` passes held-out rows round its transformers, unless it is told otherwise."""
+    outside = (held_out < np.fmin.reduce(fitted)) | (held_out > np.fmax.reduce(fitted))
+    if outside.mean() > 0.5:
+        warnings.warn(
+            f"Most of {name} lies outside the range of X, so it says little about the fit. In a "
+            f"Pipeline, route it through the transformers with transform_input=['{name}'].",
+            stacklevel=2,
+        )
 
 
 def amounts(labels: np.ndarray, weights: np.ndarray, name: str = "y") -> np.ndarray:
@@ -204,10 +233,11 @@ def amounts(labels: np.ndarray, weights: np.ndarray, name: str = "y") -> np.ndar
     return targets
 
 
-def predictions(model: Any, X: np.ndarray, method: str = "predict") -> np.ndarray:
+def predictions(model: Any, X: np.ndarray, staged: bool = False) -> np.ndarray:
     """A regression model's predictions, with the targets' centre added in float64."""
     relative, centre = model._less_centre()
-    values = np.asarray(getattr(relative, method)(X), np.float64) + centre
+    method = relative.staged_predict if staged else relative.predict
+    values = on_padded(method, X, axis=int(staged)) + centre
     return values[..., 0] if isinstance(model.loss, losses.Normal) else values
 
 

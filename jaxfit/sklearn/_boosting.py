@@ -1,6 +1,6 @@
 """The boosting estimators."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -12,10 +12,11 @@ from jaxfit._boosting.fit import fit_boosting
 from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.options import as_categorical
 from jaxfit.sklearn import _classes
-from jaxfit.sklearn._base import Estimator, Regressor, Rows, amounts, calibrate, predictions
+from jaxfit.sklearn._base import Estimator, Given, Regressor, Rows, amounts, calibrate, predictions
 from jaxfit.sklearn._cells import Table
 from jaxfit.sklearn._encoding import Encoding
 from jaxfit.sklearn._intervals import fit_spread
+from jaxfit.sklearn._padding import on_padded
 
 _PASSED_ON = (
     *("n_trees", "learning_rate", "max_depth", "line_search", "min_leaf_weight", "l2", "max_bins"),
@@ -47,14 +48,14 @@ class _Booster(Estimator):
 
     @property
     def train_score_(self) -> np.ndarray:
-        """`(n_iter_,)`, the mean training loss after each round."""
-        return np.asarray(self._fitted_model().train_loss, np.float64)[: self.n_iter_]
+        """`(n_iter_,)`, minus the mean training loss after each round, so higher is better."""
+        return -np.asarray(self._fitted_model().train_loss, np.float64)[: self.n_iter_]
 
     @property
     def validation_score_(self) -> np.ndarray:
         """The same for the validation rows, and empty without any."""
         history = self._fitted_model().validation_loss
-        return np.asarray([] if history is None else history, np.float64)[: self.n_iter_]
+        return -np.asarray([] if history is None else history, np.float64)[: self.n_iter_]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -67,9 +68,9 @@ class _Booster(Estimator):
             named = [_place(column, table, "categorical") for column in named]
         return Encoding.learn(table, weights, as_categorical(named, len(table.names)))
 
-    def _validation_rows(self, candidates: np.ndarray, given: Any) -> np.ndarray:
+    def _validation_rows(self, candidates: np.ndarray, given: Given) -> np.ndarray:
         """`(n,)` flags for the rows that `validation_fraction` holds out."""
-        if given is None and self.patience is not None:
+        if not given and self.patience is not None:
             return self._draw(candidates, "validation_fraction")
         return np.zeros(len(candidates), bool)
 
@@ -77,10 +78,12 @@ class _Booster(Estimator):
         self, rows: Rows, loss: Any, table: Table, encoding: Encoding, **options: Any
     ) -> Ensemble:
         monotone = self.monotone
-        if isinstance(monotone, Mapping):
+        if hasattr(monotone, "items"):
             monotone = [0] * len(table.names)
             for column, sign in self.monotone.items():
                 (place,) = as_categorical([_place(column, table, "monotone")], len(monotone))
+                if sign and place in encoding.categorical:
+                    raise ValueError(f"monotone must be 0 for {column!r}, which holds categories.")
                 monotone[place] = sign
         options |= {name: getattr(self, name) for name in _PASSED_ON}
         options |= {"categorical": encoding.categorical, "monotone": monotone, "key": self._key()}
@@ -149,8 +152,12 @@ class BoostingRegressor(Regressor, _Booster):
         y: Any,
         sample_weight: Any = None,
         *,
-        validation: tuple[Any, ...] | None = None,
-        calibration: tuple[Any, ...] | None = None,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+        X_cal: Any = None,
+        y_cal: Any = None,
+        sample_weight_cal: Any = None,
         callback: Callable[[Ensemble], object] | None = None,
         mesh: Mesh | None = None,
     ) -> Self:
@@ -158,21 +165,21 @@ class BoostingRegressor(Regressor, _Booster):
 
         Args:
             sample_weight, callback, mesh: as in `fit_boosting`.
-            validation: held-out rows, `(X, y)` or `(X, y, sample_weight)`, in place of
-                `validation_fraction`.
-            calibration: other such rows, in place of `calibration_fraction`.
+            X_val, y_val, sample_weight_val: held-out rows, in place of `validation_fraction`.
+            X_cal, y_cal, sample_weight_cal: other such rows, in place of `calibration_fraction`.
         """
+        calibration = Given("cal", X_cal, y_cal, sample_weight_cal)
+        given = Given("val", X_val, y_val, sample_weight_val)
         table, labels, weights = self._read(X, y, sample_weight)
         targets, held = amounts(labels, weights), self._calibration_rows(weights, calibration)
-        watched = self._validation_rows((weights > 0) & ~held, validation)
+        watched = self._validation_rows((weights > 0) & ~held, given)
         fitted = weights * ~(held | watched)
         encoding = self._learn(table, fitted)
         rows = Rows(self._encode(table, encoding, weights), targets, weights)
-        held_out = self._for_calibration(rows.where(held), calibration, encoding)
-        if validation is not None:
-            validation = self._read_held_out(validation, "validation", encoding)
-        elif watched.any():
-            validation = rows.where(watched)
+        held_out = self._for_calibration(rows, held, calibration, encoding)
+        validation = rows.where(watched) if watched.any() else None
+        if given:
+            validation = self._read_held_out(given, rows, encoding)
 
         options = {"validation": validation, "callback": callback, "mesh": mesh}
         model = self._boost(rows._replace(weights=fitted), self._loss(), table, encoding, **options)
@@ -186,7 +193,7 @@ class BoostingRegressor(Regressor, _Booster):
 
     def staged_predict(self, X: Any) -> Iterator[np.ndarray]:
         """`predict` after each of the `n_iter_` rounds."""
-        stages = predictions(self._fitted_model(), self.encode(X), "staged_predict")
+        stages = predictions(self._fitted_model(), self.encode(X), staged=True)
         return iter(stages[: self.n_iter_])
 
 
@@ -233,25 +240,27 @@ class BoostingClassifier(ClassifierMixin, _Booster):
         y: Any,
         sample_weight: Any = None,
         *,
-        validation: tuple[Any, ...] | None = None,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
         callback: Callable[[Ensemble], object] | None = None,
         mesh: Mesh | None = None,
     ) -> Self:
         """Fit a dataframe or an `(n, p)` array to `(n,)` labels, as `BoostingRegressor` does."""
+        given = Given("val", X_val, y_val, sample_weight_val)
         table, labels, weights = self._read(X, y, sample_weight)
         classes = _classes.distinct(labels, weights)
         codes = _classes.codes(labels, weights, classes)
         # Every class keeps a row to be fitted by.
         candidates, (counted,) = weights > 0, np.nonzero(weights)
         candidates[counted[np.unique(codes[counted], return_index=True)[1]]] = False
-        watched = self._validation_rows(candidates, validation)
+        watched = self._validation_rows(candidates, given)
         encoding = self._learn(table, weights * ~watched)
         rows = Rows(self._encode(table, encoding, weights), codes, weights)
-        if validation is not None:
-            given = self._read_held_out(validation, "validation", encoding)
-            validation = given._replace(y=_classes.codes(given.y, given.weights, classes))
-        elif watched.any():
-            validation = rows.where(watched)
+        validation = rows.where(watched) if watched.any() else None
+        if given:
+            held = self._read_held_out(given, rows, encoding)
+            validation = held._replace(y=_classes.codes(held.y, held.weights, classes))
 
         options = {"validation": validation, "callback": callback, "mesh": mesh}
         loss, rows = _classes.as_loss(self.loss, classes), rows._replace(weights=weights * ~watched)
@@ -261,7 +270,7 @@ class BoostingClassifier(ClassifierMixin, _Booster):
 
     def decision_function(self, X: Any) -> np.ndarray:
         """`(n,)` log-odds of the second of two classes, or else `(n, K)` logits."""
-        raw = np.asarray(self._fitted_model().predict_raw(self.encode(X)), np.float64)
+        raw = on_padded(self._fitted_model().predict_raw, self.encode(X))
         return raw[:, 1] - raw[:, 0] if raw.shape[1:] == (2,) else raw
 
     def predict_proba(self, X: Any) -> np.ndarray:

@@ -5,6 +5,7 @@ import decimal
 import numbers
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import narwhals.stable.v2 as nw
 import numpy as np
 from sklearn.utils import check_array
@@ -19,6 +20,7 @@ KINDS = {
 """What a column can hold, by its name in a model file and in words."""
 
 _NUMBER = numbers.Real | decimal.Decimal | np.bool
+_TIME = datetime.date | datetime.time | datetime.timedelta
 
 
 class Cells(NamedTuple):
@@ -32,6 +34,11 @@ class Cells(NamedTuple):
     is_declared: bool = False
     """Whether the dtype says that they are categories."""
     is_zoned: bool = False
+
+    @property
+    def are_times(self) -> bool:
+        """Times are never categories, whose levels would depend on the unit and the zone."""
+        return self.values.dtype.kind in "Mm" or any(isinstance(v, _TIME) for v in self.values[:1])
 
     def quantities(self) -> tuple[str, np.ndarray | None]:
         """The kind, and unless that is a category the `(n,)` floats, with times in seconds."""
@@ -52,12 +59,15 @@ class Cells(NamedTuple):
 
     def categories(self) -> tuple[list[Any], np.ndarray]:
         """The distinct values, with None for a missing one, and each row's place among them."""
-        values = _seconds(self.values) if self.values.dtype.kind in "Mm" else self.values
-        listed = values.tolist()
+        listed = self.values.tolist()
         places = {value: place for place, value in enumerate(dict.fromkeys(listed))}
         index = np.full(len(self.present), len(places))
         index[self.present] = np.fromiter(map(places.__getitem__, listed), int)
-        return [*map(_level, places), None], index
+        levels = [*map(_level, places), None]
+        if any(isinstance(level, str) for level in levels):
+            # A reader that works in chunks can leave 101 in some rows and "101" in others.
+            levels = [v if isinstance(v, str | None) else str(v).removesuffix(".0") for v in levels]
+        return levels, index
 
     def _unboxed(self, types: set[type]) -> tuple[np.ndarray, bool]:
         """Python objects as an array of their own dtype, and whether they have a time zone."""
@@ -107,13 +117,8 @@ class Table:
         self.source = nw.from_native(X, eager_only=True, pass_through=True)
         self.is_frame = isinstance(self.source, nw.DataFrame)
         if not self.is_frame:
-            if hasattr(X, "collect"):
-                raise TypeError("X is a lazy frame. Pass X.collect().")
-            if isinstance(X, np.ma.MaskedArray):
-                X = np.ma.filled(X.astype(np.float64), np.nan)
-            self.source = check_array(
-                X, ensure_all_finite=False, estimator=estimator, input_name="X"
-            )
+            self.source = _as_array(X, estimator)
+        self.is_numeric = not self.is_frame and self.source.dtype != object
         self.n_rows, n_columns = self.source.shape
         self.names = list(self.source.columns if self.is_frame else range(n_columns))
         if not n_columns:
@@ -126,7 +131,7 @@ class Table:
         """The column with this label, or for an array at this position."""
         if not self.is_frame:
             column = self.source[:, name]
-            present = column == column
+            present = column == column if self.is_numeric else _are_present(column)
             return Cells(name, present, column[present])
         column = self.source.get_column(name)
         missing = column.is_null()
@@ -137,3 +142,26 @@ class Table:
             is_declared=column.dtype in (nw.Categorical, nw.Enum),
             is_zoned=getattr(column.dtype, "time_zone", None) is not None,
         )
+
+
+def _as_array(X: Any, estimator: Any) -> np.ndarray:
+    """`(n, p)` numbers, or objects if some are text or times."""
+    if hasattr(X, "collect"):
+        raise TypeError("X is a lazy frame. Pass X.collect().")
+    dtype = getattr(X, "dtype", None)
+    if isinstance(X, np.ma.MaskedArray):
+        X = np.ma.filled(X.astype(np.float64), np.nan)
+    elif isinstance(dtype, np.dtype) and dtype == jnp.bfloat16:
+        X = X.astype(np.float32)
+    elif isinstance(X, list | tuple) or (isinstance(X, np.ndarray) and X.dtype.hasobject):
+        objects = np.asarray(X, object)
+        if objects.ndim == 2 and any(isinstance(v, str | _TIME) for v in objects.flat):
+            return objects
+    array = check_array(X, ensure_all_finite=False, estimator=estimator, input_name="X")
+    return array.astype(np.float64) if array.dtype.hasobject else array
+
+
+def _are_present(objects: np.ndarray) -> np.ndarray:
+    # pandas' missing value compares as neither true nor false.
+    same = (value is not None and value == value for value in objects)
+    return np.array([result is True or result is np.True_ for result in same], bool)

@@ -35,7 +35,7 @@ def codes(labels: np.ndarray, weights: np.ndarray, classes: np.ndarray) -> np.nd
     places = {label: place for place, label in enumerate(classes.tolist())}
     found = np.array([places.get(label, -1) for label in labels.tolist()], np.int32)
     if (unknown := labels[(found < 0) & (weights > 0)]).size:
-        raise ValueError(f"validation holds the class {unknown.tolist()[0]!r}, which y lacks.")
+        raise ValueError(f"y_val holds the class {unknown.tolist()[0]!r}, which y lacks.")
     return found
 
 

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections import Counter
 from collections.abc import Collection
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +11,8 @@ import numpy as np
 from jaxfit.sklearn._cells import KINDS, Cells, Table
 
 _MAX_INDICATORS = 1000
+_MANY_ROWS = 10
+"""If this many rows all have new levels, a change of spelling is likelier than chance."""
 _FEW_LEVELS = 20
 """So few are fitted well as categories, whatever they spell."""
 _QUANTITY = re.compile(r"[-+$€£\s]*\d[-+\d.,:/eETZ\s]*[%$€£]?")
@@ -31,7 +34,12 @@ class Column(NamedTuple):
     @classmethod
     def learn(cls, cells: Cells, weights: np.ndarray, is_category: bool) -> Self:
         is_declared = is_category or cells.is_declared
-        if not is_declared:
+        if is_category and cells.are_times:
+            raise TypeError(
+                f"Column {cells.name!r} of X holds dates or durations, which cannot be "
+                "categorical. Turn them into numbers or text first."
+            )
+        if not is_declared or cells.are_times:
             kind, _ = cells.quantities()
             if kind != "category":
                 return cls(cells.name, kind)
@@ -40,7 +48,7 @@ class Column(NamedTuple):
         for level, total in zip(distinct, np.bincount(index, weights, len(distinct)), strict=True):
             if total > 0:
                 totals[level] = totals.get(level, 0) + float(total)
-        levels = sorted(totals, key=lambda level: (level is None, isinstance(level, str), level))
+        levels = sorted(totals, key=lambda level: (level is None, level))
         if not is_declared:
             _warn_if_misread(cells.name, levels)
         shares = np.array([totals[level] for level in levels]) / sum(totals.values())
@@ -58,7 +66,17 @@ class Column(NamedTuple):
             return np.full(len(cells.present), np.nan)
         raise self._mismatch(KINDS[kind], KINDS[self.kind])
 
+    def describe(self, encoded: np.ndarray) -> list[Any]:
+        """A booster's `(n,)` encoded values as a reader knows them: numbers, or else text."""
+        if self.kind == "category":
+            return [str(self.levels[int(c)]) if c == c else "<other>" for c in encoded.tolist()]
+        if self.kind in ("date", "instant"):
+            return encoded.astype("M8[s]").astype(str).tolist()
+        return encoded.tolist()
+
     def _encode_levels(self, cells: Cells, warn: bool) -> np.ndarray:
+        if cells.are_times:
+            raise self._mismatch("dates or durations", KINDS["category"])
         distinct, index = cells.categories()
         given, fitted = (
             {"text" if isinstance(level, str) else "numbers" for level in some if level is not None}
@@ -69,6 +87,12 @@ class Column(NamedTuple):
         places = {level: place for place, level in enumerate(self.levels)}
         if self.n_dropped is None:
             places.pop(None, None)
+            if warn and len(cells.values) >= _MANY_ROWS and places.keys().isdisjoint(distinct):
+                warnings.warn(
+                    f"Column {self.name!r} of X holds none of the levels that were fitted, so all "
+                    f"its values, such as {distinct[0]!r}, count as missing.",
+                    stacklevel=2,
+                )
             return np.array([places.get(level, np.nan) for level in distinct], np.float32)[index]
 
         n_levels = len(self.levels)
@@ -113,7 +137,7 @@ class Encoding(NamedTuple):
         """From the rows of positive weight. `categorical` names categories that are numbers."""
         columns = (
             Column.learn(table.cells(name), weights, place in categorical)
-            if table.is_frame or place in categorical
+            if not table.is_numeric or place in categorical
             else Column(name, "number")
             for place, name in enumerate(table.names)
         )
@@ -130,25 +154,27 @@ class Encoding(NamedTuple):
                     "or dates as text, or use BoostingRegressor or jaxfit.fit_groups."
                 )
             if column.kind == "category":
-                column = column._replace(n_dropped=int(has_intercept and len(column.levels) > 1))
+                column = column._replace(n_dropped=int(has_intercept))
                 has_intercept = True
             columns.append(column)
-        return self._replace(columns=tuple(columns))
+        encoding = self._replace(columns=tuple(columns))
+        # A fit needs a column, if only a constant one.
+        return encoding if encoding.labels else self.with_indicators(False)
 
     @property
     def labels(self) -> tuple[Any, ...]:
         """The names of the columns that `encode` gives."""
         labels = []
         for column in self.columns:
+            name = column.name if self.is_named else f"x{column.name}"
             if column.n_dropped is None:
-                labels.append(column.name if self.is_named else f"x{column.name}")
+                labels.append(name)
             else:
                 levels = column.levels[column.n_dropped :]
-                labels += [f"{column.name}={'<missing>' if v is None else v}" for v in levels]
-        # Levels such as 1 and "1" read alike.
-        if len(set(labels)) < len(labels):
-            return tuple(f"{label} ({place})" for place, label in enumerate(labels))
-        return tuple(labels)
+                labels += [f"{name}={'<missing>' if v is None else v}" for v in levels]
+        # A table may already have a column named like an indicator.
+        counts = Counter(labels)
+        return tuple(f"{v} ({place})" if counts[v] > 1 else v for place, v in enumerate(labels))
 
     @property
     def categorical(self) -> list[int]:
@@ -166,7 +192,7 @@ class Encoding(NamedTuple):
                 f"X has {len(names)} features, but {owner} is expecting {len(self.columns)} "
                 "features as input."
             )
-        if not table.is_frame and all(column.kind == "number" for column in self.columns):
+        if table.is_numeric and all(column.kind == "number" for column in self.columns):
             return table.source
         pairs = zip(self.columns, names, strict=True)
         return np.column_stack([column.encode(table.cells(name), warn) for column, name in pairs])

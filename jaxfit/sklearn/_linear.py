@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from jaxfit._core import inputs
 from jaxfit._linear.fit import fit_linear, fit_mm
 from jaxfit._linear.model import LinearFit
-from jaxfit.sklearn._base import Regressor, Rows, amounts, calibrate
+from jaxfit.sklearn._base import Given, Regressor, Rows, amounts, calibrate
 from jaxfit.sklearn._cells import Table
 from jaxfit.sklearn._encoding import Encoding
 
@@ -21,8 +21,8 @@ class RobustRegressor(Regressor):
     Args:
         loss: a name such as `"huber"` or `"tukey"`, an object from `jaxfit.losses`, or a JAX
             function `(predictions, targets)` that returns one loss per row.
-        method: `"m"` resists bad labels. `"mm"` resists bad values of `X` too, and fixes its own
-            `loss`, `l2`, `max_steps` and `tol`.
+        method: `"m"` resists bad labels. `"mm"` resists bad values of `X` too, always uses
+            Tukey's loss, and takes no `l2`, `max_steps` or `tol`.
         fit_intercept, l2, max_steps, tol: as in `fit_linear`.
         calibration_fraction: the share of the rows to hold out for `predict_interval`.
         random_state: seeds the held-out rows and the subsets of `"mm"`. None is a fixed seed.
@@ -53,23 +53,26 @@ class RobustRegressor(Regressor):
         y: Any,
         sample_weight: Any = None,
         *,
-        calibration: tuple[Any, ...] | None = None,
+        X_cal: Any = None,
+        y_cal: Any = None,
+        sample_weight_cal: Any = None,
         mesh: Mesh | None = None,
     ) -> Self:
         """Fit a dataframe or an `(n, p)` array to `(n,)` targets.
 
         Args:
             sample_weight, mesh: as in `fit_linear`.
-            calibration: held-out rows for `predict_interval`, `(X, y)` or `(X, y, sample_weight)`,
-                in place of `calibration_fraction`.
+            X_cal, y_cal, sample_weight_cal: held-out rows for `predict_interval`, in place
+                of `calibration_fraction`.
         """
         self._check_method(mesh)
         has_intercept = inputs.as_flag(self.fit_intercept, "fit_intercept")
+        calibration = Given("cal", X_cal, y_cal, sample_weight_cal)
         table, labels, weights = self._read(X, y, sample_weight)
         targets, held = amounts(labels, weights), self._calibration_rows(weights, calibration)
         encoding = Encoding.learn(table, weights * ~held).with_indicators(has_intercept)
         rows = Rows(self._encode(table, encoding, weights), targets, weights)
-        held_out = self._for_calibration(rows.where(held), calibration, encoding)
+        held_out = self._for_calibration(rows, held, calibration, encoding)
 
         options: dict[str, Any] = {"sample_weight": weights * ~held, "fit_intercept": has_intercept}
         if self.method == "mm":
@@ -121,8 +124,16 @@ class RobustRegressor(Regressor):
     def _check_method(self, mesh: Mesh | None) -> None:
         if self.method not in ("m", "mm"):
             raise ValueError(f"method must be 'm' or 'mm', not {self.method!r}.")
-        fixed = {"loss": "huber", "l2": 0, "max_steps": 1000, "tol": None, "mesh": None}
+        fixed: dict[str, Any] = {
+            "loss": "huber",
+            "l2": 0,
+            "max_steps": 1000,
+            "tol": None,
+            "mesh": None,
+        }
         given = self.get_params(deep=False) | {"mesh": mesh}
+        if self.loss == "tukey":
+            del fixed["loss"]
         if self.method == "mm" and (changed := [k for k, v in fixed.items() if given[k] != v]):
             raise ValueError(f"method='mm' takes no {changed[0]}. Leave it out, or use method='m'.")
 

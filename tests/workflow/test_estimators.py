@@ -4,9 +4,11 @@ import sys
 import jax
 import numpy as np
 import optax
+import pandas as pd
 import pytest
+import sklearn
 import statsmodels.api as sm
-from released import CLASSES, FRAME, GAPS, SMALL, X, y
+from released import CLASSES, FRAME, GAPS, SMALL, X, opened, y
 from sklearn.base import clone
 from sklearn.metrics import mean_absolute_error
 from sklearn.model_selection import GridSearchCV
@@ -85,6 +87,29 @@ def test_a_fit_releases_old_programs_once_they_crowd_the_process(compilations, m
 
 
 @slow
+def test_held_out_rows_go_through_a_pipeline_or_draw_a_warning():
+    rows = X + np.array([50, 50, 0])
+    expected = RobustRegressor().fit(rows, y, X_cal=rows, y_cal=y).predict_interval(rows)
+    with sklearn.config_context(enable_metadata_routing=True):
+        last = RobustRegressor().set_fit_request(X_cal=True, y_cal=True)
+        pipeline = make_pipeline(StandardScaler(), last, transform_input=["X_cal"])
+        pipeline.fit(rows, y, X_cal=rows, y_cal=y)
+        found = pipeline[-1].predict_interval(pipeline[:-1].transform(rows))
+        np.testing.assert_allclose(found, expected, atol=1e-3)
+        with pytest.warns(UserWarning, match="transform_input"):
+            pipeline.set_params(transform_input=None).fit(rows, y, X_cal=rows, y_cal=y)
+
+
+def test_batches_of_nearby_sizes_compile_nothing(compilations):
+    model = opened("boosting_regressor")
+    expected = model.predict(FRAME)
+    compilations.clear()
+    for n in 129, 200:
+        np.testing.assert_array_equal(model.predict(FRAME[:n]), expected[:n])
+    assert compilations == []
+
+
+@slow
 def test_a_search_takes_a_raw_frame():
     search = GridSearchCV(BoostingClassifier(**SMALL), {"learning_rate": [1e-4, 0.5]}, cv=2)
     assert search.fit(FRAME, CLASSES).best_params_ == {"learning_rate": 0.5}
@@ -115,7 +140,7 @@ def test_patience_stops_on_drawn_rows_and_on_given_ones(rng):
     assert 1 < model.fit(FRAME, noisy).n_iter_ < 100
     assert model.model_._trees.weight[0, 0, 1] == 0.7 * len(y)
     assert model.validation_score_.shape == model.train_score_.shape == (model.n_iter_,)
-    model.fit(FRAME, noisy, validation=(FRAME[["at", "colour", "size"]], other))
+    model.fit(FRAME, noisy, X_val=FRAME[["at", "colour", "size"]], y_val=other)
     assert model.model_._trees.weight[0, 0, 1] == len(y)
     assert mean_absolute_error(y, model.predict(FRAME)) < mean_absolute_error(y, noisy)
 
@@ -128,16 +153,18 @@ def test_patience_stops_on_drawn_rows_and_on_given_ones(rng):
         (RobustRegressor(method="mm", l2=1), {}, "takes no l2"),
         (RobustRegressor(calibration_fraction=20), {}, "calibration_fraction must be"),
         (RobustRegressor(calibration_fraction=1e-4), {}, "none to hold out"),
-        (RobustRegressor(), {"calibration": (FRAME[["size"]], y)}, "In calibration, X lacks"),
+        (RobustRegressor(), {"X_cal": FRAME[["size"]], "y_cal": y}, "With X_cal as X.*X lacks"),
         (
             BoostingRegressor(losses.Quantile([0.1, 0.9]), calibration_fraction=0.2),
             {},
             "one prediction",
         ),
-        (BoostingRegressor(), {"validation": [(FRAME, y)]}, "one tuple"),
+        (BoostingRegressor(), {"y_val": y}, "X_val must be given"),
+        (BoostingRegressor(monotone=pd.Series({"colour": 1, "at": 0})), {}, "0 for 'colour'"),
+        (BoostingRegressor(categorical={"at"}), {}, "'at' .* cannot be categorical"),
         (BoostingClassifier("huber"), {}, "loss must be 'log_loss'"),
         (BoostingClassifier(losses.Logistic()), {}, "probabilities for the 3 classes"),
-        (BoostingClassifier(), {"validation": (FRAME[:1], ["new"])}, "'new', which y lacks"),
+        (BoostingClassifier(), {"X_val": FRAME[:1], "y_val": ["new"]}, "'new', which y lacks"),
     ],
 )
 def test_a_bad_option_is_named(estimator, options, message):

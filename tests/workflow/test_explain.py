@@ -2,7 +2,9 @@ import itertools
 import math
 
 import jax
+import matplotlib
 import numpy as np
+import polars as pl
 import pytest
 from released import FRAME, GAPS, MODELS, X, opened, y
 
@@ -62,6 +64,20 @@ def test_contributions_sum_to_the_raw_prediction(name):
     total = found.base_values + found.values.sum(axis=1)
     np.testing.assert_allclose(total, raw, atol=1e-12 if "float64" in name else 1e-5)
     assert found.feature_names == (list(FRAME) if rows is FRAME else ["x0", "x1", "x2"])
+
+
+@slow
+def test_an_explanation_shows_levels_dates_and_classes_in_plots():
+    import shap
+
+    matplotlib.use("agg")
+    frame = pl.DataFrame(FRAME[:2].fillna({"colour": "red"}).to_dict("list"))
+    found = jaxfit.explain(opened("boosting_classifier"), frame)
+    assert list(found.output_names) == ["high", "low", "mid"]
+    assert list(found.display_data[0]) == [*frame.row(0)[:2], f"{frame[0, 'at']:%Y-%m-%dT%H:%M:%S}"]
+    row = jaxfit.explain(opened("boosting_regressor"), frame)[0]
+    for draw in shap.plots.bar, shap.plots.waterfall:
+        draw(row, show=False)
 
 
 @slow

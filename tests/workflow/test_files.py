@@ -101,6 +101,20 @@ def test_a_transform_widens_a_model_and_never_narrows_it():
     np.testing.assert_allclose(wide, model.predict(X), atol=1e-5)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_float64_model_is_never_narrowed_in_silence(path):
+    model = opened("linear_float64")
+    assert model.stderr.dtype == np.float64
+    assert_same_model(model.with_params(model.params), model)
+    narrowed = jax.device_put(jax.device_get(model))
+    for use in narrowed.predict, lambda _: jaxfit.save(narrowed, path):
+        with pytest.raises(ValueError, match="have been narrowed to float32"):
+            use(X)
+    with pytest.raises(ValueError, match="load would refuse it: it mixes float32 and float64"):
+        jaxfit.save(model._replace(coef=narrowed.coef), path)
+    assert not path.exists()
+
+
 def test_a_loaded_custom_loss_says_why_it_cannot_be_called():
     loss = opened("boosting_custom").loss
     assert repr(loss) == "own_loss"

@@ -3,6 +3,7 @@
 import datetime
 import decimal
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -17,6 +18,7 @@ from jaxfit.sklearn._encoding import Encoding
 NAN = np.nan
 DAY = datetime.date(1970, 1, 2)
 NOON = datetime.datetime(1970, 1, 1, 12)
+TOKYO = pd.Series([NOON]).dt.tz_localize("Asia/Tokyo")
 POLARS = pl.DataFrame(
     {
         "size": FRAME["size"].to_numpy(),
@@ -86,6 +88,9 @@ def test_each_dtype_becomes_its_numbers(column, expected):
         (pd.Series(list("ab")), pd.Series([NAN]), [NAN]),
         (pd.Series([NOON]), pl.Series([None]), [NAN]),
         (pd.Series([NOON]), pl.Series([DAY]), [86400]),
+        (pd.Series([DAY], dtype="category"), pl.Series([DAY]), [86400]),
+        (TOKYO.astype("category"), TOKYO.dt.tz_convert("UTC").astype("category"), [3 * 3600]),
+        (pd.Series([101, "101", 102.0, "A1"]), pd.Series(["102", 101, "A1"]), [1, 0, 2]),
     ],
 )
 def test_values_are_matched_across_dtypes_and_libraries(fitted, given, expected):
@@ -110,6 +115,21 @@ def test_numbers_and_dates_held_as_text_draw_a_warning(form):
         assert len(set(encoded(meant))) == len(meant)
 
 
+def test_levels_that_all_changed_their_spelling_draw_a_warning():
+    with pytest.warns(UserWarning, match="none of the levels that were fitted.* 'A'"):
+        encoded(pd.Series(list("ab")), pd.Series(list("AB" * 5)))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.int8, object])
+def test_an_array_of_any_numeric_dtype_is_read(dtype):
+    np.testing.assert_array_equal(Table(np.eye(2).astype(dtype), None).source, np.eye(2))
+
+
+def test_a_constant_text_column_makes_no_indicator():
+    frame = Table(FRAME[["size"]].assign(site="x"), None)
+    assert Encoding.learn(frame, np.ones(len(y))).with_indicators(True).labels == ("size",)
+
+
 def test_a_level_of_weight_zero_is_not_fitted():
     np.testing.assert_array_equal(encoded(pd.Series(list("abc")), weights=[0, 1, 2]), [NAN, 0, 1])
 
@@ -126,6 +146,7 @@ def test_a_level_of_weight_zero_is_not_fitted():
         (pd.Series([NOON]), pd.Series([str(NOON)]), "text .* dates without a time zone"),
         (pd.Series([NOON]), pd.Series([NOON]).dt.tz_localize("UTC"), "with a time zone, but"),
         (pd.Series([NOON]), pd.Series([1.7e9]), "holds numbers, but"),
+        (pd.Series(["a"]), TOKYO, "holds dates or durations, but"),
         (pd.Series([1j]), None, "complex numbers"),
         (pd.Series([[1], [2]]), None, "list objects"),
         (pl.Series([[1], [2, 3]]), None, "ndarray objects"),
@@ -146,6 +167,8 @@ def test_the_same_rows_held_otherwise_give_the_same_predictions(name):
         FRAME.astype({"colour": colours, "size": "Float64"}).set_index(FRAME.index[::-1]),
         FRAME.assign(at=FRAME["at"].dt.as_unit("ns").dt.tz_convert("Asia/Kolkata")),
         POLARS,
+        FRAME.to_numpy(),
+        FRAME.convert_dtypes().to_numpy().tolist(),
     ):
         np.testing.assert_array_equal(model.predict(frame), model.predict(FRAME), strict=True)
     with pytest.raises(ValueError, match=r"lacks the columns \['colour'\]"):

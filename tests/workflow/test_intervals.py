@@ -50,7 +50,7 @@ def test_the_booster_is_wider_where_the_noise_is(rng):
     noise = np.where(X[:, 1] > 0, 3, 0.3)
     y = 5 * X[:, 0] + noise * rng.normal(size=len(X))
     fitted, held_out, new = np.split(np.arange(len(y)), 3)
-    model = BoostingRegressor().fit(X[fitted], y[fitted], calibration=(X[held_out], y[held_out]))
+    model = BoostingRegressor().fit(X[fitted], y[fitted], X_cal=X[held_out], y_cal=y[held_out])
     limits = model.predict_interval(X[new])
     for spread in 0.3, 3:
         rows = noise[new] == spread

@@ -68,8 +68,8 @@ def test_dates_are_drawn_as_dates(ax):
 def test_curves_and_bars_hold_the_model_s_figures(ax):
     model = opened("boosting_regressor")
     training, validation = plot.learning_curve(model, ax=ax).lines
-    np.testing.assert_array_equal(training.get_ydata(), model.train_score_)
-    np.testing.assert_array_equal(validation.get_ydata(), model.validation_score_)
+    np.testing.assert_array_equal(training.get_ydata(), -model.train_score_)
+    np.testing.assert_array_equal(validation.get_ydata(), -model.validation_score_)
     bars = plot.importances(model, top=2)
     drawn = zip(bars.get_yticklabels(), bars.patches, strict=True)
     expected = list(model.named_importances_.items())[1::-1]
@@ -80,6 +80,7 @@ def test_curves_and_bars_hold_the_model_s_figures(ax):
     ("draw", "message"),
     [
         (lambda: plot.loss_curves(losses.Poisson()), "no function of one residual"),
+        (lambda: plot.loss_curves(lambda p, t: p - t), "residual alone"),
         (lambda: plot.importances(opened("linear")), "takes a fitted Ensemble"),
         (lambda: plot.fit(opened("groups"), X, GROUPS), "Name one with group="),
         (lambda: plot.fit(opened("boosting_float64"), X, y), "one amount for each row"),
