@@ -51,7 +51,7 @@ def explain(model: Any, X: Any) -> "shap.Explanation":
         raise TypeError("explain runs TreeExplainer on the host, so not under jit, vmap or grad.")
     if not np.isfinite(np.asarray(ensemble._base)).all():
         raise ValueError(f"This model predicts NaN, which leaves nothing to explain: {ensemble!r}.")
-    p, names = len(ensemble._monotone), ensemble.column_names
+    p, names = ensemble._n_columns, ensemble.column_names
     table = np.asarray(inputs.as_fitted_table(inner_table(model, X), p, names))
     base, values = _contributions(ensemble, table, shap.TreeExplainer)
     outputs = ensemble.loss._output_shape

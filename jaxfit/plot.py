@@ -239,8 +239,7 @@ def _rows(model: Any, inner: Any, X: Any, y: Any) -> tuple[np.ndarray, np.ndarra
     elif inner.loss._output_shape or hasattr(model, "classes_"):
         raise ValueError(f"This plot needs one amount for each row, which {inner.loss!r} lacks.")
     else:
-        p = len(inner.coef if isinstance(inner, LinearFit) else inner._monotone)
-        table = inputs.as_fitted_table(inner_table(model, X), p, inner.column_names)
+        table = inputs.as_fitted_table(inner_table(model, X), inner._n_columns, inner.column_names)
     targets = inputs.as_vector(y, "y", ("X", table))
     return np.asarray(table, np.float64), np.asarray(targets, np.float64)
 

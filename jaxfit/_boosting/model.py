@@ -98,7 +98,7 @@ class Ensemble(Model):
 
         Each output counts equally.
         """
-        shares = functools.partial(_gain_shares, p=self._columns.centres.shape[-1])
+        shares = functools.partial(_gain_shares, p=self._n_columns)
         return jnp.vectorize(shares, signature="(t,k,m),(t,k,m)->(p)")(
             self._trees.feature, self._trees.root_gain
         )
@@ -137,6 +137,10 @@ class Ensemble(Model):
         return self._trees._replace(value=jnp.where(is_kept[:, None, None], self._trees.value, 0))
 
     @property
+    def _n_columns(self) -> int:
+        return self._columns.centres.shape[-1]
+
+    @property
     def _dtype(self) -> np.dtype:
         return self._base.dtype
 
@@ -156,7 +160,7 @@ class Ensemble(Model):
 
     def _table(self, X: ArrayLike) -> Wide:
         self._require_one_fit()
-        table = as_fitted_table(X, len(self._columns.centres), self._column_names)
+        table = as_fitted_table(X, self._n_columns, self._column_names)
         require_codes(table, self._columns.categorical)
         return widen(table)
 

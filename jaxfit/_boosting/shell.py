@@ -29,7 +29,7 @@ def as_table(X: Any, init: Any) -> tuple[Data, tuple[Any, ...] | None]:
         return inputs.as_table(X, "X"), inputs.column_names(X)
     _require_init(init)
     names = init._column_names or inputs.column_names(X)
-    return inputs.as_fitted_table(X, len(init._columns.centres), names), names
+    return inputs.as_fitted_table(X, init._n_columns, names), names
 
 
 def as_rows(

@@ -128,7 +128,9 @@ def _require_quantities(column: Any, name: str) -> None:
                 f"{name} holds categories. Replace it with indicator columns, or for fit_boosting "
                 "with its codes, named in categorical=."
             )
-        as_numbers(column, name)
+        # The dtypes of polars have no kind.
+        if getattr(column.dtype, "kind", "O") not in "biuf":
+            as_numbers(column, name)
     except TypeError as error:
         raise TypeError(
             f"{error} The estimators in jaxfit.sklearn take text, categories and dates as they are."

@@ -59,7 +59,7 @@ def decode(metadata: dict[str, Any], arrays: Arrays) -> Any:
         require(type(model) is kind and not model.status.ndim, "it holds the wrong kind of model")
         matches = bool(prefix) or model.column_names == encoding.labels
         if kind is Ensemble:
-            matches &= len(model._monotone) == len(columns)
+            matches &= model._n_columns == len(columns)
             matches &= list(model._columns.categorical) == encoding.categorical
         require(matches, "the model does not match the columns")
         return model

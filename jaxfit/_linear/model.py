@@ -165,6 +165,10 @@ class LinearFit(Model):
         return describe("LinearFit", self.status, coef=self.coef, scale=self.scale)
 
     @property
+    def _n_columns(self) -> int:
+        return self.coef.shape[-1]
+
+    @property
     def _dtype(self) -> np.dtype:
         return self._base.dtype
 
@@ -179,7 +183,7 @@ class LinearFit(Model):
         return errors
 
     def _rows(self, X: ArrayLike, groups: ArrayLike | None) -> tuple[Wide, Data | None]:
-        table = inputs.as_fitted_table(X, self.coef.shape[-1], self._column_names)
+        table = inputs.as_fitted_table(X, self._n_columns, self._column_names)
         grouped = self._labels is not None and self._base.ndim == 1
         if self._base.ndim and not grouped:
             raise ValueError(

@@ -7,6 +7,7 @@ from jax import Array
 
 from jaxfit._core.pytree import is_traced
 from jaxfit._core.status import Status
+from jaxfit._core.wrapped import column_labels
 from jaxfit._linear.inference import Method
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ def why_no_errors(fit: "LinearFit", errors: Array) -> str | None:
 
 def describe_fit(fit: "LinearFit", intervals: np.ndarray) -> str:
     """The text of `LinearFit.summary`."""
-    names = ["intercept", *map(str, fit._column_names or (f"x{j}" for j in range(len(fit.coef))))]
+    names = ["intercept", *column_labels(fit, fit._n_columns)]
     numbers = np.column_stack([np.append(fit.intercept, fit.coef), fit._errors, intervals])
     width = max(map(len, names))
     table = [" " * width + "".join(f"{h:>14}" for h in ("estimate", "std. error", "2.5%", "97.5%"))]
