@@ -19,7 +19,7 @@ from benchmarks import peers
 from benchmarks.jobs import COLUMNS, boost, mean_error, table
 from benchmarks.peers import Job
 from benchmarks.timing import seconds
-from jaxfit._kernels import Bins, Features, bin_edges, grow_tree, segment_sum, select_median
+from jaxfit._kernels import Bins, Features, Room, bin_edges, grow_tree, segment_sum, select_median
 from jaxfit._kernels.choice import reference_of
 from jaxfit._kernels.reference.grower import histogram
 
@@ -119,9 +119,13 @@ def _kernels(report: Report, rows: int) -> None:
         return histogram(Bins(bins.T, bins), (y, ones, ones), slots, n_slots=n_slots, n_bins=256)
 
     def gains(bins: Any, y: Any, ones: Any) -> Any:
-        features = Features(ones[:COLUMNS], np.zeros(COLUMNS, np.int32), np.zeros(COLUMNS, bool))
-        sizes = {"depth": 6, "n_bins": 256, "n_words": 0}
-        tree = grow_tree(bins, y + bins.by_column[0] / 64, None, ones, features, ones[0], **sizes)
+        features = Features(
+            ones[None, :COLUMNS], np.zeros(COLUMNS, np.int32), np.zeros(COLUMNS, bool)
+        )
+        sizes = {"room": Room(64), "n_bins": 256, "n_words": 0}
+        tree = grow_tree(
+            bins, y + bins.by_column[0] / 64, None, ones, features, ones[0], 6, **sizes
+        )
         return jnp.linalg.norm(tree.root_gain)
 
     histograms: dict[str, tuple] = {

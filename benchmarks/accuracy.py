@@ -1,6 +1,8 @@
-"""Held-out error of `fit_boosting` beside LightGBM, XGBoost and CatBoost on real tables."""
+"""Held-out error and fitting time on real tables, with every library at its defaults."""
 
-from collections.abc import Callable
+import argparse
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import catboost
@@ -9,114 +11,118 @@ import numpy as np
 import pandas as pd
 import xgboost
 from scipy import stats
+from sklearn.model_selection import KFold, StratifiedKFold
 
-import jaxfit
-from benchmarks.tables import Table, tables
+from benchmarks import tables
+from benchmarks.tables import Table
 from benchmarks.timing import verdict
-from jaxfit import losses
+from jaxfit.sklearn import BoostingClassifier, BoostingRegressor
 
-TREES, DEPTH, RATE = 200, 6, 0.1
-TARGETS = {"clean": 1.02, "dirty": 1.04}
+Models = list[Any]
+"""Of a library's several robust losses, the best on the held-out rows counts."""
 
-Split = tuple[np.ndarray, np.ndarray, np.ndarray]
-"""The training table and labels, and the held-out table."""
+
+def _jaxfit(table: Table, delta: float | None) -> Models:
+    if table.has_classes:
+        return [BoostingClassifier()]
+    return [BoostingRegressor() if delta is None else BoostingRegressor("huber")]
+
+
+def _lightgbm(table: Table, delta: float | None) -> Models:
+    kind = lightgbm.LGBMClassifier if table.has_classes else lightgbm.LGBMRegressor
+    robust = [{"objective": "l1"}, {"objective": "huber", "alpha": delta}]
+    return [kind(verbose=-1, **loss) for loss in ([{}] if delta is None else robust)]
+
+
+def _xgboost(table: Table, delta: float | None) -> Models:
+    kind = xgboost.XGBClassifier if table.has_classes else xgboost.XGBRegressor
+    smooth = {"objective": "reg:pseudohubererror", "huber_slope": delta}
+    robust = [{"objective": "reg:absoluteerror"}, smooth]
+    return [kind(enable_categorical=True, **loss) for loss in ([{}] if delta is None else robust)]
+
+
+def _catboost(table: Table, delta: float | None) -> Models:
+    kind = catboost.CatBoostClassifier if table.has_classes else catboost.CatBoostRegressor
+    shared = {"cat_features": table.categorical, "allow_writing_files": False, "verbose": 0}
+    robust = [{"loss_function": name} for name in ("MAE", f"Huber:delta={delta}")]
+    return [kind(**shared, **loss) for loss in ([{}] if delta is None else robust)]
+
+
+LIBRARIES = {"jaxfit": _jaxfit, "LightGBM": _lightgbm, "XGBoost": _xgboost, "CatBoost": _catboost}
+
+
+def splits(table: Table, most: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Folds of a fourfold split, fewer as the held-out rows make one fold's figure surer."""
+    kind = StratifiedKFold if table.has_classes else KFold
+    count = min(most, 4 if len(table.y) < 5000 else 2)
+    yield from list(kind(4).split(table.X, table.y))[:count]
+
+
+def corrupted(y: np.ndarray) -> np.ndarray:
+    return y + 50 * y.std() * (np.random.default_rng(0).random(len(y)) < 0.1)
+
+
+def measure(
+    library: Callable[[Table, float | None], Models], table: Table, is_dirty: bool, n_splits: int
+) -> tuple[float, float]:
+    """The mean held-out error, and the seconds that all the fits took."""
+    X, errors, seconds = table.X, [], 0.0
+    if library is _catboost:
+        X = X.assign(**{name: X[name].cat.codes for name in table.categorical})
+    for fitted, held in splits(table, n_splits):
+        y, delta = table.y[fitted], None
+        if is_dirty:
+            # The peers do not find a threshold in the target's units for themselves.
+            delta = float(stats.median_abs_deviation(y := corrupted(y)))
+        errors.append([])
+        for model in library(table, delta):
+            began = time.perf_counter()
+            model.fit(X.iloc[fitted], y)
+            seconds += time.perf_counter() - began
+            errors[-1].append(_error(model, X.iloc[held], table.y[held], is_dirty))
+    return np.nanmin(np.mean(errors, axis=0)), seconds
+
+
+def _error(model: Any, X: pd.DataFrame, truth: np.ndarray, is_dirty: bool) -> float:
+    if hasattr(model, "predict_proba"):
+        return -np.log(model.predict_proba(X)[np.arange(len(X)), truth]).mean()
+    residuals = model.predict(X) - truth
+    return np.abs(residuals).mean() if is_dirty else np.sqrt(np.square(residuals).mean())
+
+
+def compare(names: list[str], is_dirty: bool, n_splits: int) -> None:
+    title = "MAE with a tenth of the labels corrupted" if is_dirty else "RMSE or log loss"
+    print(f"\nHeld-out {title}, and seconds\n")
+    print(f"| Table | Rows | {' | '.join(LIBRARIES)} | Ratio |\n|---|{'--:|' * 6}")
+    ratios, totals = [], np.zeros(len(LIBRARIES))
+    for table in map(tables.load, names):
+        if is_dirty and table.has_classes:
+            continue
+        found = [measure(library, table, is_dirty, n_splits) for library in LIBRARIES.values()]
+        (ours, *peers), seconds = np.transpose(found)
+        ratios.append(ours / min(peers))
+        totals += seconds
+        cells = " | ".join(f"{error:.5g} ({spent:.1f})" for error, spent in found)
+        print(f"| {table.name} | {len(table.y):,} | {cells} | {ratios[-1]:.3f} |", flush=True)
+    mean, target = stats.gmean(ratios), 1.0 if is_dirty else 0.99
+    verdict(f"{mean:.3f}x the best peer on each table", f"at most {target}", mean <= target)
+    if not is_dirty:
+        verdict(f"{max(ratios):.3f}x on the worst table", "at most 1.04", max(ratios) <= 1.04)
+        time_ratio = totals[0] / totals[-1]
+        verdict(f"{time_ratio:.2f}x CatBoost's {totals[-1]:.0f} s", "at most 1", time_ratio <= 1)
 
 
 def main() -> None:
-    for labels, target in TARGETS.items():
-        print(f"\nHeld-out MAE or log loss, {labels} labels, {TREES} trees of depth {DEPTH}\n")
-        print(f"| Table | Task | jaxfit | {' | '.join(PEERS)} | Ratio |\n|---|---|{'--:|' * 5}")
-        ratios = []
-        for table in tables():
-            if labels == "dirty" and table.task != "regression":
-                continue
-            ours, *peers = (error(fit, table, labels) for fit in (_jaxfit, *PEERS.values()))
-            ratios.append(ours / min(peers))
-            figures = " | ".join(f"{figure:.5g}" for figure in (ours, *peers))
-            print(f"| {table.name} | {table.task} | {figures} | {ratios[-1]:.3f} |", flush=True)
-        mean = stats.gmean(ratios)
-        verdict(f"{mean:.3f}x the best peer on each table", f"at most {target}", mean <= target)
-
-
-def error(fit: Callable[[Table, Split], list[np.ndarray]], table: Table, labels: str) -> float:
-    """The least error, on the last quarter of the rows, among the predictions that `fit` gives."""
-    n = len(table.y) * 3 // 4
-    y, truth = table.y[:n], table.y[n:]
-    if labels == "dirty":
-        y = y + 50 * y.std() * (np.random.default_rng(0).random(n) < 0.1)
-    candidates = fit(table, (table.X[:n], y, table.X[n:]))
-    if table.task == "regression":
-        return np.nanmin([np.abs(predictions - truth).mean() for predictions in candidates])
-    return min(-np.log(chances[np.arange(len(truth)), truth]).mean() for chances in candidates)
-
-
-def _jaxfit(table: Table, split: Split) -> list[np.ndarray]:
-    X, y, X_new = split
-    loss: losses.Loss = losses.Huber()
-    if table.task != "regression":
-        loss = losses.Logistic() if table.task == "binary" else losses.Softmax(table.y.max() + 1)
-    shared = {"n_trees": TREES, "max_depth": DEPTH, "learning_rate": RATE}
-    model = jaxfit.fit_boosting(X, y, loss, categorical=table.categorical, **shared)
-    found = np.asarray(model.predict(X_new), np.float64)
-    return [np.column_stack([1 - found, found]) if table.task == "binary" else found]
-
-
-def _lightgbm(table: Table, split: Split) -> list[np.ndarray]:
-    shared = {"n_estimators": TREES, "max_depth": DEPTH, "num_leaves": 2**DEPTH, "verbose": -1}
-    choices = [{"objective": name, "alpha": _delta(split)} for name in ("l1", "l2", "huber")]
-    kinds = lightgbm.LGBMRegressor, lightgbm.LGBMClassifier
-    return _predictions(table, split, kinds, shared, choices, _categories)
-
-
-def _xgboost(table: Table, split: Split) -> list[np.ndarray]:
-    shared = {"n_estimators": TREES, "max_depth": DEPTH, "enable_categorical": True}
-    choices: list[dict[str, Any]] = [
-        {"objective": "reg:absoluteerror"},
-        {"objective": "reg:squarederror"},
-        {"objective": "reg:pseudohubererror", "huber_slope": _delta(split)},
-    ]
-    kinds = xgboost.XGBRegressor, xgboost.XGBClassifier
-    return _predictions(table, split, kinds, shared, choices, _categories)
-
-
-def _catboost(table: Table, split: Split) -> list[np.ndarray]:
-    shared = {"iterations": TREES, "depth": DEPTH, "cat_features": table.categorical}
-    shared |= {"allow_writing_files": False, "verbose": 0}
-    choices = [{"loss_function": name} for name in ("MAE", "RMSE", f"Huber:delta={_delta(split)}")]
-    kinds = catboost.CatBoostRegressor, catboost.CatBoostClassifier
-    return _predictions(table, split, kinds, shared, choices, lambda c: c.fillna(-1).astype(int))
-
-
-PEERS = {"LightGBM": _lightgbm, "XGBoost": _xgboost, "CatBoost": _catboost}
-
-
-def _delta(split: Split) -> float:
-    """A Huber threshold in the target's units, which the peers do not find for themselves."""
-    return float(np.median(np.abs(split[1] - np.median(split[1])))) or 1.0
-
-
-def _categories(codes: pd.Series) -> pd.Series:
-    return codes.astype("Int64").astype(pd.CategoricalDtype(range(int(codes.max()) + 1)))
-
-
-def _predictions(
-    table: Table,
-    split: Split,
-    kinds: tuple[Any, Any],
-    shared: dict[str, Any],
-    regression_losses: list[dict[str, Any]],
-    encode: Callable[[pd.Series], pd.Series],
-) -> list[np.ndarray]:
-    """A peer's predictions under each loss that it offers for the task."""
-    (X, y, X_new), (regressor, classifier) = split, kinds
-    frame = pd.DataFrame(np.concatenate([X, X_new]))
-    for column in table.categorical:
-        frame[column] = encode(frame[column])
-    train, new = frame[: len(X)], frame[len(X) :]
-    if table.task != "regression":
-        return [classifier(learning_rate=RATE, **shared).fit(train, y).predict_proba(new)]
-    models = (regressor(learning_rate=RATE, **shared, **loss) for loss in regression_losses)
-    return [model.fit(train, y).predict(new) for model in models]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
+    groups = {"tuning": list(tables.TUNING), "set-aside": list(tables.SET_ASIDE)}
+    names = [*groups, *tables.TUNING, *tables.SET_ASIDE]
+    parser.add_argument("tables", nargs="+", choices=names, metavar="NAME", help=", ".join(names))
+    parser.add_argument("--labels", nargs="+", choices=("clean", "corrupted"))
+    parser.add_argument("--splits", type=int, default=4, help="the most splits of a table")
+    options = parser.parse_args()
+    chosen = [name for given in options.tables for name in groups.get(given, [given])]
+    for labels in options.labels or ("clean", "corrupted"):
+        compare(chosen, labels == "corrupted", options.splits)
 
 
 if __name__ == "__main__":

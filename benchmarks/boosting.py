@@ -34,9 +34,9 @@ def _synthetic(
 
 def _flights(rows: int, repeats: int) -> None:
     """Every library takes the category codes as numbers, so that all search the same splits."""
-    _, _, X, y, _ = tables.load("flights", rows)
+    table = tables.load("flights", rows)
+    X, y = np.ascontiguousarray(table.numbers(), np.float32), table.y
     n = round(len(y) * (1 - FLIGHTS_HELD_OUT))
-    X = np.ascontiguousarray(X, np.float32)
     _fit("Flights", _shortened(Job(), rows), (X[:n], y[:n]), (X[n:], y[n:]), repeats, 1.3)
 
 

@@ -14,7 +14,7 @@ INTRODUCTION = "# API reference\n\nBuilt from the docstrings by `python docs/bui
 def signature(member):
     """Without annotations, whose text differs between versions of Python and JAX."""
     parameters = inspect.signature(member).parameters.values()
-    plain = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    plain = [p.replace(annotation=p.empty) for p in parameters if not re.match("self$|_", p.name)]
     return str(inspect.Signature(plain))
 
 

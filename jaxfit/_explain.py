@@ -1,6 +1,5 @@
 """`explain`: a booster's SHAP values, in the form that the `shap` package plots."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 _bins = program()(Columns.bins)
 
 
-def explain(model: Any, X: Any) -> "shap.Explanation":
+def explain(model: Any, X: Any, *, offset: Any = None) -> "shap.Explanation":
     """SHAP values of a booster's raw predictions, for use with `shap.plots`.
 
     For each row, `base_values` plus the sum of `values` over the columns is `predict_raw`. Both
@@ -33,22 +32,25 @@ def explain(model: Any, X: Any) -> "shap.Explanation":
     Args:
         model: an `Ensemble`, or a fitted `BoostingRegressor` or `BoostingClassifier`.
         X: `n` rows, as the model's `predict` takes them.
+        offset: as `predict` takes it, if the model was fitted with one. It joins `base_values`.
 
     Raises:
-        TypeError, ValueError: for what TreeExplainer cannot represent: a model without trees, a
+        TypeError, ValueError: for what has no explanation: a model without trees, a
             batch of fits, a failed fit, or a call under a transform.
     """
     with needing("shap"):
         import shap
 
     ensemble = inner_model(model, (Ensemble,), "explain")
-    if is_traced((ensemble, X)):
-        raise TypeError("explain runs TreeExplainer on the host, so not under jit, vmap or grad.")
+    if is_traced((ensemble, X, offset)):
+        raise TypeError("explain runs on the host, so not under jit, vmap or grad.")
     if not np.isfinite(np.asarray(ensemble._base)).all():
         raise ValueError(f"This model predicts NaN, which leaves nothing to explain: {ensemble!r}.")
     p, names = ensemble._n_columns, ensemble.column_names
     table = np.asarray(tables.as_fitted_table(inner_table(model, X), p, names))
-    base, values = _contributions(ensemble, table, shap.TreeExplainer)
+    known = ensemble._offsets(offset, table)
+    base, values = _contributions(ensemble, table)
+    base = np.tile(base, (len(table), 1)) + (0 if known is None else np.asarray(known))
     outputs = ensemble.loss.output_shape
     shown, classes = None, getattr(model, "classes_", None)
     if is_estimator(model):
@@ -56,7 +58,7 @@ def explain(model: Any, X: Any) -> "shap.Explanation":
         shown = np.array([column.describe(encoded) for column, encoded in pairs], object).T
     return shap.Explanation(
         values.reshape(len(table), p, *outputs),
-        np.tile(base, (len(table), 1)).reshape(len(table), *outputs),
+        base.reshape(len(table), *outputs),
         data=table,
         display_data=shown,
         output_names=[*map(str, classes)] if outputs and classes is not None else None,
@@ -65,14 +67,12 @@ def explain(model: Any, X: Any) -> "shap.Explanation":
 
 
 @at_own_precision
-def _contributions(
-    model: Ensemble, table: np.ndarray, explainer: Callable
-) -> tuple[np.ndarray, np.ndarray]:
+def _contributions(model: Ensemble, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The `(K,)` mean raw prediction, and the `(n, p, K)` contributions."""
     rows = widen(np.asarray(model._table(table)))
     means, values = np.asarray(model._base, np.float64) + model._less_centre()[1], np.zeros(())
     for columns, trees, n_kept in model._by_stage():
         kept = jax.tree.map(lambda field, n=int(n_kept): np.asarray(field)[:n], trees)
-        mean, shares = contributions(kept, jax.device_get(_bins(columns, rows)), explainer)
+        mean, shares = contributions(kept, jax.device_get(_bins(columns, rows)))
         means, values = means + mean, values + shares
     return means, values

@@ -74,7 +74,7 @@ def fit(
     Args:
         X, y: `n` rows as the model takes them, and their `(n,)` targets.
         group: after `fit_groups`, the label of the fit to draw. Pass only that group's rows.
-        offset: `(n,)`, for a linear model that was fitted with one.
+        offset: `(n,)`, for a model that was fitted with one.
         cutoff: an outlier lies more than this many robust standard deviations from the fit.
     """
     if group is not None or (getattr(model, "groups", None) is not None and model.status.ndim):
@@ -187,7 +187,7 @@ def stages(
     rounds: Sequence[int] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """A booster's predictions along one column, after more and more rounds.
+    """A booster's predictions along one column, after more and more rounds, at an offset of 0.
 
     Args:
         X, y: `n` rows as the model takes them, and their `(n,)` targets.
@@ -208,7 +208,7 @@ def stages(
     typical = [_typical(table[:, j], _is_category(model, inner, j)) for j in range(table.shape[1])]
     grid = np.tile(typical, (_GRID_POINTS, 1))
     grid[:, place] = _grid(table[:, place])
-    curves = np.asarray(inner.staged_predict(grid))
+    curves = np.asarray(inner.staged_predict(grid, offset=0 if inner._has_offset else None))
     ax = _axes(ax)
     x, along = _along(ax, model, inner, X, place, table[:, place], grid[:, place])
     ax.scatter(x, targets, _dot(targets), "0.6", linewidths=0)

@@ -62,12 +62,13 @@ def test_the_accelerator_benchmark_checks_every_method():
 
 @pytest.mark.usefixtures("peers")
 def test_the_accuracy_benchmark_runs_on_one_table():
-    program = (
-        "from benchmarks import accuracy, tables\n"
-        "accuracy.tables = lambda: (t for t in tables.tables() if t.name == 'Computers')\n"
-        "accuracy.main()"
-    )
-    output = run("-c", program)
-    ratios = [float(row.split("|")[-2]) for row in output.splitlines() if "Computers" in row]
+    output = run("-m", "benchmarks.accuracy", "concrete", "--splits", "1")
+    ratios = [float(row.split("|")[-2]) for row in output.splitlines() if "concrete" in row]
     assert len(ratios) == 2
     assert max(ratios) < 1.1
+
+
+@pytest.mark.usefixtures("peers")
+def test_a_task_agrees_with_its_peers():
+    output = run("-m", "benchmarks.tasks", "--only", "leaves", "--repeats", "1")
+    np.testing.assert_allclose(errors(output, "jaxfit"), errors(output, "LightGBM"), rtol=0.03)

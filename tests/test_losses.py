@@ -514,6 +514,14 @@ class TestSubclasses:
         found = second(np.stack([PREDICTIONS, TARGETS]))
         assert_allclose(found, [TARGETS * PREDICTIONS**2, PREDICTIONS**2])
 
+    def test_a_declared_kink_survives_traced_constants(self):
+        kind = subclass(
+            __annotations__={"k": float},
+            formula=lambda self, p, t: self.k * jnp.abs(p - t),
+            is_kinked=True,
+        )
+        assert jax.jit(lambda k: as_loss(kind(k), 5))(1.0).is_kinked
+
     def test_constants_of_any_type_give_one_structure(self):
         given = [as_loss(Expectile(share), 5) for share in (1, 0.5, np.float64(0.1))]
         assert len({(jax.tree.structure(loss), jax.typeof(loss.share)) for loss in given}) == 1

@@ -2,18 +2,25 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
+from jaxfit._boosting import offsets
+from jaxfit._boosting.metrics import Metric, as_labels, as_metric
 from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.options import Layout
-from jaxfit._data import arrays, checks, tables
+from jaxfit._data import checks, tables
 from jaxfit._data.batch import Batch, on_host
 from jaxfit._data.bins import Columns
 from jaxfit._data.categories import require_codes
+from jaxfit._data.offsets import as_offset, require_offset
 from jaxfit._data.precision import Data, choose_centres, float_dtype
+from jaxfit._data.targets import is_structure, narrowed, read_targets, with_ranges
 from jaxfit._data.weights import Weights, as_weights
+from jaxfit._jax.mesh import is_hidden
 from jaxfit._jax.pytree import is_traced
 from jaxfit.losses import Loss
+from jaxfit.losses._columns import PerColumn
 
 
 def as_table(X: Any, init: Any) -> tuple[Data, tuple[Any, ...] | None]:
@@ -28,15 +35,39 @@ def as_table(X: Any, init: Any) -> tuple[Data, tuple[Any, ...] | None]:
     return on_host(table), names
 
 
-def as_batch(X: Data, y: Any, given: Weights, loss: Loss, layout: Layout) -> Batch:
-    """The checked labels of a checked `(n, p)` table."""
-    targets, weights = on_host(arrays.as_vector(y, "y", ("X", X))), given.total
-    checks.require_targets(targets, loss.valid_targets, weights)
-    if loss.has_identity_link and not loss.shifts_with_targets.any():
-        checks.require_resolved(targets, weights)
-    checks.require_representable(X, "X", weights)
-    require_codes(X, layout.categorical, weights)
-    return Batch(targets, weights, given.counts)
+def as_batch(
+    X: Data, targets: Any, given: Weights, offset: Any, loss: Loss, layout: Layout
+) -> Batch:
+    """The checked labels of a checked `(n, p)` table. `targets` are from `read_targets`."""
+    rows = Batch(_checked(targets, given.total, loss), given.total, given.counts)
+    checks.require_representable(X, "X", rows.weights)
+    require_codes(X, layout.categorical, rows.weights)
+    if (offset := as_offset(offset, ("X", X), loss.n_outputs)) is None:
+        return rows
+    require_offset(offset, rows.weights)
+    if offset.ndim == 1 and loss.link == "softmax" and not is_hidden(offset) and np.ptp(offset):
+        raise ValueError("One offset for all classes changes no probability. Give it shape (n, K).")
+    if is_hidden((rows.targets, offset)):
+        rows = rows._replace(offsets=offsets.by_output(offset, loss))
+    else:
+        wide = offsets.by_output(np.asarray(offset, np.float64), loss)
+        rows = offsets.absorbed(rows._replace(offsets=wide), loss)
+    with np.errstate(over="ignore"):
+        return rows._replace(offsets=jax.tree.map(lambda a: a.astype(float_dtype()), rows.offsets))
+
+
+def _checked(targets: Any, weights: Data, loss: Loss) -> Any:
+    is_uncentred = loss.has_identity_link and not loss.shifts_with_targets.any()
+    if not is_structure(targets):
+        checks.require_targets(targets, loss.valid_targets, weights)
+        if is_uncentred:
+            checks.require_resolved(targets, weights)
+        return targets
+    for name, leaf, allowed in with_ranges(targets, loss.valid_targets):
+        checks.require(leaf, name, allowed, weights)
+        if is_uncentred and loss.is_users and leaf.dtype.kind == "f":
+            checks.require_resolved(leaf, weights, name)
+    return narrowed(loss._exact(targets), weights)
 
 
 def as_columns(X: Data, rows: Batch, layout: Layout) -> Columns:
@@ -49,25 +80,71 @@ def as_columns(X: Data, rows: Batch, layout: Layout) -> Columns:
 
 def as_centre(rows: Batch, loss: Loss) -> Data:
     """The centre of a new model's targets."""
+    shape = loss.output_shape if isinstance(loss, PerColumn) else ()
     if not loss.shifts_with_targets.any():
-        return np.zeros((), float_dtype())
-    return choose_centres(rows.targets[:, None], rows.weights).reshape(())
+        return np.zeros(shape, float_dtype())
+    table = rows.targets if shape else rows.targets[:, None]
+    return choose_centres(table, rows.weights).reshape(shape)
 
 
 def as_validation(
-    validation: Any, names: tuple[Any, ...] | None, loss: Loss, layout: Layout
-) -> tuple[Data, Batch]:
-    """The `validation` argument, with a dataframe's columns matched to the training table's."""
-    if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
-        raise TypeError("validation must be one tuple, (X, y) or (X, y, sample_weight).")
-    X, y, sample_weight = [*validation, None][:3]
+    validation: Any,
+    metric: Any,
+    like: tuple[Any, Any],
+    names: tuple[Any, ...] | None,
+    loss: Loss,
+    layout: Layout,
+) -> tuple[tuple[Data, Batch], Metric | None]:
+    """The `validation` and `metric` arguments. `like` are the training rows' targets and offset.
+
+    A dataframe's columns are matched to the training table's.
+    """
+    if not isinstance(validation, tuple | list) or len(validation) not in (2, 3, 4):
+        raise TypeError("validation must be one tuple, (X, y[, sample_weight[, offset]]).")
+    X, y, sample_weight, offset = [*validation, None, None][:4]
     try:
         table = on_host(tables.as_fitted_table(X, len(layout.monotone), names))
         checks.require_rows(table, "X")
         weights = as_weights(sample_weight, None, ("X", table))._replace(counts=None)
-        return table, as_batch(table, y, weights, loss, layout)
+        if _form(targets := read_targets(y, ("X", table))) != _form(like[0]):
+            raise ValueError(f"y must be like the training rows', {_form(like[0])} for each row.")
+        if (offset is None) != (like[1] is None):
+            raise ValueError(
+                "the rows need an offset if, and only if, the training rows have one. Pass "
+                "validation=(X, y, sample_weight, offset), where sample_weight may be None."
+            )
+        require_weighable(loss, sample_weight=sample_weight)
+        rows = as_batch(table, targets, weights, offset, loss, layout)
     except (TypeError, ValueError) as error:
         raise type(error)(f"In validation, {error}") from None
+    if metric is None:
+        return (table, rows), None
+    labels = as_labels(metric, loss, targets, rows.weights)
+    return (table, rows), as_metric(metric, loss, labels, sample_weight is not None)
+
+
+def _form(targets: Any) -> Any:
+    return jax.tree.map(lambda leaf: f"shape {leaf.shape[1:]}", targets)
+
+
+def require_weighable(loss: Loss, **given: Any) -> None:
+    """Refuse those of the `given` arguments that a loss whose rows interact cannot honour."""
+    if not loss.rows_interact:
+        return
+    cures = {
+        "mesh": "each device would see only its own. Fit on one device",
+        "frequency": "it would not see the copies of a row. Repeat the rows, or use sample_weight",
+    }
+    if not loss.takes_weights:
+        cure = (
+            "a row of weight zero would still act on the others. Write the loss as a function of "
+            "(predictions, targets, weights) that returns the total. An estimator's held-out "
+            "rows are such weights too, unless they are given as X_val"
+        )
+        cures |= {"sample_weight": cure, "subsample": cure}
+    for name, cure in cures.items():
+        if given.get(name) is not None:
+            raise ValueError(f"{name} cannot be used with {loss!r}, whose rows interact: {cure}.")
 
 
 def _require_init(init: Any) -> None:
@@ -84,13 +161,18 @@ def _require_init(init: Any) -> None:
         raise ValueError(f"init predicts NaN, so it cannot be continued: {init!r}.")
 
 
-def continuing(init: Ensemble, layout: Layout, loss: Loss, default_bins: int) -> Layout:
+def continuing(
+    init: Ensemble, layout: Layout, loss: Loss, has_offset: bool, default_bins: int
+) -> Layout:
     """`layout` with the categories and `max_bins` of `init`, if the two agree."""
     old, columns = init.loss, init._columns
     if _kind(old) != _kind(loss):
         raise ValueError(
             f"init was fitted with {old!r}, but loss is {loss!r}. Pass the same kind of loss."
         )
+    if has_offset != init._has_offset:
+        had = "with an offset, so pass" if init._has_offset else "without an offset, so leave out"
+        raise ValueError(f"init was fitted {had} offset=.")
     if layout.categorical not in ((), columns.categorical):
         raise ValueError(f"categorical must be that of init, {list(columns.categorical)}.")
     if layout.max_bins not in (default_bins, columns.max_bins):
@@ -103,5 +185,10 @@ def continuing(init: Ensemble, layout: Layout, loss: Loss, default_bins: int) ->
     return layout._replace(categorical=columns.categorical, max_bins=columns.max_bins)
 
 
-def _kind(loss: Loss) -> tuple[type, str, tuple[int, ...]]:
-    return type(loss), loss.link, loss.output_shape
+def _kind(loss: Loss) -> tuple[type, str, tuple[int, ...], bool]:
+    return (
+        type(loss.each if isinstance(loss, PerColumn) else loss),
+        loss.link,
+        loss.output_shape,
+        isinstance(loss, PerColumn),
+    )

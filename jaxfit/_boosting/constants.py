@@ -7,9 +7,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit._boosting.automatic import step_unit
-from jaxfit._boosting.output import Output
+from jaxfit._boosting.interacting import interacting_steps
+from jaxfit._boosting.output import Output, has_labels
+from jaxfit._boosting.scale import medians, residual_scales
 from jaxfit._boosting.steps import Leaves, Penalty, leaf_steps
 from jaxfit._data.batch import Batch
+from jaxfit._data.targets import is_structure
 from jaxfit._kernels.rows import all_rows, sum_rows
 from jaxfit.losses import Loss
 
@@ -21,12 +24,44 @@ def on_target_scale(loss: Loss, rows: Batch) -> Array:
     """`(K,)`, which outputs predict the target itself, unlike its logarithm or its spread."""
 
     def one_output(index: Array) -> Array:
-        output = _at(loss, jnp.zeros(loss.n_outputs, rows.targets.dtype), rows, index)
+        zeros = jnp.zeros(loss.n_outputs, rows.weights.dtype)
+        output = _at(loss, zeros, rows._replace(offsets=None), index)
         return output.loss.aims_at_targets(output.targets, rows.weights)
 
-    if loss.is_residual or not loss.has_identity_link:
+    if found := _labels_among(loss, rows):
+        return found[1][None]
+    if loss.is_residual or not (loss.has_identity_link and has_labels(loss, rows.targets)):
         return jnp.full(loss.n_outputs, loss.is_residual)
     return lax.map(one_output, jnp.arange(loss.n_outputs))
+
+
+def _labels_among(loss: Loss, rows: Batch) -> tuple[Array, Array] | None:
+    """In a structure, the `(n,)` array at which the loss is least, and whether there is one."""
+    vectors = [leaf for leaf in jax.tree.leaves(rows.targets) if leaf.ndim == 1]
+    is_plain = loss.has_identity_link and not (loss.output_shape or loss.rows_interact)
+    if not (is_structure(rows.targets) and is_plain and vectors):
+        return None
+    candidates = jnp.stack([own.astype(rows.weights.dtype) for own in vectors])
+    fits = lax.map(lambda own: loss._is_least_at(own, rows.targets, rows.weights), candidates)
+    return jnp.where(fits.any(), candidates[fits.argmax()], 0), fits.any()
+
+
+def middle_and_scale(
+    loss: Loss, rows: Batch, direct: Array, median: Array, min_weight: Array
+) -> tuple[Array, Array]:
+    """The median and the robust scale of the labels less their offsets. `median` ignores those."""
+    if found := _labels_among(loss, rows):
+        rows = rows._replace(targets=found[0])
+    if not (loss.has_identity_link and has_labels(loss, rows.targets)):
+        return median, jnp.ones_like(median)
+    known = jnp.zeros_like(rows.targets)
+    if rows.offsets is not None:
+        known = jnp.where(direct[None], rows.offsets, 0)
+        known = known if rows.targets.ndim == 2 else known[:, direct.argmax()]
+    if found or rows.offsets is not None:
+        median = medians(rows.targets - known, rows.tempered)
+    raw = jnp.atleast_2d((median[None] + known).T)
+    return median, residual_scales(rows, raw, min_weight, jnp.full_like(median, jnp.inf))
 
 
 def best_constants(
@@ -39,22 +74,29 @@ def best_constants(
         return sum_rows(shares.reshape(-1, *[1] * (values.ndim - 1)) * values)
 
     if (known := loss.best_constant(rows.targets, mean)) is not None:
-        return jnp.reshape(known, loss.n_outputs).astype(scale.dtype)
+        known = jnp.reshape(known, loss.n_outputs).astype(scale.dtype)
+        # The built-in losses whose rows interact are the same at every constant.
+        if rows.offsets is None or (loss.rows_interact and not loss.is_users):
+            return known
 
-    guess, no_penalty = jnp.where(direct, median, 0), Penalty(*[jnp.zeros_like(scale)] * 2)
+    guess = jnp.zeros(loss.n_outputs, scale.dtype) if known is None else known
+    guess = jnp.where(direct, median, guess if rows.offsets is None else guess - mean(rows.offsets))
+    no_penalty = Penalty(*[jnp.zeros((), scale.dtype)] * 2)
     if not loss.is_residual:
         # A function that takes the logarithm of its predictions cannot start from zero.
+        fallback = median if has_labels(loss, rows.targets) else 1
         gradients, _ = _at(loss, guess, rows, jnp.int32(0)).derivatives()
-        guess = jnp.where(all_rows(jnp.isfinite(gradients)), guess, median)
+        guess = jnp.where(all_rows(jnp.isfinite(gradients)), guess, fallback)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def improve(constants: Array, index: Array) -> tuple[Array, None]:
-        unit = step_unit(scale, direct[index])
+        unit = step_unit(scale, direct)[index]
         output = _at(loss, constants, rows, index).settled(unit)
-        if output.loss.link == "logit":
+        if output.loss.link == "logit" and has_labels(output.loss, output.targets):
             output = _with_both_classes(output)
         leaves = Leaves(output, jnp.zeros(len(rows.weights), jnp.uint16), 1)
-        (step,), _ = leaf_steps(leaves, no_penalty, unit, is_joint=False, is_traced=is_traced)
+        find_steps = interacting_steps if loss.rows_interact else leaf_steps
+        (step,), _ = find_steps(leaves, no_penalty, unit, is_joint=False, is_traced=is_traced)
         return constants.at[index].add(step), None
 
     # Outputs depend on one another. And a search from far off ends early, since its tolerance
@@ -80,5 +122,4 @@ def _with_both_classes(output: Output) -> Output:
 
 
 def _at(loss: Loss, constants: Array, rows: Batch, index: Array) -> Output:
-    raw = jnp.broadcast_to(constants[:, None], (len(constants), len(rows.targets)))
-    return Output.of(loss, raw, rows, index)
+    return Output.of(loss, rows.at(constants), rows, index)

@@ -1,16 +1,14 @@
 """Running an eager fit from Python, so that it can be watched and stopped."""
 
 import time
-from collections.abc import Callable
 
 import jax
 import numpy as np
 
 from jaxfit._boosting.loop import extended, run_some
 from jaxfit._boosting.model import Ensemble
-from jaxfit._boosting.options import Layout
 from jaxfit._boosting.progress import ProgressBar
-from jaxfit._boosting.state import Outcome, Problem, Record, State, Tables
+from jaxfit._boosting.state import Fit, Outcome, Record
 from jaxfit._results.model import on_device
 
 _CHUNK_SECONDS = 1.5
@@ -41,17 +39,9 @@ def _is_true(result: object) -> bool:
     return getattr(result, "dtype", np.dtype(type(result))) == np.bool and bool(result)
 
 
-def run_in_chunks(
-    problem: Problem,
-    tables: Tables,
-    state: State,
-    start: Ensemble,
-    layout: Layout,
-    n_trees: int,
-    callback: Callable[[Ensemble], object] | None,
-    progress: bool | None,
-) -> Ensemble:
-    """`start` with `n_trees` more rounds, fitted in compiled chunks of a second or so."""
+def run_in_chunks(fit: Fit) -> Ensemble:
+    """The model, from compiled chunks of a second or so."""
+    problem, tables, state, start, layout, n_trees, callback, progress = fit
     start, done, count = jax.device_get(start), 0, 0
     # One list, so that an interrupt cannot come between a chunk's records and its outcome.
     chunks: list[tuple[Record, Outcome]] = []
@@ -61,7 +51,7 @@ def run_in_chunks(
         return on_device(extended(start, records, chunks[-1][1], layout, n_trees, np))
 
     try:
-        with ProgressBar(n_trees, progress) as bar:
+        with ProgressBar("fit_boosting", n_trees, progress) as bar:
             while True:
                 began = time.perf_counter()
                 state, *results = run_some(problem, tables, state, np.int32(count), layout)

@@ -1,7 +1,7 @@
 """`fit_boosting`: check the arguments, set the problem up, and run its rounds."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from jax import Array
 from jax.sharding import Mesh
@@ -10,54 +10,63 @@ from jax.typing import ArrayLike
 from jaxfit import _kernels
 from jaxfit._boosting import arguments, options
 from jaxfit._boosting.driver import run_in_chunks
+from jaxfit._boosting.keywords import naming_our_keywords
 from jaxfit._boosting.loop import run_all
 from jaxfit._boosting.memory import require_memory
 from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.options import Layout, Settings
 from jaxfit._boosting.start import begin
+from jaxfit._boosting.state import Fit
 from jaxfit._data.categories import wide_columns
 from jaxfit._data.options import as_flag, as_key, as_size
+from jaxfit._data.targets import read_targets
 from jaxfit._data.weights import as_weights
 from jaxfit._jax.hosts import require_agreement
 from jaxfit._jax.mesh import as_mesh, outside_mesh, retyped, typed_mesh
 from jaxfit._jax.modes import in_standard_modes
 from jaxfit._jax.pytree import is_traced
 from jaxfit._results.status import warn_on_failure
+from jaxfit._trees.options import as_interactions, as_room
 from jaxfit.losses import Huber, Loss
 from jaxfit.losses._user import as_loss, as_split_loss
 
-_MAX_DEPTH = 16
 _MAX_BINS = 256
 _LARGE_FIT = 10**7
 """In cells times rounds: from here on the reference kernels cost seconds on a CPU."""
 
 
+@naming_our_keywords
 @in_standard_modes
 def fit_boosting(
     X: ArrayLike,
-    y: ArrayLike,
-    loss: Loss | Callable[[Array, Array], Array] = Huber(),
+    y: Any,
+    loss: Loss | Callable[..., Array] = Huber(),
     *,
     n_trees: int = 100,
     learning_rate: ArrayLike = 0.1,
-    max_depth: int = 6,
+    max_depth: int | None = None,
+    max_leaves: int | None = None,
     line_search: Literal["leaf", "tree"] = "leaf",
     min_leaf_weight: ArrayLike | None = None,
     l2: ArrayLike | None = None,
     max_bins: int = _MAX_BINS,
     sample_weight: ArrayLike | None = None,
     frequency: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
     categorical: Sequence[int] = (),
     monotone: Sequence[int] | None = None,
+    interactions: Sequence[Sequence[int]] | None = None,
     subsample: ArrayLike = 1.0,
     colsample: ArrayLike = 1.0,
-    validation: tuple[ArrayLike, ...] | None = None,
+    validation: tuple[Any, ...] | None = None,
+    metric: str | Callable[..., Array] | None = None,
     patience: ArrayLike | None = None,
     init: Ensemble | None = None,
     key: Array | None = None,
     callback: Callable[[Ensemble], object] | None = None,
     progress: bool | None = None,
     mesh: Mesh | None = None,
+    _run: Callable[[Fit], Ensemble] = run_in_chunks,
 ) -> Ensemble:
     """Fit gradient-boosted trees. Works under `jit`, `vmap` and `grad`, which holds splits fixed.
 
@@ -66,12 +75,18 @@ def fit_boosting(
 
     Args:
         X: shape `(n, p)`, or `(n,)` for one column. NaN is a missing value.
-        y: shape `(n,)` or `(n, 1)`.
+        y: shape `(n,)` or `(n, 1)`. Or `(n, K)`, for `K` targets under a loss of one output, each
+            with its own scale. Or a tuple or dict of arrays with `n` rows, which reaches the loss
+            as it is.
         loss: an object from `jaxfit.losses`, or a JAX function `(predictions, targets)` that
-            returns one loss per row.
+            returns one loss per row. If rows interact, it is a function
+            `(predictions, targets, weights)` that returns their total.
         n_trees: the number of rounds, beyond those of `init`.
         learning_rate: the share of each step that is taken, in (0, 1].
-        max_depth: from 1, for stumps, to 16.
+        max_depth: from 1, for stumps, to 16. None means 6. With `max_leaves` it may be larger,
+            and None sets no limit.
+        max_leaves: grow each tree leaf by leaf, the best gain first, up to this many leaves, from
+            2 to 65,536. None grows it level by level.
         line_search: `"leaf"` finds a step for each leaf, and `"tree"` one for the whole tree.
         min_leaf_weight: the least total weight of a leaf. None means an automatic number of rows.
         l2: a penalty in units of row weight. With squared loss it shrinks the step of a leaf of
@@ -79,12 +94,21 @@ def fit_boosting(
         max_bins: bins per column, from 3 to 256, counting the one for missing values.
         sample_weight: shape `(n,)`, how much each row matters beside the others. Zero removes it.
         frequency: shape `(n,)`, how many identical rows each row stands for.
+        offset: shape `(n,)` or `(n, K)`, added to the raw predictions. The model's `predict` then
+            needs one too.
         categorical: the indices of the columns that hold category codes, whole numbers from 0.
         monotone: for each column, 1 if predictions must not fall as it rises, -1 if they must
             not rise, or 0.
+        interactions: lists of column indices. The columns that one branch splits on must all lie
+            in one list, so a column in no list is split on only alone, and `[]` gives an additive
+            model. It binds this call's trees, and does not carry over from `init`.
         subsample: each row's chance of being used in a round.
         colsample: the share of the columns that each tree may split on.
-        validation: held-out rows, `(X, y)` or `(X, y, sample_weight)`, whose loss is recorded.
+        validation: held-out rows, `(X, y[, sample_weight[, offset]])`, whose loss is recorded.
+        metric: a score of `validation` to record, by which `patience` judges in place of the loss:
+            `"rmse"`, `"mse"`, `"mae"`, `"mape"`, `"log_loss"`, `"error"`, `"accuracy"`, `"auc"`,
+            `"average_precision"`, `"ndcg"`, `"ndcg@k"` or `"concordance"`. Or a JAX function
+            `(predictions, targets[, weights])` of `predict`'s values, for which lower is better.
         patience: stop once this many rounds have not improved on the best for `validation`, and
             keep the best.
         init: a model to continue. Its constraints, key and round count carry over.
@@ -102,8 +126,9 @@ def fit_boosting(
     """
     if line_search not in ("leaf", "tree"):
         raise ValueError(f"line_search must be 'leaf' or 'tree', not {line_search!r}.")
-    if patience is not None and validation is None:
-        raise ValueError("patience needs held-out rows to judge by. Pass validation=(X, y).")
+    if validation is None and (patience is not None or metric is not None):
+        name = "metric" if patience is None else "patience"
+        raise ValueError(f"{name} needs held-out rows to judge by. Pass validation=(X, y).")
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function of one Ensemble, not {callback!r}.")
     progress = None if progress is None else as_flag(progress, "progress")
@@ -113,19 +138,25 @@ def fit_boosting(
     )
 
     devices = as_mesh(mesh, X)
-    given = X, y, sample_weight, frequency, validation, loss, settings, init, key
+    given = X, y, sample_weight, frequency, offset, validation, loss, settings, init, key
     callers_mesh = None if devices is None else typed_mesh(given)
     with outside_mesh(devices):
         if devices is not None:
             given = retyped(given, devices.abstract_mesh)
-            X, y, sample_weight, frequency, validation, loss, settings, init, key = given
+            X, y, sample_weight, frequency, offset, validation, loss, settings, init, key = given
         table, names = arguments.as_table(X, init)
         (n, p), n_trees = table.shape, as_size(n_trees, "n_trees", 0)
-        loss = (as_loss if devices is None and validation is None else as_split_loss)(loss, n)
+        targets = read_targets(y, ("X", table))
+        loss = (as_loss if devices is None and validation is None else as_split_loss)(
+            loss, n, targets
+        )
+        weighings = {"sample_weight": sample_weight, "frequency": frequency}
+        arguments.require_weighable(loss, mesh=devices, subsample=settings.subsample, **weighings)
         categorical = options.as_categorical(categorical, p)
         monotone = init._monotone if monotone is None and init is not None else monotone
         layout = Layout(
-            max_depth=as_size(max_depth, "max_depth", 1, _MAX_DEPTH),
+            *as_room(max_depth, max_leaves),
+            interactions=as_interactions(interactions, p),
             max_bins=as_size(max_bins, "max_bins", 3, _MAX_BINS),
             line_search=line_search,
             categorical=categorical,
@@ -136,34 +167,37 @@ def fit_boosting(
             limits_rows=min_leaf_weight is None,
             validates=validation is not None,
             is_traced=False,
+            has_metric=metric is not None,
         )
         if any(layout.monotone) and not loss.rises_with_each_output:
             raise ValueError(f"monotone cannot be kept with {loss!r}, which has several outputs.")
         if init is not None:
-            layout = arguments.continuing(init, layout, loss, _MAX_BINS)
+            layout = arguments.continuing(init, layout, loss, offset is not None, _MAX_BINS)
         numbers = settings._asdict() | layout._replace(mesh=None)._asdict()
+        numbers |= {"metric": metric if isinstance(metric, str) else None, "offset": offset is None}
         require_agreement(devices, table, loss=loss, key=key, init=init, n_trees=n_trees, **numbers)
         wide, n_levels = wide_columns(table, layout.categorical, layout.max_bins - 1)
         layout = layout._replace(wide=wide, n_levels=n_levels)
         require_memory(layout, n_trees, loss, table.shape, init, given[1:])
         weights = as_weights(sample_weight, frequency, ("X", table))
-        training = table, arguments.as_batch(table, y, weights, loss, layout)
-        held_out = (
-            arguments.as_validation(validation, names, loss, layout) if layout.validates else None
-        )
+        training = table, arguments.as_batch(table, targets, weights, offset, loss, layout)
+        held_out, judge = None, None
+        if layout.validates:
+            held_out, judge = arguments.as_validation(
+                validation, metric, (targets, offset), names, loss, layout
+            )
         is_hidden = is_traced((training, held_out, settings, init, key)) or loss.holds_tracers
+        is_hidden |= judge is not None and judge.holds_tracers
         layout = layout._replace(is_traced=is_hidden)
         if n * p * n_trees >= _LARGE_FIT:
             _kernels.warn_if_not_built()
 
         problem, tables, state, start = begin(
-            training, held_out, weights.factor, loss, settings, init, key, layout, n_trees
+            training, held_out, judge, weights.factor, loss, settings, init, key, layout, n_trees
         )
-        start = start._replace(_column_names=names)
+        start = start._replace(_column_names=names, _has_offset=offset is not None)
         if not is_traced((problem, tables, state)):
-            model = run_in_chunks(
-                problem, tables, state, start, layout, n_trees, callback, progress
-            )
+            model = _run(Fit(problem, tables, state, start, layout, n_trees, callback, progress))
         elif callback is None:
             model = run_all(problem, tables, state, start, layout, n_trees)
         else:

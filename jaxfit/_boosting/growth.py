@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxfit._boosting.cuts import Thinning
 from jaxfit._boosting.levels import group_levels
 from jaxfit._boosting.options import Layout
 from jaxfit._boosting.state import Tables
@@ -18,6 +18,9 @@ from jaxfit._data.weights import relative_weights
 from jaxfit._kernels import Bins, Features, Grown, grow_tree, segment_sum
 from jaxfit._kernels.rows import max_rows, sum_rows
 from jaxfit._numerics.norm import norm
+from jaxfit._numerics.scramble import scrambled
+from jaxfit._trees.branches import has_stopped_short
+from jaxfit._trees.options import memberships
 
 _TILT = 1e-3
 """Of the typical step: far above rounding, and far below any pattern that matters."""
@@ -29,15 +32,22 @@ class Goal(NamedTuple):
     gradients: Array
     hessians: Array | None
     gain_factors: Array
-    """`(p,)`."""
+    """`(r, p)`. A node at level `l` takes row `l % r`."""
     min_leaf_weight: Array
+    max_depth: Array | int
+    """At most the layout's."""
+    is_symmetric: Array | None = None
+    thinning: Thinning | None = None
 
 
 def grow(
     tables: Tables, rows: Batch, goal: Goal, number: Array, layout: Layout
 ) -> tuple[Grown, Array]:
     """Tree `number`, and the `(w, L)` bins that it gave to the levels of the wide columns."""
-    rows, goal = lax.stop_gradient((rows, goal))
+    thinning = goal.thinning
+    # A depth that is known stays so, which saves a GPU a launch.
+    rows, fixed = lax.stop_gradient((rows, goal._replace(thinning=None)))
+    goal = fixed._replace(max_depth=goal.max_depth)
     weights, (gradients, hessians, *_) = rows.weights, goal
     bins = Bins(tables.by_row, tables.training.by_column)
     level_bins = jnp.zeros(layout.level_shape, jnp.uint8)
@@ -45,6 +55,7 @@ def grow(
         level_bins = group_levels(tables.training.places, rows, gradients, hessians, layout)
         by_column, wide = tables.training.for_tree(level_bins), jnp.array(layout.wide)
         bins = Bins(bins.by_row.at[:, wide].set(by_column[wide].T), by_column)
+    bins = thinning.of(bins) if thinning else bins
     if layout.limits_rows and rows.counts is not None:
         # The same least squares, in which the limit on a leaf sees rows.
         weights, relative = rows.counts, relative_weights(rows.weights, rows.counts)
@@ -53,20 +64,28 @@ def grow(
     if layout.max_depth == 1:
         grown = _grow(bins, weights, goal, layout)
     else:
-        grown = _grow_past_symmetry(bins, weights, goal, number, layout)
-    return jax.tree.map(lambda array: checkpoint_name(array, SEARCHED), (grown, level_bins))
+        grown = _grow_past_symmetry(bins, weights, goal, number, layout, bool(thinning))
+    grown = grown._replace(splits=thinning.undone(grown.splits)) if thinning else grown
+    if not layout.is_traced:
+        return grown, level_bins
+    # Under `vmap`, a gradient replays the rounds that a fit skipped, from zeros. Inverted, those
+    # are a tree of one leaf.
+    kept = grown._replace(children=~grown.children), level_bins
+    grown, level_bins = jax.tree.map(lambda array: checkpoint_name(array, SEARCHED), kept)
+    return grown._replace(children=~grown.children), level_bins
 
 
 def _grow(bins: Bins, weights: Array, goal: Goal, layout: Layout) -> Grown:
     monotone = jnp.array(layout.monotone, jnp.int32)
-    features = Features(goal.gain_factors, monotone, jnp.asarray(layout.is_categorical))
-    sizes = {"depth": layout.max_depth, "n_bins": layout.max_bins, "n_words": layout.n_words}
-    gradients, hessians, _, least = goal
-    return grow_tree(bins, gradients, hessians, weights, features, least, **sizes)
+    groups = jax.tree.map(jnp.asarray, memberships(layout.interactions, len(monotone)))
+    features = Features(goal.gain_factors, monotone, jnp.asarray(layout.is_categorical), groups)
+    gradients, hessians, _, least, depth, is_symmetric, _ = goal
+    given = bins, gradients, hessians, weights, features, least, depth, is_symmetric
+    return grow_tree(*given, room=layout.room, n_bins=layout.max_bins, n_words=layout.n_words)
 
 
 def _grow_past_symmetry(
-    bins: Bins, weights: Array, goal: Goal, number: Array, layout: Layout
+    bins: Bins, weights: Array, goal: Goal, number: Array, layout: Layout, is_thinned: bool
 ) -> Grown:
     """`_grow`, and again if a branch stopped with room to spare.
 
@@ -80,9 +99,17 @@ def _grow_past_symmetry(
         return sum_rows(jnp.where(weights > 0, weights * values, 0))
 
     def has_room(tree: Grown) -> Array:
-        (held,) = segment_sum(tree.leaves, weights, [], 2**layout.max_depth)
-        first, *others = held.reshape(-1, 4).T
-        return ((sum(others) == 0) & (first >= 4 * jnp.maximum(goal.min_leaf_weight, 1))).any()
+        (held,) = segment_sum(tree.leaves, weights, [], layout.room.n_leaves)
+        least = 4 * jnp.maximum(goal.min_leaf_weight, 1)
+        if is_thinned:
+            # Few cuts leave many light branches with nothing to split on, and nothing to find.
+            least = jnp.maximum(least, held.sum() / 8)
+        is_short = has_stopped_short(tree.children, held, least, goal.max_depth, layout.room)
+        if goal.is_symmetric is None:
+            return is_short
+        # Its nodes may wait, so it is short only if its last two levels are empty.
+        last_two = jnp.arange(len(held)) >> (layout.room.depth - goal.max_depth) & 3
+        return is_short & ~(goal.is_symmetric & (held * last_two).any())
 
     def try_again(state: tuple[Grown, Array]) -> tuple[Grown, Array]:
         # XLA would move out of the loop whatever does not depend on its state.
@@ -91,24 +118,16 @@ def _grow_past_symmetry(
         tilt = _TILT * total(jnp.abs(gradients)) / mass
 
         def add_column(j: Array, steps: Array) -> Array:
-            size, cut = (_scrambled(number, 2 * j + k, steps.dtype) for k in (0, 1))
+            size, cut = (scrambled(number, 2 * j + k, steps.dtype) for k in (0, 1))
             own = jnp.where(weights > 0, bins.by_column[j], 0).astype(steps.dtype)
             return steps + tilt * (1 + size) / 2 * (own > cut * max_rows(own))
 
         steps = lax.fori_loop(0, len(bins.by_column), add_column, jnp.zeros_like(weights))
         new = _grow(bins, weights, goal._replace(gradients=gradients + hessians * steps), layout)
-        by_tilts = 4 * tilt * jnp.sqrt(mass * layout.max_depth)
+        by_tilts = 4 * tilt * jnp.sqrt(mass * goal.max_depth)
         is_better = norm(new.root_gain) > norm(old.root_gain) + by_tilts
         return jax.tree.map(functools.partial(jnp.where, is_better), new, old), jnp.bool(False)
 
     # Under vmap a `cond` would run for every fit, and a loop runs only if one needs it.
     tree = _grow(bins, weights, goal, layout)
     return lax.while_loop(lambda state: state[1], try_again, (tree, has_room(tree)))[0]
-
-
-def _scrambled(first: Array, second: Array, dtype: np.dtype) -> Array:
-    """A number in [0, 1) from two integers. `jax.random` would add a tenth to the compilation."""
-    bits = first.astype(jnp.uint32) * 65_537 + jnp.asarray(second, jnp.uint32) + 1
-    for _ in range(2):
-        bits = (bits ^ (bits >> 15)) * np.uint32(0x9E3779B1)
-    return (bits >> 8).astype(dtype) / 2**24

@@ -20,7 +20,7 @@ from jaxfit._jax.mesh import WHOLE, over_rows
 from jaxfit._jax.programs import program
 from jaxfit._kernels.rows import from_each
 from jaxfit._results.status import Status
-from jaxfit._trees.table import Trees
+from jaxfit._trees.table import Trees, shared_room
 
 _CHUNK_LEAVES = 2**14
 
@@ -64,7 +64,7 @@ def run_some(
     The records have a fixed length, so that one program serves any number of rounds.
     """
     n_outputs = problem.loss.n_outputs
-    size = n_outputs * (2**layout.max_depth + len(layout.wide) * layout.n_levels // 32)
+    size = n_outputs * (layout.room.n_leaves + len(layout.wide) * layout.n_levels // 32)
     room = max(1, min(256, _CHUNK_LEAVES // size))
 
     def core(problem: Problem, tables: Tables, state: State, count: Array) -> tuple:
@@ -99,32 +99,38 @@ def extended(
 
     `xp` is the module of the arrays. NumPy compiles nothing for a new number of rounds.
     """
-    depth, n_old = max(start._trees.depth, layout.max_depth), len(start.train_loss)
-    history = start.validation_loss
-    old = Record(
-        start._trees, start.train_loss, start.train_loss * np.nan if history is None else history
-    )
-    parts = [old, *records, _blank((1,), start.loss.n_outputs, layout, xp)]
-    parts = [part._replace(trees=part.trees.deepened(depth, xp)) for part in parts]
+    room, n_old = shared_room(start._trees.room, layout.room), len(start.train_loss)
+    histories: Any = start.train_loss, start.validation_loss, start.validation_metric
+    parts = [Record(start._trees, *histories), *records]
+    parts.append(_blank((1,), start.loss.n_outputs, layout, xp))
+    parts = [part._replace(trees=part.trees.enlarged(room, xp)) for part in parts]
     rounds = xp.arange(n_old + n_trees)
     is_valid, is_sound = outcome.status != Status.INVALID_INPUT, outcome.status != Status.DIVERGED
     source = xp.where(rounds < start.n_trees, rounds, rounds - start.n_trees + n_old)
     source = xp.where(is_valid & (rounds < outcome.n_kept), source, -1)
-    trees, train_loss, validation_loss = jax.tree.map(lambda *a: xp.concatenate(a)[source], *parts)
+
+    def history(name: str, is_recorded: bool) -> Any:
+        if not is_recorded and getattr(start, name) is None:
+            return None
+        pairs = ((getattr(part, name), part.train_loss) for part in parts)
+        return xp.concatenate([like * np.nan if own is None else own for own, like in pairs])[
+            source
+        ]
+
     return start._replace(
         loss=outcome.loss,
         n_trees=outcome.n_kept,
-        train_loss=train_loss,
-        validation_loss=validation_loss if layout.validates or history is not None else None,
+        train_loss=history("train_loss", True),
+        validation_loss=history("validation_loss", layout.validates),
+        validation_metric=history("validation_metric", layout.has_metric),
         status=outcome.status,
-        _trees=trees,
+        _trees=jax.tree.map(lambda *a: xp.concatenate(a)[source], *(part.trees for part in parts)),
         _base=xp.where(is_valid & is_sound, start._base, np.nan),
         _scale=outcome.scale,
     )
 
 
 def _blank(shape: tuple[int, ...], n_outputs: int, layout: Layout, xp: Any) -> Record:
-    trees = Trees.blank(
-        (*shape, n_outputs), layout.max_depth, layout.n_words, layout.level_shape, xp
-    )
-    return Record(trees, *[xp.full(shape, np.nan, float_dtype())] * 2)
+    trees = Trees.blank((*shape, n_outputs), layout.room, layout.n_words, layout.level_shape, xp)
+    unknown = xp.full(shape, np.nan, float_dtype())
+    return Record(trees, unknown, unknown, unknown if layout.has_metric else None)

@@ -10,7 +10,7 @@ from jaxfit._boosting.options import Layout
 from jaxfit._data.precision import float_dtype
 from jaxfit._jax.pytree import is_traced
 from jaxfit._kernels import default_device
-from jaxfit._trees.table import tree_bytes
+from jaxfit._trees.table import n_histograms, shared_room, tree_bytes
 from jaxfit.losses import Loss
 
 _ROW_VECTORS = 10
@@ -31,15 +31,14 @@ def require_memory(
 ) -> None:
     """For a table of this `shape`. A derivative for any array in `given` needs more."""
     (n, p), size, outputs = shape, float_dtype().itemsize, loss.n_outputs
-    rounds, depth, n_levels = n_trees, layout.max_depth, len(layout.wide) * layout.n_levels
+    rounds, room, n_levels = n_trees, layout.room, len(layout.wide) * layout.n_levels
     if init is not None:
-        rounds, depth = rounds + len(init.train_loss), max(depth, init._trees.depth)
+        rounds, room = rounds + len(init.train_loss), shared_room(room, init._trees.room)
     own = n // (1 if layout.mesh is None else layout.mesh.size)
     parts = {
         "rows": own * (2 * p + _ROW_VECTORS * size),
-        # On a wide table, one for each level of a branch is held at once.
-        "histograms": layout.max_depth * p * layout.max_bins * 4 * size,
-        "trees": rounds * outputs * tree_bytes(depth, layout.n_words, n_levels),
+        "histograms": n_histograms(layout.room) * p * layout.max_bins * 4 * size,
+        "trees": rounds * outputs * tree_bytes(room, layout.n_words, n_levels),
         "predictions": 2 * own * outputs * size,
     }
 
@@ -48,9 +47,10 @@ def require_memory(
             return
         needs = ", ".join(f"{count / 2**30:.1f} GiB of {part}" for part, count in parts.items())
         raise ValueError(
-            f"{rounds} rounds of depth {depth} with {outputs} output(s), on {n} rows of {p} "
-            f"columns, need {needs}, and the device has {limit / 2**30:.1f} GiB. Lower max_depth, "
-            "max_bins, n_trees or the number of outputs. With mesh=, the devices share the rows."
+            f"{rounds} rounds of {room.n_leaves} leaves with {outputs} output(s), on {n} rows of "
+            f"{p} columns, need {needs}, and the device has {limit / 2**30:.1f} GiB. Lower "
+            "max_depth, max_leaves, max_bins, n_trees or the number of outputs. With mesh=, the "
+            "devices share the rows."
         )
 
     # Under `jit`, whether there will be a derivative is known only once this rule is called.

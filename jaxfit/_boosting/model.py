@@ -10,15 +10,17 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxfit import _kernels
+from jaxfit._boosting import offsets
 from jaxfit._boosting.stages import Stage, by_stage
 from jaxfit._data.batch import in_blocks, on_host
 from jaxfit._data.bins import Binned, Columns
 from jaxfit._data.categories import require_codes
 from jaxfit._data.checks import NON_NEGATIVE_FINITE
+from jaxfit._data.offsets import as_new_offset
 from jaxfit._data.options import as_scalar, like
 from jaxfit._data.precision import Data, Wide, is_blurred, owned, widen
 from jaxfit._data.tables import as_fitted_table
-from jaxfit._jax.mesh import on_mesh_of, row_by_row
+from jaxfit._jax.mesh import is_hidden, on_mesh_of, row_by_row
 from jaxfit._jax.programs import program
 from jaxfit._jax.pytree import is_traced, static
 from jaxfit._results.model import Model, at_own_precision
@@ -29,11 +31,14 @@ from jaxfit.losses import Loss
 
 
 class Origin(NamedTuple):
-    """What is taken from the targets, in two parts, so that float32 resolves the rest."""
+    """What is taken from the targets, in two parts, so that float32 resolves the rest.
+
+    Each is one number, or `(K,)` for as many columns of targets.
+    """
 
     centre: Data
     """Taken from the host's 64-bit values."""
-    offset: Any
+    median: Any
     """The median of what remains, or zero. A model's base includes it."""
 
 
@@ -49,6 +54,7 @@ class Ensemble(Model):
         train_loss: `(capacity,)`, the weighted mean loss after each round. An estimated threshold
             is held at its first value here, so that rounds can be compared.
         validation_loss: the same for the validation rows, or None without any.
+        validation_metric: `(capacity,)`, their `metric` after each round, or None without one.
         status: `Status.COMPLETED`, `Status.STOPPED_EARLY`, or why the predictions are NaN.
     """
 
@@ -61,7 +67,7 @@ class Ensemble(Model):
     _base: Array
     """`(K,)`. The best constants, relative to `_origin.centre`."""
     _base_remainder: Array
-    """What rounding took from the base when the offset was added. Only further rounds use it."""
+    """What rounding took from the base when the median was added. Only further rounds use it."""
     _origin: Origin
     _columns: Columns
     _first_scale: Array
@@ -69,11 +75,15 @@ class Ensemble(Model):
     _seed: Array
     """The data of the key from which each round derives its own."""
     _monotone: tuple[int, ...] = static()
+    validation_metric: Array | None = None
+    _has_offset: bool = static(default=False)
     _earlier: tuple[Stage, ...] = ()
     _column_names: tuple[Any, ...] | None = static(default=None)
 
     @at_own_precision
-    def predict(self, X: ArrayLike, *, smoothing: ArrayLike | None = None) -> Array:
+    def predict(
+        self, X: ArrayLike, *, offset: ArrayLike | None = None, smoothing: ArrayLike | None = None
+    ) -> Array:
         """Predictions on the target's scale: `(n,)`, or `(n, K)` for a loss with `K` outputs.
 
         They are probabilities for `Logistic` and `Softmax`, sorted for several quantiles, and the
@@ -81,21 +91,24 @@ class Ensemble(Model):
 
         Args:
             X: shape `(n, p)`.
+            offset: shape `(n,)` or `(n, K)`, or one number, if the model was fitted with one.
             smoothing: turns each numeric split into a logistic curve this wide, in units of its
                 column's spread, so that predictions have gradients with respect to `X`. The cost
-                then grows as `2**max_depth`.
+                then grows with the number of leaves.
         """
-        return self._on_rows(_predict, X, _as_smoothing(smoothing))
+        return self._on_rows(_predict, X, offset, _as_smoothing(smoothing))
 
     @at_own_precision
-    def predict_raw(self, X: ArrayLike, *, smoothing: ArrayLike | None = None) -> Array:
-        """`predict` before the link, as the loss takes it: the constant plus the trees."""
-        return self._on_rows(_predict_raw, X, _as_smoothing(smoothing))
+    def predict_raw(
+        self, X: ArrayLike, *, offset: ArrayLike | None = None, smoothing: ArrayLike | None = None
+    ) -> Array:
+        """`predict` before the link, as the loss takes it: constant, trees and any offset."""
+        return self._on_rows(_predict_raw, X, offset, _as_smoothing(smoothing))
 
     @at_own_precision
-    def staged_predict(self, X: ArrayLike) -> Array:
+    def staged_predict(self, X: ArrayLike, *, offset: ArrayLike | None = None) -> Array:
         """`(capacity, n)` or `(capacity, n, K)`: entry `i` is `predict` after `i + 1` rounds."""
-        return self._on_rows(_predict_stages, X, axis=1)
+        return self._on_rows(_predict_stages, X, offset, axis=1)
 
     @property
     @at_own_precision
@@ -114,9 +127,10 @@ class Ensemble(Model):
     @property
     @at_own_precision
     def params(self) -> dict[str, Array]:
-        """The trainable floats: a scalar `"base"`, and `"leaves"` of `(capacity, 2**max_depth)`.
+        """The trainable floats: a scalar `"base"`, and `"leaves"` of `(capacity, L)`.
 
-        With `K` outputs their shapes are `(K,)` and `(capacity, K, 2**max_depth)`.
+        `L` is `max_leaves` if that was given, and otherwise `2**max_depth`. With `K` outputs the
+        shapes are `(K,)` and `(capacity, K, L)`.
         """
         base, leaves = self._base, self._trees.value
         if not self.loss.output_shape:
@@ -161,26 +175,61 @@ class Ensemble(Model):
         require_codes(table, self._columns.categorical)
         return table
 
-    def _on_rows(self, method: Callable, X: ArrayLike, *options: Any, axis: int = 0) -> Any:
+    def _offsets(self, offset: ArrayLike | None, table: Data) -> Data | None:
+        """`(n, K)`, with all their digits."""
+        if offset is not None and not self._has_offset:
+            raise ValueError("This model was fitted without an offset, so leave out offset=.")
+        values = as_new_offset(offset, self._has_offset, table, self.loss.n_outputs)
+        if values is None:
+            return None
+        values = values.astype(self._dtype) if is_hidden(values) else np.asarray(values, np.float64)
+        return offsets.by_output(values, self.loss)
+
+    def _on_rows(
+        self, method: Callable, X: ArrayLike, offset: Any, *options: Any, axis: int = 0
+    ) -> Any:
         """A compiled `method` of the rows of `X`, which lie along `axis` of its result."""
-        table = self._table(X)
-        if is_traced((self, table, options)):
+        known = self._offsets(offset, table := self._table(X))
+
+        def narrow(known: Data | None) -> Data | None:
+            return None if known is None else known.astype(self._dtype)
+
+        if is_traced((self, table, known, options)):
             with _kernels.plain_jax():
-                return row_by_row(method, self, widen(owned(table)), *options, axis=axis)
-        if not isinstance(table, np.ndarray):
-            return on_mesh_of(X, row_by_row(method, self, widen(table), *options, axis=axis))
-        if not is_blurred(self._origin.centre, self._first_scale):
-            return in_blocks(lambda rows: method(self, rows, *options), table, axis=axis)
+                rows = widen(owned(table)), narrow(known)
+                return row_by_row(method, self, rows, *options, axis=axis)
+        if not isinstance(table, np.ndarray) or is_hidden(known):
+            rows = widen(owned(table)), narrow(known)
+            return on_mesh_of(X, row_by_row(method, self, rows, *options, axis=axis))
+
+        def by_block(model: Self, known: Data | None) -> Array:
+            return in_blocks(
+                lambda *rows: method(model, rows, *options), table, narrow(known), axis=axis
+            )
+
+        shift, rest = offsets.split(known, self.loss)
+        size = np.abs(self._origin.centre)
+        if shift is not None:
+            size += np.fmax.reduce(np.abs(shift), initial=0).astype(self._dtype)
+        if not is_blurred(size, self._first_scale):
+            return by_block(self, known)
         relative, centre = self._less_centre()
-        values = in_blocks(lambda rows: method(relative, rows, *options), table, axis=axis)
-        return np.asarray(values, np.float64) + centre
+        if shift is not None:
+            centre = centre + (offsets.by_output(shift, self.loss) if centre.ndim else shift)
+        return np.asarray(by_block(relative, rest), np.float64) + centre
+
+
+_Rows = tuple[Wide, Array | None]
+"""The `(n, p)` table, and any `(n, K)` offsets."""
 
 
 def _as_smoothing(smoothing: ArrayLike | None) -> Data | None:
     return None if smoothing is None else as_scalar(smoothing, "smoothing", NON_NEGATIVE_FINITE)
 
 
-def _raw(model: Ensemble, X: Wide, smoothing: Array | None) -> Array:
+def _raw(model: Ensemble, rows: _Rows, smoothing: Array | None) -> Array:
+    X, known = rows
+
     def of_stage(columns: Columns, trees: Trees) -> Array:
         if smoothing is None:
             return total_value(trees, columns.bins(X))
@@ -189,22 +238,24 @@ def _raw(model: Ensemble, X: Wide, smoothing: Array | None) -> Array:
         return jnp.where(NON_NEGATIVE_FINITE.holds(smoothing), totals, jnp.nan)
 
     totals = (of_stage(columns, trees) for columns, trees, _ in model._by_stage())
-    return _add_start(model, functools.reduce(jnp.add, totals))
+    return _add_start(model, functools.reduce(jnp.add, totals), known)
 
 
 _predict_raw = program()(_raw)
 
 
 @program()
-def _predict(model: Ensemble, X: Wide, smoothing: Array | None) -> Array:
-    return model.loss.inverse_link(_raw(model, X, smoothing))
+def _predict(model: Ensemble, rows: _Rows, smoothing: Array | None) -> Array:
+    return model.loss.inverse_link(_raw(model, rows, smoothing))
 
 
 @program()
-def _predict_stages(model: Ensemble, X: Wide) -> Array:
-    def add_round(rows: Binned, totals: Array, trees: Trees) -> tuple[Array, Array]:
-        totals += round_values(trees, rows)
-        return totals, model.loss.inverse_link(_add_start(model, totals))
+def _predict_stages(model: Ensemble, rows: _Rows) -> Array:
+    X, known = rows
+
+    def add_round(bins: Binned, totals: Array, trees: Trees) -> tuple[Array, Array]:
+        totals += round_values(trees, bins)
+        return totals, model.loss.inverse_link(_add_start(model, totals, known))
 
     totals, parts, is_kept = jnp.zeros((len(model._base), len(X.high)), model._dtype), [], []
     for columns, trees, n_kept in model._by_stage():
@@ -217,9 +268,10 @@ def _predict_stages(model: Ensemble, X: Wide) -> Array:
     return jnp.concatenate(parts)[kept]
 
 
-def _add_start(model: Ensemble, totals: Array) -> Array:
+def _add_start(model: Ensemble, totals: Array, known: Array | None) -> Array:
     """From `(K, n)` sums of leaves to raw predictions."""
-    centres = model._origin.centre * model.loss.shifts_with_targets
+    centres = (model._origin.centre * model.loss.shifts_with_targets)[:, None]
+    centres = centres if known is None else centres + known.T
     # The centre may dwarf the rest, so it comes last.
-    raw = centres[:, None] + (model._base[:, None] + totals)
+    raw = centres + (model._base[:, None] + totals)
     return raw.T if model.loss.output_shape else raw[0]

@@ -9,13 +9,16 @@ from jax.sharding import Mesh
 from jaxfit._data.checks import NON_NEGATIVE_FINITE, Range
 from jaxfit._data.options import as_scalar
 from jaxfit._jax.pytree import is_traced
-from jaxfit._kernels import n_words
+from jaxfit._kernels import Room, n_words
+from jaxfit._trees.options import Groups
 
 
 class Layout(NamedTuple):
     """The options that decide shapes and code paths. Changing one compiles again."""
 
+    room: Room
     max_depth: int
+    interactions: Groups | None
     max_bins: int
     line_search: str
     categorical: tuple[int, ...]
@@ -30,6 +33,7 @@ class Layout(NamedTuple):
     is_traced: bool
     """Whether a transform hides some input. If not, the host has checked every value and nothing
     can ask for derivatives, which makes a far smaller program."""
+    has_metric: bool = False
 
     @property
     def by_leaf(self) -> bool:

@@ -15,8 +15,8 @@ class ProgressBar:
     in a terminal or a notebook.
     """
 
-    def __init__(self, total: int, wanted: bool | None) -> None:
-        self._total, self._began, self._drawn = total, 0.0, False
+    def __init__(self, name: str, total: int, wanted: bool | None) -> None:
+        self._name, self._total, self._began, self._drawn = name, total, 0.0, False
         self._delay = 0.0 if wanted else _QUIET_SECONDS
         self._is_on = _is_watched() if wanted is None else wanted
 
@@ -36,7 +36,7 @@ class ProgressBar:
             return
         bar = "#" * (_WIDTH * done // self._total)
         left = elapsed * (self._total - done) / done
-        line = f"fit_boosting [{bar:<{_WIDTH}}] {done}/{self._total}, {left:4.0f} s left"
+        line = f"{self._name} [{bar:<{_WIDTH}}] {done}/{self._total}, {left:4.0f} s left"
         print(f"\r{line}", end="", file=sys.stderr, flush=True)
         self._drawn = True
 

@@ -8,6 +8,24 @@ from jaxfit._kernels import NORMAL_MAD, select_median
 from jaxfit._kernels.rows import sum_rows
 
 
+def medians(values: Array, weights: Array) -> Array:
+    """The median of `(n,)` values, or of each of `(n, K)` columns."""
+    if values.ndim == 1:
+        return select_median(values, weights)
+    return lax.map(lambda column: select_median(column, weights), values.T)
+
+
+def residual_scales(rows: Batch, raw: Array, min_weight: Array, previous: Array) -> Array:
+    """`residual_scale` at `(K, n)` predictions: one, or `(K,)` for as many columns of targets."""
+    if rows.targets.ndim == 1:
+        return residual_scale(rows, raw[0], min_weight, previous)
+
+    def of_column(own: tuple[Array, Array, Array]) -> Array:
+        return residual_scale(rows._replace(targets=own[0]), own[1], min_weight, own[2])
+
+    return lax.map(of_column, (rows.targets.T, raw, previous))
+
+
 def residual_scale(rows: Batch, predictions: Array, min_weight: Array, previous: Array) -> Array:
     """`median(|r|) / 0.6745` over `(n,)` rows, an estimate of the noise's standard deviation.
 

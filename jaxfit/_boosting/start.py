@@ -1,5 +1,6 @@
 """Setting a fit up: from the checked tables to what the rounds work on."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,25 +9,25 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxfit._boosting import arguments, automatic, constants, totals
+from jaxfit._boosting import arguments, automatic, centring, constants, stopping, totals
+from jaxfit._boosting.metrics import Metric
 from jaxfit._boosting.model import Ensemble, Origin
 from jaxfit._boosting.options import RANGES, Layout, Settings
-from jaxfit._boosting.scale import residual_scale
 from jaxfit._boosting.state import SPECS, Checkpoint, Problem, State, Tables
+from jaxfit._boosting.strides import after_round
 from jaxfit._data.batch import Batch, padded_size
 from jaxfit._data.bins import Columns, bin_table
-from jaxfit._data.checks import NON_NEGATIVE_FINITE, POSITIVE_FINITE
 from jaxfit._data.precision import Data, float_dtype
 from jaxfit._data.weights import in_typical_weights
-from jaxfit._jax.mesh import ROWS, WHOLE, over_rows
+from jaxfit._jax.mesh import ROWS, WHOLE, over_rows, place_rows
 from jaxfit._jax.programs import program
 from jaxfit._jax.pytree import is_traced
-from jaxfit._kernels import select_median
 from jaxfit._kernels.rows import all_rows, sum_rows
 from jaxfit._results.status import Status
-from jaxfit._trees.predict import with_rounds
+from jaxfit._trees.predict import round_values, with_rounds
 from jaxfit._trees.table import Trees
 from jaxfit.losses import Loss
+from jaxfit.losses._user import are_coupled
 
 
 class _Start(NamedTuple):
@@ -47,6 +48,7 @@ class _Start(NamedTuple):
 def begin(
     training: tuple[Data, Batch],
     validation: tuple[Data, Batch] | None,
+    metric: Metric | None,
     weight_factor: Data,
     loss: Loss,
     settings: Settings,
@@ -87,14 +89,25 @@ def begin(
     fields = start.fields()
     fields |= {"loss": loss, "_columns": columns, "_monotone": layout.monotone}
     if init is not None:
-        for old, trees, _ in init._by_stage():
+        for old, trees, n_kept in init._by_stage():
             own = tables if _are_equal(old, columns) else binned(old)[0]
-            state = _replay(trees, own, state, layout.mesh)
+            state = _replay((trees, n_kept, settings.learning_rate), own, state, layout.mesh)
+    if metric is not None and held_out is not None:
+        size = len(held_out.weights)
+        metric = jax.tree.map(lambda own: place_rows(own, layout.mesh, size), metric)
+        problem, state = _with_metric(problem, state, metric, layout.mesh)
+        if not (layout.is_traced or is_traced(problem) or problem.valid):
+            raise ValueError(
+                f"metric={metric.given!r} is undefined on the validation rows. An area needs "
+                "labels of 0 and of 1, 'mape' no target of 0, 'ndcg' a relevant row, and "
+                "'concordance' an event before another row's time."
+            )
+    if init is not None:
         if not _are_equal(init._columns, columns):
             blank: Any = np.zeros(init._trees.value.shape[:2] + layout.level_shape, np.uint8)
             fields |= {"_earlier": init._stages, "_trees": init._trees._replace(level_bins=blank)}
         return problem, tables, state, init._replace(**fields)
-    sizes = layout.max_depth, layout.n_words, layout.level_shape
+    sizes = layout.room, layout.n_words, layout.level_shape
     trees = Trees.blank((0, loss.n_outputs), *sizes, np)
     history: dict[str, Any] = {"train_loss": np.zeros(0, float_dtype()), "validation_loss": None}
     status: Any = np.int32(Status.COMPLETED)
@@ -125,27 +138,22 @@ def _set_up(
     n_trees: Array,
     is_traced: bool,
 ) -> tuple[Problem, State, _Start]:
-    (centre, offset), valid = start.origin, jnp.bool(True)
+    valid = jnp.bool(True)
     if is_traced:
         numbers = {name: value for name, value in settings._asdict().items() if value is not None}
         flags = [RANGES[name].holds(value) for name, value in numbers.items()]
-        flags += [_is_valid(rows, centre, loss) for rows in (training, validation) if rows]
+        flags += [
+            centring.is_valid(own, start.origin, loss) for own in (training, validation) if own
+        ]
         valid = jnp.array([*flags, *has_codes, loss.is_valid()]).all()
-
-    def centred(rows: Batch, filler: Array | int, offset: Array | int) -> Batch:
-        # A bad problem is swapped for a trivial one, so that it cannot hold up a batch.
-        rows = rows.where(valid, 1)
-        targets = jnp.where(valid & (rows.weights > 0), rows.targets.minus(centre), filler)
-        # The filler is no real row, so its weight must have no derivative.
-        return rows._replace(targets=targets - offset).where(rows.weights > 0)
-
-    rows = centred(training, 0, 0)
-    median = select_median(rows.targets, rows.tempered)
-    if offset is None:
-        offset = median if loss.shifts_with_targets.any() else jnp.zeros_like(median)
-    rows = centred(training, median, offset)
-    held_out = None if validation is None else centred(validation, median, offset)
-    total_weight, shifts = sum_rows(rows.weights), offset * loss.shifts_with_targets
+    rows, held_out, origin, median = centring.centred(
+        training, validation, start.origin, loss, valid
+    )
+    unit_loss = loss.with_scale(jnp.ones_like(median))
+    if is_traced and loss.is_users and loss.holds_tracers and not loss.rows_interact:
+        # The host could not probe it.
+        valid &= all_rows(~are_coupled(unit_loss, rows.targets))
+    total_weight, shifts = sum_rows(rows.weights), origin.median * loss.shifts_with_targets
     n_rows, factor = sum_rows(rows.sizes), jnp.where(valid, weight_factor, 1)
     given = settings.l2, settings.min_leaf_weight
     l2, least = jax.tree.map(lambda amount: in_typical_weights(amount, factor), given)
@@ -153,47 +161,68 @@ def _set_up(
     if least is None:
         sampled = n_rows * (1 if settings.subsample is None else settings.subsample)
         settings = settings._replace(min_leaf_weight=automatic.min_leaf_weight(sampled))
-    direct = constants.on_target_scale(loss.with_scale(jnp.ones_like(median)), rows)
+    direct = constants.on_target_scale(unit_loss, rows)
 
     if start.base is None:
-        middle, scale = median - offset, jnp.ones_like(median)
-        if loss.has_identity_link:
-            scale = residual_scale(rows, middle, settings.min_leaf_weight, scale * jnp.inf)
+        least = settings.min_leaf_weight
+        middle, scale = constants.middle_and_scale(loss, rows, direct, median, least)
         best = constants.best_constants(
             loss.with_scale(scale), rows, direct, middle, scale, is_traced
         )
         base = best + shifts
         remainder = lax.stop_gradient(best - (base - shifts))
-        start = _Start(*start[:2], Origin(centre, offset), base, remainder, scale, scale)
+        start = _Start(*start[:2], origin, base, remainder, scale, scale)
     first = start.base - shifts + start.base_remainder
     at_start = loss.with_scale(start.first_scale), first, rows, direct
     hessians, links = constants.first_hessians(*at_start), totals.mean_links(*at_start)
 
-    def at_first(rows: Batch) -> Array:
-        return jnp.broadcast_to(first[:, None], (len(first), len(rows.targets)))
-
     facts = total_weight, n_rows, direct, hessians, links, start.first_scale, start.seed
     problem = Problem(rows, held_out, loss, settings, *facts, start.n_trees + n_trees, valid)
-    now = Checkpoint(start.n_trees, start.scale, at_first(held_out) if held_out else None)
-    return problem, State(at_first(rows), now, now, ~jnp.isfinite(first).all()), start
-
-
-def _is_valid(rows: Batch, centre: Data, loss: Loss) -> Array:
-    usable = loss.valid_targets.holds(rows.targets.minus(centre)) | (rows.weights == 0)
-    usable &= NON_NEGATIVE_FINITE.holds(rows.weights)
-    return all_rows(usable) & POSITIVE_FINITE.holds(sum_rows(rows.weights))
+    now = Checkpoint(start.n_trees, start.scale, held_out.at(first) if held_out else None)
+    strides = jnp.zeros_like(rows.at(first)) if automatic.has_own_scales(problem) else None
+    return problem, State(rows.at(first), now, now, ~jnp.isfinite(first).all(), strides), start
 
 
 @program("mesh")
-def _replay(trees: Trees, tables: Tables, state: State, mesh: Mesh | None) -> State:
-    """`state` after these rounds, added in order, to have the very bits of their fit."""
+def _with_metric(
+    problem: Problem, state: State, metric: Metric, mesh: Mesh | None
+) -> tuple[Problem, State]:
+    """With the score to beat. A named metric that has none is undefined on these rows."""
 
-    def core(trees: Trees, tables: Tables, state: State) -> State:
-        now = state.now
+    def core(problem: Problem, state: State) -> tuple[Array, Array]:
+        score = stopping.scored(problem, state.now).score
+        assert score is not None
+        return score, problem.valid & (
+            jnp.isfinite(score) | state.diverged | callable(metric.given)
+        )
+
+    problem = problem._replace(metric=metric)
+    score, valid = over_rows(core, mesh, (SPECS[Problem], SPECS[State]), WHOLE)(problem, state)
+    now = state.now._replace(score=score)
+    return problem._replace(valid=valid), state._replace(now=now, kept=now)
+
+
+@program("mesh")
+def _replay(rounds: tuple, tables: Tables, state: State, mesh: Mesh | None) -> State:
+    """`state` after some rounds, added in order, to have the very bits of their fit.
+
+    `rounds` holds their trees, how many of those were kept, and the learning rate.
+    """
+
+    def core(rounds: tuple, tables: Tables, state: State) -> State:
+        (trees, n_kept, rate), now = rounds, state.now
         if now.held_out is not None and tables.validation is not None:
             now = now._replace(held_out=with_rounds(now.held_out, trees, tables.validation))
-        predictions = with_rounds(state.predictions, trees, tables.training)
-        return State(predictions, now, now, state.diverged)
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def add(old: State, own: tuple[Trees, Array]) -> tuple[State, None]:
+            predictions = old.predictions + round_values(own[0], tables.training)
+            strides = after_round(old, predictions, rate)
+            strides = jax.tree.map(functools.partial(jnp.where, own[1]), strides, old.strides)
+            return old._replace(predictions=predictions, strides=strides), None
+
+        is_kept = jnp.arange(len(trees.value)) < n_kept
+        return lax.scan(add, state._replace(now=now, kept=now), (trees, is_kept))[0]
 
     split = over_rows(core, mesh, (WHOLE, SPECS[Tables], SPECS[State]), SPECS[State])
-    return split(trees, tables, state)
+    return split(rounds, tables, state)

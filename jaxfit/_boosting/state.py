@@ -1,10 +1,13 @@
 """What the rounds of a fit read, carry and leave behind."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxfit._boosting.options import Settings
+from jaxfit._boosting.metrics import Metric
+from jaxfit._boosting.model import Ensemble
+from jaxfit._boosting.options import Layout, Settings
 from jaxfit._data.batch import Batch
 from jaxfit._data.bins import Binned
 from jaxfit._jax.mesh import ROWS, ROWS_SECOND, WHOLE
@@ -12,8 +15,20 @@ from jaxfit._trees.table import Trees
 from jaxfit.losses import Loss
 
 
+class Style(NamedTuple):
+    """How the trees grow in a fit that pilots have planned."""
+
+    is_symmetric: Any
+    """A flag, or None where they cannot be."""
+    kept_cuts: Any
+    """`(p,)` uint16: how many of every 256 cuts a tree is offered."""
+    gain_factors: Any
+    """`(p,)`."""
+    first_depth: Any
+
+
 class Problem(NamedTuple):
-    """What every round reads and none changes, apart from the bins. No shape here has a column."""
+    """What every round reads and none changes, apart from the bins."""
 
     training: Batch
     """Centred. Rows of weight zero hold a harmless target."""
@@ -30,9 +45,12 @@ class Problem(NamedTuple):
     mean_links: Array | None
     """`(K,)`, from `totals.mean_links`."""
     first_scale: Array
+    """One, or `(K,)` for as many columns of targets, as is every scale."""
     seed: Array
     last_round: Array
     valid: Array
+    metric: Metric | None = None
+    style: Style | None = None
 
 
 class Tables(NamedTuple):
@@ -49,6 +67,8 @@ class Checkpoint(NamedTuple):
     scale: Array
     held_out: Array | None
     """`(K, m)` raw predictions for the validation rows."""
+    score: Array | None = None
+    """Their metric."""
 
 
 class State(NamedTuple):
@@ -58,6 +78,22 @@ class State(NamedTuple):
     kept: Checkpoint
     """The best so far with early stopping, and otherwise the latest."""
     diverged: Array
+    strides: Array | None = None
+    """`(K, n)`: the longest recent step of each row's leaves, if that widens its threshold."""
+
+
+class Fit(NamedTuple):
+    """An eager fit that is ready to run."""
+
+    problem: Problem
+    tables: Tables
+    state: State
+    start: Ensemble
+    """The model that its rounds extend."""
+    layout: Layout
+    n_trees: int
+    callback: Callable[[Ensemble], object] | None
+    progress: bool | None
 
 
 class Record(NamedTuple):
@@ -66,6 +102,7 @@ class Record(NamedTuple):
     trees: Trees
     train_loss: Array
     validation_loss: Array
+    validation_metric: Array | None
 
 
 class Outcome(NamedTuple):
@@ -79,10 +116,10 @@ class Outcome(NamedTuple):
     status: Array
 
 
-_CHECKPOINT_SPECS = Checkpoint(WHOLE, WHOLE, ROWS_SECOND)
+_CHECKPOINT_SPECS = Checkpoint(WHOLE, WHOLE, ROWS_SECOND, WHOLE)
 SPECS = {
-    Problem: Problem(ROWS, ROWS, *[WHOLE] * 11),
+    Problem: Problem(ROWS, ROWS, *[WHOLE] * 11)._replace(metric=ROWS, style=WHOLE),
     Tables: Tables(ROWS, ROWS_SECOND, ROWS_SECOND),
-    State: State(ROWS_SECOND, _CHECKPOINT_SPECS, _CHECKPOINT_SPECS, WHOLE),
+    State: State(ROWS_SECOND, _CHECKPOINT_SPECS, _CHECKPOINT_SPECS, WHOLE, ROWS_SECOND),
 }
 """How a mesh splits each."""

@@ -106,10 +106,7 @@ def leaf_steps(
         slope, curvature, size, weight = leaves.sums(gradients, hessians, jnp.abs(gradients))
     l2 = _guarded_l2(leaves, penalty, unit, slope, weight)
     penalised_weight = jnp.where(weight > 0, weight + l2, 1)
-    goal = slope * (jnp.where(penalty.ridge > 0, 0, l2) / penalised_weight)
-    if penalty.stops_within_error is not None:
-        error = _standard_errors(leaves, gradients, size.sum() / weight.sum())
-        goal = jnp.where(penalty.stops_within_error, jnp.clip(slope, -error, error), goal)
+    goal = stopping_slopes(leaves, penalty, gradients, slope, size, weight, l2)
     heading = jnp.ones_like(slope)
     if is_joint:
         heading = -slope / penalised_weight
@@ -133,6 +130,23 @@ def leaf_steps(
     if is_traced:
         found = _with_derivatives(lines, checkpoint_name(found, SEARCHED), unit)
     return heading * found, weight
+
+
+def stopping_slopes(
+    leaves: Leaves,
+    penalty: Penalty,
+    gradients: Array,
+    slope: Array,
+    size: Array,
+    weight: Array,
+    l2: Array,
+) -> Array:
+    """Where the penalty stops each leaf, from its sums of the `gradients` and of their sizes."""
+    goal = slope * (jnp.where(penalty.ridge > 0, 0, l2) / jnp.where(weight > 0, weight + l2, 1))
+    if penalty.stops_within_error is None:
+        return goal
+    error = _standard_errors(leaves, gradients, size.sum() / weight.sum())
+    return jnp.where(penalty.stops_within_error, jnp.clip(slope, -error, error), goal)
 
 
 def _fixed_sums(leaves: Leaves, *values: Array) -> list[Array]:
@@ -162,7 +176,7 @@ def _standard_errors(leaves: Leaves, gradients: Array, typical: Array) -> Array:
     """How far each leaf's summed gradient would stray from zero by chance."""
     # The squares would overflow or vanish in extreme units.
     size = lax.stop_gradient(jnp.where(typical > 0, typical, 1))
-    *_, weights, counts = leaves.output
+    weights, counts = leaves.output.weights, leaves.output.counts
     squares = jnp.square(jnp.where(weights > 0, gradients, 0) / size)
     squares, _ = leaves.sums(squares * (1 if counts is None else relative_weights(weights, counts)))
     return jnp.where(squares > 0, size * jnp.sqrt(jnp.where(squares > 0, squares, 1)), 0)

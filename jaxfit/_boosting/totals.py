@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit._boosting.output import Output
+from jaxfit._boosting.output import Output, has_labels
 from jaxfit._boosting.state import Problem
 from jaxfit._data.batch import Batch
 from jaxfit._kernels.rows import sum_rows
 from jaxfit.losses import Loss, Softmax
 from jaxfit.losses._base import LINKS
+from jaxfit.losses._columns import PerColumn
 
 
 def mean_links(loss: Loss, constants: Array, rows: Batch, direct: Array) -> Array | None:
@@ -23,17 +24,19 @@ def mean_links(loss: Loss, constants: Array, rows: Batch, direct: Array) -> Arra
 
     An output does so if its gradient is in proportion to that mean less the target.
     """
+    if not has_labels(loss, rows.targets):
+        return None
     if not loss.is_users:
         is_mean = direct | (not loss.has_identity_link)
         return jnp.where(is_mean, 0, -1) if loss.predicts_mean else None
-    raw = jnp.broadcast_to(constants[:, None], (len(constants), len(rows.targets)))
+    raw = rows.at(constants)
 
     def shares(values: Array) -> Array:
         return rows.weights * values / sum_rows(rows.weights * jnp.abs(values))
 
     def one_output(index: Array) -> Array:
         output = Output.of(loss, raw, rows, index)
-        gradients = shares(output.gradients(jnp.zeros_like(rows.targets)))
+        gradients = shares(output.gradients(jnp.zeros_like(rows.weights)))
         scales = (_own_scale(link, output, raw, index) for link in _links(loss))
         excesses = (shares(LINKS[link][1](own) - targets) for link, own, targets in scales)
         misfits = jnp.stack([sum_rows(jnp.abs(excess - gradients)) for excess in excesses])
@@ -60,7 +63,8 @@ def restoring_shift(
 def _links(loss: Loss) -> tuple[str, ...]:
     """A bare function declares no link, and may have any."""
     if loss.is_users and loss.has_identity_link:
-        return tuple(link for link in LINKS if loss.output_shape or link != "softmax")
+        has_classes = loss.output_shape and not isinstance(loss, PerColumn)
+        return tuple(link for link in LINKS if has_classes or link != "softmax")
     return (loss.link,)
 
 

@@ -69,6 +69,13 @@ def as_vector(value: Any, name: str, rows_of: tuple[str, Data] | None = None) ->
             f"{name} must have shape (n,) or (n, 1), not {array.shape}. "
             "To fit several problems at once, use jax.vmap."
         )
-    if rows_of is not None and len(array) != len(rows_of[1]):
-        raise ValueError(f"{name} has {len(array)} rows, but {rows_of[0]} has {len(rows_of[1])}.")
-    return owned(array.reshape(len(array)))
+    if rows_of is not None and n_rows(array) != n_rows(rows_of[1]):
+        raise ValueError(
+            f"{name} has {n_rows(array)} rows, but {rows_of[0]} has {n_rows(rows_of[1])}."
+        )
+    return owned(array.reshape(n_rows(array)))
+
+
+def n_rows(table: Any) -> int:
+    """`len`, which refuses the symbolic size of an exported program."""
+    return table.shape[0] if isinstance(table, jax.Array) else len(table)

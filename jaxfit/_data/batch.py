@@ -22,10 +22,13 @@ class Batch(NamedTuple):
     """
 
     targets: Any
-    """`(n,)`. They are `Wide` once placed, and plain again once centred."""
+    """`(n,)` or `(n, K)`, which are `Wide` once placed and plain again once centred. Or a tuple or
+    a dict of arrays with `n` rows."""
     weights: Any
     counts: Any = None
     """How many rows of the sample each row is, or None if that is its weight."""
+    offsets: Any = None
+    """`(n, K)`, to add to the raw predictions."""
 
     @property
     def sizes(self) -> Any:
@@ -39,13 +42,18 @@ class Batch(NamedTuple):
 
     def where(self, chosen: Array, otherwise: int = 0) -> Self:
         """With the weight of the rows that are not `chosen` replaced."""
-        weights, counts = jax.tree.map(lambda own: jnp.where(chosen, own, otherwise), self[1:])
+        weights, counts = jax.tree.map(lambda own: jnp.where(chosen, own, otherwise), self[1:3])
         return self._replace(weights=weights, counts=counts)
 
     def placed(self, mesh: Mesh | None, n_rows: int) -> Self:
         """Padded to `n_rows` or more, and shared out over `mesh`."""
-        rest = jax.tree.map(lambda own: place_rows(own, mesh, n_rows), self[1:])
-        return type(self)(place_wide(self.targets, mesh, n_rows), *rest)
+        rows = self._replace(targets=widen(self.targets)) if hasattr(self.targets, "ndim") else self
+        return jax.tree.map(lambda own: place_rows(own, mesh, n_rows), rows)
+
+    def at(self, constants: Array) -> Array:
+        """The `(K, n)` raw predictions of a model of `(K,)` constants."""
+        raw = jnp.broadcast_to(constants[:, None], (len(constants), len(self.weights)))
+        return raw if self.offsets is None else raw + self.offsets.T
 
 
 def place_wide(values: Data, mesh: Mesh | None, n_rows: int) -> Wide:

@@ -91,22 +91,29 @@ def require_no_underflow(table: Data, name: str) -> None:
 
 
 def require_targets(targets: Data, allowed: Range, weights: Data) -> None:
-    """Refuse `(n,)` targets that the loss does not take, or that the working precision lacks."""
+    """Refuse `(n,)` or `(n, K)` targets that the loss or the working precision does not take."""
     require(targets, "y", allowed, weights)
     require_representable(targets, "y", weights)
-    require_no_underflow(targets[:, None], "y")
+    require_no_underflow(targets if targets.ndim > 1 else targets[:, None], "y")
 
 
-def require_resolved(targets: Data, weights: Data) -> None:
-    """Refuse targets that cannot be centred, if rounding would blur them."""
+def require_resolved(targets: Data, weights: Data, name: str = "y") -> None:
+    """Refuse targets that cannot be centred, if rounding would blur a column of them."""
     if is_hidden((targets, weights)):
         return
-    values = np.asarray(targets)[np.asarray(weights) > 0].astype(np.float64)
+    table = np.asarray(targets).reshape(len(targets), -1)[np.asarray(weights) > 0]
+    for column in table.astype(np.float64).T:
+        _require_resolved(column[np.isfinite(column)], name)
+
+
+def _require_resolved(values: np.ndarray, name: str) -> None:
+    if not values.size:
+        return
     blur = np.median(np.abs(values - values.astype(float_dtype())))
     spread = np.median(np.abs(values - np.median(values)))
     if blur > spread / 1e3 > 0:
         raise ValueError(
-            f"y varies by about {spread:.3g} around {np.median(values):.3g}, which "
+            f"{name} varies by about {spread:.3g} around {np.median(values):.3g}, which "
             f"{float_dtype()} cannot resolve. jaxfit centres it only for a residual loss, in a "
             "model with an intercept. Subtract the offset, use losses.Residual, or enable "
             "jax_enable_x64."

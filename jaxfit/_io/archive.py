@@ -13,7 +13,7 @@ import numpy as np
 
 Arrays = dict[str, np.ndarray]
 
-FORMAT, VERSION = "jaxfit", 4
+FORMAT, VERSION = "jaxfit", 5
 
 
 class Refusal(ValueError):

@@ -43,6 +43,7 @@ def encode(estimator: Any, arrays: Arrays) -> dict[str, Any]:
         ),
         "classes": values.encode(getattr(estimator, "classes_", None), arrays),
         "calibration": calibration,
+        "learning_rate": getattr(estimator, "learning_rate_", None),
     }
 
 
@@ -80,6 +81,8 @@ def decode(metadata: dict[str, Any], arrays: Arrays) -> Any:
     is_linear = isinstance(estimator, sklearn.RobustRegressor)
     model = model_of(metadata["model"], "", LinearFit if is_linear else Ensemble)
     estimator.model_, estimator._encoding = model, encoding
+    if not is_linear:
+        estimator.learning_rate_ = float(metadata["learning_rate"])
     if isinstance(estimator, sklearn.BoostingClassifier):
         estimator.classes_ = values.decode(metadata["classes"], arrays)
         n_classes = max(2, model.loss.n_outputs)

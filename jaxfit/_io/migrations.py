@@ -13,7 +13,17 @@ def migrate(metadata: dict[str, Any], arrays: Arrays) -> Arrays:
     """The arrays that this release would have written. `metadata` is brought up to date too."""
     version = metadata["version"]
     arrays = _to_version_3(metadata, arrays) if version < 3 else arrays
-    return _to_version_4(metadata, arrays) if version < 4 else arrays
+    arrays = _to_version_4(metadata, arrays) if version < 4 else arrays
+    return _to_version_5(metadata, arrays) if version < 5 else arrays
+
+
+def _to_version_5(metadata: dict[str, Any], arrays: Arrays) -> Arrays:
+    for model in metadata.get("model", metadata), (metadata.get("calibration") or {}).get("spread"):
+        if model and model["kind"] == "Ensemble":
+            model |= {"has_offset": False, "absent": [*model["absent"], "validation_metric"]}
+    if "params" in metadata and metadata["kind"].startswith("Boosting"):
+        metadata["learning_rate"] = metadata["params"]["learning_rate"]
+    return arrays
 
 
 def _to_version_4(metadata: dict[str, Any], arrays: Arrays) -> Arrays:

@@ -24,6 +24,7 @@ from jaxfit._results.model import Model, on_device
 from jaxfit._results.status import Status
 from jaxfit._trees.table import Trees
 from jaxfit.losses import Loss
+from jaxfit.losses._columns import PerColumn
 
 # Each array's name in the file, its place in the model, its dtype's kind and its axes. A batch of
 # fits puts the axes of `status` before these.
@@ -67,7 +68,7 @@ _ARRAYS: dict[type, dict[str, tuple[str, str, str]]] = {
         "base": ("_base", "f", "k"),
         "base_remainder": ("_base_remainder", "f", "k"),
         "y_centre": ("_origin.centre", "f", ""),
-        "y_offset": ("_origin.offset", "f", ""),
+        "y_offset": ("_origin.median", "f", ""),
         "x_centres": ("_columns.centres", "f", "p"),
         "levels": ("_columns.levels", "f", "ce"),
         "edges": ("_columns.edges", "f", "pe"),
@@ -84,6 +85,7 @@ _ARRAYS: dict[type, dict[str, tuple[str, str, str]]] = {
         "value": ("_trees.value", "f", "tkl"),
         "train_loss": ("train_loss", "f", "t"),
         "validation_loss": ("validation_loss", "f", "t"),
+        "validation_metric": ("validation_metric", "f", "t"),
         "first_scale": ("_first_scale", "f", ""),
         "scale": ("_scale", "f", ""),
         "seed": ("_seed", "u", "s"),
@@ -95,7 +97,17 @@ _STAGE = {
     if place.startswith("_columns") or name in ("level_bins", "n_trees")
 }
 """The arrays of each earlier stage of an `Ensemble`."""
-_MAY_BE_ABSENT = [[], ["validation_loss"], ["path_slopes", "path_intercepts"]]
+_BY_COLUMN = {
+    name: (*_ARRAYS[Ensemble][name][:2], "k")
+    for name in ("y_centre", "y_offset", "first_scale", "scale")
+}
+"""What an `Ensemble` of several columns of targets has one of for each."""
+_MAY_BE_ABSENT = [
+    [],
+    ["validation_metric"],
+    ["validation_loss", "validation_metric"],
+    ["path_slopes", "path_intercepts"],
+]
 KINDS = {kind.__name__: kind for kind in _ARRAYS}
 
 
@@ -124,6 +136,7 @@ def encode(model: Any, arrays: Arrays, prefix: str = "") -> dict[str, Any]:
         extras["params"] = _in_plain_containers(model.params)
     if isinstance(model, Ensemble):
         extras |= {"categorical": model._columns.categorical, "monotone": model._monotone}
+        extras["has_offset"] = model._has_offset
         extras["wide"] = [stage.columns.wide for stage in model._stages]
         for i, stage in enumerate(model._earlier):
             for name, (place, *_) in _STAGE.items():
@@ -153,7 +166,8 @@ def decode(metadata: dict[str, Any], arrays: Arrays, prefix: str = "") -> Model:
     extras = {name: values.decode(value, arrays) for name, value in metadata.items()}
     require(extras["absent"] in _MAY_BE_ABSENT, "a required array is marked absent")
     own = {name: arrays[prefix + name] for name in _ARRAYS[kind] if name not in extras["absent"]}
-    sizes = _axis_sizes(own, _ARRAYS[kind])
+    has_columns = kind is Ensemble and isinstance(extras["loss"], PerColumn)
+    sizes = _axis_sizes(own, _ARRAYS[kind] | (_BY_COLUMN if has_columns else {}))
     require(np.isin(own["status"], list(Status)).all(), "status is unknown")
 
     fields: dict[str, Any] = {"_is_wide": any(a.dtype == np.float64 for a in own.values())}
@@ -170,7 +184,8 @@ def decode(metadata: dict[str, Any], arrays: Arrays, prefix: str = "") -> Model:
     require(names is None or len(set(names)) == sizes["p"], "column_names has the wrong length")
     if kind is not Ensemble:
         require(sizes["r"] in (0, sizes["q"]), "correlation does not match errors")
-        fields |= {"_method": Method[extras["method"]], "_has_offset": bool(extras["has_offset"])}
+        fields["_method"] = Method[extras["method"]]
+    fields["_has_offset"] = bool(extras["has_offset"])
     if kind is CurveFit:
         return on_device(_curve_fit(fields | {"loss": loss}, extras["params"]))
     fields |= {"loss": loss, "_column_names": names and tuple(names)}
@@ -225,7 +240,7 @@ def _ensemble(
 ) -> Ensemble:
     categorical, monotone = tuple(extras["categorical"]), tuple(extras["monotone"])
     splits, p = Splits(**fields.pop("_trees.splits")), sizes["p"]
-    trees, max_bins = Trees(splits, **fields["_trees"]), sizes["e"] + 1
+    trees, max_bins = Trees.read(splits, **fields["_trees"]), sizes["e"] + 1
     words = n_words(max_bins) if categorical else 0
     require(3 <= max_bins <= 256 and sizes["s"] == 2, "edges or seed has the wrong length")
     require(_is_index(splits.feature, p), "feature points outside the columns")

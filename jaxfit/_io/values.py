@@ -13,6 +13,7 @@ from jaxfit import losses
 from jaxfit._io.archive import Arrays
 from jaxfit._jax.pytree import static
 from jaxfit.losses._base import LINKS, overrides
+from jaxfit.losses._columns import PerColumn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +45,7 @@ class UnsavedLoss(losses.Custom):
 
 _LOSSES: dict[str, Any] = {
     name: kind
-    for name, kind in (vars(losses) | {"UnsavedLoss": UnsavedLoss}).items()
+    for name, kind in (vars(losses) | {"UnsavedLoss": UnsavedLoss, "PerColumn": PerColumn}).items()
     if isinstance(kind, type) and losses.Loss in kind.__mro__[1:]
 }
 
@@ -146,6 +147,8 @@ def _decode_loss(contents: dict[str, Any], arrays: Arrays) -> losses.Loss:
         raise ValueError(f"the loss has the unknown link {loss.link!r}")
     if any(np.asarray(leaf).dtype.kind not in "biuf" for leaf in jax.tree.leaves(loss)):
         raise ValueError("the loss has a constant that is no number")
+    if kind is PerColumn and loss.each.output_shape:
+        raise ValueError("the loss of each column has several outputs")
     if kind is UnsavedLoss and loss.shifts_with_targets.shape != (loss.n_outputs,):
         raise ValueError("the loss's facts disagree on its number of outputs")
     return loss

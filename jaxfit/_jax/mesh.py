@@ -94,6 +94,10 @@ def _row_by_row(
     predict: Callable, mesh: Any, names: Any, axis: int, model: Any, X: Any, options: tuple
 ) -> Array:
     inputs, outputs = (WHOLE, PartitionSpec(names), WHOLE), PartitionSpec(*[None] * axis, names)
+    if mesh.explicit_axes:
+        # What goes with the table, such as an offset, may be whole on each device.
+        split = NamedSharding(mesh, PartitionSpec(names))
+        X = jax.tree.map(lambda own: jax.sharding.reshard(own, split), X)
     return jax.shard_map(
         lambda model, X, options: predict(model, X, *options),
         mesh=mesh,

@@ -32,6 +32,7 @@ from jaxfit._kernels.tables import (
     Features,
     Grown,
     Metric,
+    Room,
     Splits,
     n_words,
     rounding_level,

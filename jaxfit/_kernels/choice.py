@@ -78,7 +78,7 @@ def _built() -> Any:
 def warn_if_not_built() -> None:
     """Tell the caller of a large fit that it could be many times faster."""
     if isinstance(_built(), str) and (reason := kernels().reason).endswith(library.CURE):
-        warnings.warn(f"This fit runs on jaxfit's slow fallback. {reason}", stacklevel=4)
+        warnings.warn(f"This fit runs on jaxfit's slow fallback. {reason}", stacklevel=5)
 
 
 def plain_jax() -> contextlib.AbstractContextManager:

@@ -2,19 +2,20 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxfit._kernels import native
 from jaxfit._kernels.choice import Kernel, is_native
 from jaxfit._kernels.gpu import columns as gpu_columns
 from jaxfit._kernels.gpu import grower as gpu_grower
 from jaxfit._kernels.gpu import sums as gpu_sums
-from jaxfit._kernels.reference import binning, grower, median, predictor, sums
+from jaxfit._kernels.reference import binning, grower, median, predictor, sums, symmetric
 from jaxfit._kernels.rows import total
-from jaxfit._kernels.tables import Bins, Features, Grown, Splits
+from jaxfit._kernels.tables import Bins, Features, Grown, Room, Splits
 
 _STAGES = grower.Stages(native.histogram, native.best_split, native.partition)
 _EDGES = Kernel(binning.bin_edges, native.bin_edges, gpu_columns.bin_edges, binning.bin_edges)
@@ -24,6 +25,9 @@ _TREE = Kernel(
     native.grow_tree,
     gpu_grower.grow_tree,
     functools.partial(grower.grow_tree, stages=_STAGES),
+)
+_SYMMETRIC_TREE = Kernel(
+    symmetric.grow_symmetric, native.grow_symmetric, cpu_on_mesh=symmetric.grow_symmetric
 )
 _PREDICTIONS = Kernel(predictor.predict, native.predict, gpu_columns.predict)
 _SUMS = Kernel(sums.segment_sum, native.segment_sum, gpu_sums.segment_sum)
@@ -60,25 +64,46 @@ def grow_tree(
     weights: Array,
     features: Features,
     min_leaf_weight: Array,
-    **sizes: Any,
+    max_depth: ArrayLike,
+    is_symmetric: Array | None = None,
+    *,
+    room: Room,
+    **sizes: int,
 ) -> Grown:
     """Fit `-gradients / hessians` by least squares, with the weights `weights * hessians`.
 
-    All three are `(n,)`, and None stands for hessians of 1. Gains that differ by rounding alone
-    tie, and the lowest feature, then the lowest bin, wins. `sizes` are the tree's `depth`, the
-    table's `n_bins`, and the `n_words` of a set of levels.
+    All three are `(n,)`, and None stands for hessians of 1. No branch has more splits than the
+    scalar `max_depth`, or than the `room` allows. If that is `best_first`, the leaf that gains most
+    splits next, until the room is full. Gains that differ by rounding alone tie, and the lowest
+    feature, then the lowest bin, wins. `sizes` are the table's `n_bins`, and the `n_words` of a set
+    of levels.
+
+    If the scalar `is_symmetric`, each level takes the one feature and cut that gain most over all
+    its nodes. Each node has its own side for missing values, and its own set of a category's
+    levels. One that gains nothing waits for a later level. The room must not be `best_first`.
     """
-    arguments = bins, gradients, hessians, weights, features, min_leaf_weight
-    return _TREE(*lax.stop_gradient(arguments), **sizes)
+    arguments = lax.stop_gradient((bins, gradients, hessians, weights, features, min_leaf_weight))
+    # The CUDA kernels take a level at a time, and the same features for all its nodes.
+    kernel = _TREE._replace(cuda=None) if room.best_first or features.groups is not None else _TREE
+    given = *arguments, jnp.asarray(max_depth, jnp.int32)
+
+    def free() -> Grown:
+        return kernel(*given, room=room, **sizes)
+
+    if is_symmetric is None:
+        return free()
+    return lax.cond(is_symmetric, lambda: _SYMMETRIC_TREE(*given, room=room, **sizes), free)
 
 
-def predict(bins: Array, splits: Splits, children: Array, values: Array, n_bins: int) -> Array:
+def predict(
+    bins: Array, splits: Splits, children: Array, values: Array, n_bins: int, room: Room
+) -> Array:
     """The `(K, n)` sums of the leaves that `(p, n)` bins reach in `(rounds, K)` trees.
 
     Rounds are added in order, except by an accelerator's reference. Within `plain_jax` it has
     derivatives for the `values`.
     """
-    return _PREDICTIONS(bins, splits, children, values, n_bins=n_bins)
+    return _PREDICTIONS(bins, splits, children, values, n_bins=n_bins, room=room)
 
 
 def segment_sum(segments: Array, weights: Array, values: Sequence[Array], n: int) -> list[Array]:

@@ -11,7 +11,7 @@ import jax
 CURE = "Install a C++17 compiler, such as g++ or clang++, and then install jaxfit again."
 _CPU_TARGETS = (
     *("bin_edges", "bin_values", "select_median", "segment_sum", "grow_tree"),
-    *("histogram", "best_split", "partition", "predict"),
+    *("grow_symmetric", "histogram", "best_split", "partition", "predict"),
     *("combine_columns", "combine_rows", "gram", "row_lengths", "invert", "factorise"),
     "minimise_quadratic",
 )

@@ -1,5 +1,6 @@
 """The shapes of the C++ kernels' results. Each function here has a twin in `reference/`."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax import ShapeDtypeStruct as Shape
 
-from jaxfit._kernels.tables import Bins, Constraints, Features, Grown, Limits, Metric, Splits
+from jaxfit._kernels.tables import Bins, Constraints, Features, Grown, Limits, Metric, Room, Splits
 
 
 def _call(name: str, results: Any, *arguments: Any, **attributes: int) -> Any:
@@ -43,20 +44,29 @@ def segment_sum(segments: Array, weights: Array, values: list[Array], *, n: int)
     return _call("segment_sum", sums, segments, weights, values)
 
 
-def grow_tree(
+def _grow(
+    name: str,
     bins: Bins,
     gradients: Array,
     hessians: Array | None,
     weights: Array,
     features: Features,
     min_leaf_weight: Array,
+    max_depth: Array,
+    *,
+    room: Room,
     **sizes: int,
 ) -> Grown:
-    m = 2 ** sizes["depth"] - 1
+    m = room.n_leaves - 1
     nodes = _splits(m, sizes["n_words"]), Shape((m, 2), np.int32), Shape((m,), weights.dtype)
-    arguments = bins, gradients, hessians, weights, features, min_leaf_weight
+    arguments = bins, gradients, hessians, weights, features, min_leaf_weight, max_depth
     grown = *nodes, Shape(weights.shape, np.uint16)
-    return Grown(*_call("grow_tree", grown, arguments, has_hessians=hessians is not None, **sizes))
+    flags = {"has_hessians": hessians is not None, "has_groups": features.groups is not None}
+    return Grown(*_call(name, grown, arguments, **flags, **vars(room), **sizes))
+
+
+grow_tree = functools.partial(_grow, "grow_tree")
+grow_symmetric = functools.partial(_grow, "grow_symmetric")
 
 
 def histogram(
@@ -80,7 +90,9 @@ def partition(bins: Bins, splits: Splits, slots: Array, *, n_bins: int) -> Array
     return _call("partition", Shape(slots.shape, bool), bins, splits, slots, **sizes)
 
 
-def predict(bins: Array, splits: Splits, children: Array, values: Array, *, n_bins: int) -> Array:
+def predict(
+    bins: Array, splits: Splits, children: Array, values: Array, *, n_bins: int, room: Room
+) -> Array:
     sums = Shape((values.shape[1], bins.shape[1]), values.dtype)
     sizes = {"n_bins": n_bins, "n_words": splits.left_levels.shape[-1]}
     return _call("predict", sums, bins, splits, children, values, **sizes)

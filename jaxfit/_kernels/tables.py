@@ -1,7 +1,9 @@
 """The arrays that kernels take and give, and the constants that both kinds share."""
 
+import dataclasses
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -58,10 +60,28 @@ class Features(NamedTuple):
     """How each of `p` features may be split."""
 
     gain_factors: Array
-    """They multiply the gains when features are compared. Zero rules a feature out."""
+    """`(r, p)`. Row `l % r` multiplies the gains when a node at level `l` compares its features.
+    Zero rules a feature out."""
     monotone: Array
     """int32. 1 where the right child's step must not lie below the left's, -1 for the reverse."""
     is_categorical: Array
+    groups: Array | None = None
+    """`(g, p)` flags. The features of a branch must all be in one group, or all be the same."""
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Room:
+    """The size of a tree's arrays, and the shapes of tree that they may hold."""
+
+    n_leaves: int
+    best_first: bool = False
+    """Whether the tree may have any shape. If not, it lies within a complete tree of that size."""
+
+    @property
+    def depth(self) -> int:
+        """The most splits that a branch can have."""
+        return self.n_leaves - 1 if self.best_first else self.n_leaves.bit_length() - 1
 
 
 class Limits(NamedTuple):
@@ -74,12 +94,13 @@ class Limits(NamedTuple):
 
 
 class Grown(NamedTuple):
-    """One tree, with room for `m = 2**depth - 1` nodes in breadth-first order."""
+    """One tree, with room for `m = n_leaves - 1` nodes in breadth-first order."""
 
     splits: Splits
     children: Array
-    """`(m, 2)`: a later node, or `~leaf`. Leaves are numbered from the left as in a complete tree,
-    where a node that does not split is its leftmost leaf. A spare node has two of `~0`."""
+    """`(m, 2)`: a later node, or `~leaf`. Leaves are numbered from the left: without gaps if it
+    grew best first, and otherwise as in a complete tree, where a node that does not split is its
+    leftmost leaf. A spare node has two of `~0`."""
     root_gain: Array
     """`(m,)` square roots of the gains, which themselves would overflow in extreme units."""
     leaves: Array

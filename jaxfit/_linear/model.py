@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxfit._data.arrays import as_vector
 from jaxfit._data.batch import in_blocks, on_host
+from jaxfit._data.offsets import as_new_offset
 from jaxfit._data.options import like
 from jaxfit._data.precision import Data, is_blurred, narrow, owned, widen
 from jaxfit._data.tables import as_fitted_table
@@ -201,7 +202,7 @@ class LinearFit(Estimate):
     def _rows(self, X: ArrayLike, groups: Any, offset: Any) -> tuple[Data, Data | None, Any]:
         table = on_host(as_fitted_table(X, self._n_columns, self._column_names))
         grouped = self._labels is not None and self._base.ndim == 1
-        shift = predictions.as_new_offset(offset, self._has_offset, table)
+        shift = as_new_offset(offset, self._has_offset, table)
         if not (grouped or self._n_outputs):
             self._require_one_fit()
         if grouped == (groups is None):

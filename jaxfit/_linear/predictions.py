@@ -9,28 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxfit._data import checks
 from jaxfit._data.precision import Data, Wide
 from jaxfit._jax.mesh import retyped
 from jaxfit._jax.programs import program
 from jaxfit._linear.diagnostics import Diagnostics, robust_distances
-from jaxfit._linear.shell import as_offset
 from jaxfit.losses import Loss
 
 if TYPE_CHECKING:
     from jaxfit._linear.model import LinearFit
-
-
-def as_new_offset(offset: Any, is_needed: bool, table: Data) -> Data | None:
-    """The `(n,)` offset of a prediction."""
-    if offset is None and is_needed:
-        raise ValueError(
-            "This model was fitted with an offset, so it needs each row's: pass offset=. For the "
-            "prediction without one, such as the rate at an exposure of 1, pass offset=0."
-        )
-    if (values := as_offset(offset, ("X", table))) is not None:
-        checks.require_representable(values, "offset")
-    return values
 
 
 def _of_rows(values: Array, index: Data | None) -> Array:

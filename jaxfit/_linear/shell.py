@@ -10,8 +10,10 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxfit._data import checks, tables
-from jaxfit._data.arrays import as_numbers, as_vector
+from jaxfit._data.arrays import as_vector
 from jaxfit._data.batch import on_host, padded_size
+from jaxfit._data.offsets import FINITE_OFFSET as FINITE_OFFSET
+from jaxfit._data.offsets import as_offset, require_offset
 from jaxfit._data.options import as_flag, as_scalar, as_size
 from jaxfit._data.precision import Data, centred, choose_centres, float_dtype
 from jaxfit._data.weights import as_weights
@@ -24,10 +26,6 @@ from jaxfit._linear.penalties import Penalty, as_penalty
 from jaxfit._linear.problem import Form, Training
 from jaxfit._linear.solver import Limits
 from jaxfit.losses import Loss, Quantile
-
-FINITE_OFFSET = checks.FINITE._replace(
-    words="finite (the log of an exposure of 0 is not: give such a row weight 0)"
-)
 
 
 def as_table(X: ArrayLike, max_columns: int = 4096) -> Data:
@@ -77,15 +75,6 @@ def require_one_output(loss: Loss, takes_quantiles: bool = False) -> None:
         )
 
 
-def as_offset(offset: Any, rows_of: tuple[str, Data]) -> Data | None:
-    """`offset` with shape `(n,)`. One number serves for all rows."""
-    if offset is None:
-        return None
-    if not (values := as_numbers(offset, "offset")).ndim:
-        values = (jnp if is_traced(values) else np).full(len(rows_of[1]), values)
-    return on_host(as_vector(values, "offset", rows_of))
-
-
 def as_targets(
     y: ArrayLike, offset: Any, rows_of: tuple[str, Data], weights: Data, loss: Loss, centres: bool
 ) -> tuple[Data, Data | None]:
@@ -93,8 +82,7 @@ def as_targets(
     targets, offset = on_host(as_vector(y, "y", rows_of)), as_offset(offset, rows_of)
     checks.require_targets(targets, loss.valid_targets, weights)
     if offset is not None:
-        checks.require(offset, "offset", FINITE_OFFSET, weights)
-        checks.require_representable(offset, "offset", weights)
+        require_offset(offset, weights)
         width = float_dtype() if is_hidden((targets, offset)) else np.dtype(np.float64)
         with np.errstate(invalid="ignore", over="ignore"):
             if loss.is_residual:
@@ -179,7 +167,7 @@ def with_columns(data: Training, X: Any, n_rows: int, fit_intercept: bool) -> Tr
     if isinstance(data.X, np.ndarray) and isinstance(data.weights, np.ndarray):
         centres = np.asarray(data.x_centres)
         found = columns.on_host(data.X, data.weights, fit_intercept, centres, n_rows)
-        if np.isfinite(found.units).all():
+        if np.isfinite(np.asarray(found.units)).all():
             return _placed(data, n_rows, None)._replace(X=found)
     return with_table(data, X, n_rows)
 

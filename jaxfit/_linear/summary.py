@@ -51,7 +51,7 @@ def why_no_errors(fit: "Estimate", errors: Array) -> str | None:
         return fit._method.value
     if is_traced((fit, errors)):
         return None
-    missing = np.isnan(errors).reshape(*fit.status.shape, -1).any(axis=-1)
+    missing = np.isnan(np.asarray(errors)).reshape(*fit.status.shape, -1).any(axis=-1)
     is_penalised = getattr(fit, "_penalised", False)
     reasons = {
         "the fit did not converge": ~fit.converged,
@@ -59,7 +59,7 @@ def why_no_errors(fit: "Estimate", errors: Array) -> str | None:
         "the rows all lie in one cluster": (fit._dof <= 0) & ("cluster" in fit._method.value),
         "the rows do not outnumber the coefficients": fit._dof <= 0,
         "over half the rows are exact, so the scale says nothing of the others": (
-            (fit.scale == 0) & np.isnan(fit._errors[..., 1:]).all(axis=-1)
+            (fit.scale == 0) & np.isnan(np.asarray(fit._errors)[..., 1:]).all(axis=-1)
         ),
         "columns are constant or depend on one another": fit.status == Status.RANK_DEFICIENT,
         "a coefficient lies on its bound": fit._on_bound,
@@ -122,7 +122,7 @@ def _notes(fit: "Estimate", advice: dict[Status, str]) -> list[str]:
     notes.append(f"Status: {status.name} after {int(fit.n_steps)} steps.")
     if status not in (Status.CONVERGED, Status.PRECISION_LIMIT):
         notes.append(advice.get(status, status.message))
-    if np.isfinite(fit._errors).any():
+    if np.isfinite(np.asarray(fit._errors)).any():
         notes.append(f"Standard errors: {fit._method.value}.")
     if reason := why_no_errors(fit, fit._errors):
         notes.append(f"No standard error is given where {reason}.")

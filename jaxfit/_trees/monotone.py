@@ -1,10 +1,14 @@
 """Making a tree's steps monotone after the line search, which can reverse what a split promised."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit._numerics.implicit import with_value
-from jaxfit._trees.table import Trees, ancestors
+from jaxfit._trees.branches import outermost_leaves
+from jaxfit._trees.table import Trees
 
 _REFINEMENTS = 4
 
@@ -18,17 +22,28 @@ def make_monotone(tree: Trees, monotone: Array, max_bins: int) -> Trees:
     leaves = jnp.arange(len(tree.value), dtype=jnp.int32)
     # Missing values have no place in the order, so a split that sets them apart is free.
     directions = jnp.where(tree.splits.cut < max_bins - 2, monotone[tree.splits.feature], 0)
+    first_on_right = outermost_leaves(tree.children, 0, tree.room)[:, 1]
 
     # Clipping keeps the order of values and stays within their range, so no level undoes another.
-    def one_level(steps: Array, level: tuple[Array, Array]) -> tuple[Array, None]:
-        nodes, height = level
+    def one_level(steps: Array, nodes: Array) -> tuple[Array, Array]:
+        """`nodes` holds the one above each leaf at this level, or -1 below its branch."""
+        is_right = leaves >= first_on_right[nodes]
         direction = jnp.where((nodes >= 0) & (tree.weight > 0), directions[nodes], 0)
-        side = jnp.where(leaves >> height & 1 == 1, direction, -direction)
+        side = jnp.where(is_right, direction, -direction)
         boundary = _boundary(steps, tree.weight, nodes, side)
-        return jnp.where(side * (steps - boundary) < 0, boundary, steps), None
+        below = jnp.maximum(tree.children[nodes, is_right.astype(jnp.int32)], -1)
+        steps = jnp.where(side * (steps - boundary) < 0, boundary, steps)
+        return steps, jnp.where(nodes < 0, -1, below)
 
-    levels = ancestors(tree.children), jnp.arange(tree.depth, dtype=jnp.int32)[::-1]
-    return tree._replace(value=lax.scan(one_level, tree.value, levels)[0])
+    # A tree that grew best first has far fewer levels than there is room for.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def any_level(steps: Array, nodes: Array) -> tuple[Array, Array]:
+        return lax.cond((nodes >= 0).any(), one_level, lambda *same: same, steps, nodes)
+
+    advance = any_level if tree.room.best_first else one_level
+    root = tree.value, jnp.zeros_like(leaves)
+    steps, _ = lax.fori_loop(0, tree.room.depth, lambda _, state: advance(*state), root)
+    return tree._replace(value=steps)
 
 
 def _boundary(steps: Array, weights: Array, node: Array, side: Array) -> Array:

@@ -10,7 +10,8 @@ from jaxfit import _kernels
 from jaxfit._data.bins import Binned, Columns
 from jaxfit._data.precision import Wide
 from jaxfit._kernels.reference.predictor import goes_right
-from jaxfit._trees.table import Trees, ancestors
+from jaxfit._trees.branches import along_branches
+from jaxfit._trees.table import Trees
 
 _BLOCK_CELLS = 2**20
 
@@ -19,7 +20,7 @@ def total_value(trees: Trees, rows: Binned) -> Array:
     """The `(K, n)` sums over `(rounds, K)` trees."""
     if not rows.wide:
         return _kernels.predict(
-            rows.by_column, trees.splits, trees.children, trees.value, rows.max_bins
+            rows.by_column, trees.splits, trees.children, trees.value, rows.max_bins, trees.room
         )
     zeros = jnp.zeros((trees.value.shape[1], rows.places.shape[1]), trees.value.dtype)
     return with_rounds(zeros, trees, rows)
@@ -42,7 +43,7 @@ def round_values(trees: Trees, rows: Binned) -> Array:
         numbers = jnp.arange(len(tree.value), dtype=tree.value.dtype)
         splits, children, values = jax.tree.map(lambda a: a[None, None], (*tree[:2], numbers))
         bins = rows.for_tree(tree.level_bins)
-        (leaves,) = _kernels.predict(bins, splits, children, values, rows.max_bins)
+        (leaves,) = _kernels.predict(bins, splits, children, values, rows.max_bins, tree.room)
         return tree.value.at[leaves.astype(jnp.int32)].get(mode="promise_in_bounds")
 
     return lax.map(one_tree, trees)
@@ -67,14 +68,7 @@ def smoothed_value(trees: Trees, X: Wide, columns: Columns, widths: Array) -> Ar
         # So that in the limit a value on the threshold goes left, as it does without smoothing.
         gap += jnp.where(gap == 0, jnp.finfo(gap.dtype).tiny ** 0.5, 0)
         soft = jax.nn.sigmoid(jnp.where(is_soft, gap, 0) / jnp.where(is_soft, width, 1))
-        left_shares = jnp.where(is_soft, soft, ~turns(tree, bins))
-
-        above, below = ancestors(tree.children), tree.value[:, None]
-        for level in reversed(range(tree.depth)):
-            nodes = above[level, :: 2 ** (tree.depth - level)]
-            share = jnp.where(nodes[:, None] < 0, 1, left_shares[nodes])
-            below = share * below[::2] + (1 - share) * below[1::2]
-        return below[0]
+        return _mean_value(tree, jnp.where(is_soft, soft, ~turns(tree, bins)))
 
     # Blocks of rows bound the memory, and the checkpoints do so for a gradient.
     @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -87,5 +81,23 @@ def smoothed_value(trees: Trees, X: Wide, columns: Columns, widths: Array) -> Ar
 
         return lax.map(one_round, trees).sum(axis=0)
 
-    size = max(1, _BLOCK_CELLS // (trees.value.shape[1] << trees.depth))
+    size = max(1, _BLOCK_CELLS // (trees.value.shape[1] * trees.room.n_leaves))
     return lax.map(one_row, (values, jax.tree.map(jnp.transpose, bins)), batch_size=size).T
+
+
+def _mean_value(tree: Trees, left_shares: Array) -> Array:
+    """One tree's `(n,)` values for rows that go left at each node in these `(nodes, n)` shares."""
+    if tree.room.best_first:
+        shares = jnp.stack([left_shares, 1 - left_shares], axis=1)
+        reached = along_branches(tree.children, shares, jnp.multiply, 1)
+        return (reached * tree.value[jnp.maximum(~tree.children, 0), None]).sum(axis=(0, 1))
+    # A complete tree folds up in one pass over its nodes. A leaf stands for all that are under it.
+    levels = [jnp.zeros(1, jnp.int32)]
+    for _ in range(tree.room.depth):
+        nodes = levels[-1]
+        levels.append(jnp.where(nodes[:, None] < 0, nodes[:, None], tree.children[nodes]).ravel())
+    below = tree.value[~levels.pop(), None]
+    for nodes in reversed(levels):
+        share = jnp.where(nodes[:, None] < 0, 1, left_shares[nodes])
+        below = share * below[::2] + (1 - share) * below[1::2]
+    return below[0]

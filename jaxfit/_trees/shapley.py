@@ -1,12 +1,12 @@
-"""Each column's share in each prediction of a booster, from the `shap` package.
+"""Each column's share in each prediction of a booster.
 
-TreeExplainer cannot split on a set of levels, and would round thresholds in its own way. Shapley
-values add up over leaves, however, and a leaf asks only whether each of a few columns passes all
-its splits. So jaxfit decides the splits, and TreeExplainer gets one small tree for each leaf.
+Shapley values add up over leaves, and a leaf asks only whether each column on its branch passes all
+its splits. For such a product they are integrals of polynomials (Owen's multilinear extension),
+which Gauss's rule gives exactly. TreeSHAP's recurrence loses every digit by 80 columns on a branch.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -18,15 +18,14 @@ from jaxfit._trees.predict import turns
 from jaxfit._trees.table import Trees
 
 _BLOCK_CELLS = 2**22
-_LEAVES_AT_ONCE = 64
 _turns = program()(turns)
 
 
-def contributions(trees: Trees, rows: Binned, explainer: Callable) -> tuple[np.ndarray, np.ndarray]:
+def contributions(trees: Trees, rows: Binned) -> tuple[np.ndarray, np.ndarray]:
     """The `(K,)` mean of `(rounds, K)` trees' sum, and the `(n, p, K)` shares of the rows."""
     bins = rows.by_column
     means, values = np.zeros(trees.value.shape[1]), np.zeros((trees.value.shape[1], *bins.shape))
-    n_rows = max(1, _BLOCK_CELLS >> trees.depth)
+    n_rows = max(1, _BLOCK_CELLS // trees.room.n_leaves)
     for index in np.ndindex(trees.value.shape[:2]):
         tree, output = jax.tree.map(lambda field, i=index: field[i], trees), index[1]
         leaves = list(_leaves(tree))
@@ -36,9 +35,8 @@ def contributions(trees: Trees, rows: Binned, explainer: Callable) -> tuple[np.n
         for first in range(0, bins.shape[1], n_rows):
             block = slice(first, first + n_rows)
             goes_right = np.asarray(_turns(tree, jax.tree.map(lambda a, b=block: a[:, b], rows)))
-            for start in range(0, len(leaves), _LEAVES_AT_ONCE):
-                some = leaves[start : start + _LEAVES_AT_ONCE]
-                _add_leaves(values[output, :, block], some, goes_right, explainer)
+            for leaf in leaves:
+                values[output, leaf.features, block] += _by_row(leaf, goes_right)
     return means, values.T
 
 
@@ -54,68 +52,54 @@ class _Leaf(NamedTuple):
 
 def _leaves(tree: Trees) -> Iterator[_Leaf]:
     children, feature = tree.children.tolist(), tree.splits.feature.tolist()
+    # With the leaves' weights reversed at the end, a child of either kind is an index.
+    weights = [0.0] * len(children) + tree.weight[::-1].tolist()
+    for node in reversed(range(len(children))):
+        weights[node] = sum(weights[child] for child in children[node])
 
-    @functools.cache
-    def weight(at: int) -> float:
-        return float(tree.weight[~at]) if at < 0 else sum(map(weight, children[at]))
-
-    def below(at: int, path: tuple[tuple[int, int], ...]) -> Iterator[_Leaf]:
+    # A tree may be deeper than Python can recurse.
+    stack: list[tuple[int, tuple]] = [(~0 if children[0] == [~0, ~0] else 0, ())]
+    while stack:
+        at, path = stack.pop()
         if at >= 0:
-            for side, child in enumerate(children[at]):
-                yield from below(child, (*path, (at, side)))
-            return
+            stack += [(children[at][side], (*path, (at, side))) for side in (1, 0)]
+            continue
         features = list(dict.fromkeys(feature[node] for node, _ in path))
         taken = [(node, side, features.index(feature[node])) for node, side in path]
         shares = np.ones(len(features))
         for node, side, place in taken:
-            shares[place] *= weight(children[node][side]) / (weight(node) or 1)
+            shares[place] *= weights[children[node][side]] / (weights[node] or 1)
         yield _Leaf(float(tree.value[~at]), features, shares, taken)
 
-    return below(~0 if children[0] == [~0, ~0] else 0, ())
 
-
-def _add_leaves(
-    totals: np.ndarray, leaves: list[_Leaf], goes_right: np.ndarray, explainer: Callable
-) -> None:
-    """Add the leaves' contributions to the `(p, n)` totals."""
-    n, width = goes_right.shape[1], max(len(leaf.features) for leaf in leaves)
-    # Bit j says that the leaf's j-th column turns the row away.
-    patterns = np.zeros((len(leaves), n), np.uint16)
-    for pattern, leaf in zip(patterns, leaves, strict=True):
-        for node, side, place in leaf.turns:
-            pattern |= (goes_right[node] != side).astype(np.uint16) << place
-
+def _by_row(leaf: _Leaf, goes_right: np.ndarray) -> np.ndarray:
+    """The `(q, n)` contributions of a leaf's `q` columns, given each node's turn for each row."""
+    q, n = len(leaf.features), goes_right.shape[1]
+    passes = np.ones((q, n), bool)
+    for node, side, place in leaf.turns:
+        passes[place] &= goes_right[node] == side
+    if 2**q >= n:
+        return _shapley_values(leaf, passes)
     # Many rows share few patterns, and each needs explaining only once.
-    is_listed = 2**width < n
-    cases = np.tile(np.arange(2**width), (len(leaves), 1)) if is_listed else patterns
-    flags = (cases.T[:, :, None] >> np.arange(width) & 1).reshape(cases.shape[1], -1)
-    chains = [_chain(leaf, i * width) for i, leaf in enumerate(leaves)]
-    found = explainer({"trees": chains, "base_offset": 0.0}).shap_values(
-        flags.astype(np.float64), check_additivity=False
-    )
-    by_leaf = found.T.reshape(len(leaves), width, -1)
-    for leaf, pattern, values in zip(leaves, patterns, by_leaf, strict=True):
-        for feature, own in zip(leaf.features, values, strict=False):
-            totals[feature] += own.take(pattern) if is_listed else own
+    bits = np.arange(q, dtype=np.min_scalar_type(2**q))[:, None]
+    patterns = np.bitwise_or.reduce(passes << bits)
+    return _shapley_values(leaf, np.arange(2**q) >> bits & 1).take(patterns, axis=1)
 
 
-def _chain(leaf: _Leaf, first_flag: int) -> dict[str, np.ndarray]:
-    """A tree that gives the leaf's value if none of its `q` flags is set, and otherwise zero.
+def _shapley_values(leaf: _Leaf, passes: np.ndarray) -> np.ndarray:
+    """What knowing each column adds, averaged over the chance `t` that each other one is known."""
+    t, weights = _gauss_rule(len(passes) // 2 + 1)
+    shares = np.maximum(leaf.shares, 1e-300)[:, None]
+    # The chance that a column lets a row through, if its value would fail or pass.
+    failing = shares * (1 - t)
+    passing = failing + t
+    logs = np.log(passing / failing).T @ passes + np.log(failing).sum(axis=0)[:, None]
+    means = leaf.value * weights[:, None] * np.exp(logs)
+    return np.where(passes, (1 - shares) / passing @ means, -1 / (1 - t) @ means)
 
-    Nodes 0 to `q - 1` test the flags, node `q` is the leaf, and the rest are the ways out.
-    """
-    q = len(leaf.features)
-    tests, ends = np.arange(q), np.full(q + 1, -1)
-    passing = np.cumprod([1, *leaf.shares])
-    values = np.zeros((2 * q + 1, 1))
-    values[q] = leaf.value
-    return {
-        "children_left": np.append(tests + 1, ends),
-        "children_right": np.append(tests + q + 1, ends),
-        "children_default": np.append(tests + 1, ends),
-        "features": np.append(tests + first_flag, ends),
-        "thresholds": np.full(2 * q + 1, 0.5),
-        "values": values,
-        # TreeExplainer refuses a weight of zero, which a share that rounds to 1 would leave.
-        "node_sample_weight": np.append(passing, np.maximum(-np.diff(passing), 1e-30)),
-    }
+
+@functools.cache
+def _gauss_rule(n: int) -> tuple[np.ndarray, np.ndarray]:
+    """The points and weights that integrate a polynomial of degree below `2*n` from 0 to 1."""
+    points, weights = np.polynomial.legendre.leggauss(n)
+    return (points + 1) / 2, weights / 2

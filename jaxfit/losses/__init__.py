@@ -12,7 +12,8 @@ from jaxfit.losses._functions import (
     squared,
     tukey,
 )
-from jaxfit.losses._likelihoods import Gamma, Logistic, Normal, Poisson, Softmax, Tweedie
+from jaxfit.losses._interacting import Cox, Ranking
+from jaxfit.losses._likelihoods import Gamma, Logistic, Normal, Poisson, Softmax, StudentT, Tweedie
 from jaxfit.losses._residuals import (
     Absolute,
     Cauchy,
@@ -28,6 +29,7 @@ from jaxfit.losses._user import Custom, Residual
 __all__ = [
     "Absolute",
     "Cauchy",
+    "Cox",
     "Custom",
     "Gamma",
     "Huber",
@@ -39,9 +41,11 @@ __all__ = [
     "PseudoHuber",
     "Quantile",
     "Range",
+    "Ranking",
     "Residual",
     "Softmax",
     "Squared",
+    "StudentT",
     "Tukey",
     "Tweedie",
     "absolute",

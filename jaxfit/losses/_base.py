@@ -15,8 +15,10 @@ from jaxfit._data.arrays import as_numbers
 from jaxfit._data.checks import FINITE, NON_NEGATIVE, Range, require
 from jaxfit._data.options import as_scalar
 from jaxfit._data.precision import as_floating, owned
+from jaxfit._data.targets import is_structure, narrowed, read_structure
 from jaxfit._jax.pytree import Pytree, is_traced
 from jaxfit._kernels.rows import all_rows
+from jaxfit._numerics.scramble import scrambled
 from jaxfit._results.status import describe
 
 LINKS: dict[str, tuple[Callable, Callable]] = {
@@ -26,10 +28,12 @@ LINKS: dict[str, tuple[Callable, Callable]] = {
     "softmax": (jnp.log, jax.nn.softmax),
 }
 """Each link function and its inverse. Several outputs lie along the last axis."""
+_PROBES = 4
+"""Where a row's couplings add up to its diagonal, as in pairs, the error is then under half."""
 
 
 class Loss(Pytree):
-    """The base class of every loss. Subclass it with a `formula`, and any facts that hold.
+    """The base class of every loss. Subclass it with a `formula` or a `total`, and any facts.
 
     A subclass is a frozen dataclass and a pytree, and its annotated fields are its constants.
     Declare a fact as a class attribute without an annotation, or as a property.
@@ -65,24 +69,43 @@ class Loss(Pytree):
             object.__setattr__(self, name, float(value) if plain else owned(value))
 
     def __call__(
-        self, predictions: ArrayLike, targets: ArrayLike, *, scale: ArrayLike | None = None
+        self,
+        predictions: ArrayLike,
+        targets: Any,
+        *,
+        scale: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
     ) -> Array:
-        """The loss of each row.
+        """The loss of each row, or the one total of a loss that `takes_weights`.
 
         Args:
             predictions: raw predictions, shape `(n,)` or a scalar. A loss with `K` outputs takes
                 `(n, K)` or `(K,)`.
-            targets: shape `(n,)` or a scalar.
+            targets: shape `(n,)` or a scalar, or the tuple or dict of arrays that the loss takes.
             scale: the residuals' robust scale, for a loss that was given no `delta`.
+            weights: shape `(n,)`, for a loss that `takes_weights`. None stands for ones.
         """
-        predictions, targets = as_floating(predictions), as_floating(targets)
+        predictions = as_floating(predictions)
         rows = predictions.shape[: predictions.ndim - len(outputs := self.output_shape)]
-        if predictions.shape != rows + outputs or (rows and targets.shape not in ((), rows)):
+        if is_structure(targets) or not isinstance(self.valid_targets, Range):
+            self._require_form(targets := read_structure(targets))
+            targets = jax.tree.map(jnp.asarray, narrowed(self._exact(targets)))
+            shapes = [leaf.shape[:1] for leaf in jax.tree.leaves(targets)]
+        else:
+            shapes = [(targets := as_floating(targets)).shape]
+        if predictions.shape != rows + outputs or not all(self._matches(rows, s) for s in shapes):
             cure = "Give them the same shape."
-            if outputs:
+            if outputs and self._matches(rows, rows):
                 cure = f"{self!r} needs the shapes (n, {outputs[0]}) and (n,)."
-            shapes = f"shape {predictions.shape}, but targets has shape {targets.shape}"
-            raise ValueError(f"predictions has {shapes}. {cure}")
+            found = (
+                f"shape {predictions.shape}, but targets has shape {', '.join(map(str, shapes))}"
+            )
+            raise ValueError(f"predictions has {found}. {cure}")
+        if self.takes_weights:
+            weights = jnp.ones(rows, predictions.dtype) if weights is None else as_floating(weights)
+            return self._checked_total(predictions, self.prepare(targets), weights)
+        if weights is not None:
+            raise TypeError(f"{self!r} gives one value per row. Multiply those by the weights.")
         if self.needs_scale:
             if scale is None:
                 raise ValueError(
@@ -91,20 +114,58 @@ class Loss(Pytree):
                 )
             require(scale, "scale", NON_NEGATIVE)
             self = self.with_scale(scale)
-        values, shape = jnp.asarray(self.formula(predictions, targets)), rows or targets.shape
+        values, shape = jnp.asarray(self.formula(predictions, targets)), rows or shapes[0]
         if self.is_users and values.shape != shape:
             raise ValueError(
                 f"loss must return one value per row, shape {shape}, not {values.shape}. "
-                "Leave out any sum or mean."
+                "Leave out any sum or mean. If its rows interact, take (predictions, targets, "
+                "weights) and return the total."
             )
         return values
+
+    def _matches(self, rows: tuple[int, ...], targets: tuple[int, ...]) -> bool:
+        """Whether targets of this shape go with the predictions of these rows."""
+        is_table = self.is_users and bool(self.output_shape) and targets[1:] > (1,)
+        return not rows or targets in ((), rows) or (is_table and targets[:1] == rows)
+
+    def _require_form(self, targets: Any) -> None:
+        """Refuse targets whose structure is not that of the loss."""
+        if isinstance(allowed := self.valid_targets, Range):
+            if is_structure(targets) and (not self.is_users or self.shifts_with_targets.any()):
+                raise TypeError(
+                    f"y is a tuple or a dict of arrays, but {self!r} takes one array. For several "
+                    "targets, stack them as the columns of an (n, K) array."
+                )
+            return
+        words = jax.tree.map(lambda own: own.words, allowed, is_leaf=lambda n: isinstance(n, Range))
+        found: Any = jax.tree.structure(tuple(targets) if isinstance(targets, tuple) else targets)
+        is_flat = self.is_users or all(leaf.ndim == 1 for leaf in jax.tree.leaves(targets))
+        wanted = jax.tree.structure(tuple(words) if isinstance(words, tuple) else words)
+        if found != wanted or not is_flat:
+            kind = type(words).__name__
+            raise TypeError(f"{self!r} needs y as a {kind} of arrays of shape (n,): {words}.")
+
+    def _exact(self, targets: Any) -> Any:
+        """Targets that mean the same to this loss, and that the working precision can hold."""
+        return targets
+
+    def _checked_total(self, predictions: Array, targets: Any, weights: Array) -> Array:
+        if (total := jnp.asarray(self.total(predictions, targets, weights))).ndim:
+            raise ValueError(
+                f"{self!r} takes the weights, so it must return one number, the total, and not "
+                f"shape {total.shape}. To pass a constant, use losses.Custom(fn, params=...)."
+            )
+        return total
 
     def __repr__(self) -> str:
         given = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.init}
         return describe(type(self).__name__, **given)
 
-    def formula(self, predictions: Array, targets: Array) -> Array:
-        """The `(n,)` losses of raw `(n, *output_shape)` predictions and `(n,)` float targets."""
+    def formula(self, predictions: Array, targets: Any) -> Array:
+        """The `(n,)` losses of raw `(n, *output_shape)` predictions.
+
+        Targets are `(n,)` floats, or the tuple or dict of arrays that the fit was given.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define formula().")
 
     def gradient(self, predictions: Array, targets: Array) -> Array:
@@ -115,6 +176,34 @@ class Loss(Pytree):
         """The `(n,)` derivatives of `gradient`, for a loss of one output."""
         ones = jnp.ones_like(predictions)
         return jax.jvp(lambda raw: self.gradient(raw, targets), (predictions,), (ones,))[1]
+
+    def total(self, predictions: Array, targets: Any, weights: Array) -> Array:
+        """The loss of all rows together. One whose rows interact defines this, not `formula`.
+
+        `targets` come from `prepare`. A row of weight zero must change nothing.
+        """
+        return (weights * self.formula(predictions, targets)).sum()
+
+    def prepare(self, targets: Any) -> Any:
+        """The targets as `total` takes them. A fit calls this once, so sort them here."""
+        return targets
+
+    def derivatives(self, predictions: Array, targets: Any, weights: Array) -> tuple[Array, Array]:
+        """The gradient of `total` and its hessian's diagonal, both in the shape of `predictions`.
+
+        The diagonal only guides a search, so a bound serves, or by default Hutchinson's estimate.
+        """
+        slope = jax.grad(lambda raw: self.total(raw, targets, weights))
+        gradients, product = jax.linearize(slope, predictions)
+        # Absent rows are not numbered, so that they leave the others' signs as they are.
+        is_present = jnp.broadcast_to(weights > 0, predictions.T.shape)
+        numbers = jnp.cumsum(is_present).reshape(is_present.shape).T
+
+        def estimate(probe: Array) -> Array:
+            signs = jnp.sign(scrambled(numbers, probe, predictions.dtype) - 0.5)
+            return signs * product(signs)
+
+        return gradients, jax.vmap(estimate)(jnp.arange(_PROBES)).mean(axis=0)
 
     def best_constant(self, targets: Array, mean: Callable[[Array], Array]) -> Array | None:
         """The best raw prediction for all `(n,)` targets, of `output_shape`, or None to search.
@@ -141,14 +230,22 @@ class Loss(Pytree):
         """Whether each of `(n,)` rows' losses is least at its target, and not on another scale."""
         if self.is_residual or not self.has_identity_link:
             return jnp.bool(self.is_residual)
-        nudge = jnp.maximum(jnp.abs(targets), 1) / 64
-        below, above = (self.gradient(targets + side * nudge, targets) for side in (-1, 1))
+        return self._is_least_at(targets, targets, weights)
+
+    def _is_least_at(self, predictions: Array, targets: Any, weights: Array) -> Array:
+        nudge = jnp.maximum(jnp.abs(predictions), 1) / 64
+        below, above = (self.gradient(predictions + side * nudge, targets) for side in (-1, 1))
         return all_rows((below <= 0) & (above >= 0) | (weights == 0))
 
     @property
     def is_users(self) -> bool:
         """Whether the formula is the user's, which may hold an array as long as the rows."""
         return not type(self).__module__.startswith("jaxfit.losses.")
+
+    @property
+    def takes_weights(self) -> bool:
+        """Whether the loss is defined by `total`, so that its rows may interact."""
+        return overrides(self, "total")
 
     @property
     def is_convex(self) -> bool:
@@ -161,8 +258,8 @@ class Loss(Pytree):
         return is_traced(self) or type(self._fingerprint) is object
 
     @property
-    def valid_targets(self) -> Range:
-        """The targets that a fitter accepts."""
+    def valid_targets(self) -> Any:
+        """The `Range` of the targets that a fitter accepts, or a tuple or dict of one for each."""
         return FINITE
 
     @property
@@ -192,7 +289,8 @@ class Loss(Pytree):
         """
         if not self.output_shape:
             return self, raw[0], targets
-        return _OneOutput(self, raw, index), raw[index], targets
+        one = _OneOutput(self, raw, index)
+        return one._replace(rows_interact=self.rows_interact), raw[index], targets
 
     @property
     def link(self) -> str:
@@ -224,7 +322,7 @@ class Loss(Pytree):
     def _given(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in self._constants if vars(self)[name] is not None}
 
-    def _for_fit(self, n_rows: int) -> Self:
+    def _for_fit(self, targets: Any) -> Self:
         """With checked constants of the working dtype, so that new ones compile nothing."""
         given = self._given().items()
         return self._replace(**{k: as_scalar(v, k, self._constants[k]) for k, v in given})
@@ -254,6 +352,20 @@ class _OneOutput(Loss):
         if not overrides(self.whole, "gradient"):
             return super().gradient(predictions, targets)
         return self.whole.gradient(self._among_others(predictions), targets)[:, self.index]
+
+    @property
+    def takes_weights(self) -> bool:
+        return self.whole.takes_weights
+
+    def total(self, predictions: Array, targets: Any, weights: Array) -> Array:
+        return self.whole.total(self._among_others(predictions), targets, weights)
+
+    def derivatives(self, predictions: Array, targets: Any, weights: Array) -> tuple[Array, Array]:
+        first, second = self.whole.derivatives(self._among_others(predictions), targets, weights)
+        return first[:, self.index], second[:, self.index]
+
+    def _matches(self, rows: tuple[int, ...], targets: tuple[int, ...]) -> bool:
+        return self.whole._matches(rows, targets)
 
     def _among_others(self, predictions: Array) -> Array:
         chosen = jnp.arange(len(self.raw))[:, None] == self.index

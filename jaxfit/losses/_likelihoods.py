@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.scipy.special import gammaln
 from jax.typing import ArrayLike
 
 from jaxfit._data.checks import NON_NEGATIVE_FINITE, POSITIVE_FINITE, Range, class_codes
 from jaxfit._data.options import as_size
 from jaxfit._jax.pytree import static
+from jaxfit.losses import _functions
 from jaxfit.losses._base import Loss
 
 
@@ -142,23 +144,27 @@ class Tweedie(_LogOfMean):
         return jnp.exp(rise * predictions) / rise + targets * falling / fall
 
 
-class Normal(Loss):
-    """The normal distribution. Raw predictions are `(n, 2)`: the mean, and the log of the spread.
-
-    A model's `predict` gives the mean and the standard deviation.
-    """
+class LocationScale(Loss):
+    """Raw predictions are `(n, 2)`: a location, and the logarithm of a scale."""
 
     _floor: ArrayLike = dataclasses.field(default=0.0, init=False)
     """Noise that every row is taken to have. Exact rows would drive the loss to minus infinity."""
-    predicts_mean: ClassVar[bool] = True
     output_shape: ClassVar[tuple[int, ...]] = (2,)
     shifts_with_targets: ClassVar[np.ndarray] = np.array([True, False])
 
     def formula(self, predictions: Array, targets: Array) -> Array:
-        mean, log_spread = predictions[..., 0], predictions[..., 1]
-        precision = jnp.exp(-log_spread)
-        squares = jnp.square((targets - mean) * precision) + jnp.square(self._floor * precision)
-        return squares / 2 + log_spread + math.log(2 * math.pi) / 2
+        return self._of_pair(predictions[..., 0], predictions[..., 1], targets)
+
+    def one_output(self, raw: Array, targets: Array, index: Array) -> tuple[Loss, Array, Array]:
+        return _OneOfPair(self, raw[1 - index], index == 0), raw[index], targets
+
+    def _of_pair(self, location: Array, log_scale: Array, targets: Array) -> Array:
+        precision = jnp.exp(-log_scale)
+        of_floor = jnp.square(self._floor * precision) / 2
+        return self._at_unit_scale((targets - location) * precision) + of_floor + log_scale
+
+    def _at_unit_scale(self, residuals: Array) -> Array:
+        raise NotImplementedError
 
     def inverse_link(self, raw: Array) -> Array:
         return jnp.stack([raw[..., 0], jnp.exp(raw[..., 1])], axis=-1)
@@ -168,3 +174,46 @@ class Normal(Loss):
         return self._replace(
             _floor=jnp.where(jnp.greater(scale, 0), info.eps * scale, info.tiny**0.4)
         )
+
+
+class _OneOfPair(Loss):
+    """A `LocationScale` as a function of one output, which spares a search the `(n, 2)` arrays."""
+
+    whole: LocationScale
+    other: Array
+    is_location: Array
+
+    def formula(self, predictions: Array, targets: Array) -> Array:
+        pair = predictions, self.other
+        location, log_scale = (jnp.where(self.is_location, *own) for own in (pair, pair[::-1]))
+        return self.whole._of_pair(location, log_scale, targets)
+
+
+class Normal(LocationScale):
+    """The normal distribution. Raw predictions are `(n, 2)`: the mean, and the log of the spread.
+
+    A model's `predict` gives the mean and the standard deviation.
+    """
+
+    predicts_mean: ClassVar[bool] = True
+
+    def _at_unit_scale(self, residuals: Array) -> Array:
+        return jnp.square(residuals) / 2 + math.log(2 * math.pi) / 2
+
+
+class StudentT(LocationScale):
+    """Student's t distribution, which is like `Normal` but resists outliers.
+
+    A model's `predict` gives the `(n, 2)` location and scale, as `scipy.stats.t` takes them.
+
+    Args:
+        df: the degrees of freedom. Fewer resist a larger share of outliers, up to `1/(df + 1)`.
+    """
+
+    df: ArrayLike = 4.0
+    _constants: ClassVar[dict[str, Range]] = {"df": POSITIVE_FINITE}
+
+    def _at_unit_scale(self, residuals: Array) -> Array:
+        df = jnp.asarray(self.df, residuals.dtype)
+        constant = gammaln(df / 2) - gammaln((df + 1) / 2) + jnp.log(math.pi * df) / 2
+        return (df + 1) / df * _functions.cauchy(residuals, jnp.sqrt(df)) + constant

@@ -84,7 +84,7 @@ class Quantile(_Residual):
         # Sorting never raises the summed pinball loss.
         return jnp.sort(raw, axis=-1) if self.output_shape else raw
 
-    def _for_fit(self, n_rows: int) -> Self:
+    def _for_fit(self, targets: Any) -> Self:
         q = as_numbers(self.q, "q")
         q = (q if is_traced(q) else np.asarray(q)).astype(float_dtype())
         if q.ndim > 1 or q.size == 0 or not (is_traced(q) or (np.diff(q.ravel()) > 0).all()):

@@ -1,5 +1,6 @@
 """Losses made from the user's own functions, and what a fitter accepts as `loss=`."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import KW_ONLY, Field, field, fields
 from typing import Any, ClassVar, Self
@@ -14,10 +15,12 @@ from jaxfit._data.arrays import as_numbers
 from jaxfit._data.checks import FINITE, Range, class_codes
 from jaxfit._data.options import as_size
 from jaxfit._data.precision import float_dtype, owned, rounding_level
+from jaxfit._data.targets import is_structure, is_vector, with_ranges, working_dtype
 from jaxfit._jax.programs import fingerprint, program
 from jaxfit._jax.pytree import is_traced, static
 from jaxfit.losses import _functions
 from jaxfit.losses._base import LINKS, Loss, overrides
+from jaxfit.losses._columns import PerColumn
 
 
 class Residual(Loss):
@@ -58,7 +61,9 @@ class Custom(Loss):
     Args:
         fn: `fn(predictions, targets, *params)` gives the `(n,)` losses. Predictions are raw, with
             shape `(n,)`, or `(n, n_outputs)` for several outputs. Targets are `(n,)`: integers for
-            the softmax link or a function that only takes integers, and otherwise floats.
+            the softmax link or a function that only takes integers, and otherwise floats. A
+            tuple or dict of arrays arrives as it is. If rows interact, `fn` is
+            `fn(predictions, targets, weights, *params)`, and gives their total.
         n_outputs: how many numbers are predicted for each row.
         link: `"identity"`, `"log"`, `"logit"` or `"softmax"`. `predict` applies its inverse.
         params: a tuple of numbers or arrays. New values compile nothing, and `vmap` and `grad`
@@ -87,17 +92,31 @@ class Custom(Loss):
     def __repr__(self) -> str:
         return _name(self.fn)
 
-    def formula(self, predictions: Array, targets: Array) -> Array:
-        if self._takes_codes(predictions, targets):
-            targets = targets.astype(jnp.int32)
-        return self.fn(predictions, targets, *self.params)
+    def formula(self, predictions: Array, targets: Any) -> Array:
+        return self._call(predictions, targets)
 
-    def _takes_codes(self, predictions: Any, targets: Any) -> bool:
+    def total(self, predictions: Array, targets: Any, weights: Array) -> Array:
+        if not self.takes_weights:
+            return super().total(predictions, targets, weights)
+        return self._call(predictions, targets, weights)
+
+    @property
+    def takes_weights(self) -> bool:
+        return required_arguments(self.fn) == 3 + len(self.params)
+
+    def _call(self, predictions: Array, targets: Any, *weights: Array) -> Array:
+        if self._takes_codes(predictions, targets, *weights):
+            targets = targets.astype(jnp.int32)
+        return self.fn(predictions, targets, *weights, *self.params)
+
+    def _takes_codes(self, predictions: Any, targets: Any, *weights: Any) -> bool:
         """Whether `fn` needs integer targets. Amounts must not be: their squares overflow int32."""
+        if not is_vector(targets):
+            return False
         if self.link == "softmax" or self._is_for_codes is not None:
             return self.link == "softmax" or bool(self._is_for_codes)
         try:
-            jax.eval_shape(lambda *pair: self.fn(*pair, *self.params), predictions, targets)
+            jax.eval_shape(lambda *own: self.fn(*own, *self.params), predictions, targets, *weights)
         except (TypeError, ValueError, IndexError, AssertionError):
             # If integers are not the cure, the call with them raises the real fault again.
             return True
@@ -105,7 +124,7 @@ class Custom(Loss):
 
     @property
     def valid_targets(self) -> Range:
-        if self.link == "softmax":
+        if self.link == "softmax" and self._is_for_codes is not False:
             return class_codes(self.n_outputs)
         return class_codes() if self._is_for_codes else FINITE
 
@@ -113,9 +132,9 @@ class Custom(Loss):
     def output_shape(self) -> tuple[int, ...]:
         return (self.n_outputs,) if self.n_outputs > 1 else ()
 
-    def _for_fit(self, n_rows: int) -> Self:
-        shapes = (n_rows, *self.output_shape), (n_rows,)
-        codes = self._takes_codes(*(jax.ShapeDtypeStruct(s, float_dtype()) for s in shapes))
+    def _for_fit(self, targets: Any) -> Self:
+        raw, weights = _rows_like(self, targets)
+        codes = self._takes_codes(raw, targets, *[weights] * self.takes_weights)
         return self._replace(_is_for_codes=codes)
 
 
@@ -123,24 +142,92 @@ def _name(function: Callable) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def as_loss(loss: Any, n_rows: int, n_probed: int | None = None) -> Loss:
+def required_arguments(function: Callable) -> int:
+    """How many positional arguments `function` cannot do without."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return 0
+    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+
+
+def as_loss(loss: Any, n_rows: int, targets: Any = None, n_probed: int | None = None) -> Loss:
     """A fitter's `loss` argument as an object with constants of the working dtype.
 
-    A user's loss is checked on `n_rows` rows, and probed for a kink on as many or `n_probed`.
+    A user's loss is checked on `n_rows` rows, and probed on as many or `n_probed`. A fitter that
+    takes more than a vector of targets passes them, for their form.
     """
     loss = loss if isinstance(loss, Loss) else _wrapped(loss)
+    if isinstance(loss, PerColumn):
+        return _per_column(loss, n_rows, targets, n_probed)
+    if loss.is_users:
+        _require_sound(loss)
+    if targets is None and (loss.takes_weights or not isinstance(loss.valid_targets, Range)):
+        raise ValueError(
+            f"A linear fit needs one target and one loss for each row, but {loss!r} takes several "
+            "arrays of targets, or the weights of rows that interact. Use fit_boosting."
+        )
+    if targets is not None:
+        loss._require_form(targets)
+        if not (is_structure(targets) or is_vector(targets)):
+            if not loss.output_shape:
+                return _per_column(PerColumn(loss, targets.shape[1]), n_rows, targets, n_probed)
+            if not loss.is_users or loss.shifts_with_targets.any():
+                raise ValueError(
+                    f"y has {targets.shape[1]} columns, but {loss!r} has several outputs for one "
+                    "target. Pass y of shape (n,), or use a loss of one output for each column."
+                )
+    example = _example(targets, n_rows)
     if not loss.is_users:
-        return loss._for_fit(n_rows)
-    _require_sound(loss)
+        return loss._for_fit(example)
     leaves = (leaf for leaf in fields(loss) if not leaf.metadata.get("static"))
-    loss = loss._replace(**{leaf.name: _constant(loss, leaf) for leaf in leaves})._for_fit(n_rows)
-    loss = loss._replace(_fingerprint=_fingerprint(loss, n_rows))
-    if loss.output_shape or type(loss).is_kinked:
-        return loss
+    loss = loss._replace(**{leaf.name: _constant(loss, leaf) for leaf in leaves})._for_fit(example)
+    loss = loss._replace(_fingerprint=_fingerprint(loss, example))
+    if loss.takes_weights:
+        return loss._replace(rows_interact=True)
     with jax.ensure_compile_time_eval():
-        found = _probe(loss, np.ones(n_probed or n_rows, float_dtype()))
-        is_kinked, interact = (not is_traced(flag) and bool(flag) for flag in found)
-        return loss._replace(is_kinked=is_kinked, rows_interact=interact or loss.rows_interact)
+        ones = jax.tree.map(
+            lambda own: np.ones(own.shape, own.dtype), _example(targets, n_probed or n_rows)
+        )
+        is_kinked, interact = (not is_traced(flag) and bool(flag) for flag in _probe(loss, ones))
+    is_kinked |= bool(type(loss).is_kinked)
+    return loss._replace(is_kinked=is_kinked, rows_interact=interact or loss.rows_interact)
+
+
+def _per_column(loss: PerColumn, n_rows: int, targets: Any, n_probed: int | None) -> Loss:
+    if targets is not None and getattr(targets, "shape", ())[1:] != loss.output_shape:
+        raise ValueError(f"The loss is {loss!r}, so y must have shape (n, {loss.n_columns}).")
+    try:
+        each = as_loss(loss.each, n_rows, _example(None, n_rows), n_probed)
+    except (TypeError, ValueError, IndexError) as error:
+        error.add_note(
+            "A loss of one output gets each column of y by itself. To have it take them together, "
+            "pass y as a tuple of arrays."
+        )
+        raise
+    if each.rows_interact:
+        raise ValueError(
+            f"The rows of {each!r} interact, so it is not fitted to each column of y. Pass the "
+            "arrays that it takes together as a tuple, or fit each column on its own."
+        )
+    return loss._replace(each=each)
+
+
+def _example(targets: Any, n_rows: int) -> Any:
+    """The shapes and dtypes in which `n_rows` rows of such targets reach a loss."""
+    if not is_structure(targets):
+        columns = () if targets is None else targets.shape[1:]
+        return jax.ShapeDtypeStruct((n_rows, *columns), float_dtype())
+    return jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct((n_rows, *leaf.shape[1:]), working_dtype(leaf)), targets
+    )
+
+
+def _rows_like(loss: Loss, targets: Any) -> tuple[Any, Any]:
+    """The shapes and dtypes of the predictions and the weights that go with `targets`."""
+    n_rows, dtype = jax.tree.leaves(targets)[0].shape[0], float_dtype()
+    raw = jax.ShapeDtypeStruct((n_rows, *loss.output_shape), dtype)
+    return raw, jax.ShapeDtypeStruct((n_rows,), dtype)
 
 
 def _wrapped(loss: Any) -> Custom:
@@ -164,7 +251,8 @@ def _require_sound(loss: Loss) -> None:
     """Refuse a subclass whose facts could only mislead a fitter."""
     name = type(loss).__name__
     parent: Any = next(b for b in type(loss).__mro__ if b.__module__.startswith("jaxfit."))
-    if parent is not Loss and type(loss).formula is not parent.formula:
+    is_same = type(loss).formula is parent.formula and type(loss).total is parent.total
+    if parent is not Loss and not is_same:
         raise TypeError(
             f"{name} replaces the formula of {parent.__name__}, whose facts may then be false. "
             "Subclass losses.Loss, and call the other loss in formula()."
@@ -173,8 +261,17 @@ def _require_sound(loss: Loss) -> None:
         raise ValueError(f"link must be one of {list(LINKS)}, not {loss.link!r}.")
     if loss.output_shape != ((loss.n_outputs,) if loss.n_outputs > 1 else ()):
         raise ValueError(f"{name} must declare K > 1 outputs as output_shape = (K,).")
-    if not isinstance(loss.valid_targets, Range):
-        raise TypeError(f"{name}.valid_targets must be a losses.Range(holds, words).")
+    ranges = jax.tree.leaves(loss.valid_targets, is_leaf=lambda node: isinstance(node, Range))
+    if not ranges or not all(isinstance(own, Range) for own in ranges):
+        raise TypeError(
+            f"{name}.valid_targets must be a losses.Range(holds, words), or one for each array."
+        )
+    if overrides(loss, "prepare") and not loss.takes_weights:
+        raise TypeError(f"{name}.prepare serves total(), and {name} defines none.")
+    if (loss.takes_weights or loss.rows_interact) and loss.needs_scale:
+        raise TypeError(
+            f"The rows of {name} interact, so it has no residuals to take a scale from."
+        )
 
 
 def _constant(loss: Loss, leaf: Field) -> Any:
@@ -190,46 +287,71 @@ def _constant(loss: Loss, leaf: Field) -> Any:
     return jax.tree.map(as_constant, getattr(loss, leaf.name))
 
 
-def _fingerprint(loss: Loss, n_rows: int) -> object:
+def _fingerprint(loss: Loss, example: Any) -> object:
     """The `fingerprint` of all that a fit asks of the loss."""
 
-    def everything(raw: Array, targets: Array, loss: Loss) -> Any:
+    def everything(raw: Array, weights: Array, targets: Any, loss: Loss) -> Any:
         loss = loss.with_scale(1.0)
-        values, gradient = loss(raw, targets), loss.gradient(raw, targets)
+        ranges = with_ranges(targets, loss.valid_targets)
+        checks = [allowed.holds(leaf) for _, leaf, allowed in ranges], loss.is_valid()
+        if loss.takes_weights:
+            values = loss._checked_total(raw, targets := loss.prepare(targets), weights)
+            gradient, hessian = loss.derivatives(raw, targets, weights)
+        else:
+            values, gradient = loss(raw, targets), loss.gradient(raw, targets)
+            hessian = overrides(loss, "hessian") and loss.hessian(raw, targets)  # type: ignore[assignment]
         if jnp.shape(gradient) != raw.shape:
             raise ValueError(f"gradient must have shape {raw.shape}, not {jnp.shape(gradient)}.")
-        hessian = overrides(loss, "hessian") and loss.hessian(raw, targets)
         start = loss.best_constant(targets, lambda rows: rows.mean(axis=0))
-        checks = loss.valid_targets.holds(targets), loss.is_valid()
         return values, gradient, hessian, start, checks, loss.inverse_link(raw)
 
-    shapes = (n_rows, *loss.output_shape), (n_rows,)
-    rows = (jax.ShapeDtypeStruct(shape, float_dtype()) for shape in shapes)
-    return fingerprint(jax.make_jaxpr(everything)(*rows, loss))
+    return fingerprint(jax.make_jaxpr(everything)(*_rows_like(loss, example), example, loss))
 
 
 @program()
-def _probe(loss: Loss, targets: Any) -> tuple[Array, Array]:
+def _probe(loss: Loss, ones: Any) -> tuple[Array, Array]:
     """Whether the loss is straight on both sides of the target, and whether its rows interact."""
-    slack, unit = rounding_level(targets.dtype), loss.with_scale(1.0)
-    jumps = jax.vmap(lambda far: unit._jumps(targets, 1e-6, far, 1 - slack, 1 + slack))
-    # Every third row moves. Rows with equal targets might be no pair to a ranking loss.
-    rows = jnp.arange(len(targets))
-    moved, labels = (rows % 3 == 0).astype(targets.dtype), targets * (rows % 2)
-    _, change = jax.jvp(lambda raw: unit.gradient(raw, labels), (targets / 2,), (moved,))
-    is_straight = jumps(np.array([1e-2, 0.9, 1e4], targets.dtype)).all()
-    return is_straight, (jnp.abs(change) * (1 - moved) > 0).any()
+    unit, is_straight = loss.with_scale(1.0), jnp.bool(False)
+    if is_vector(ones) and not (loss.output_shape or type(loss).is_kinked):
+        slack = rounding_level(ones.dtype)
+        jumps = jax.vmap(lambda far: unit._jumps(ones, 1e-6, far, 1 - slack, 1 + slack))
+        is_straight = jumps(np.array([1e-2, 0.9, 1e4], ones.dtype)).all()
+
+    # Rows with equal targets might be no pair to a ranking loss, nor rows that differ in all.
+    def labels(least: int) -> Any:
+        leaves, structure = jax.tree.flatten(ones)
+        bits = (jnp.arange(len(leaves[0])) >> j % 3 & 1 for j in range(len(leaves)))
+        columns = (jnp.broadcast_to(b, a.T.shape).T for a, b in zip(leaves, bits, strict=True))
+        pairs = zip(leaves, columns, strict=True)
+        return jax.tree.unflatten(
+            structure, [(least + own).astype(leaf.dtype) for leaf, own in pairs]
+        )
+
+    trials = (0,) if is_vector(ones) else (0, 1)
+    return is_straight, jnp.array([are_coupled(unit, labels(least)) for least in trials]).any()
 
 
-def as_split_loss(loss: Any, n_rows: int) -> Loss:
+def are_coupled(loss: Loss, targets: Any) -> Array:
+    """Whether moving every third row's prediction changes the gradient of another row."""
+    shape, dtype = _rows_like(loss, targets)[0].shape, float_dtype()
+    moved = (jax.lax.broadcasted_iota(jnp.int32, shape, 0) % 3 == 0).astype(dtype)
+    # A softmax would not notice if all its outputs moved alike.
+    moves = moved * (1 + jax.lax.broadcasted_iota(dtype, shape, 1)) if shape[1:] else moved
+    half = jnp.full(shape, 0.5, dtype)
+    _, change = jax.jvp(lambda raw: loss.gradient(raw, targets), (half,), (moves,))
+    return (jnp.abs(change) * (1 - moved) > 0).any()
+
+
+def as_split_loss(loss: Any, n_rows: int, targets: Any = None) -> Loss:
     """`as_loss` where other rows than the `n_rows` are seen: a device's, or held-out ones."""
     try:
-        return as_loss(loss, n_rows + 1, n_probed=2)
+        return as_loss(loss, n_rows + 1, targets, n_probed=12)
     except (TypeError, ValueError, IndexError, AssertionError) as error:
         fault = error
     # Any other fault is raised again here.
     raise ValueError(
-        f"The loss {as_loss(loss, n_rows)!r} works on exactly {n_rows} rows, as if it held an "
-        "array with an entry for each. mesh= cannot split that, and validation= has other rows. "
-        "Pass weights as sample_weight, or fit without those two."
+        f"The loss {as_loss(loss, n_rows, targets)!r} works on exactly {n_rows} rows, as if it "
+        "held an array with an entry for each. mesh= cannot split that, and validation= has other "
+        "rows. Pass weights as sample_weight. In fit_boosting, pass any other such array among the "
+        "targets, as y=(labels, array), which reaches the loss as it is."
     ) from fault

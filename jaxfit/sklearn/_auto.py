@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from jaxfit._boosting.fit import fit_boosting
+from jaxfit._data.targets import is_structure
 from jaxfit._kernels import NORMAL_MAD
 from jaxfit.losses import Huber, Loss, Squared
-from jaxfit.sklearn._base import Dataset, predictions
+from jaxfit.sklearn._base import Dataset
 from jaxfit.sklearn._detached import MOST_ERRORS, detached, quantile
+from jaxfit.sklearn._regressor import predictions
 
 _SCREENING: dict[str, Any] = {"n_trees": 40, "learning_rate": 0.3, "progress": False}
 """Whatever the user's own options, this learns the bulk of the rows, and hardly any error."""
@@ -19,7 +21,39 @@ def choose_loss(
     rows: Dataset, validation: Dataset | None, **options: Any
 ) -> tuple[Loss, np.ndarray, Dataset | None]:
     """The loss, `(n,)` flags for the rows to set aside, and `validation` less any like them."""
-    screen = fit_boosting(rows.X, rows.y, Huber(), **rows.weighting, **_SCREENING, **options)
+    if is_structure(rows.y):
+        raise ValueError(
+            "A tuple or dict of targets needs a loss that takes it, such as 'cox' or 'ranking'."
+        )
+    kinds, outliers, doubted = zip(
+        *(
+            _screened(_column(rows, k), validation and _column(validation, k), **options)
+            for k in range(rows.y[0].size)
+        ),
+        strict=True,
+    )
+    if validation is not None and not (flags := np.any(doubted, axis=0)).all():
+        validation = validation.where(~flags)
+    return Huber() if all(kinds) else Squared(), np.any(outliers, axis=0), validation
+
+
+def _column(rows: Dataset, k: int) -> Dataset:
+    """With one of the targets, less its offset."""
+    targets = rows.y.reshape(len(rows.y), -1)
+    if rows.offset is not None:
+        with np.errstate(invalid="ignore"):
+            targets = targets - rows.offset.reshape(len(targets), -1)
+    return rows._replace(y=targets[:, k % targets.shape[1]])
+
+
+def _screened(
+    rows: Dataset, validation: Dataset | None, **options: Any
+) -> tuple[bool, np.ndarray, np.ndarray | None]:
+    """Whether Huber's loss suits `(n,)` targets, their errors, and those of the validation rows."""
+    flags, screen = (
+        None,
+        fit_boosting(rows.X, rows.y, Huber(), **rows.weighting, **_SCREENING, **options),
+    )
     expected = predictions(screen, rows.X)
     outliers = _errors(rows.y, expected, rows.counts)
     grouped = _in_groups(rows, outliers, **options)
@@ -29,10 +63,9 @@ def choose_loss(
         labels, counts = np.append(rows.y, validation.y), np.append(rows.counts, validation.counts)
         joined = np.append(expected, predictions(screen, validation.X))
         flags = _errors(labels, joined, counts)[len(rows.y) :] & ~grouped(validation.X)
-        validation = validation if flags.all() else validation.where(~flags)
     kept = (rows.counts > 0) & ~outliers
-    is_fair = _is_symmetric(rows.where(kept), (rows.y - expected)[kept])
-    return Huber() if is_fair and not grouped(rows.X).any() else Squared(), outliers, validation
+    is_fair = _suits_huber(rows.where(kept), (rows.y - expected)[kept])
+    return is_fair and not grouped(rows.X).any(), outliers, flags
 
 
 def _errors(labels: np.ndarray, expected: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -75,18 +108,22 @@ def _piles_at_an_end(labels: np.ndarray, counts: np.ndarray) -> bool:
     return max(counts @ (labels == end) for end in ends) > max(counts.sum() / 50, 4)
 
 
-def _is_symmetric(rows: Dataset, residuals: np.ndarray) -> bool:
-    """Whether Huber's loss predicts the mean here, which makes it the safer choice."""
+def _suits_huber(rows: Dataset, residuals: np.ndarray) -> bool:
+    """Whether the noise has long tails, and so evenly that Huber's loss predicts the mean."""
     if _piles_at_an_end(rows.y, rows.counts):
         return False
     residuals = residuals - quantile(residuals, rows.counts, 0.5)
     shares = rows.total / rows.total.sum()
     # Labels of one sign have a mean at least this far from zero.
     room = min(shares @ (rows.y - rows.y.min()), shares @ (rows.y.max() - rows.y))
-    # With long tails on both sides, squared loss does so badly that it needs more evidence.
-    is_wild = room > 3 * np.ptp(quantile(rows.y, rows.counts, [0.25, 0.75]))
+    middle = np.ptp(quantile(rows.y, rows.counts, [0.25, 0.75]))
     low, inner_low, inner_high, high = quantile(residuals, rows.counts, [0.01, 0.25, 0.75, 0.99])
-    is_wild &= min(-low, high) > 4 * (inner_high - inner_low)
+    tail, inner = min(-low, high), inner_high - inner_low
+    # Normal noise has a ratio of 1.7, and t noise with 3 degrees of freedom one of 3.
+    if room <= 2 * middle or tail <= 2.5 * inner:
+        return False
+    # With still longer tails, squared loss does so badly that it needs more evidence.
+    is_wild = room > 3 * middle and tail > 4 * inner
     by_chance = is_wild * 2 * np.sqrt(shares @ residuals**2 / rows.counts.sum())
     if abs(shares @ residuals) > room / 100 + by_chance:
         return False

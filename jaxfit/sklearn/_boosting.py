@@ -2,111 +2,36 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from jax.sharding import Mesh
-from scipy.special import softmax
+from scipy.special import expit, softmax
 from sklearn.base import ClassifierMixin
+from sklearn.metrics import accuracy_score
 
-from jaxfit._boosting.fit import fit_boosting
+from jaxfit._boosting.keywords import naming_our_keywords
+from jaxfit._boosting.metrics import named_score
 from jaxfit._boosting.model import Ensemble
-from jaxfit._boosting.options import as_categorical
-from jaxfit._data.tables import Table
-from jaxfit.losses import Loss
+from jaxfit._data.targets import is_structure, is_vector
+from jaxfit.losses import Cox, Loss, Ranking
+from jaxfit.losses._columns import PerColumn
 from jaxfit.sklearn import _classes
 from jaxfit.sklearn._auto import choose_loss
-from jaxfit.sklearn._base import (
-    Dataset,
-    Estimator,
-    Given,
-    Regressor,
-    amounts,
-    place_of,
-    predictions,
-)
-from jaxfit.sklearn._encoding import Encoding
+from jaxfit.sklearn._base import Given
+from jaxfit.sklearn._booster import Booster
 from jaxfit.sklearn._intervals import fit_spread
+from jaxfit.sklearn._regressor import Regressor, predictions, scaled_residuals
 
 
-@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class _Booster(Estimator):
-    n_trees: int = 100
-    learning_rate: float = 0.1
-    max_depth: int = 6
-    line_search: Literal["leaf", "tree"] = "leaf"
-    min_leaf_weight: float | None = None
-    l2: float | None = None
-    max_bins: int = 256
-    categorical: Any = ()
-    monotone: Any = None
-    subsample: float = 1.0
-    colsample: float = 1.0
-    patience: int | None = None
-    validation_fraction: float = 0.1
-    random_state: Any = None
-    progress: bool | None = None
-
-    @property
-    def feature_importances_(self) -> np.ndarray:
-        """`(p,)` shares of the splits' total gain."""
-        return np.asarray(self._fitted_model().feature_importances, np.float64)
-
-    @property
-    def named_importances_(self) -> dict[Any, float]:
-        """`feature_importances_` by name, largest first."""
-        shares = self.feature_importances_.tolist()
-        return dict(sorted(zip(self._encoding.labels, shares, strict=True), key=lambda p: -p[1]))
-
-    @property
-    def n_iter_(self) -> int:
-        """The number of rounds that were kept."""
-        return int(self._fitted_model().n_trees)
-
-    @property
-    def train_score_(self) -> np.ndarray:
-        """`(n_iter_,)`, minus the mean training loss after each round, so higher is better."""
-        return -np.asarray(self._fitted_model().train_loss, np.float64)[: self.n_iter_]
-
-    @property
-    def validation_score_(self) -> np.ndarray:
-        """The same for the validation rows, and empty without any."""
-        history = self._fitted_model().validation_loss
-        return -np.asarray([] if history is None else history, np.float64)[: self.n_iter_]
-
-    def _validation_rows(self, candidates: np.ndarray, given: Given) -> np.ndarray:
-        """`(n,)` flags for the rows that `validation_fraction` holds out."""
-        if not given and self.patience is not None:
-            return self._draw(candidates, "validation_fraction")
-        return np.zeros(len(candidates), bool)
-
-    def _boost(
-        self,
-        rows: Dataset,
-        held: Dataset | None,
-        loss: Any,
-        table: Table,
-        encoding: Encoding,
-        **options: Any,
-    ) -> Ensemble:
-        monotone = self.monotone
-        if hasattr(monotone, "items"):
-            monotone = [0] * len(table.names)
-            for column, sign in self.monotone.items():
-                (place,) = as_categorical([place_of(column, table, "monotone")], len(monotone))
-                if sign and place in encoding.categorical:
-                    raise ValueError(f"monotone must be 0 for {column!r}, which holds categories.")
-                monotone[place] = sign
-        options |= {field.name: getattr(self, field.name) for field in dataclasses.fields(_Booster)}
-        del options["validation_fraction"], options["random_state"]
-        options |= {"categorical": encoding.categorical, "monotone": monotone, "key": self._key()}
-        options["validation"] = held and (held.X, held.y, held.total)
-        model = fit_boosting(rows.X, rows.y, loss, **rows.weighting, **options)
-        return model._replace(_column_names=encoding.labels)
+def _with_named_keywords(kind: Any) -> Any:
+    kind.__init__ = naming_our_keywords(kind.__init__)
+    return kind
 
 
+@_with_named_keywords
 @dataclasses.dataclass(eq=False, repr=False)
-class BoostingRegressor(Regressor, _Booster):
+class BoostingRegressor(Regressor, Booster):
     """Gradient-boosted trees for amounts: `fit_boosting`.
 
     Text and categories are split as sets of levels, dates and durations become seconds, and missing
@@ -114,26 +39,41 @@ class BoostingRegressor(Regressor, _Booster):
 
     Args:
         loss: a name such as `"huber"` or `"poisson"`, an object from `jaxfit.losses`, or a JAX
-            function `(predictions, targets)` that returns one loss per row. With `"normal"`,
-            `predict` gives the mean. `"auto"` sets gross errors aside and predicts the mean of
-            the other rows, by Huber's loss if their noise is symmetric, and else by squared loss.
-        n_trees, learning_rate, max_depth, line_search: as in `fit_boosting`.
-        min_leaf_weight, l2, max_bins, subsample, colsample, progress: likewise.
+            function `(predictions, targets)` that returns one loss per row. With `"normal"` and
+            `"student_t"`, `predict` gives the location. `"auto"` sets gross errors aside and
+            predicts the mean of the other rows.
+        quantile: the level or levels of `loss="quantile"`. None means the median.
+        power: that of `loss="tweedie"`. None means 1.5.
+        n_trees: the number of rounds. None lets quick fits on folds choose it, and how the trees
+            grow. All rows are then fitted.
+        learning_rate: None means 0.1 beside a given `n_trees`, and is otherwise chosen with it.
+        max_depth: None means 6 beside a given `n_trees`. Without one, trees deepen as the fit goes,
+            up to this or an automatic depth.
+        max_leaves, line_search, min_leaf_weight, l2: as in `fit_boosting`.
+        max_bins, subsample, colsample, progress: likewise.
         categorical: the labels or positions of columns whose numbers are really categories.
         monotone: 1, -1 or 0 for each column, or a dict of those by label.
+        interactions: lists of the labels or positions of columns that may share a branch.
+        metric: as in `fit_boosting`. Held-out rows are judged by it in place of the loss.
         patience: stop once this many rounds have not improved on the best, and keep the best.
         validation_fraction: the share of the rows that `patience` holds out to judge by.
         calibration_fraction: the share of the rows to hold out for `predict_interval`.
+        warm_start: whether `fit` continues the last model. `n_trees` then counts its rounds too.
         random_state: seeds every random choice. None is a fixed seed.
 
     Attributes:
         model_: the `Ensemble`.
+        learning_rate_: the rate that was given, or chosen.
         outliers_: `(n,)` flags for the training rows that `"auto"` set aside.
     """
 
     loss: Any = "auto"
-    calibration_fraction: float | None = dataclasses.field(default=None, kw_only=True)
+    _: dataclasses.KW_ONLY
+    quantile: Any = None
+    power: float | None = None
+    calibration_fraction: float | None = None
 
+    @naming_our_keywords
     def fit(
         self,
         X: Any,
@@ -141,48 +81,56 @@ class BoostingRegressor(Regressor, _Booster):
         sample_weight: Any = None,
         *,
         frequency: Any = None,
+        offset: Any = None,
         X_val: Any = None,
         y_val: Any = None,
         sample_weight_val: Any = None,
+        offset_val: Any = None,
         X_cal: Any = None,
         y_cal: Any = None,
         sample_weight_cal: Any = None,
+        offset_cal: Any = None,
         callback: Callable[[Ensemble], object] | None = None,
         mesh: Mesh | None = None,
     ) -> Self:
-        """Fit a dataframe or an `(n, p)` array to `(n,)` targets.
+        """Fit a dataframe or an `(n, p)` array.
 
         Args:
-            sample_weight, frequency, callback, mesh: as in `fit_boosting`.
-            X_val, y_val, sample_weight_val: held-out rows, in place of `validation_fraction`.
-            X_cal, y_cal, sample_weight_cal: other such rows, in place of `calibration_fraction`.
+            y: `(n,)`, `(n, K)` for `K` targets, or a tuple or dict of arrays with `n` rows. The
+                pair that `"cox"` or `"ranking"` takes may be two columns, as a search needs.
+            sample_weight, frequency, offset, callback, mesh: as in `fit_boosting`.
+            X_val, y_val, sample_weight_val, offset_val: held-out rows, in place of
+                `validation_fraction`. Without `n_trees`, the fit ends once they stop improving.
+            X_cal, y_cal, sample_weight_cal, offset_cal: other such rows, in place of
+                `calibration_fraction`.
         """
-        calibration = Given("cal", X_cal, y_cal, sample_weight_cal)
-        given = Given("val", X_val, y_val, sample_weight_val)
-        loss, rows = self._loss("auto"), self._read(X, y, sample_weight, frequency)
-        table, counts = rows.X, rows.counts
-        targets, held = amounts(rows.y, counts), self._calibration_rows(counts, calibration)
-        watched = self._validation_rows((counts > 0) & ~held, given)
-        encoding = Encoding.learn(
-            table, rows.without(held | watched).total, self._categorical(table)
-        )
-        rows = rows._replace(X=self._encode(table, encoding, counts), y=targets)
+        calibration = Given("cal", X_cal, y_cal, sample_weight_cal, offset_cal)
+        given = Given("val", X_val, y_val, sample_weight_val, offset_val)
+        loss, rows = self._loss("auto"), self._read(X, y, sample_weight, frequency, offset)
+        rows = rows._replace(y=self._amounts(rows.y, rows.counts))
+        held = self._calibration_rows(rows, calibration)
+        queries = rows.y[1] if isinstance(loss, Ranking) and isinstance(rows.y, tuple) else None
+        watched = self._validation_rows((rows.counts > 0) & ~held, given, queries)
+        encoding = self._encoding_of(rows.without(held | watched))
+        rows = rows._replace(X=self._encode(rows.X, encoding, rows.counts))
         held_out = self._held_out(rows, held, calibration, encoding)
         validation = self._held_out(rows, watched, given, encoding)
 
-        rows, outliers = rows.without(held | watched), np.zeros(len(counts), bool)
+        rows, outliers = rows.without(held | watched), np.zeros(len(held), bool)
         if loss == "auto":
             shared = {"max_bins": self.max_bins, "categorical": encoding.categorical, "mesh": mesh}
             loss, outliers, validation = choose_loss(rows, validation, **shared)
+            if self._continues:
+                loss = type(getattr(self.loss_, "each", self.loss_))()
         options = {"callback": callback, "mesh": mesh}
-        model = self._boost(rows.without(outliers), validation, loss, table, encoding, **options)
+        model, rate = self._boost(rows.without(outliers), validation, loss, encoding, **options)
         intervals = None
         if held_out is not None:
-            residuals = targets - predictions(model, rows.X)
+            residuals = scaled_residuals(model, rows)
             spread = fit_spread(rows.X, residuals, rows.counts, encoding.categorical)
-            intervals = held_out.calibrate(model, rows, spread)
+            intervals = self._calibrated(model, rows, held_out, spread)
         self.model_, self._encoding, self._calibration = model, encoding, intervals
-        self.outliers_ = outliers
+        self.learning_rate_, self.outliers_ = rate, outliers
         return self
 
     @property
@@ -190,30 +138,54 @@ class BoostingRegressor(Regressor, _Booster):
         """The loss that was fitted, which is how `"auto"` reports its choice."""
         return self._fitted_model().loss
 
-    def staged_predict(self, X: Any) -> Iterator[np.ndarray]:
+    def staged_predict(self, X: Any, *, offset: Any = None) -> Iterator[np.ndarray]:
         """`predict` after each of the `n_iter_` rounds."""
-        stages = predictions(self._fitted_model(), self._numbers(X), staged=True)
+        stages = predictions(self._fitted_model(), self._numbers(X), staged=True, offset=offset)
         return iter(stages[: self.n_iter_])
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
+        """As in `RobustRegressor`, but the concordance for `Cox`, and the NDCG for `Ranking`."""
+        if not isinstance(self.loss_, Cox | Ranking):
+            return super().score(X, y, sample_weight, offset=offset)
+        rows = self._read(X, y, sample_weight)
+        name = "concordance" if isinstance(self.loss_, Cox) else "ndcg"
+        labels, found = self._amounts(rows.y, rows.counts), self.predict(X, offset=offset)
+        return named_score(name, self.loss_, found, labels, rows.total)
 
+    def _amounts(self, labels: Any, weights: np.ndarray, name: str = "y") -> Any:
+        if is_structure(labels):
+            return labels
+        if isinstance(self._loss("auto"), Cox | Ranking) and labels.shape[1:] == (2,):
+            return tuple(super()._amounts(labels, weights, name).T)
+        return super()._amounts(labels, weights, name)
+
+
+@_with_named_keywords
 @dataclasses.dataclass(eq=False, repr=False)
-class BoostingClassifier(ClassifierMixin, _Booster):
+class BoostingClassifier(ClassifierMixin, Booster):
     """Gradient-boosted trees for classes, whose labels may be text, booleans or whole numbers.
 
-    The options are those of `BoostingRegressor`, less `calibration_fraction`.
+    The other options are those of `BoostingRegressor`.
 
     Args:
         loss: `"log_loss"`, an object from `jaxfit.losses` with the logit or softmax link, or a JAX
             function `(predictions, targets)`. That gets `(n,)` log-odds for two classes and
             otherwise `(n, K)` logits, with each label's position in `classes_`.
+        class_weight: a dict of factors on the weights of some classes' rows, or `"balanced"` to
+            give every class the same total. Probabilities are then those of the weighted rows.
 
     Attributes:
         model_: the `Ensemble`.
-        classes_: the `(K,)` sorted labels.
+        learning_rate_: the rate that was given, or chosen.
+        classes_: the `(K,)` sorted labels, or the positions of `K` columns of labels.
     """
 
     loss: Any = "log_loss"
+    class_weight: Any = dataclasses.field(default=None, kw_only=True)
+    if TYPE_CHECKING:
+        classes_: np.ndarray = dataclasses.field(init=False)
 
+    @naming_our_keywords
     def fit(
         self,
         X: Any,
@@ -221,46 +193,71 @@ class BoostingClassifier(ClassifierMixin, _Booster):
         sample_weight: Any = None,
         *,
         frequency: Any = None,
+        offset: Any = None,
         X_val: Any = None,
         y_val: Any = None,
         sample_weight_val: Any = None,
+        offset_val: Any = None,
         callback: Callable[[Ensemble], object] | None = None,
         mesh: Mesh | None = None,
     ) -> Self:
-        """Fit a dataframe or an `(n, p)` array to `(n,)` labels, as `BoostingRegressor` does."""
-        given = Given("val", X_val, y_val, sample_weight_val)
-        table, labels, _, weights, *_ = rows = self._read(X, y, sample_weight, frequency)
-        classes = _classes.distinct(labels, weights)
-        codes = _classes.codes(labels, weights, classes)
-        # Every class keeps a row to be fitted by.
-        candidates, (counted,) = weights > 0, np.nonzero(weights)
-        candidates[counted[np.unique(codes[counted], return_index=True)[1]]] = False
-        watched = self._validation_rows(candidates, given)
-        encoding = Encoding.learn(table, rows.without(watched).total, self._categorical(table))
-        rows = rows._replace(X=self._encode(table, encoding, weights), y=codes)
+        """Fit a dataframe or an `(n, p)` array, as `BoostingRegressor` does.
+
+        `y` holds `(n,)` labels, or `(n, K)` zeros and ones for `K` labels that may come together.
+        `offset` is added to `decision_function`.
+        """
+        given = Given("val", X_val, y_val, sample_weight_val, offset_val)
+        rows = self._read(X, y, sample_weight, frequency, offset)
+        classes = _classes.distinct(rows.y, rows.counts, self.classes_ if self._continues else None)
+        rows = rows._replace(y=_classes.codes(rows.y, rows.counts, classes))
+        factors = _classes.class_weights(self.class_weight, rows, classes)
+        rows = _classes.weighted(rows, factors)
+        watched = self._validation_rows(_classes.spare_rows(rows), given, None)
+        encoding = self._encoding_of(rows.without(watched))
+        rows = rows._replace(X=self._encode(rows.X, encoding, rows.counts))
         held = self._held_out(rows, watched, given, encoding)
         if given:
-            held = held._replace(y=_classes.codes(held.y, held.weights, classes))
+            held = _classes.weighted(_classes.of_known_classes(held, classes), factors)
 
-        loss, options = _classes.as_loss(self.loss, classes), {"callback": callback, "mesh": mesh}
-        self.model_ = self._boost(rows.without(watched), held, loss, table, encoding, **options)
-        self.classes_, self._encoding = classes, encoding
+        loss = _classes.as_loss(self.loss, len(classes) if is_vector(rows.y) else 2)
+        options = {"callback": callback, "mesh": mesh}
+        fitted = self._boost(rows.without(watched), held, loss, encoding, **options)
+        (self.model_, self.learning_rate_), self.classes_, self._encoding = (
+            fitted,
+            classes,
+            encoding,
+        )
         return self
 
-    def decision_function(self, X: Any) -> np.ndarray:
-        """`(n,)` log-odds of the second of two classes, or else `(n, K)` logits."""
-        raw = np.asarray(self._fitted_model().predict_raw(self._numbers(X)), np.float64)
-        return raw[:, 1] - raw[:, 0] if raw.shape[1:] == (2,) else raw
+    def decision_function(self, X: Any, *, offset: Any = None) -> np.ndarray:
+        """`(n,)` log-odds of the second of two classes, or else `(n, K)` logits or log-odds."""
+        raw = self._fitted_model().predict_raw(self._numbers(X), offset=offset)
+        raw = np.asarray(raw, np.float64)
+        return raw[:, 1] - raw[:, 0] if raw.shape[1:] == (2,) and not self._is_multilabel else raw
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: Any, *, offset: Any = None) -> np.ndarray:
         """`(n, K)` probabilities, in the order of `classes_`."""
-        return softmax(self._logits(X), axis=1)
+        logits = self._logits(X, offset)
+        return expit(logits) if self._is_multilabel else softmax(logits, axis=1)
 
-    def predict(self, X: Any) -> np.ndarray:
-        """The `(n,)` likeliest labels."""
-        likeliest = self._logits(X).argmax(axis=1)
-        return self.classes_[likeliest]
+    def predict(self, X: Any, *, offset: Any = None) -> np.ndarray:
+        """The `(n,)` likeliest labels, or `(n, K)` zeros and ones."""
+        logits = self._logits(X, offset)
+        return (logits > 0).astype(int) if self._is_multilabel else self.classes_[logits.argmax(1)]
 
-    def _logits(self, X: Any) -> np.ndarray:
-        raw = self.decision_function(X)
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
+        """The share of the rows whose labels are all predicted."""
+        return float(accuracy_score(y, self.predict(X, offset=offset), sample_weight=sample_weight))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+    @property
+    def _is_multilabel(self) -> bool:
+        return isinstance(self.model_.loss, PerColumn)
+
+    def _logits(self, X: Any, offset: Any) -> np.ndarray:
+        raw = self.decision_function(X, offset=offset)
         return np.column_stack([np.zeros_like(raw), raw]) if raw.ndim == 1 else raw

@@ -6,11 +6,28 @@ import numpy as np
 from sklearn.utils.multiclass import check_classification_targets
 
 from jaxfit import losses
+from jaxfit._data import checks
+from jaxfit._data.arrays import as_numbers
+from jaxfit._data.targets import is_structure
 from jaxfit._results import spelling
+from jaxfit._results.status import warn
+from jaxfit.sklearn._base import Dataset
+
+_FLAG = checks.Range(lambda y: (y == 0) | (y == 1), "0 or 1 where it has several columns")
 
 
-def distinct(labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The sorted classes among the rows of positive weight."""
+def distinct(labels: Any, weights: np.ndarray, known: np.ndarray | None) -> np.ndarray:
+    """The sorted classes among the rows of positive weight, or else the `known` ones."""
+    if is_structure(labels):
+        raise TypeError(
+            "y must hold a class in each row. Use BoostingRegressor for a tuple or dict."
+        )
+    if labels.ndim == 2:
+        return np.arange(labels.shape[1])
+    if known is not None:
+        if (new := labels[(codes(labels, weights, known) < 0) & (weights > 0)]).size:
+            raise ValueError(f"warm_start cannot add the class {new.tolist()[0]!r} to the model.")
+        return known
     if labels.dtype.kind in "fO":
         absent = np.array([v is None or v != v or v in (np.inf, -np.inf) for v in labels.tolist()])
         if (rows := np.flatnonzero(absent & (weights > 0))).size:
@@ -32,17 +49,66 @@ def distinct(labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def codes(labels: np.ndarray, weights: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """The position of each of `(n,)` labels in `classes`, or -1 in a row of weight zero."""
+    """The position of each of `(n,)` labels in `classes`, or -1. `(n, K)` flags are kept."""
+    if labels.ndim == 2:
+        checks.require(flags := np.asarray(as_numbers(labels, "y")), "y", _FLAG, weights)
+        return flags
     places = {label: place for place, label in enumerate(classes.tolist())}
-    found = spelling.matched(labels.tolist(), places)
-    if (unknown := labels[(found < 0) & (weights > 0)]).size:
-        raise ValueError(f"y_val holds the class {unknown.tolist()[0]!r}, which y lacks.")
-    return found
+    return spelling.matched(labels.tolist(), places)
 
 
-def as_loss(loss: Any, classes: np.ndarray) -> losses.Loss:
-    """A classifier's `loss` option as an object whose predictions are log-odds or logits."""
-    n = len(classes)
+def of_known_classes(held: Dataset, classes: np.ndarray) -> Dataset:
+    """Validation rows with codes for labels. No model could predict a class that it never saw."""
+    found = codes(held.y, held.counts, classes)
+    if found.ndim == 2 or (found >= 0).all():
+        return held._replace(y=found)
+    fault = f"y_val holds the class {held.y[found < 0].tolist()[0]!r}, which y lacks"
+    if (found < 0).all():
+        raise ValueError(f"{fault}, and none that y has.")
+    warn(f"{fault}. The {(found < 0).sum()} validation row(s) of such classes are left out.")
+    return held._replace(y=found).where(found >= 0)
+
+
+def spare_rows(rows: Dataset) -> np.ndarray:
+    """`(n,)` flags for the rows that may be held out. Every class keeps one to be fitted by."""
+    spare, (counted,) = rows.counts > 0, np.nonzero(rows.counts)
+    if rows.y.ndim == 1:
+        spare[counted[np.unique(rows.y[counted], return_index=True)[1]]] = False
+    return spare
+
+
+def class_weights(given: Any, rows: Dataset, classes: np.ndarray) -> np.ndarray | None:
+    """The `class_weight` option as `(K,)` factors, for rows whose labels are codes."""
+    if given is None:
+        return None
+    if rows.y.ndim == 2:
+        raise ValueError("class_weight needs one class in each row. Use sample_weight.")
+    if isinstance(given, str) and given == "balanced":
+        totals = np.bincount(rows.y.clip(0), rows.total, len(classes))
+        return totals.mean() / np.where(totals > 0, totals, np.inf)
+    if not hasattr(given, "items"):
+        raise ValueError(f"class_weight must be 'balanced' or a dict by class, not {given!r}.")
+    labels, values = np.array([label for label, _ in given.items()], object), dict(given).values()
+    places, factors = codes(labels, np.ones(len(labels)), classes), np.ones(len(classes))
+    # A fold of a search may lack a class, but then all that it has are named.
+    if (places < 0).any() and len(set(places) - {-1}) < len(classes):
+        raise ValueError(f"class_weight names {labels[places < 0][0]!r}, which y lacks.")
+    factors[places[places >= 0]] = np.asarray(as_numbers([*values], "class_weight"))[places >= 0]
+    checks.require(factors, "class_weight", checks.NON_NEGATIVE_FINITE)
+    if np.count_nonzero(factors) < 2:
+        raise ValueError("class_weight leaves one class at most, and a classifier needs two.")
+    return factors
+
+
+def weighted(rows: Dataset, factors: np.ndarray | None) -> Dataset:
+    """With the weight of each class's rows multiplied by its factor."""
+    if factors is None:
+        return rows
+    return rows._replace(weights=rows.weights * factors[rows.y]).without(factors[rows.y] == 0)
+
+
+def as_loss(loss: Any, n: int) -> losses.Loss:
+    """The `loss` option for `n` classes, as an object whose predictions are log-odds or logits."""
     if isinstance(loss, str) and loss == "log_loss":
         return losses.Logistic() if n == 2 else losses.Softmax(n)
     if isinstance(loss, losses.Loss):

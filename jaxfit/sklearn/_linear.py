@@ -6,7 +6,6 @@ from typing import Any, Literal, Self
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from sklearn.metrics import d2_pinball_score, r2_score
 
 from jaxfit._data.checks import first_place
 from jaxfit._data.options import as_flag
@@ -17,9 +16,10 @@ from jaxfit._linear.fit import fit_linear, fit_mm
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.penalties import as_sides, in_order
 from jaxfit.losses import Quantile
-from jaxfit.sklearn._base import Dataset, Given, Regressor, amounts, predictions
+from jaxfit.sklearn._base import Dataset, Given
 from jaxfit.sklearn._encoding import Encoding
 from jaxfit.sklearn._penalty import cross_validated
+from jaxfit.sklearn._regressor import Regressor
 from jaxfit.sklearn._remote import fit_without_mistyped
 
 
@@ -33,6 +33,8 @@ class RobustRegressor(Regressor):
     Args:
         loss: a name such as `"huber"` or `"tukey"`, an object from `jaxfit.losses`, or a JAX
             function `(predictions, targets)` that returns one loss per row.
+        quantile: the level or levels of `loss="quantile"`. None means the median.
+        power: that of `loss="tweedie"`. None means 1.5.
         method: `"m"` resists bad labels. `"auto"` first sets aside any rows that have a value far
             from the rest of its column, and disagree with the other rows. `"mm"` resists any bad
             rows, always uses Tukey's loss, and takes no penalty, bounds, `max_steps` or `tol`.
@@ -51,6 +53,8 @@ class RobustRegressor(Regressor):
 
     loss: Any = "huber"
     _: dataclasses.KW_ONLY
+    quantile: Any = None
+    power: float | None = None
     method: Literal["auto", "m", "mm"] = "auto"
     categorical: Any = ()
     fit_intercept: bool = True
@@ -88,13 +92,11 @@ class RobustRegressor(Regressor):
         self._check_method()
         has_intercept = as_flag(self.fit_intercept, "fit_intercept")
         calibration = Given("cal", X_cal, y_cal, sample_weight_cal, offset_cal)
-        if calibration and (offset is None) != (offset_cal is None):
-            raise ValueError("offset and offset_cal must be given together, or not at all.")
         rows = self._read(X, y, sample_weight, frequency, offset)
         if (given := as_clusters(clusters, ("X", rows.X), rows.counts)) is not None:
             rows = rows._replace(clusters=given.codes)
         table, counts = rows.X, rows.counts
-        targets, held = amounts(rows.y, counts), self._calibration_rows(counts, calibration)
+        targets, held = self._amounts(rows.y, counts), self._calibration_rows(rows, calibration)
         fitted = rows.without(held)
         encoding = Encoding.learn(table, fitted.total, self._categorical(table), keeps_order=True)
         encoding = encoding.with_indicators(has_intercept)
@@ -104,7 +106,7 @@ class RobustRegressor(Regressor):
         held_out = self._held_out(rows, held, calibration, encoding)
 
         model, outliers = self._fit(rows.without(held), encoding, mesh)
-        self._calibration = held_out and held_out.calibrate(model, rows)
+        self._calibration = held_out and self._calibrated(model, rows, held_out)
         self.model_, self._encoding = model._replace(_column_names=encoding.labels), encoding
         self.outliers_ = outliers
         return self
@@ -135,26 +137,6 @@ class RobustRegressor(Regressor):
             return fit_without_mistyped(rows, fit)
         _, outliers = fit_without_mistyped(rows, lambda own: fit(own, Quantile(0.5)))
         return fit(rows.without(outliers)), outliers
-
-    def predict(self, X: Any, *, offset: Any = None) -> np.ndarray:
-        """`(n,)` float64 predictions, or `(n, K)` for `K` quantiles. `offset` is `(n,)`."""
-        return predictions(self._fitted_model(), self._numbers(X), offset=offset)
-
-    def predict_interval(self, X: Any, level: float = 0.9, *, offset: Any = None) -> np.ndarray:
-        """`(n, 2)` limits that hold a share `level` of new labels, as in `BoostingRegressor`."""
-        return self._interval(X, level, offset)
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
-        """The ordinary R-squared, or for several quantiles the mean of their pinball D-squared."""
-        found, loss = self.predict(X, offset=offset), self._fitted_model().loss
-        if found.ndim == 1:
-            return float(r2_score(y, found, sample_weight=sample_weight))
-        pairs = zip(found.T, loss.q.tolist(), strict=True)
-        return float(
-            np.mean(
-                [d2_pinball_score(y, own, sample_weight=sample_weight, alpha=q) for own, q in pairs]
-            )
-        )
 
     def summary(self) -> str:
         """A table of the named coefficients, their errors, 95% intervals and tests."""

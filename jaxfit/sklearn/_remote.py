@@ -7,8 +7,9 @@ import numpy as np
 from jaxfit._data.precision import narrow
 from jaxfit._kernels import NORMAL_MAD
 from jaxfit._linear.model import LinearFit
-from jaxfit.sklearn._base import Dataset, predictions
+from jaxfit.sklearn._base import Dataset
 from jaxfit.sklearn._detached import detached, quantile
+from jaxfit.sklearn._regressor import predictions
 
 _SAMPLE_ROWS = 20_000
 _REMOTE = 3.5

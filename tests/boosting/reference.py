@@ -214,8 +214,10 @@ def boost(
     start = loss.constant(y, first_scale)
     F, F_new = np.full(len(y), start), np.full(len(X_new), start)
     stages, train_loss, gains = [], [], np.zeros(X.shape[1])
+    strides, has_own_scales = 0 * F, is_automatic and isinstance(loss, Huber) and not loss.delta
     for _ in range(n_trees):
-        scale = scale_of(y - F)
+        common = scale_of(y - F)
+        scale = common + has_own_scales * 2 / 3 * np.maximum(strides - 3 * common, 0)
         residuals = -loss.slope(F, y, scale)
         masses, ridge = np.ones(len(y)), 0
         if (curvature := loss.curvature(F)) is not None:
@@ -226,13 +228,16 @@ def boost(
         tree = grow(X, residuals / masses, masses, np.arange(len(y)), max_depth, min_leaf_weight)
         leaf = leaves(tree, X, max_depth)
 
+        # A leaf's rows share their mean threshold.
+        scale = np.array([scale[leaf == own].mean() for own in leaf])
+        residuals = -loss.slope(F, y, scale)
         values, tilts = np.zeros((2, 2**max_depth))
         for j in np.unique(leaf):
             rows, own_l2 = leaf == j, l2
             total, count = residuals[rows].sum(), rows.sum()
             if is_automatic and not has_link:
-                unit = scale if isinstance(loss, Huber) else first_scale
-                own_l2 = _guarded(l2, min_leaf_weight, loss, F[rows], y[rows], scale, unit)
+                unit = common if isinstance(loss, Huber) else first_scale
+                own_l2 = _guarded(l2, min_leaf_weight, loss, F[rows], y[rows], scale[rows], unit)
             values[j] = total / (count + own_l2)
             # The penalty leaves a share l2/(W + l2) of a leaf's initial slope unspent.
             tilts[j] = -values[j] * total * own_l2 / (count + own_l2)
@@ -250,6 +255,7 @@ def boost(
         values *= learning_rate
         if line_search == "leaf" or l2 > 0:
             values += loss.restoring_shift(F + values[leaf], y)
+        strides = np.maximum((1 - 0.3 * learning_rate) * strides, abs(values[leaf]) / learning_rate)
         F = F + values[leaf]
         F_new = F_new + values[leaves(tree, X_new, max_depth)]
         stages.append(F_new)

@@ -30,6 +30,7 @@ CASES = {
     "tweedie": (lambda c: losses.Tweedie(1 + c), {}),
     "softmax": (lambda c: losses.Softmax(3), {}),
     "normal": (lambda c: losses.Normal(), {}),
+    "student": (lambda c: losses.StudentT(4 * c), {}),
     "every option": (
         losses.Huber,
         {"monotone": [1, -1, 0], "categorical": [2], "subsample": 0.8, "patience": 2},

@@ -92,7 +92,7 @@ def test_predictions(cards, is_traced):
     model = jax.tree.map(lambda own: cards.shape(own.shape, dtype=own.dtype), model)
 
     def on_own_rows(model, X):
-        return model.predict(X) if is_traced else _predict(model, widen(X), None)
+        return model.predict(X) if is_traced else _predict(model, (widen(X), None), None)
 
     specs = {
         "in_specs": (PartitionSpec(), PartitionSpec("data")),

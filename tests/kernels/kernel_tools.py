@@ -43,7 +43,7 @@ def random_weights(rng, n):
 
 
 def plain_features(p, dtype):
-    return Features(np.ones(p, dtype), np.zeros(p, np.int32), np.zeros(p, bool))
+    return Features(np.ones((1, p), dtype), np.zeros(p, np.int32), np.zeros(p, bool))
 
 
 def random_growth(rng, n, p, n_bins, dtype, has_hessians):
@@ -55,8 +55,20 @@ def random_growth(rng, n, p, n_bins, dtype, has_hessians):
     hessians = rng.uniform(0.1, 3, n).astype(dtype) if has_hessians else None
     is_categorical = rng.random(p) < 0.3
     monotone = (rng.choice([-1, 0, 0, 1], p) * ~is_categorical).astype(np.int32)
-    features = Features(rng.choice([0, 0.5, 1, 1, 1], p).astype(dtype), monotone, is_categorical)
-    return as_bins(table), gradients, hessians, weights, features, dtype(rng.choice([0, 1, 5.5]))
+    factors = rng.choice([0, 0.5, 1, 1, 1], (1, p)).astype(dtype)
+    limits = dtype(rng.choice([0, 1, 5.5])), np.int32(99)
+    features = Features(factors, monotone, is_categorical)
+    return as_bins(table), gradients, hessians, weights, features, *limits
+
+
+def with_limits(rng, growth, n_groups=None):
+    """The same arguments with other factors for each level, a depth, and groups if asked for."""
+    *rows, features, least, _ = growth
+    p = len(features.monotone)
+    factors = rng.choice([0, 0.5, 1, 1], (3, p)).astype(features.gain_factors.dtype)
+    groups = None if n_groups is None else rng.random((n_groups, p)) < 0.5
+    features = features._replace(gain_factors=factors, groups=groups)
+    return *rows, features, least, np.int32(rng.choice([0, 2, 3, 4, 99, 99, 99]))
 
 
 def random_splits(rng, shape, p, n_bins, has_levels):
@@ -89,6 +101,18 @@ def random_children(rng, depth):
     return children
 
 
+def any_children(rng, n_leaves):
+    """One tree of any shape, from a bush to a chain, which may leave nodes to spare."""
+    children, queue = np.full((n_leaves - 1, 2), ~0, np.int32), [(0, n_leaves - rng.integers(2))]
+    is_chain = rng.random() < 0.5
+    for node, (first, end) in enumerate(queue):
+        middle = rng.choice([first + 1, end - 1]) if is_chain else rng.integers(first + 1, end)
+        for side, span in enumerate([(first, middle), (middle, end)]):
+            children[node, side] = ~span[0] if span[1] - span[0] == 1 else len(queue)
+            queue += [span] * int(span[1] - span[0] > 1)
+    return children
+
+
 def leaf_of(splits, children, row, n_bins):
     node = 0
     while node >= 0:
@@ -98,7 +122,7 @@ def leaf_of(splits, children, row, n_bins):
 
 def sound_arguments(rng, dtype, n=N):
     """For each kernel, by its name."""
-    bins, gradients, hessians, weights, features, least = growth = random_growth(
+    bins, gradients, hessians, weights, features, least, _ = growth = random_growth(
         rng, n, P, N_BINS, dtype, has_hessians=True
     )
     values, slots = rng.normal(size=(n, P)).astype(dtype), rng.integers(0, 3, n, np.int32)
@@ -118,6 +142,7 @@ def sound_arguments(rng, dtype, n=N):
         "select_median": (values[:, 0], weights),
         "segment_sum": (slots.astype(np.uint16), weights, [gradients]),
         "grow_tree": growth,
+        "grow_symmetric": growth,
         "histogram": (bins, (gradients, hessians, weights), slots),
         "best_split": (rng.random((2, P, N_BINS, 3), dtype), features, Limits(*[least] * 3)),
         "partition": (bins, random_splits(rng, (3,), P, N_BINS, True), slots),

@@ -8,7 +8,7 @@ import pytest
 from kernel_tools import for_seeds, random_growth, sound_arguments, spoiled
 
 from jaxfit import fit_boosting
-from jaxfit._kernels import bin_edges, grow_tree, plain_jax, segment_sum, select_median
+from jaxfit._kernels import Room, bin_edges, grow_tree, plain_jax, segment_sum, select_median
 from jaxfit._kernels.gpu import columns, grower, sums
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cuda")]
@@ -17,8 +17,8 @@ KERNELS = {
     "bin_values": (columns.bin_values, {}),
     "select_median": (sums.select_median, {}),
     "segment_sum": (sums.segment_sum, {"n": 5}),
-    "grow_tree": (grower.grow_tree, {"depth": 3, "n_bins": 40, "n_words": 2}),
-    "predict": (columns.predict, {"n_bins": 40}),
+    "grow_tree": (grower.grow_tree, {"room": Room(8), "n_bins": 40, "n_words": 2}),
+    "predict": (columns.predict, {"room": Room(8), "n_bins": 40}),
 }
 
 
@@ -43,7 +43,7 @@ def test_no_values_lead_outside_an_array(dtype, name, seed):
 def test_levels_that_do_not_fit_are_grown_in_batches(float64, rng, monkeypatch, room):
     monkeypatch.setattr(grower, "_LEAST_ROOM", room)
     grow = jax.jit(
-        lambda *own: grow_tree(*own, depth=7, n_bins=40, n_words=2)._replace(root_gain=0)
+        lambda *own: grow_tree(*own, room=Room(128), n_bins=40, n_words=2)._replace(root_gain=0)
     )
     for _ in range(10):
         arguments = random_growth(rng, 900, 5, 40, np.float64, has_hessians=True)
@@ -106,7 +106,9 @@ def test_a_mesh_gives_the_model_of_one_device(float64, rng, monkeypatch, room):
 
 def test_the_lanes_of_a_vmap_share_the_room_for_histograms(rng):
     bins, gradients, _, *rest = random_growth(rng, 100, 28, 256, np.float32, has_hessians=False)
-    grow = jax.vmap(lambda own: grow_tree(bins, own, None, *rest, depth=6, n_bins=256, n_words=8))
+    grow = jax.vmap(
+        lambda own: grow_tree(bins, own, None, *rest, room=Room(64), n_bins=256, n_words=8)
+    )
     lanes = jax.ShapeDtypeStruct((10_000, len(gradients)), np.float32)
     memory = jax.jit(grow).lower(lanes).compile().memory_analysis()
     one_node = 28 * 256 * 16

@@ -14,9 +14,10 @@ from kernel_tools import (
     random_growth,
     random_splits,
     random_table,
+    with_limits,
 )
 
-from jaxfit._kernels import grow_tree, n_words, native, plain_jax, rounding_level
+from jaxfit._kernels import Room, grow_tree, n_words, native, plain_jax, rounding_level
 from jaxfit._kernels.choice import is_native
 from jaxfit._kernels.reference import grower, search
 from jaxfit._kernels.tables import Limits
@@ -25,8 +26,8 @@ slow = pytest.mark.slow
 
 
 @jax.jit(static_argnums=(1, 2))
-def grow(arguments, depth, n_bins):
-    return grow_tree(*arguments, depth=depth, n_bins=n_bins, n_words=n_words(n_bins))
+def grow(arguments, room, n_bins):
+    return grow_tree(*arguments, room=room, n_bins=n_bins, n_words=n_words(n_bins))
 
 
 @jax.jit
@@ -102,10 +103,10 @@ def exact_root_gains(tree, gradients, hessians, weights):
     return gains
 
 
-def assert_same_tree(arguments, depth, n_bins):
-    found = jax.device_get(grow(arguments, depth, n_bins))
+def assert_same_tree(arguments, room, n_bins):
+    found = jax.device_get(grow(arguments, room, n_bins))
     with plain_jax():
-        expected = jax.device_get(grow(arguments, depth, n_bins))
+        expected = jax.device_get(grow(arguments, room, n_bins))
     exact = (tree._replace(root_gain=None) for tree in (found, expected))
     jax.tree.map(np.testing.assert_array_equal, *exact)
     gains = exact_root_gains(expected, *arguments[1:4])
@@ -127,7 +128,7 @@ def assert_same_tree(arguments, depth, n_bins):
 @for_seeds(25)
 def test_trees_equal_the_reference(dtype, compiled, n, p, n_bins, depth, has_hessians, seed):
     arguments = random_growth(np.random.default_rng(seed), n, p, n_bins, dtype, has_hessians)
-    tree = assert_same_tree(arguments, depth, n_bins)
+    tree = assert_same_tree(arguments, Room(2**depth), n_bins)
     reached = [leaf_of(tree.splits, tree.children, row, n_bins) for row in arguments[0].by_row]
     assert tree.leaves.tolist() == reached
 
@@ -138,15 +139,83 @@ def test_trees_equal_the_reference(dtype, compiled, n, p, n_bins, depth, has_hes
 def test_trees_equal_the_reference_when_threads_share_a_node(compiled, has_hessians, seed):
     """One bin then also holds more rows than a packed cell can count."""
     rng = np.random.default_rng(seed)
-    assert_same_tree(random_growth(rng, 600_000, 9, 8, np.float32, has_hessians), 3, 8)
+    assert_same_tree(random_growth(rng, 600_000, 9, 8, np.float32, has_hessians), Room(8), 8)
+
+
+@for_seeds(25)
+def test_trees_equal_the_reference_with_factors_by_level_and_any_depth(dtype, compiled, seed):
+    rng = np.random.default_rng(seed)
+    assert_same_tree(with_limits(rng, random_growth(rng, 300, 5, 40, dtype, False)), Room(16), 40)
+
+
+@pytest.mark.parametrize("room", [Room(16), Room(13, best_first=True)], ids=str)
+@for_seeds(25)
+def test_native_trees_equal_the_reference_with_groups(dtype, on_cpu, room, seed):
+    rng = np.random.default_rng(seed)
+    arguments = with_limits(rng, random_growth(rng, 300, 5, 40, dtype, True), n_groups=3)
+    assert_same_tree(arguments, room, 40)
+
+
+def grown_greedily(table, gradients, features, max_depth, n_leaves):
+    """Each row's leaf, from trying every cut of every leaf at each step."""
+    factors, groups = features.gain_factors, [set(np.flatnonzero(own)) for own in features.groups]
+
+    def best_cut(rows, above):
+        found = [(0, 0, None, None)]
+        for j in range(table.shape[1]) if len(above) < max_depth else ():
+            if len({*above, j}) == 1 or any({*above, j} <= group for group in groups):
+                for cut in np.unique(table[rows, j])[:-1]:
+                    sides = rows[table[rows, j] <= cut], rows[table[rows, j] > cut]
+                    gain = sum(gradients[own].sum() ** 2 / len(own) for own in sides)
+                    gain -= gradients[rows].sum() ** 2 / len(rows)
+                    found.append((gain * factors[len(above) % len(factors), j], gain, j, sides))
+        return *max(found, key=lambda own: own[0])[1:], rows, above
+
+    leaves = [best_cut(np.arange(len(table)), ())]
+    while len(leaves) < n_leaves and max(gains := [leaf[0] for leaf in leaves]) > 0:
+        _, j, sides, _, above = leaves[(i := np.argmax(gains))]
+        leaves[i : i + 1] = [best_cut(rows, (*above, j)) for rows in sides]
+    return sum(i * np.isin(np.arange(len(table)), leaf[3]) for i, leaf in enumerate(leaves))
+
+
+@pytest.mark.parametrize("room", [Room(16), Room(13, best_first=True)], ids=str)
+@for_seeds(12)
+def test_native_trees_equal_a_greedy_search(dtype, on_cpu, room, seed):
+    rng, ones = np.random.default_rng(seed), np.ones(300, dtype)
+    table = rng.integers(0, 7, (300, 5))
+    gradients = dtype(np.exp(table / 3).prod(axis=1) ** 0.5 + 9 * rng.normal(size=300))
+    plain = as_bins(table), gradients, ones, ones, plain_features(5, dtype), dtype(1), None
+    *_, features, _, max_depth = arguments = with_limits(rng, plain, n_groups=3)
+    limits = min(max_depth, room.depth), room.n_leaves
+    expected = grown_greedily(table, np.float64(gradients), features, *limits)
+    found = np.asarray(grow(arguments, room, 40).leaves)
+    without_gaps = found if room.best_first else np.unique(found, return_inverse=True)[1]
+    np.testing.assert_array_equal(without_gaps, expected)
+
+
+@slow
+def test_native_leaves_that_hold_no_histogram_grow_alike(rng, float64, on_cpu):
+    table, ones = rng.integers(0, 7, (3000, 130)), np.ones(3000)
+    rows = np.sin(table[:, :9]).sum(axis=1) + rng.normal(size=3000), ones, ones
+    arguments = as_bins(table), *rows, plain_features(130, np.float64), 5.0, 99
+    assert_same_tree(arguments, Room(150, best_first=True), 8)
+
+
+def test_of_leaves_that_tie_the_one_with_the_lowest_feature_splits(stages):
+    dtype = np.float32
+    table, ones = np.indices((2, 2, 2, 5)).reshape(4, -1).T, np.ones(40, dtype)
+    gradients = dtype(9 * table[:, 0] + np.where(table[:, 0], table[:, 1], table[:, 2]))
+    arguments = as_bins(table), gradients, None, ones, plain_features(4, dtype), dtype(1), 9
+    tree = grow(arguments, Room(3, best_first=True), 40)
+    assert (tree.splits.feature.tolist(), tree.children.tolist()) == ([0, 1], [[~0, 1], [~1, ~2]])
 
 
 def test_ties_go_to_the_lowest_feature_and_then_the_lowest_bin(dtype, kernels):
     table = np.zeros((300, 5), int)
     table[:, [1, 3]] = np.arange(300)[:, None] // 100 * 7
     gradients, weights = dtype(table[:, 1] == 7), np.ones(300, dtype)
-    arguments = as_bins(table), gradients, None, weights, plain_features(5, dtype), dtype(1)
-    splits = grow(arguments, 4, 40).splits
+    arguments = as_bins(table), gradients, None, weights, plain_features(5, dtype), dtype(1), 4
+    splits = grow(arguments, Room(16), 40).splits
     assert (splits.feature[:2].tolist(), splits.cut[:2].tolist()) == ([1, 1], [0, 7])
 
 
@@ -156,7 +225,7 @@ def test_lanes_of_a_vmap_equal_single_trees(rng, compiled):
     scrambled[1, 2] = np.nan
 
     def one(gradients):
-        return grow((bins, gradients, None, *rest), 4, 40)
+        return grow((bins, gradients, None, *rest), Room(16), 40)
 
     together = jax.device_get(jax.vmap(jax.vmap(one))(scrambled))
     for lane in np.ndindex(3, 7):

@@ -5,9 +5,9 @@ import contextlib
 import jax
 import numpy as np
 import pytest
-from kernel_tools import N_BINS, N, P, for_seeds, sound_arguments, spoiled
+from kernel_tools import N_BINS, N, P, for_seeds, sound_arguments, spoiled, with_limits
 
-from jaxfit._kernels import native
+from jaxfit._kernels import Room, native
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 REFUSAL = jax.errors.JaxRuntimeError, ValueError
@@ -15,11 +15,12 @@ REFUSAL = jax.errors.JaxRuntimeError, ValueError
 SIZES = {
     "bin_edges": {"n_bins": N_BINS},
     "segment_sum": {"n": 5},
-    "grow_tree": {"depth": 3, "n_bins": N_BINS, "n_words": 2},
+    "grow_tree": {"room": Room(8), "n_bins": N_BINS, "n_words": 2},
+    "grow_symmetric": {"room": Room(8), "n_bins": N_BINS, "n_words": 2},
     "histogram": {"n_slots": 3, "n_bins": N_BINS},
     "best_split": {"n_words": 2},
     "partition": {"n_bins": N_BINS},
-    "predict": {"n_bins": N_BINS},
+    "predict": {"room": Room(8), "n_bins": N_BINS},
 }
 
 KERNELS = list(sound_arguments(np.random.default_rng(0), np.float32))
@@ -28,6 +29,11 @@ KERNELS = list(sound_arguments(np.random.default_rng(0), np.float32))
 @jax.jit(static_argnums=0)
 def run(name, arguments):
     return getattr(native, name)(*arguments, **SIZES.get(name, {}))
+
+
+@jax.jit
+def grow_best_first(*arguments):
+    return native.grow_tree(*arguments, room=Room(11, best_first=True), n_bins=N_BINS, n_words=2)
 
 
 @pytest.mark.parametrize("n", [N, pytest.param(40_000, marks=pytest.mark.slow)])
@@ -41,6 +47,14 @@ def test_any_values_give_a_result_or_an_error(dtype, name, n, seed):
     with contextlib.suppress(*REFUSAL * may_refuse):
         jax.block_until_ready(run(name, jax.tree.map(lambda a: spoiled(rng, a), arguments)))
     jax.tree.map(np.testing.assert_array_equal, run(name, arguments), before)
+
+
+@for_seeds(60)
+def test_any_values_give_a_tree_that_grew_best_first(dtype, seed):
+    rng = np.random.default_rng(seed)
+    arguments = with_limits(rng, sound_arguments(rng, dtype)["grow_tree"], n_groups=2)
+    tree = grow_best_first(*jax.tree.map(lambda a: spoiled(rng, a), arguments))
+    assert np.max(tree.leaves) <= np.max(~tree.children) < 11
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -68,7 +82,7 @@ def test_a_node_that_points_astray_is_refused(rng, field, value):
         jax.block_until_ready(run("predict", arguments))
 
 
-@pytest.mark.parametrize("wrong", [{"depth": 17}, {"n_bins": 257}, {"n_words": 9}], ids=str)
+@pytest.mark.parametrize("wrong", [{"room": Room(2**17)}, {"n_bins": 257}, {"n_words": 9}], ids=str)
 def test_sizes_out_of_range_are_refused(rng, wrong):
     arguments = sound_arguments(rng, np.float32)["grow_tree"]
     with pytest.raises(REFUSAL, match="an attribute is out of range"):

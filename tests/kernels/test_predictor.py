@@ -3,42 +3,65 @@
 import jax
 import numpy as np
 import pytest
-from kernel_tools import for_seeds, leaf_of, random_children, random_splits, random_table
+from kernel_tools import (
+    any_children,
+    for_seeds,
+    leaf_of,
+    random_children,
+    random_splits,
+    random_table,
+)
 
-from jaxfit._kernels import Splits, predict
+from jaxfit._kernels import Room, Splits, predict
 from jaxfit._kernels.choice import reference_of
 
 predicted = jax.jit(predict, static_argnums=4)
 
 
+def children_in(rng, room):
+    return any_children(rng, room.n_leaves) if room.best_first else random_children(rng, room.depth)
+
+
 @pytest.mark.parametrize(
-    ("n", "depth", "n_bins", "has_levels"),
-    [(1, 1, 3, False), (4100, 4, 256, False), (70, 7, 40, False), (70, 9, 40, True)],
+    ("n", "room", "n_bins", "has_levels"),
+    [
+        (1, Room(2), 3, False),
+        (4100, Room(16), 256, False),
+        (70, Room(128), 40, False),
+        (70, Room(512), 40, True),
+        (4100, Room(16, best_first=True), 256, False),
+        (70, Room(150, best_first=True), 40, True),
+    ],
 )
 @for_seeds(4)
-def test_predictions(dtype, kernels, n, depth, n_bins, has_levels, seed):
+def test_predictions(dtype, kernels, n, room, n_bins, has_levels, seed):
     rng, shape = np.random.default_rng(seed), (3, 2)
     table = random_table(rng, n, 4, n_bins).astype(np.uint8)
-    splits = random_splits(rng, (*shape, 2**depth - 1), 4, n_bins, has_levels)
-    children = np.array([[random_children(rng, depth) for _ in range(2)] for _ in range(3)])
-    values = rng.normal(size=(*shape, 2**depth)).astype(dtype)
+    splits = random_splits(rng, (*shape, room.n_leaves - 1), 4, n_bins, has_levels)
+    children = np.array([[children_in(rng, room) for _ in range(2)] for _ in range(3)])
+    values = rng.normal(size=(*shape, room.n_leaves)).astype(dtype)
 
     expected = np.zeros((2, n), dtype)
     for tree in np.ndindex(shape):
         own = Splits(*(field[tree] for field in splits))
         leaves = [leaf_of(own, children[tree], row, n_bins) for row in table]
         expected[tree[1]] += values[tree][leaves]
-    np.testing.assert_array_equal(predicted(table.T, splits, children, values, n_bins), expected)
+    np.testing.assert_array_equal(
+        predicted(table.T, splits, children, values, n_bins, room), expected
+    )
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("n_rounds", "depth"), [(0, 2), (45, 2), (3, 7), (23, 8)])
-def test_an_accelerator_takes_trees_in_groups(rng, n_rounds, depth):
-    table, shape = random_table(rng, 70, 4, 40).astype(np.uint8), (n_rounds, 2, 2**depth - 1)
+@pytest.mark.parametrize(
+    ("n_rounds", "room"),
+    [(0, Room(4)), (45, Room(4)), (3, Room(128)), (23, Room(256)), (23, Room(31, True))],
+)
+def test_an_accelerator_takes_trees_in_groups(rng, n_rounds, room):
+    table, shape = random_table(rng, 70, 4, 40).astype(np.uint8), (n_rounds, 2, room.n_leaves - 1)
     splits = random_splits(rng, shape, 4, 40, has_levels=True)
-    children = np.int32([random_children(rng, depth) for _ in range(2 * n_rounds)])
-    values = rng.integers(-9, 9, (n_rounds, 2, 2**depth)).astype(np.float32)
-    arguments = table.T, splits, children.reshape(*shape, 2), values, 40
+    children = np.int32([children_in(rng, room) for _ in range(2 * n_rounds)])
+    values = rng.integers(-9, 9, (n_rounds, 2, room.n_leaves)).astype(np.float32)
+    arguments = table.T, splits, children.reshape(*shape, 2), values, 40, room
     with reference_of("gpu"):
         found = predicted(*arguments)
     np.testing.assert_array_equal(found, predicted(*arguments))

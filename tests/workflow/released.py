@@ -83,6 +83,26 @@ MODELS = {
         (GAPS,),
     ),
     "boosting_continued": (False, _continued, (GAPS,)),
+    "boosting_exposures": (
+        False,
+        lambda: _boost(
+            np.abs(y),
+            losses.Poisson(),
+            offset=x / 4,
+            validation=(X, np.abs(y), None, x / 4),
+            metric="mae",
+        ),
+        (GAPS,),
+    ),
+    "boosting_columns": (False, lambda: _boost(np.c_[y, 1e9 + x], losses.Huber()), (GAPS,)),
+    "boosting_cox": (False, lambda: _boost((y, _codes > 0), losses.Cox(), max_leaves=5), (GAPS,)),
+    "boosting_chosen": (
+        False,
+        lambda: BoostingRegressor("student_t", max_depth=3, learning_rate=0.5).fit(
+            FRAME, y, X_cal=FRAME, y_cal=y
+        ),
+        (FRAME,),
+    ),
     "robust_regressor": (
         False,
         lambda: RobustRegressor(calibration_fraction=0.25).fit(FRAME, y),
@@ -109,14 +129,14 @@ def answers(name, model):
     if name == "curve":
         found = model.with_model(wave).predict(x), jax.tree.leaves(model.conf_int())
         return dict(zip(["predict", "conf_int"], map(np.asarray, found), strict=True))
-    offset = {"offset": x / 4} if name == "exposures" else {}
+    offset = {"offset": x / 4} if name.endswith("exposures") else {}
     methods = "predict", "predict_proba", "predict_interval"
     found = {m: getattr(model, m)(*arguments, **offset) for m in methods if hasattr(model, m)}
     if hasattr(model, "conf_int"):
         found["conf_int"] = model.conf_int()
         found["outlier_weights"] = model.outlier_weights(X, y, *arguments[1:], **offset)
     attributes = "path intercept covariance feature_importances validation_loss coef_ train_score_"
-    attributes += " l1 r_squared deviance"
+    attributes += " l1 r_squared deviance validation_metric learning_rate_"
     found |= {a: getattr(model, a, None) for a in attributes.split()}
     return {key: np.asarray(value) for key, value in found.items() if value is not None}
 

@@ -51,7 +51,13 @@ def test_the_default_booster_predicts_the_mean_of_the_sound_rows(rng, kind, spoi
     assert model.predict(X)[sound].sum() == pytest.approx(y[sound].sum(), rel=0.05)
     squared = BoostingRegressor("squared").fit(X, y, frequency=sound)
     assert rmse(model.predict(X_NEW), expected) < 1.05 * rmse(squared.predict(X_NEW), expected)
-    assert isinstance(model.loss_, losses.Huber if kind == "normal" else losses.Squared)
+    assert isinstance(model.loss_, losses.Squared)
+
+
+@slow
+def test_long_even_tails_get_hubers_loss(rng):
+    model = BoostingRegressor(n_trees=1).fit(X, 2 * X[:, 0] + rng.standard_t(3, N))
+    assert isinstance(model.loss_, losses.Huber)
 
 
 @slow

@@ -62,8 +62,9 @@ def test_contributions_are_shapley_values_with_categories_and_gaps(n_rows):
 @pytest.mark.parametrize("name", [name for name in MODELS if name.startswith("boosting")])
 def test_contributions_sum_to_the_raw_prediction(name):
     model, (rows,) = opened(name), MODELS[name][2]
-    raw = model.model_.predict_raw(model.encode(rows)) if rows is FRAME else model.predict_raw(rows)
-    found = jaxfit.explain(model, rows)
+    inner, table = (model.model_, model.encode(rows)) if rows is FRAME else (model, rows)
+    known = {"offset": X[:, 0]} if name.endswith("exposures") else {}
+    raw, found = inner.predict_raw(table, **known), jaxfit.explain(model, rows, **known)
     total = found.base_values + found.values.sum(axis=1)
     np.testing.assert_allclose(total, raw, atol=1e-12 if "float64" in name else 1e-5)
     assert found.feature_names == (list(FRAME) if rows is FRAME else ["x0", "x1", "x2"])

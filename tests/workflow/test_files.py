@@ -190,7 +190,7 @@ def test_unusual_models_come_back_whole(fit, path):
         *(losses.Absolute(), losses.Cauchy(k=2), losses.Gamma(), losses.Huber(3), losses.LogCosh()),
         *(losses.Logistic(), losses.Normal(), losses.Poisson(), losses.PseudoHuber()),
         *(losses.Quantile([0.1, 0.2]), losses.Softmax(3), losses.Squared(), losses.Tukey()),
-        losses.Tweedie(1.5),
+        *(losses.StudentT(3), losses.Tweedie(1.5)),
     ],
     ids=repr,
 )

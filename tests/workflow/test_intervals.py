@@ -65,7 +65,8 @@ def test_flight_delays_are_covered(kind, rng):
     X = flights[["month", "sched_dep_time", "carrier", "origin", "distance"]]
     X, y = X.assign(at=pd.to_datetime(flights["time_hour"])), flights["arr_delay"].to_numpy()
     new = rng.random(len(y)) < 0.2
-    model = kind(calibration_fraction=0.2).fit(X[~new], y[~new])
+    options = {"n_trees": 100} if kind is BoostingRegressor else {}
+    model = kind(calibration_fraction=0.2, **options).fit(X[~new], y[~new])
     limits = model.predict_interval(X[new])
     inside, widths = covered(limits, y[new]), np.diff(limits)[:, 0]
     print(f"\n{kind.__name__}: {inside.mean():.2%}, mean width {widths.mean():.1f}")

@@ -95,6 +95,7 @@ class Call {
 
   // The length of an axis, counted as it would be outside vmap.
   Index ArgumentSize(size_t i, size_t axis) const { return Size(arguments_.at(i), axis); }
+  Index NextArgumentSize(size_t axis) const { return ArgumentSize(n_arguments_taken_, axis); }
   Index ResultSize(size_t i, size_t axis) const { return Size(results_.at(i), axis); }
 
   Index Attribute(const char* name, Index least, Index most) const {

@@ -32,6 +32,10 @@ struct FixedPoint {
     if (is_packed) per_weight = kPackedUnit / common_weight;
     if (!has_hessians) per_hessian = per_weight;
   }
+  // The square root of a gain, in the units of the gradients.
+  double RootGain(double gain) const {
+    return std::sqrt(gain) * (std::sqrt(per_hessian) / per_weight) * largest_gradient;
+  }
   bool IsUsable() const {
     return std::isnormal(per_weight) && std::isnormal(per_hessian) &&
            std::isnormal(largest_gradient);

@@ -1,10 +1,11 @@
 // Growing one tree.
 //
 // The rows are cut into shards, and each shard keeps its own row numbers grouped by node. Heavy
-// nodes are split a level at a time, by all threads. Each light one is then a task for one thread,
-// which grows its whole subtree while the histograms are still in its cache. Rows of no weight need
-// a leaf too, so each shard keeps them in a second range, which is never summed.
+// nodes are split by all threads together, and each light one is a task for one thread. Rows of no
+// weight need a leaf too, so each shard keeps them in a second range, which is never summed.
 #pragma once
+
+#include <tuple>
 
 #include "search.h"
 
@@ -12,39 +13,47 @@ namespace jaxfit {
 
 template <class T>
 struct GrownTree {
-  SplitTable splits;  // For 2**depth - 1 nodes, in breadth-first order.
+  SplitTable splits;  // For n_leaves - 1 nodes, in breadth-first order.
   int32_t* children;  // (nodes, 2): a later node, or the complement of a leaf's number.
   T* root_gains;
-  uint16_t* leaves;  // (n,). Leaves are numbered as in a complete tree, from the left.
+  uint16_t* leaves;  // (n,). Leaves are numbered from the left.
+
+  void Clear(Index first_node, Index end) const {
+    for (Index i = first_node; i < end; ++i) {
+      splits.Set(i, {});
+      root_gains[i] = 0;
+      children[2 * i] = children[2 * i + 1] = ~0;
+    }
+  }
+};
+
+struct Room {
+  int n_leaves;
+  bool best_first;  // Or else by level, within a complete tree that numbers the leaves.
+  int max_depth;
 };
 
 template <int kLanes, class T>
 class Grower {
  public:
   Grower(Threads threads, Bins bins, Gradients<T> rows, Features<T> features, T min_leaf_weight,
-         int depth)
+         Room room)
       : threads_(threads.Worth(bins.n * bins.p / 2)),
         bins_(bins),
         rows_(rows),
-        depth_(depth),
+        room_(room),
         n_shards_(threads_.count() > 1 ? std::clamp<Index>(bins.n / 4096, 1, 2 * threads_.count())
                                        : 1),
         n_slabs_(CeilDiv(bins.p, kSlabColumns)),
-        point_(ChooseFixedPoint(threads_, rows, bins.n)),
+        point_(Packed(ChooseFixedPoint(threads_, rows, bins.n))),
+        search_{features, Limits::Of(point_, min_leaf_weight), bins.n_bins},
         order_(bins.n),
         spare_(bins.n) {
-    if (kMayPack) point_.PackIfEven(kLanes > 2);
-    const double rounding = RoundingLevel<T>();
-    const double squares =
-        point_.squares * point_.per_weight * (point_.per_weight / point_.per_hessian);
-    const Limits limits{min_leaf_weight * (1 - rounding) * point_.per_weight,
-                        rounding * rounding * squares, squares / point_.weight, rounding,
-                        point_.per_weight};
-    search_ = {features, limits, bins.p, bins.n_bins};
+    if (!room.best_first) room_.max_depth = std::min(room.max_depth, std::ilogb(room.n_leaves));
   }
 
   void Grow(GrownTree<T> tree) {
-    Node root{std::vector<Range>(2 * n_shards_), depth_};
+    Node root{std::vector<Range>(2 * n_shards_)};
     threads_.For(n_shards_, [&](Index s) {
       const Range all{bins_.n * s / n_shards_, bins_.n * (s + 1) / n_shards_};
       const Index middle = Separate(
@@ -52,28 +61,30 @@ class Grower {
           [weights = rows_.weights](Index row) { return !(weights[row] > 0); });
       root.ranges[s] = {all.begin, middle}, root.ranges[n_shards_ + s] = {middle, all.end};
     });
-    root.is_searched = point_.IsUsable();
+    root.is_searched = point_.IsUsable() && room_.max_depth > 0;
     if (root.is_searched) Search(threads_, {{&root, nullptr}});
+    if (root.histogram.data()) search_.LearnBinsInUse(root.histogram.data());
+    room_.best_first ? GrowBestFirst(root) : GrowByLevel(root);
 
-    std::vector<Node*> heavy, light;
-    const auto enlist = [&](Node* node) {
-      const bool is_heavy = threads_.count() > 1 && node->Size() * 3 * threads_.count() > bins_.n;
-      if (HasWorkBelow(*node)) (is_heavy ? heavy : light).push_back(node);
-    };
-    for (enlist(&root); !heavy.empty();) {
-      const std::vector<Node*> level = std::exchange(heavy, {});
-      Divide(threads_, level);
-      for (Node* node : level) enlist(&node->children[0]), enlist(&node->children[1]);
-    }
-    std::sort(light.begin(), light.end(), [](Node* a, Node* b) { return a->Size() > b->Size(); });
-    threads_.For(light.size(), [&](Index i) { GrowSubtree(*light[i]); });
+    const std::vector<Node*> nodes = Numbered(root);
     // By shard, so that no two threads write to one cache line.
-    threads_.For(n_shards_, [&](Index s) { WriteLeaves(root, s, tree.leaves); });
-    WriteNodes(root, tree);
+    threads_.For(n_shards_, [&](Index s) {
+      for (const Node* node : nodes) WriteLeaves(*node, s, tree.leaves);
+    });
+    WriteNodes(nodes, tree);
+    // From the bottom, since destructors would recurse as deep as the tree is.
+    for (size_t i = nodes.size(); i--;) nodes[i]->children.clear();
   }
 
  private:
   static constexpr bool kMayPack = std::is_same_v<T, float>;
+  // Leaves that wait for their turn may hold this many histograms, or as many as fill these bytes.
+  static constexpr Index kHeldHistograms = 64, kHeldBytes = 64 << 20;
+
+  static FixedPoint Packed(FixedPoint point) {
+    if (kMayPack) point.PackIfEven(kLanes > 2);
+    return point;
+  }
 
   struct Range {
     Index begin, end;
@@ -82,19 +93,19 @@ class Grower {
   struct Node {
     std::vector<Range> ranges =
         {};  // Where its rows are in `order_`: those that count, by shard, and then the rest.
-    int height = 0;  // How many levels may still be grown from it.
-    int first_leaf = 0;
+    Branch branch = {};
     bool is_searched = false;
     Choice choice = {};
     Scratch<Cell<kLanes>> histogram = {};
-    std::vector<Node> children = {};  // Empty unless one of them had to be searched.
+    std::vector<Node> children = {};       // Empty unless one of them had to be searched.
+    int first_leaf = 0, n_leaves[2] = {};  // The numbers that each side takes up.
 
     Index Size() const {
       Index n = 0;
       for (size_t s = 0; s < ranges.size() / 2; ++s) n += ranges[s].end - ranges[s].begin;
       return n;
     }
-    int FirstLeaf(int side) const { return first_leaf + (side << (height - 1)); }
+    int FirstLeaf(int side) const { return first_leaf + side * n_leaves[0]; }
   };
 
   // The histogram of `summed` comes from its rows. Any `sibling` holds that of their parent.
@@ -103,10 +114,39 @@ class Grower {
   };
 
   bool CanSplit(const Node& parent, int side) const {
-    return parent.height > 1 && parent.choice.weights[side] >= 2 * search_.limits.leaf_weight;
+    return parent.branch.level() + 1 < room_.max_depth &&
+           parent.choice.weights[side] >= 2 * search_.limits.leaf_weight;
   }
   bool HasWorkBelow(const Node& node) const {
     return node.choice.gain > 0 && (CanSplit(node, 0) || CanSplit(node, 1));
+  }
+  bool IsHeavy(const Node& node) const {
+    return threads_.count() > 1 && node.Size() * 3 * threads_.count() > bins_.n;
+  }
+  // Leaves share no rows, so few can be this large. The children of the others are both summed.
+  bool KeepsHistogram(const Node& node) const {
+    const Index bytes = bins_.p * kColumnCells * sizeof(Cell<kLanes>);
+    const bool is_large = node.Size() * std::max(kHeldHistograms, kHeldBytes / bytes) >= bins_.n;
+    return HasWorkBelow(node) && (!room_.best_first || is_large);
+  }
+
+  // A light node's whole subtree is one task, so that its histograms stay in one thread's cache.
+  void GrowByLevel(Node& root) {
+    std::vector<Node*> heavy, light;
+    const auto enlist = [&](Node* node) {
+      if (HasWorkBelow(*node)) (IsHeavy(*node) ? heavy : light).push_back(node);
+    };
+    for (enlist(&root); !heavy.empty();) {
+      const std::vector<Node*> level = std::exchange(heavy, {});
+      Divide(threads_, level);
+      for (Node* node : level) enlist(&node->children[0]), enlist(&node->children[1]);
+    }
+    SortBySize(light);
+    threads_.For(light.size(), [&](Index i) { GrowSubtree(*light[i]); });
+  }
+
+  static void SortBySize(std::vector<Node*>& nodes) {
+    std::sort(nodes.begin(), nodes.end(), [](Node* a, Node* b) { return a->Size() > b->Size(); });
   }
 
   void GrowSubtree(Node& node) {
@@ -115,19 +155,72 @@ class Grower {
     for (Node& child : node.children) GrowSubtree(child);
   }
 
+  void GrowBestFirst(Node& root) {
+    std::vector<Node*> waiting;  // The leaves that could split, from the oldest.
+    if (root.choice.gain > 0) waiting.push_back(&root);
+    for (int n_spare = room_.n_leaves - 1; n_spare > 0 && !waiting.empty();) {
+      Node& best = TakeBest(waiting);
+      if (--n_spare > 0 && IsDue(best)) DivideAhead(best, waiting, n_spare);
+      for (Node& child : best.children) {
+        if (child.choice.gain > 0) waiting.push_back(&child);
+      }
+    }
+    for (Node* node : waiting) node->choice = {}, node->children.clear();
+  }
+
+  bool IsDue(const Node& node) const { return node.children.empty() && HasWorkBelow(node); }
+  static bool GainsMore(const Node* a, const Node* b) { return a->choice.gain > b->choice.gain; }
+
+  // Gains that differ by rounding alone tie. The lowest feature wins, then bin, then the oldest.
+  Node& TakeBest(std::vector<Node*>& waiting) const {
+    const Node* top = *std::min_element(waiting.begin(), waiting.end(), GainsMore);
+    const auto rank = [tied = top->choice.gain * (1 - search_.limits.rounding)](const Node* node) {
+      const Choice& own = node->choice;
+      return std::tuple(own.gain < tied, own.split.feature, own.split.cut);
+    };
+    const auto place = std::min_element(waiting.begin(), waiting.end(),
+                                        [&](Node* a, Node* b) { return rank(a) < rank(b); });
+    Node& best = **place;
+    waiting.erase(place);
+    return best;
+  }
+
+  // One light node cannot keep all threads busy, so the others divide those whose turn is likely to
+  // come. The order of the turns, and so the tree, does not depend on which they are.
+  void DivideAhead(Node& best, const std::vector<Node*>& waiting, Index n_spare) {
+    std::vector<Node*> batch{&best};
+    if (threads_.count() > 1 && !IsHeavy(best)) {
+      std::vector<Node*> likely(std::min<Index>(waiting.size(), n_spare / 2));
+      std::partial_sort_copy(waiting.begin(), waiting.end(), likely.begin(), likely.end(),
+                             GainsMore);
+      for (Node* node : likely) {
+        if (Index(batch.size()) == 4 * threads_.count()) break;
+        if (IsDue(*node) && !IsHeavy(*node)) batch.push_back(node);
+      }
+    }
+    if (batch.size() == 1) return Divide(threads_.Worth((best.Size() + 1000) * bins_.p), batch);
+    SortBySize(batch);
+    threads_.For(batch.size(), [&](Index i) { Divide({}, {batch[i]}); });
+  }
+
   // Moves each node's rows to its two new children, and finds their splits.
   void Divide(Threads threads, const std::vector<Node*>& nodes) {
     for (Node* node : nodes) {
+      const Branch below = node->branch.Extended(search_.features, node->choice.split.feature);
       node->children.reserve(2);
-      for (int side : {0, 1}) {
-        node->children.push_back(
-            {node->ranges, node->height - 1, node->FirstLeaf(side), CanSplit(*node, side)});
-      }
+      for (int side : {0, 1})
+        node->children.push_back({node->ranges, below, CanSplit(*node, side)});
     }
     threads.For(nodes.size() * n_shards_,
                 [&](Index i) { Partition(*nodes[i / n_shards_], i % n_shards_); });
     std::vector<Pair> pairs;
     for (Node* node : nodes) {
+      if (!node->histogram.data()) {
+        for (Node& child : node->children) {
+          if (child.is_searched) pairs.push_back({&child, nullptr});
+        }
+        continue;
+      }
       const int smaller = node->children[1].Size() < node->children[0].Size();
       pairs.push_back({&node->children[smaller], &node->children[!smaller]});
       pairs.back().sibling->histogram = std::move(node->histogram);
@@ -187,18 +280,18 @@ class Grower {
     threads.For(tasks.size(), [&](Index t) {
       const auto [i, slab, piece, n_pieces] = tasks[t];
       const Index first = slab * kSlabColumns, end = std::min(first + kSlabColumns, bins_.p);
-      const Index n_cells = (end - first) * kColumnCells;
+      const UsedCells used{&search_.n_used[first], end - first, bins_.n_bins};
       Cell<kLanes>* sums = &pairs[i].summed->histogram[first * kColumnCells];
       if (n_pieces == 1) {
-        SumShards(*pairs[i].summed, slab, 0, n_shards_, sums, n_cells);
+        SumShards(*pairs[i].summed, slab, 0, n_shards_, sums, used);
       } else {
-        const Scratch<Cell<kLanes>> own(n_cells);
+        const Scratch<Cell<kLanes>> own(used.size());
         SumShards(*pairs[i].summed, slab, n_shards_ * piece / n_pieces,
-                  n_shards_ * (piece + 1) / n_pieces, own.data(), n_cells);
+                  n_shards_ * (piece + 1) / n_pieces, own.data(), used);
         Slab& shared = slabs[i * n_slabs_ + slab];
         const std::lock_guard lock(shared.mutex);
-        if (shared.n_done++ == 0) std::fill_n(sums, n_cells, Cell<kLanes>{});
-        for (Index c = 0; c < n_cells; ++c) sums[c] += own[c];
+        if (shared.n_done++ == 0) used.Clear(sums);
+        used.ForEach([sums, part = own.data()](Index c) JAXFIT_INLINE { sums[c] += part[c]; });
         if (shared.n_done < n_pieces) return;
       }
       for (Index j = first; j < end; ++j) Compare(pairs[i], j, &merits[2 * i * bins_.p]);
@@ -209,74 +302,90 @@ class Grower {
       if (!node) continue;
       if (node->is_searched)
         node->choice = search_.Choose(node->histogram.data(), &merits[i * bins_.p]);
-      if (!HasWorkBelow(*node)) node->histogram = {};
+      if (!KeepsHistogram(*node)) node->histogram = {};
     }
   }
 
   void SumShards(const Node& node, Index slab, Index first, Index end, Cell<kLanes>* sums,
-                 Index n_cells) const {
-    std::memset(sums, 0, n_cells * sizeof *sums);
+                 UsedCells used) const {
+    used.Clear(sums);
     std::vector<Rows> lists;
     for (Index s = first; s < end; ++s) {
       lists.push_back({&order_[node.ranges[s].begin], node.ranges[s].end - node.ranges[s].begin});
     }
     if (kMayPack && point_.is_packed) {
-      HistogramBuilder<kLanes, T, kMayPack>(bins_, rows_, point_, slab, sums).Add(lists);
+      HistogramBuilder<kLanes, T, kMayPack>(bins_, rows_, point_, slab, used, sums).Add(lists);
     } else {
-      HistogramBuilder<kLanes, T, false>(bins_, rows_, point_, slab, sums).Add(lists);
+      HistogramBuilder<kLanes, T, false>(bins_, rows_, point_, slab, used, sums).Add(lists);
     }
   }
 
   // Writes the merits of feature `j` for a pair of nodes, which are `p` apart.
   void Compare(Pair pair, Index j, double* merits) const {
-    if (pair.summed->is_searched) merits[j] = search_.Merit(pair.summed->histogram.data(), j);
+    const auto merit = [&](const Node* node) {
+      return search_.Merit(node->histogram.data(), j, node->branch.GainFactor(search_.features, j));
+    };
+    if (pair.summed->is_searched) merits[j] = merit(pair.summed);
     if (!pair.sibling || !pair.sibling->is_searched) return;
-    Vectorised([rest = &pair.sibling->histogram[j * kColumnCells],
-                part = &pair.summed->histogram[j * kColumnCells], n = bins_.n_bins]()
-                   JAXFIT_INLINE {
-                     for (int bin = 0; bin < n; ++bin) rest[bin] -= part[bin];
-                   });
-    merits[bins_.p + j] = search_.Merit(pair.sibling->histogram.data(), j);
+    UsedCells{&search_.n_used[j], 1, bins_.n_bins}.ForEach(
+        [rest = &pair.sibling->histogram[j * kColumnCells],
+         part = &pair.summed->histogram[j * kColumnCells]](Index c)
+            JAXFIT_INLINE { rest[c] -= part[c]; });
+    merits[bins_.p + j] = merit(pair.sibling);
+  }
+
+  // All nodes in breadth-first order, once their leaves have numbers.
+  std::vector<Node*> Numbered(Node& root) const {
+    std::vector<Node*> nodes{&root};
+    for (size_t i = 0; i < nodes.size(); ++i) {
+      for (Node& child : nodes[i]->children) nodes.push_back(&child);
+    }
+    const auto n_leaves = [&](const Node& node, int side) {
+      if (!room_.best_first) return room_.n_leaves >> (node.branch.level() + 1);
+      if (node.children.empty()) return int(side == 0 || node.choice.gain > 0);
+      return node.children[side].n_leaves[0] + node.children[side].n_leaves[1];
+    };
+    for (size_t i = nodes.size(); i--;) {
+      for (int side : {0, 1}) nodes[i]->n_leaves[side] = n_leaves(*nodes[i], side);
+    }
+    for (Node* node : nodes) {
+      if (node->children.empty()) continue;
+      for (int side : {0, 1}) node->children[side].first_leaf = node->FirstLeaf(side);
+    }
+    return nodes;
   }
 
   void WriteLeaves(const Node& node, Index shard, uint16_t* leaves) const {
-    for (const Node& child : node.children) WriteLeaves(child, shard, leaves);
     if (!node.children.empty()) return;
     const auto sides = node.choice.split.Sides(bins_.n_bins);
     const uint8_t* column = bins_.by_column + node.choice.split.feature * bins_.n;
     const uint32_t* rows = order_.data();
-    const int first = node.first_leaf, step = node.FirstLeaf(1) - first;
+    const int first = node.first_leaf, step = node.n_leaves[0];
     for (const auto [begin, end] : {node.ranges[shard], node.ranges[n_shards_ + shard]}) {
 #pragma GCC unroll 4
       for (Index i = begin; i < end; ++i) leaves[rows[i]] = first + step * sides[column[rows[i]]];
     }
   }
 
-  void WriteNodes(const Node& root, GrownTree<T> tree) const {
-    const double unit = std::sqrt(point_.per_hessian) / point_.per_weight;
-    std::vector<const Node*> queue;
-    if (root.choice.gain > 0) queue.push_back(&root);
-    for (size_t i = 0; i < queue.size(); ++i) {
-      const Node& node = *queue[i];
-      tree.splits.Set(i, node.choice.split);
-      tree.root_gains[i] = std::sqrt(node.choice.gain) * unit * point_.largest_gradient;
+  void WriteNodes(const std::vector<Node*>& nodes, GrownTree<T> tree) const {
+    int i = 0, n_named = 1;
+    for (const Node* node : nodes) {
+      if (!(node->choice.gain > 0)) continue;
+      tree.splits.Set(i, node->choice.split);
+      tree.root_gains[i] = point_.RootGain(node->choice.gain);
       for (int side : {0, 1}) {
-        const bool splits = !node.children.empty() && node.children[side].choice.gain > 0;
-        tree.children[2 * i + side] = splits ? int(queue.size()) : ~node.FirstLeaf(side);
-        if (splits) queue.push_back(&node.children[side]);
+        const bool splits = !node->children.empty() && node->children[side].choice.gain > 0;
+        tree.children[2 * i + side] = splits ? n_named++ : ~node->FirstLeaf(side);
       }
+      ++i;
     }
-    for (Index i = queue.size(); i < (1 << depth_) - 1; ++i) {
-      tree.splits.Set(i, {});
-      tree.root_gains[i] = 0;
-      tree.children[2 * i] = tree.children[2 * i + 1] = ~0;
-    }
+    tree.Clear(i, room_.n_leaves - 1);
   }
 
   Threads threads_;
   Bins bins_;
   Gradients<T> rows_;
-  int depth_;
+  Room room_;
   Index n_shards_, n_slabs_;
   FixedPoint point_;
   SplitSearch<kLanes, T> search_;

@@ -7,6 +7,7 @@
 #include "predictor.h"
 #include "segments.h"
 #include "stages.h"
+#include "symmetric.h"
 
 namespace jaxfit {
 namespace {
@@ -46,16 +47,26 @@ struct GradientArrays {
 
 template <class T>
 struct FeatureArrays {
+  Index p, n_rows;
   Array<T> gain_factors;
   Array<int32_t> monotone;
   Array<Flag> is_categorical;
+  Index n_groups;
+  Array<Flag> groups;
 
-  FeatureArrays(Call& call, Index p)
-      : gain_factors(call.Argument<T>({p})),
+  FeatureArrays(Call& call, Index n_columns, bool has_groups)
+      : p(n_columns),
+        n_rows(call.NextArgumentSize(0)),
+        gain_factors(call.Argument<T>({n_rows, p})),
         monotone(call.Argument<int32_t>({p})),
-        is_categorical(call.Argument<Flag>({p})) {}
+        is_categorical(call.Argument<Flag>({p})),
+        n_groups(has_groups ? call.NextArgumentSize(0) : -1),
+        groups(has_groups ? call.Argument<Flag>({n_groups, p}) : is_categorical) {
+    Require(n_rows > 0, "there are no gain factors");
+  }
   Features<T> operator[](Index lane) const {
-    return {gain_factors[lane], monotone[lane], is_categorical[lane]};
+    return {p,        n_rows,      gain_factors[lane], monotone[lane], is_categorical[lane],
+            n_groups, groups[lane]};
   }
 };
 
@@ -135,26 +146,39 @@ void HandleSegmentSum(Call& call) {
   });
 }
 
-template <class T>
-void HandleGrowTree(Call& call) {
+template <template <int, class> class Grower, class T>
+void HandleGrowth(Call& call) {
   const BinArrays bins(call);
   const bool has_hessians = call.Attribute("has_hessians", 0, 1);
   const GradientArrays<T> rows(call, bins.n, has_hessians);
-  const FeatureArrays<T> features(call, bins.p);
+  const FeatureArrays<T> features(call, bins.p, call.Attribute("has_groups", 0, 1));
   const auto min_leaf_weight = call.Argument<T>({});
-  const int depth = call.Attribute("depth", 1, 16), n_nodes = (1 << depth) - 1;
+  const auto max_depth = call.Argument<int32_t>({});
+  const int n_leaves = call.Attribute("n_leaves", 2, 65536), n_nodes = n_leaves - 1;
+  const bool best_first = call.Attribute("best_first", 0, 1);
   const auto splits = SplitArrays::Results(call, n_nodes);
   const auto children = call.Result<int32_t>({n_nodes, 2});
   const auto root_gains = call.Result<T>({n_nodes});
   const auto leaves = call.Result<uint16_t>({bins.n});
   call.ForLanes((bins.n + 1000) * bins.p, [&](Index i, Threads threads) {
     const GrownTree<T> tree{splits[i], children[i], root_gains[i], leaves[i]};
+    const Room room{n_leaves, best_first, *max_depth[i]};
     if (has_hessians) {
-      Grower<4, T>(threads, bins[i], rows[i], features[i], *min_leaf_weight[i], depth).Grow(tree);
+      Grower<4, T>(threads, bins[i], rows[i], features[i], *min_leaf_weight[i], room).Grow(tree);
     } else {
-      Grower<2, T>(threads, bins[i], rows[i], features[i], *min_leaf_weight[i], depth).Grow(tree);
+      Grower<2, T>(threads, bins[i], rows[i], features[i], *min_leaf_weight[i], room).Grow(tree);
     }
   });
+}
+
+template <class T>
+void HandleGrowTree(Call& call) {
+  HandleGrowth<Grower, T>(call);
+}
+
+template <class T>
+void HandleGrowSymmetric(Call& call) {
+  HandleGrowth<SymmetricGrower, T>(call);
 }
 
 template <class T>
@@ -174,7 +198,7 @@ void HandleBestSplit(Call& call) {
   const Index n_slots = call.ArgumentSize(0, 0), p = call.ArgumentSize(0, 1);
   const Index n_bins = call.Attribute("n_bins", 2, kMaxBins), size = p * n_bins * 3;
   const auto sums = call.Argument<T>({n_slots, p, n_bins, 3});
-  const FeatureArrays<T> features(call, p);
+  const FeatureArrays<T> features(call, p, false);
   const auto leaf_weight = call.Argument<T>({}), gain = call.Argument<T>({});
   const auto noise = call.Argument<T>({});
   const auto splits = SplitArrays::Results(call, n_slots);
@@ -182,7 +206,7 @@ void HandleBestSplit(Call& call) {
   call.ForLanes(n_slots * size, [&](Index i, Threads threads) {
     const Limits limits{*leaf_weight[i], *gain[i], *noise[i], RoundingLevel<T>(), 1};
     threads.Worth(n_slots * size).For(n_slots, [&](Index slot) {
-      const Choice choice = BestSplit(sums[i] + slot * size, p, n_bins, features[i], limits);
+      const Choice choice = BestSplit(sums[i] + slot * size, n_bins, features[i], slot, limits);
       splits[i].Set(slot, choice.split);
       gains[i][slot] = choice.gain;
     });
@@ -268,6 +292,7 @@ JAXFIT_KERNEL(jaxfit_bin_values, 2, HandleBinValues)
 JAXFIT_KERNEL(jaxfit_select_median, 0, HandleSelectMedian)
 JAXFIT_KERNEL(jaxfit_segment_sum, 1, HandleSegmentSum)
 JAXFIT_KERNEL(jaxfit_grow_tree, 1, HandleGrowTree)
+JAXFIT_KERNEL(jaxfit_grow_symmetric, 1, HandleGrowSymmetric)
 JAXFIT_KERNEL(jaxfit_histogram, 4, HandleHistogram)
 JAXFIT_KERNEL(jaxfit_best_split, 1, HandleBestSplit)
 JAXFIT_KERNEL(jaxfit_partition, 1, HandlePartition)

@@ -21,7 +21,8 @@ struct alignas(8 * kLanes) Cell {
 
   JAXFIT_INLINE void operator+=(const Cell& other) {
     if constexpr (kLanes == 1) {
-      lanes[0] += other.lanes[0];
+      // A cell that is not in use may hold anything, and so may overflow.
+      lanes[0] = uint64_t(lanes[0]) + other.lanes[0];
     } else {
       typedef int64_t Vector __attribute__((vector_size(8 * kLanes), may_alias));
       *reinterpret_cast<Vector*>(lanes) += *reinterpret_cast<const Vector*>(other.lanes);
@@ -48,6 +49,41 @@ struct Bins {
   Index row_bytes() const { return CeilDiv(p, kWordColumns) * kWordColumns; }
 };
 
+// The first `n_used` bins of each of some columns, and the last. No other cell is cleared or read.
+struct UsedCells {
+  const int* n_used;
+  Index n_columns;
+  int n_bins;
+
+  Index size() const { return n_columns * kColumnCells; }
+
+  template <class Visit>
+  void ForEach(Visit visit) const {
+    Vectorised([visit, used = *this]() JAXFIT_INLINE {
+      for (Index j = 0; j < used.n_columns; ++j) {
+        const Index first = j * kColumnCells, end = first + used.n_used[j];
+        for (Index c = first; c < end; ++c) visit(c);
+        visit(first + used.n_bins - 1);
+      }
+    });
+  }
+  template <class Sums>
+  void Clear(Sums* cells) const {
+    ForEach([cells](Index c) JAXFIT_INLINE { cells[c] = {}; });
+  }
+};
+
+// One more than the highest of a column's `n` bins, apart from that of the missing values.
+inline int BinsInUse(const uint8_t* column, Index n, int n_bins) {
+  uint8_t highest = 0;
+  Vectorised([=, &highest, missing = uint8_t(n_bins - 1)]() JAXFIT_INLINE {
+    uint8_t own = 0;
+    for (Index i = 0; i < n; ++i) own = std::max<uint8_t>(own, column[i] < missing ? column[i] : 0);
+    highest = own;
+  });
+  return highest + 1;
+}
+
 // Some row numbers.
 struct Rows {
   const uint32_t* numbers;
@@ -64,19 +100,21 @@ struct Rows {
 template <int kLanes, class T, bool kIsPacked>
 class HistogramBuilder {
  public:
-  HistogramBuilder(Bins bins, Gradients<T> rows, FixedPoint point, Index slab, Cell<kLanes>* cells)
+  HistogramBuilder(Bins bins, Gradients<T> rows, FixedPoint point, Index slab, UsedCells used,
+                   Cell<kLanes>* cells)
       : table_(bins.by_row + slab * kSlabColumns),
         stride_(bins.row_bytes()),
         n_columns_(std::min(kSlabColumns, bins.p - slab * kSlabColumns)),
         rows_(rows),
         point_(point),
+        used_(used),
         histogram_(cells),
         words_(CeilDiv(n_columns_, kWordColumns) * kWordStride),
         terms_(kBlock),
         packed_(kIsPacked ? n_columns_ * kColumnCells : 0) {}
 
   void Add(const std::vector<Rows>& lists) const {
-    if (kIsPacked) std::fill_n(packed_.data(), n_columns_ * kColumnCells, Term{});
+    if (kIsPacked) used_.Clear(packed_.data());
     Rows waiting = {};
     Index n_packed = 0;
     for (const auto [numbers, n] : lists) {
@@ -99,15 +137,12 @@ class HistogramBuilder {
 
   void Unpack() const {
     if (!kIsPacked) return;
-    Vectorised([n = n_columns_ * kColumnCells, from = packed_.data(), to = histogram_]()
-                   JAXFIT_INLINE {
-                     for (Index c = 0; c < n; ++c) {
-                       to[c].lanes[0] += from[c].lanes[0] >> 16;
-                       to[c].lanes[1] += (from[c].lanes[0] & kMostCount) * FixedPoint::kPackedUnit;
-                       if constexpr (kLanes > 2) to[c].lanes[2] += from[c].lanes[1];
-                       from[c] = {};
-                     }
-                   });
+    used_.ForEach([from = packed_.data(), to = histogram_](Index c) JAXFIT_INLINE {
+      to[c].lanes[0] += from[c].lanes[0] >> 16;
+      to[c].lanes[1] += (from[c].lanes[0] & kMostCount) * FixedPoint::kPackedUnit;
+      if constexpr (kLanes > 2) to[c].lanes[2] += from[c].lanes[1];
+      from[c] = {};
+    });
   }
 
   void AddBlock(Rows block, Rows next) const {
@@ -202,6 +237,7 @@ class HistogramBuilder {
   Index stride_, n_columns_;
   Gradients<T> rows_;
   FixedPoint point_;
+  UsedCells used_;
   Cell<kLanes>* histogram_;
   Scratch<uint64_t> words_;
   Scratch<Term> terms_, packed_;

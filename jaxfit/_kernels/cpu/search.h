@@ -1,25 +1,37 @@
 // Choosing a node's least-squares split from its histogram.
 #pragma once
 
+#include "branch.h"
 #include "histogram.h"
 #include "splits.h"
 
 namespace jaxfit {
-
-// How each of `p` features may be split.
-template <class T>
-struct Features {
-  const T* gain_factors;  // Zero rules a feature out.
-  const int32_t* monotone;
-  const uint8_t* is_categorical;
-};
 
 // What a split must reach, in the units of the cells.
 struct Limits {
   double leaf_weight, gain;
   double noise;  // What a blind split would gain on average, were there no signal.
   double rounding, per_weight;
+
+  template <class T>
+  static Limits Of(const FixedPoint& point, T min_leaf_weight) {
+    const double rounding = RoundingLevel<T>();
+    const double squares =
+        point.squares * point.per_weight * (point.per_weight / point.per_hessian);
+    return {min_leaf_weight * (1 - rounding) * point.per_weight, rounding * rounding * squares,
+            squares / point.weight, rounding, point.per_weight};
+  }
 };
+
+// Merits that differ by rounding alone tie, and the lowest feature wins. -1 means none.
+inline Index BestFeature(const double* merits, Index p, const Limits& limits) {
+  double best = 0;
+  for (Index j = 0; j < p; ++j) best = std::max(best, merits[j]);
+  if (!(best > 0 && best > limits.gain)) return -1;
+  Index j = 0;
+  while (!(merits[j] >= best * (1 - limits.rounding))) ++j;
+  return j;
+}
 
 struct Choice {
   Split split;
@@ -31,8 +43,10 @@ struct Choice {
 template <int kLanes>
 class Cuts {
  public:
-  Cuts(const Cell<kLanes>* histogram, int n_bins, bool is_categorical, int direction, Limits limits)
-      : n_bins_(n_bins), is_categorical_(is_categorical), limits_(limits) {
+  // Of the bins before the last, only the first `n_used` are read.
+  Cuts(const Cell<kLanes>* histogram, int n_bins, int n_used, bool is_categorical, int direction,
+       Limits limits)
+      : n_bins_(n_bins), n_used_(n_used), is_categorical_(is_categorical), limits_(limits) {
     missing_ = histogram[n_bins - 1];
     is_categorical ? AddUpLevels(histogram) : AddUpBins(histogram);
     if (n_ == 0) return;
@@ -56,19 +70,46 @@ class Cuts {
 
   // The first cut that ties with the best, which must have a positive gain.
   Choice Choose(int feature) const {
-    // Few rows often give equal gains, which rounding must not tell apart. Many rows give a smooth
-    // peak instead, whose neighbouring cuts really differ in the sixth digit.
-    const double rows = total_weight_ / limits_.per_weight;
-    const double tied =
-        best_ * (1 - limits_.rounding * std::min(1.0, std::max(1.0 / 16, 256 / rows)));
-    const bool has_missing = missing_.weight() > 0;
+    const double tied = Tied(best_);
     int k = 0;
-    while (k + 1 < n_ && gains_[0][k] < tied && !(has_missing && gains_[1][k] >= tied)) ++k;
+    while (k + 1 < n_ && Gain(k) < tied) ++k;
+    return Made(feature, k, best_);
+  }
 
-    Choice choice{{feature, k + 1 == n_ ? n_bins_ - 2 : bins_[k]}, best_};
+  // Adds the gain of a cut after each bin of a numeric feature, whether or not that is empty.
+  void AddGains(double* gains) const {
+    for (int k = 0; k + 1 < n_; ++k) {
+      for (int bin = bins_[k]; bin < bins_[k + 1]; ++bin) gains[bin] += Gain(k);
+    }
+    if (n_ > 0) gains[n_bins_ - 2] += Gain(n_ - 1);
+  }
+
+  // One of those cuts.
+  Choice At(int feature, int cut) const {
+    const int k = std::upper_bound(bins_, bins_ + n_, cut) - bins_ - 1;
+    if (k < 0 || (k + 1 == n_ && cut < n_bins_ - 2) || !(Gain(k) > 0)) return {};
+    Choice choice = Made(feature, k, Gain(k));
+    choice.split.cut = cut;
+    return choice;
+  }
+
+ private:
+  double Gain(int k) const {
+    return missing_.weight() > 0 ? std::max(gains_[0][k], gains_[1][k]) : gains_[0][k];
+  }
+
+  // Few rows often give equal gains, which rounding must not tell apart. Many rows give a smooth
+  // peak instead, whose neighbouring cuts really differ in the sixth digit.
+  double Tied(double gain) const {
+    const double rows = total_weight_ / limits_.per_weight;
+    return gain * (1 - limits_.rounding * std::min(1.0, std::max(1.0 / 16, 256 / rows)));
+  }
+
+  Choice Made(int feature, int k, double gain) const {
+    Choice choice{{feature, k + 1 == n_ ? n_bins_ - 2 : bins_[k]}, gain};
     const double left = left_[k].weight();
     const bool is_heavier = 2 * left >= total_weight_ * (1 - limits_.rounding);
-    choice.split.missing_left = has_missing ? gains_[0][k] < tied : is_heavier;
+    choice.split.missing_left = missing_.weight() > 0 ? gains_[0][k] < Tied(gain) : is_heavier;
     choice.weights[0] = left + (choice.split.missing_left ? missing_.weight() : 0);
     choice.weights[1] = total_weight_ - choice.weights[0];
     if (is_categorical_) {
@@ -84,14 +125,13 @@ class Cuts {
     return choice;
   }
 
- private:
   // A cut after an empty bin would repeat the one before it.
   void AddUpBins(const Cell<kLanes>* histogram) {
-    Vectorised([=, n_bins = n_bins_]() JAXFIT_INLINE {
+    Vectorised([=, n_used = n_used_]() JAXFIT_INLINE {
       Cell<kLanes> sum = {};
       Index n = 0;
 #pragma GCC unroll 4
-      for (int bin = 0; bin < n_bins - 1; ++bin) {
+      for (int bin = 0; bin < n_used; ++bin) {
         sum += histogram[bin];
         left_[n] = sum, bins_[n] = bin;
         n += histogram[bin].weight() > 0;
@@ -102,13 +142,13 @@ class Cuts {
 
   // In the order of their means, the best set of levels is a cut.
   void AddUpLevels(const Cell<kLanes>* histogram) {
-    Cell<kLanes> total = {}, sum = {};
-    for (int bin = 0; bin < n_bins_; ++bin) total += histogram[bin];
+    Cell<kLanes> total = missing_, sum = {};
+    for (int bin = 0; bin < n_used_; ++bin) total += histogram[bin];
     // Each level is drawn towards the node's mean, so that rare ones do not take the extremes.
     const double mean = double(total.gradient()) / total.hessian();
     const double prior = limits_.leaf_weight / 2 * total.hessian() / total.weight();
     std::pair<uint64_t, int> order[kMaxBins];
-    for (int bin = 0; bin < n_bins_ - 1; ++bin) {
+    for (int bin = 0; bin < n_used_; ++bin) {
       const Cell<kLanes>& level = histogram[bin];
       const double step = (level.hessian() * mean - level.gradient()) / (level.hessian() + prior);
       if (level.weight() > 0) order[n_++] = {OrderedBits(step), bin};
@@ -145,7 +185,7 @@ class Cuts {
     });
   }
 
-  int n_bins_, n_ = 0;
+  int n_bins_, n_used_, n_ = 0;
   bool is_categorical_;
   Limits limits_;
   double best_ = 0, total_weight_ = 0;
@@ -158,29 +198,29 @@ template <int kLanes, class T>
 struct SplitSearch {
   Features<T> features;
   Limits limits;
-  Index p;
   int n_bins;
+  std::vector<int> n_used = std::vector<int>(features.p, n_bins - 1);  // By feature.
 
   Cuts<kLanes> CutsOf(const Cell<kLanes>* histogram, Index j) const {
-    return {histogram + j * kColumnCells, n_bins, features.is_categorical[j] != 0,
-            features.monotone[j], limits};
+    return {histogram + j * kColumnCells, n_bins, n_used[j], features.is_categorical[j] != 0,
+            features.monotone[j],         limits};
+  }
+
+  // No node has a bin that the root lacks. Small nodes spend their time on cells, not on rows.
+  void LearnBinsInUse(const Cell<kLanes>* root) {
+    for (Index j = 0; j < features.p; ++j) {
+      while (n_used[j] > 1 && root[j * kColumnCells + n_used[j] - 1].weight() <= 0) --n_used[j];
+    }
   }
 
   // What feature `j` of a node is compared with the others by.
-  double Merit(const Cell<kLanes>* histogram, Index j) const {
-    return features.gain_factors[j] > 0 ? features.gain_factors[j] * CutsOf(histogram, j).Merit()
-                                        : 0;
+  double Merit(const Cell<kLanes>* histogram, Index j, T gain_factor) const {
+    return gain_factor > 0 ? gain_factor * CutsOf(histogram, j).Merit() : 0;
   }
 
-  // Merits that differ by rounding alone tie, and the lowest feature wins.
   Choice Choose(const Cell<kLanes>* histogram, const double* merits) const {
-    double best = 0;
-    for (Index j = 0; j < p; ++j) best = std::max(best, merits[j]);
-    if (!(best > 0 && best > limits.gain)) return {};
-    Index j = 0;
-    while (!(merits[j] >= best * (1 - limits.rounding))) ++j;
-    const Cuts<kLanes> cuts = CutsOf(histogram, j);
-    return cuts.Choose(j);
+    const Index j = BestFeature(merits, features.p, limits);
+    return j < 0 ? Choice{} : CutsOf(histogram, j).Choose(j);
   }
 };
 

@@ -25,6 +25,15 @@ struct Split {
     sides[n_bins - 1] = !missing_left;
     return sides;
   }
+
+  // The same split, once empty bins have been put before that of the missing values.
+  Split Widened(int n_old, int n_bins) const {
+    Split split = *this;
+    if (cut == n_old - 2) split.cut = n_bins - 2;
+    for (int bin = n_old; cut < 0 && missing_left && bin < n_bins; ++bin)
+      split.left_levels[bin / 32] |= 1u << bin % 32;
+    return split;
+  }
 };
 
 // A flag is read as a byte, since a damaged file can hold any.

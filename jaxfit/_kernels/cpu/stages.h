@@ -22,13 +22,15 @@ void Histograms(Threads threads, Bins bins, Gradients<T> rows, const int32_t* sl
     if (0 <= slots[i] && slots[i] < n_slots && rows.weights[i] > 0) members[slots[i]].push_back(i);
   }
   const Index n_slabs = CeilDiv(bins.p, kSlabColumns);
+  const std::vector<int> n_used(kSlabColumns, bins.n_bins - 1);
   threads.For(n_slots * n_slabs, [&](Index task) {
     const Index slot = task / n_slabs, first = task % n_slabs * kSlabColumns;
     const Index n_columns = std::min(kSlabColumns, bins.p - first);
     if (members[slot].empty()) return;
     const Scratch<Cell<4>> cells(n_columns * kColumnCells);
-    std::fill_n(cells.data(), n_columns * kColumnCells, Cell<4>{});
-    HistogramBuilder<4, T, false>(bins, rows, point, task % n_slabs, cells.data())
+    const UsedCells used{n_used.data(), n_columns, bins.n_bins};
+    used.Clear(cells.data());
+    HistogramBuilder<4, T, false>(bins, rows, point, task % n_slabs, used, cells.data())
         .Add({{members[slot].data(), Index(members[slot].size())}});
     T* out = sums + (slot * bins.p + first) * bins.n_bins * 3;
     for (Index j = 0; j < n_columns; ++j) {
@@ -44,7 +46,8 @@ void Histograms(Threads threads, Bins bins, Gradients<T> rows, const int32_t* sl
 
 // The best split of a node with `(p, n_bins, 3)` sums. `limits` and the gain are in their units.
 template <class T>
-Choice BestSplit(const T* sums, Index p, int n_bins, Features<T> features, Limits limits) {
+Choice BestSplit(const T* sums, int n_bins, Features<T> features, Index slot, Limits limits) {
+  const Index p = features.p;
   double per_unit[3];
   for (int lane = 0; lane < 3; ++lane) {
     double largest = 0;
@@ -66,9 +69,10 @@ Choice BestSplit(const T* sums, Index p, int n_bins, Features<T> features, Limit
   const double per_gain = per_unit[0] * (per_unit[0] / per_unit[2]);
   limits = {limits.leaf_weight * (1 - limits.rounding) * per_unit[1], limits.gain * per_gain,
             limits.noise * per_gain, limits.rounding, per_unit[1]};
-  const SplitSearch<4, T> search{features, limits, p, n_bins};
+  const SplitSearch<4, T> search{features, limits, n_bins};
   std::vector<double> merits(p);
-  for (Index j = 0; j < p; ++j) merits[j] = search.Merit(cells.data(), j);
+  for (Index j = 0; j < p; ++j)
+    merits[j] = search.Merit(cells.data(), j, features.GainFactors(slot)[j]);
   Choice choice = search.Choose(cells.data(), merits.data());
   choice.gain /= per_gain;
   return choice;

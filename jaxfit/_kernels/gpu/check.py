@@ -16,7 +16,7 @@ from jaxfit._kernels.reference import binning, median, predictor
 from jaxfit._kernels.reference import grower as plain_grower
 from jaxfit._kernels.reference import sums as plain_sums
 from jaxfit._kernels.reference.platforms import default_device
-from jaxfit._kernels.tables import Bins, Features, Splits, rounding_level
+from jaxfit._kernels.tables import Bins, Features, Room, Splits, rounding_level
 
 _ROWS, _COLUMNS, _BINS = 9000, 18, 256
 """Enough for several blocks, two groups of columns, and all the shared memory that any fit uses."""
@@ -27,7 +27,7 @@ class _Trial(NamedTuple):
     kernel: Callable
     reference: Callable
     arguments: tuple
-    sizes: dict[str, int]
+    sizes: dict[str, Any]
 
 
 def _trials(dtype: np.dtype) -> dict[str, _Trial]:
@@ -42,9 +42,9 @@ def _trials(dtype: np.dtype) -> dict[str, _Trial]:
     effects = 9 * (table[:, -1] % 2 == 1) + 3 * (table[:, 0] > 1) + (table[:, 5] > 2)
     gradients, hessians = (effects + values[:, 0] / 10).astype(dtype), 1 + weights / 4
     is_categorical = np.arange(_COLUMNS) == _COLUMNS - 1
-    free: Any = np.ones(_COLUMNS, dtype), np.zeros(_COLUMNS, np.int32), is_categorical
+    free: Any = np.ones((1, _COLUMNS), dtype), np.zeros(_COLUMNS, np.int32), is_categorical
     features = Features(*free)
-    growth = bins, gradients, hessians, weights, features, dtype.type(5)
+    growth = bins, gradients, hessians, weights, features, dtype.type(5), np.int32(3)
     edges = np.sort(rng.normal(size=(3, 15))).astype(dtype)
     feature, cut = rng.integers(0, [[[[_COLUMNS]]], [[[4]]]], (2, 3, 2, 3), np.int32)
     splits = Splits.blank((3, 2, 3), 0, np)._replace(feature=feature, cut=cut, missing_left=cut > 1)
@@ -57,7 +57,7 @@ def _trials(dtype: np.dtype) -> dict[str, _Trial]:
         _Trial(sums.select_median, _median, (values[:, 0], weights), {}),
         _Trial(sums.segment_sum, plain_sums.segment_sum, terms, {"n": 4}),
         _Trial(_trees(grower.grow_tree), _trees(plain_grower.grow_tree), growth, {"n_bins": _BINS}),
-        _Trial(columns.predict, predictor.predict, trees, {"n_bins": _BINS}),
+        _Trial(columns.predict, predictor.predict, trees, {"n_bins": _BINS, "room": Room(4)}),
     )
     return dict(zip(NAMES, trials, strict=True))
 
@@ -66,13 +66,14 @@ def _trees(grow: Callable) -> Callable:
     """A tree with hessians and a category, and a `vmap` of two with neither."""
 
     def both(bins: Bins, gradients: Any, hessians: Any, *rest: Any, n_bins: int) -> tuple:
-        weights, features, least = rest
+        weights, features, *limits = rest
+        sized = functools.partial(grow, n_bins=n_bins)
         numeric = features._replace(is_categorical=jnp.zeros_like(features.is_categorical))
 
         def plain(own: jax.Array) -> Any:
-            return grow(bins, own, None, weights, numeric, least, depth=2, n_bins=n_bins, n_words=0)
+            return sized(bins, own, None, weights, numeric, *limits, room=Room(4), n_words=0)
 
-        full = grow(bins, gradients, hessians, *rest, depth=3, n_bins=n_bins, n_words=n_bins // 32)
+        full = sized(bins, gradients, hessians, *rest, room=Room(8), n_words=n_bins // 32)
         return full, jax.vmap(plain)(jnp.stack([gradients, gradients % 3]))
 
     return both

@@ -6,7 +6,7 @@ from jax import ShapeDtypeStruct as Shape
 
 from jaxfit._kernels.gpu.launch import blocks_for, launch, records, span_for, zeros
 from jaxfit._kernels.rows import from_each, total_weight
-from jaxfit._kernels.tables import Splits
+from jaxfit._kernels.tables import Room, Splits
 
 _COLUMN_BYTES = 10264
 
@@ -60,7 +60,9 @@ def bin_values(values: Array, edges: Array) -> Array:
     )[0]
 
 
-def predict(bins: Array, splits: Splits, children: Array, values: Array, *, n_bins: int) -> Array:
+def predict(
+    bins: Array, splits: Splits, children: Array, values: Array, *, n_bins: int, room: Room
+) -> Array:
     (p, n), dtype = bins.shape, values.dtype
     reads, sums = (bins, splits, children, values), Shape((values.shape[1], n), dtype)
     sizes = n, p, *splits.cut.shape, n_bins, splits.left_levels.shape[-1]

@@ -16,7 +16,7 @@ from jax import ShapeDtypeStruct as Shape
 from jaxfit._kernels.gpu.launch import blocks_for, launch, records, span_for
 from jaxfit._kernels.reference.grower import in_unit_size
 from jaxfit._kernels.rows import is_split, n_devices, total, total_weight
-from jaxfit._kernels.tables import Bins, Features, Grown, Splits
+from jaxfit._kernels.tables import Bins, Features, Grown, Room, Splits
 from jaxfit._kernels.variants import n_lanes
 
 _NODE_BYTES, _UNITS_BYTES, _GROUP_COLUMNS = 72, 48, 16
@@ -48,21 +48,22 @@ def grow_tree(
     weights: Array,
     features: Features,
     min_leaf_weight: Array,
+    max_depth: Array,
     *,
-    depth: int,
+    room: Room,
     n_bins: int,
     n_words: int,
 ) -> Grown:
-    (p, n), dtype = bins.by_column.shape, weights.dtype
+    (p, n), dtype, depth = bins.by_column.shape, weights.dtype, room.depth
     shape, weight = (2 if hessians is None else 3, n_bins, p), total_weight(weights)
     gradients, own, size, limits = in_unit_size(gradients, hessians, weights, min_leaf_weight)
     mass = weight if hessians is None else total_weight(weights * jnp.abs(own))
     least = _LEAST_ROOM // max(n_lanes.get() * n_devices(), 1)
     n_fitting = max(least, n * p // 2) // (8 * int(np.prod(shape)))
-    room = 1 << max(n_fitting.bit_length() - 1, 0)
+    most = 1 << max(n_fitting.bit_length() - 1, 0)
 
     def table_for(level: int) -> Shape:
-        n_slots = 0 if level == depth else room if 2**level > room else max(2**level // 2, 1)
+        n_slots = 0 if level == depth else most if 2**level > most else max(2**level // 2, 1)
         return records(8, n_slots, *shape)
 
     writes = records(_UNITS_BYTES), records(_NODE_BYTES, 2**depth), Shape((n,), np.uint32)
@@ -77,12 +78,14 @@ def grow_tree(
     rows = gradients, weights if hessians is None else own, weights
     problem, parents = _Problem(bins, rows, features, units, shape), None
     for level in range(depth):
-        count, growth = min(2**level, room), _Growth(nodes, cleared)
-        split = functools.partial(_split_nodes, problem, order, count)
+        count, growth = min(2**level, most), _Growth(nodes, cleared)
+        factors = features.gain_factors[level % len(features.gain_factors)]
+        factors = jnp.where(level < max_depth, factors, 0)
+        split = functools.partial(_split_nodes, problem, factors, order, count)
         batch: Any = np.zeros(0, np.int32)
-        if 2**level > room:
-            growth = _in_batches(split, growth, 2**level, room)
-            batch, parents = np.int32(2 ** (level + 1) - room), None
+        if 2**level > most:
+            growth = _in_batches(split, growth, 2**level, most)
+            batch, parents = np.int32(2 ** (level + 1) - most), None
         (nodes, cleared), parents = split(growth, batch, parents, table_for(level + 1))
         if level + 1 < depth:
             nodes, order = launch(
@@ -110,6 +113,7 @@ def _in_batches(split: Any, growth: _Growth, n_nodes: int, room: int) -> _Growth
 
 def _split_nodes(
     problem: _Problem,
+    factors: Array,
     order: Array,
     count: int,
     growth: _Growth,
@@ -130,6 +134,11 @@ def _split_nodes(
         sizes=(*sizes, span),
         shared_bytes=8 * n_terms * n_bins * _GROUP_COLUMNS,
     )
+    # A feature's histograms are kept only while its factor is positive, and a later level that may
+    # use it needs them.
+    varies = len(features.gain_factors) > 1
+    compared = jnp.where(factors > 0, factors, 1) if varies else factors
+    features = features._replace(gain_factors=compared)
     histograms, merits = launch(
         "compare_features",
         dtype,
@@ -145,6 +154,8 @@ def _split_nodes(
         writes=(records(8, count, p, n_terms, n_bins), records(8, count, p)),
         sizes=sizes,
     )
+    if varies:
+        merits = jnp.where(factors[None, :, None] > 0, merits, 0)
     nodes, cleared = launch(
         "choose_splits",
         dtype,

@@ -1,6 +1,7 @@
 """Taking binned rows down trees."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit._kernels.reference.platforms import by_platform
-from jaxfit._kernels.tables import Splits
+from jaxfit._kernels.tables import Room, Splits
 
 _MANY_ROWS, _FEW_LEVELS, _GROUP_BYTES = 4096, 6, 40
 
@@ -23,12 +24,35 @@ def goes_right(bins: Array, splits: Splits, nodes: Array, n_bins: int) -> Array:
     return ~jnp.where(own == n_bins - 1, splits.missing_left[nodes], left)
 
 
-def predict(bins: Array, splits: Splits, children: Array, values: Array, *, n_bins: int) -> Array:
-    cpu, gpu = (functools.partial(method, n_bins=n_bins) for method in (_tree_by_tree, _in_groups))
+def predict(
+    bins: Array, splits: Splits, children: Array, values: Array, *, n_bins: int, room: Room
+) -> Array:
+    cpu, gpu = (
+        functools.partial(method, n_bins=n_bins, room=room)
+        for method in (_tree_by_tree, _in_groups)
+    )
     return by_platform(bins, splits, children, values, cpu=cpu, gpu=gpu)
 
 
-def _in_groups(bins: Array, splits: Splits, children: Array, values: Array, n_bins: int) -> Array:
+def _leaves(descend: Callable, roots: Array, room: Room, unroll: bool) -> Array:
+    """Where rows end up, if `descend` takes each that is at a node to its child."""
+
+    def advance(at: Array) -> Array:
+        return jnp.where(at < 0, at, descend(jnp.maximum(at, 0)))
+
+    if not room.best_first:
+        return ~lax.fori_loop(0, room.depth, lambda _, at: advance(at), roots, unroll=unroll)
+    # Few trees come near the depth that there is room for.
+    return ~lax.while_loop(
+        lambda state: (state[0] < room.depth) & (state[1] >= 0).any(),
+        lambda state: (state[0] + 1, advance(state[1])),
+        (0, roots),
+    )[1]
+
+
+def _in_groups(
+    bins: Array, splits: Splits, children: Array, values: Array, n_bins: int, room: Room
+) -> Array:
     """Dozens of trees at once, since an accelerator pays for each pass that it launches."""
     (n_rounds, n_outputs, n_leaves), n = values.shape, bins.shape[1]
     zeros = jnp.zeros((n_outputs, n), values.dtype)
@@ -41,12 +65,13 @@ def _in_groups(bins: Array, splits: Splits, children: Array, values: Array, n_bi
     size = -(-n_rounds // n_groups)
 
     def one_tree(tree: Array) -> Array:
-        at = jnp.zeros(n, children.dtype)
-        for _ in range(n_leaves.bit_length() - 1):
-            node = tree * (n_leaves - 1) + jnp.maximum(at, 0)
+        def descend(at: Array) -> Array:
+            node = tree * (n_leaves - 1) + at
             side = goes_right(bins, splits, node, n_bins).astype(jnp.int32)
-            at = jnp.where(at < 0, at, children.ravel()[2 * node + side])
-        return values.ravel()[tree * n_leaves + ~at]
+            return children.ravel()[2 * node + side]
+
+        leaves = _leaves(descend, jnp.zeros(n, children.dtype), room, unroll=True)
+        return values.ravel()[tree * n_leaves + leaves]
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def add_group(sums: Array, group: Array) -> tuple[Array, None]:
@@ -59,21 +84,20 @@ def _in_groups(bins: Array, splits: Splits, children: Array, values: Array, n_bi
 
 
 def _tree_by_tree(
-    bins: Array, splits: Splits, children: Array, values: Array, n_bins: int
+    bins: Array, splits: Splits, children: Array, values: Array, n_bins: int, room: Room
 ) -> Array:
-    n, depth = bins.shape[1], values.shape[-1].bit_length() - 1
+    n, is_shallow = bins.shape[1], not room.best_first and room.depth <= _FEW_LEVELS
     is_long = not jax.export.is_symbolic_dim(n) and n >= _MANY_ROWS
 
     def one_tree(tree: tuple[Splits, Array, Array]) -> Array:
         splits, children, values = tree
-        if is_long and depth <= _FEW_LEVELS and not splits.left_levels.size:
+        if is_long and is_shallow and not splits.left_levels.size:
             return values[_leaves_by_every_split(bins, splits, children, n_bins)]
 
-        def descend(_: Array, at: Array) -> Array:
-            side = goes_right(bins, splits, at, n_bins).astype(jnp.int32)
-            return jnp.where(at < 0, at, children[at, side])
+        def descend(at: Array) -> Array:
+            return children[at, goes_right(bins, splits, at, n_bins).astype(jnp.int32)]
 
-        return values[~lax.fori_loop(0, depth, descend, jnp.zeros(n, jnp.int32))]
+        return values[_leaves(descend, jnp.zeros(n, jnp.int32), room, unroll=False)]
 
     # A gradient would otherwise keep every row's leaf in every tree.
     @functools.partial(jax.checkpoint, prevent_cse=False)

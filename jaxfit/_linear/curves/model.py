@@ -10,12 +10,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxfit._data import options
+from jaxfit._data.offsets import as_new_offset
 from jaxfit._data.precision import narrow
 from jaxfit._jax.pytree import static
 from jaxfit._linear import summary
 from jaxfit._linear.curves.formula import as_input, names_of, unravel
 from jaxfit._linear.estimate import Estimate
-from jaxfit._linear.predictions import as_new_offset
 from jaxfit._results.model import at_own_precision
 from jaxfit._results.status import describe
 

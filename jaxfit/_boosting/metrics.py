@@ -1,0 +1,339 @@
+"""Scores of the validation rows, by name or from the user's function."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxfit._boosting.offsets import by_output
+from jaxfit._boosting.output import has_labels
+from jaxfit._data.batch import Batch
+from jaxfit._data.precision import float_dtype
+from jaxfit._data.targets import is_structure, is_vector, narrowed
+from jaxfit._jax.programs import fingerprint, program
+from jaxfit._jax.pytree import Pytree, static
+from jaxfit._kernels.rows import from_each, sum_rows
+from jaxfit.losses import Loss
+from jaxfit.losses._likelihoods import LocationScale
+from jaxfit.losses._user import required_arguments
+
+
+def _mean(values: Array, weights: Array) -> Array:
+    """The weighted mean over `n` rows, of the plain mean over any columns."""
+    values = jnp.where(weights > 0, values.reshape(len(values), -1).mean(axis=1), 0)
+    return sum_rows(weights * values) / sum_rows(weights)
+
+
+def _mse(predictions: Array, targets: Array, weights: Array) -> Array:
+    return _mean(jnp.square(targets - predictions), weights)
+
+
+def _rmse(predictions: Array, targets: Array, weights: Array) -> Array:
+    return jnp.sqrt(_mse(predictions, targets, weights))
+
+
+def _mae(predictions: Array, targets: Array, weights: Array) -> Array:
+    return _mean(jnp.abs(targets - predictions), weights)
+
+
+def _mape(predictions: Array, targets: Array, weights: Array) -> Array:
+    return _mean(jnp.abs((targets - predictions) / targets), weights)
+
+
+def _log_loss(chances: Array, targets: Array, weights: Array) -> Array:
+    def log(chance: Array) -> Array:
+        return jnp.log(jnp.maximum(chance, jnp.finfo(chance.dtype).eps))
+
+    if chances.ndim > targets.ndim:
+        return _mean(-(_indicators(targets, chances) * log(chances)).sum(axis=1), weights)
+    return _mean(-targets * log(chances) - (1 - targets) * log(1 - chances), weights)
+
+
+def _accuracy(chances: Array, targets: Array, weights: Array) -> Array:
+    if chances.ndim > targets.ndim:
+        return _mean((chances.argmax(axis=1) == targets).astype(weights.dtype), weights)
+    return _mean(jnp.where(chances > 0.5, targets, 1 - targets), weights)
+
+
+def _error(chances: Array, targets: Array, weights: Array) -> Array:
+    return 1 - _accuracy(chances, targets, weights)
+
+
+def _indicators(targets: Array, scores: Array) -> Array:
+    """In the shape of `scores`: the targets, or each class against the rest."""
+    if scores.ndim == targets.ndim:
+        return targets
+    return (targets[:, None] == jnp.arange(scores.shape[1])[None]).astype(scores.dtype)
+
+
+def _keys(scores: Array) -> Array:
+    """Integers in the order of the falling scores, which XLA sorts in half the time."""
+    whole = np.dtype(f"i{scores.dtype.itemsize}")
+    sizes = lax.bitcast_convert_type(jnp.abs(scores), whole)
+    return jnp.where(scores < 0, sizes, -sizes)
+
+
+def _runs(*columns: Array) -> Array:
+    """For sorted rows, the number of each one's run of equal rows."""
+    differs = functools.reduce(jnp.logical_or, (own[1:] != own[:-1] for own in columns))
+    return jnp.pad(jnp.cumsum(differs), (1, 0))
+
+
+def _by_class(area: Callable[[Array, Array], Array]) -> Callable[..., Array]:
+    """From a function of the positive and the negative weight at each score, from the highest.
+
+    The metric is its mean over the classes or labels that have rows on both sides.
+    """
+
+    def of_column(scores: Array, labels: Array, weights: Array) -> Array:
+        keys, order = lax.sort_key_val(_keys(scores), jnp.arange(len(scores)), is_stable=False)
+        ties = jnp.zeros_like(order).at[order].set(jnp.searchsorted(keys, keys))
+        sides = (
+            jax.ops.segment_sum(weights * own, ties, len(ties)) for own in (labels, 1 - labels)
+        )
+        return area(*(side / weights.sum() for side in sides))
+
+    def metric(scores: Array, targets: Array, weights: Array) -> Array:
+        labels = _indicators(targets, scores)
+        columns = tuple(own.reshape(len(own), -1).T for own in (scores, labels))
+        areas = lax.map(lambda pair: of_column(pair[0], pair[1], weights), columns)
+        return jnp.where(((labels >= 0) & (labels <= 1)).all(), jnp.nanmean(areas), jnp.nan)
+
+    return metric
+
+
+def _roc_area(positive: Array, negative: Array) -> Array:
+    above = jnp.cumsum(positive) - positive / 2
+    return (negative * above).sum() / (positive.sum() * negative.sum())
+
+
+def _precision_area(positive: Array, negative: Array) -> Array:
+    precision = jnp.cumsum(positive) / jnp.cumsum(positive + negative)
+    return jnp.where(positive > 0, positive * precision, 0).sum() / positive.sum()
+
+
+def _ndcg(scores: Array, targets: Any, weights: Array, k: int | None = None) -> Array:
+    """Tied scores share their places. Queries without a relevant row are left out."""
+    (relevance, query), n, is_absent = targets, len(scores), weights == 0
+    gains = jnp.where(is_absent, 0, jnp.exp2(relevance.astype(scores.dtype)) - 1)
+
+    def by_query(scores: Array) -> tuple[Array, Array, Array]:
+        keys = _keys(jnp.where(is_absent, -jnp.inf, scores))
+        ids, keys, order = lax.sort((query, keys, jnp.arange(n)), num_keys=2)
+        queries, ties = _runs(ids), _runs(ids, keys)
+        places = jnp.arange(n) - jnp.searchsorted(queries, queries)
+        discounts = (places < (k or n)) / jnp.log2(places.astype(scores.dtype) + 2)
+        shared = jax.ops.segment_sum(discounts, ties, n)[ties] / jnp.bincount(ties, length=n)[ties]
+        parts = gains[order] * shared, weights[order], (~is_absent[order]).astype(scores.dtype)
+        found, weight, size = (jax.ops.segment_sum(part, queries, n) for part in parts)
+        return found, weight, size
+
+    (found, weight, size), best = by_query(scores), by_query(gains)[0]
+    shares = jnp.where(best > 0, weight / size, 0)
+    return jnp.where(best > 0, shares * found / best, 0).sum() / shares.sum()
+
+
+def _concordance(hazards: Array, targets: Any, weights: Array) -> Array:
+    """Harrell's. It visits every pair of rows, a block at a time."""
+    time, events = targets[0], targets[1] != 0
+
+    def of_row(row: tuple[Array, Array]) -> tuple[Array, Array]:
+        later = jnp.where((time > row[0]) | (time == row[0]) & ~events, weights, 0)
+        return (later * ((hazards < row[1]) + (hazards == row[1]) / 2)).sum(), later.sum()
+
+    agreeing, compared = lax.map(of_row, (time, hazards), batch_size=64)
+    return (weights * events * agreeing).sum() / (weights * events * compared).sum()
+
+
+class _Named(NamedTuple):
+    function: Callable[..., Array]
+    takes: str
+    """One of `_NEEDS`."""
+    higher_is_better: bool = False
+
+
+_NEEDS = {
+    "differences": "one prediction for each target",
+    "amounts": "one prediction for each target",
+    "chances": "probabilities, as from Logistic or Softmax",
+    "scores": "one score for each label, or for each class",
+    "pairs": "one score for each row, and y as a tuple of two vectors, as Ranking and Cox take it",
+}
+_NAMED = {
+    "rmse": _Named(_rmse, "differences"),
+    "mse": _Named(_mse, "differences"),
+    "mae": _Named(_mae, "differences"),
+    "mape": _Named(_mape, "amounts"),
+    "log_loss": _Named(_log_loss, "chances"),
+    "error": _Named(_error, "chances"),
+    "accuracy": _Named(_accuracy, "chances", True),
+    "auc": _Named(_by_class(_roc_area), "scores", True),
+    "average_precision": _Named(_by_class(_precision_area), "scores", True),
+    "ndcg": _Named(_ndcg, "pairs", True),
+    "concordance": _Named(_concordance, "pairs", True),
+}
+
+
+def _named(name: str) -> _Named:
+    if cut := re.fullmatch(r"ndcg@([1-9][0-9]*)", name):
+        return _NAMED["ndcg"]._replace(function=functools.partial(_ndcg, k=int(cut[1])))
+    if name not in _NAMED:
+        raise ValueError(
+            f"metric must be one of {[*_NAMED, 'ndcg@10']}, or a function of (predictions, "
+            f"targets), not {name!r}."
+        )
+    return _NAMED[name]
+
+
+def higher_is_better(metric: str | Callable[..., Array]) -> bool:
+    """For a `metric` argument. Lower is better for any function."""
+    return isinstance(metric, str) and _named(metric).higher_is_better
+
+
+class Metric(Pytree):
+    """A `metric` argument, with the targets that it judges by."""
+
+    given: str | Callable[..., Array] = static()
+    labels: Any
+    """The validation targets, neither centred nor prepared."""
+    n_rows: int | None = static(default=None)
+    """Before padding, which the user's function must not see."""
+    fingerprint: object = static(default=None)
+
+    def __call__(self, loss: Loss, raw: Array, rows: Batch) -> Array:
+        """The score of the `(K, m)` centred raw predictions for the validation `rows`."""
+        raw, rows, labels = lax.stop_gradient((raw, rows, self.labels))
+        weights, named = rows.weights, _named(self.given) if isinstance(self.given, str) else None
+        if named and named.takes == "differences" and loss.shifts_with_targets.any():
+            labels = rows.targets
+        elif loss.shifts_with_targets.any():
+            raw += by_output(labels - rows.targets, loss).T
+        predictions = loss.inverse_link(raw.T if loss.output_shape else raw[0])
+        if named and isinstance(loss, LocationScale):
+            predictions = predictions[:, 0]
+        inputs = jax.tree.map(lambda own: _present(own, weights), (predictions, labels, weights))
+        if named is None or named.takes in ("scores", "pairs"):
+            inputs = jax.tree.map(
+                lambda own: jnp.concatenate(from_each(own))[: self.n_rows], inputs
+            )
+        score = named.function(*inputs) if named else _call(self.given, *inputs)
+        return lax.stop_gradient(jnp.asarray(score, raw.dtype))
+
+    @property
+    def holds_tracers(self) -> bool:
+        """Whether the function closes over something that a transform hides."""
+        return type(self.fingerprint) is object
+
+    def worsening(self, old: Array, new: Array) -> Array:
+        """From one score to another. Zero where they cannot be told apart, and the loss decides.
+
+        That goes for a count of errors that has yet to move, and a mean that a huge label blinds.
+        """
+        rise = old - new if higher_is_better(self.given) else new - old
+        is_clear = jnp.abs(rise) > 2 * jnp.finfo(rise.dtype).eps * jnp.abs(old)
+        # Any number improves on NaN, which a correlation with the first constant is.
+        return jnp.where(jnp.isnan(old) & ~jnp.isnan(new), -1, jnp.where(is_clear, rise, 0))
+
+
+def _present(values: Array, weights: Array) -> Array:
+    """With zeros in the rows of weight zero, which may hold NaN."""
+    return jnp.where((weights > 0).reshape(-1, *[1] * (values.ndim - 1)), values, False)
+
+
+def _call(function: Any, predictions: Array, targets: Any, weights: Array) -> Array:
+    return function(predictions, targets, *[weights] * _takes_weights(function))
+
+
+def _takes_weights(function: Callable[..., Array]) -> bool:
+    if required_arguments(function) != 2:
+        return required_arguments(function) == 3
+    third = list(inspect.signature(function).parameters.values())[2:3]
+    return any("weight" in own.name and own.kind <= own.POSITIONAL_OR_KEYWORD for own in third)
+
+
+def as_metric(given: Any, loss: Loss, labels: Any, is_weighted: bool) -> Metric:
+    """The checked `metric` argument, for validation `labels` of the working dtypes."""
+    if isinstance(given, str):
+        if not _suits(takes := _named(given).takes, loss, labels):
+            raise ValueError(
+                f"metric={given!r} needs {_NEEDS[takes]}, and {loss!r} with this y does not give "
+                "that. Choose another metric, or pass a function of (predictions, targets)."
+            )
+        return Metric(given, labels)
+    if not callable(given):
+        raise TypeError(f"metric must be a name or a JAX function, not {given!r}.")
+    if is_weighted and not _takes_weights(given):
+        raise TypeError(
+            "The held-out rows have weights, from sample_weight or class_weight, so metric must be "
+            "a function of (predictions, targets, weights)."
+        )
+    n = len(jax.tree.leaves(labels)[0])
+    raw, weights = (jax.ShapeDtypeStruct(s, float_dtype()) for s in ((n, *loss.output_shape), (n,)))
+
+    def score(raw: Array, labels: Any, weights: Array, loss: Loss) -> Array:
+        return jnp.asarray(_call(given, loss.inverse_link(raw), labels, weights))
+
+    try:
+        traced = jax.make_jaxpr(score)(raw, labels, weights, loss)
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        raise TypeError(
+            f"metric runs in compiled code, so it must be written with jax.numpy, or be one of "
+            f"{list(_NAMED)}."
+        ) from error
+    if shape := traced.out_avals[0].shape:
+        raise ValueError(f"metric must return one number, not shape {shape}. Take the mean.")
+    return Metric(given, labels, n, fingerprint(traced))
+
+
+def as_labels(given: Any, loss: Loss, targets: Any, weights: Any) -> Any:
+    """Targets that have been read, in the form and the dtypes that a metric takes."""
+    if not is_structure(targets):
+        return targets.astype(float_dtype())
+    return narrowed(loss._exact(targets) if isinstance(given, str) else targets, weights)
+
+
+def metric_of_some(given: Any, targets: Any, loss: Loss, weights: np.ndarray) -> Metric:
+    """For the rows that have `(n,)` weights. A user's function is shown no others."""
+    labels, (places,) = as_labels(given, loss, targets, weights), np.nonzero(weights)
+    if not callable(given):
+        return as_metric(given, loss, labels, True)
+    as_metric(
+        given, loss, jax.tree.map(lambda own: own[places], labels), np.ptp(weights[places]) > 0
+    )
+
+    def of_some(predictions: Array, targets: Any, weights: Array) -> Array:
+        return _call(given, *jax.tree.map(lambda own: own[places], (predictions, targets, weights)))
+
+    return as_metric(of_some, loss, labels, True)
+
+
+def named_score(name: str, loss: Loss, predictions: Any, targets: Any, weights: Any) -> float:
+    """A named metric of concrete predictions."""
+    labels, floats = as_labels(name, loss, targets, weights), (predictions, weights / weights.max())
+    predictions, weights = (own.astype(float_dtype()) for own in floats)
+    return float(_score(name, predictions, labels, weights))
+
+
+@program("name")
+def _score(name: str, predictions: Array, labels: Any, weights: Array) -> Array:
+    inputs = jax.tree.map(lambda own: _present(own, weights), (predictions, labels, weights))
+    return _named(name).function(*inputs)
+
+
+def _suits(takes: str, loss: Loss, labels: Any) -> bool:
+    if takes == "pairs":
+        is_pair = isinstance(labels, tuple) and len(labels) == 2 and all(map(is_vector, labels))
+        return is_pair and not loss.output_shape
+    if is_structure(labels):
+        return False
+    is_paired = labels.shape[1:] == loss.output_shape
+    is_classes = loss.link == "softmax" and has_labels(loss, labels)
+    if takes == "chances":
+        return is_classes or (is_paired and loss.link == "logit")
+    return is_paired or (is_classes if takes == "scores" else isinstance(loss, LocationScale))

@@ -1,0 +1,64 @@
+"""Reading the options that limit a tree's size and its branches."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from jaxfit._data.options import as_size
+from jaxfit._jax.pytree import is_traced
+from jaxfit._kernels import Room
+
+_DEFAULT_DEPTH = 6
+_MOST_LEVELS = 16
+"""A row's leaf is a uint16."""
+
+Groups = tuple[tuple[int, ...], ...]
+
+
+def as_room(max_depth: Any, max_leaves: Any) -> tuple[Room, int]:
+    """The room for a tree, and the depth that it may reach there."""
+    if max_leaves is None:
+        depth = _DEFAULT_DEPTH if max_depth is None else max_depth
+        room = Room(2 ** as_size(depth, "max_depth", 1, _MOST_LEVELS))
+        return room, room.depth
+    room = Room(as_size(max_leaves, "max_leaves", 2, 2**_MOST_LEVELS), best_first=True)
+    depth = room.depth if max_depth is None else as_size(max_depth, "max_depth", 1)
+    return room, min(depth, room.depth)
+
+
+def as_interactions(interactions: Any, n_columns: int) -> Groups | None:
+    """Distinct groups of distinct column indices from 0, all in order."""
+    if interactions is None:
+        return None
+    if is_traced(interactions):
+        raise TypeError("interactions decides a code path, so it cannot be traced. Close over it.")
+    try:
+        groups = [[_as_index(index) for index in group] for group in interactions]
+    except TypeError:
+        raise TypeError(
+            "interactions must be a list of lists of column indices, such as [[0, 1], [1, 2, 3]], "
+            f"not {interactions!r}."
+        ) from None
+    if outside := {j for group in groups for j in group if not -n_columns <= j < n_columns}:
+        raise ValueError(
+            f"interactions names the columns {sorted(outside)}, but X has {n_columns}."
+        )
+    return tuple(sorted({tuple(sorted({j % n_columns for j in group})) for group in groups}))
+
+
+def _as_index(value: Any) -> int:
+    """A mask would pass for the columns 0 and 1."""
+    if isinstance(value, bool):
+        raise TypeError
+    return operator.index(value)
+
+
+def memberships(groups: Groups | None, n_columns: int) -> np.ndarray | None:
+    """The `(g, p)` flags that `Features.groups` holds."""
+    if groups is None:
+        return None
+    flags = np.zeros((len(groups), n_columns), bool)
+    for row, group in zip(flags, groups, strict=True):
+        row[list(group)] = True
+    return flags

@@ -1,0 +1,80 @@
+"""A loss of one output, applied to each column of the targets."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxfit._jax.pytree import static
+from jaxfit.losses._base import Loss
+
+
+def _of_each(fact: str) -> Any:
+    return property(lambda self: getattr(self.each, fact))
+
+
+class PerColumn(Loss):
+    """The sum of `each` over the `K` columns of `(n, K)` targets, each at its own scale."""
+
+    each: Loss
+    n_columns: int = static()
+    scale: Array | None = dataclasses.field(default=None, init=False)
+    """`(K,)`."""
+
+    is_residual = _of_each("is_residual")
+    predicts_mean = _of_each("predicts_mean")
+    is_users = _of_each("is_users")
+    holds_tracers = _of_each("holds_tracers")
+    valid_targets = _of_each("valid_targets")
+    rises_with_each_output = _of_each("rises_with_each_output")
+    link = _of_each("link")
+
+    def __repr__(self) -> str:
+        return f"{self.each!r} on {self.n_columns} columns"
+
+    def formula(self, predictions: Array, targets: Array) -> Array:
+        columns = jax.vmap(lambda index, *pair: self._column(index)(*pair), (0, -1, -1))
+        return columns(jnp.arange(self.n_columns), predictions, targets).sum(axis=0)
+
+    def best_constant(self, targets: Array, mean: Callable[[Array], Array]) -> Array | None:
+        def of_column(index: Array, own: Array) -> Array | None:
+            return self._column(index).best_constant(own, mean)
+
+        return jax.vmap(of_column, (0, 1))(jnp.arange(self.n_columns), targets)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return (self.n_columns,)
+
+    @property
+    def shifts_with_targets(self) -> np.ndarray:
+        return np.tile(self.each.shifts_with_targets, self.n_columns)
+
+    def one_output(self, raw: Array, targets: Array, index: Array) -> tuple[Loss, Array, Array]:
+        return self._column(index), raw[index], targets[:, index]
+
+    def inverse_link(self, raw: Array) -> Array:
+        return self.each.inverse_link(raw)
+
+    @property
+    def needs_scale(self) -> bool:
+        return self.each.needs_scale and self.scale is None
+
+    def with_scale(self, scale: ArrayLike) -> Self:
+        if self.scale is not None:
+            return self
+        return self._replace(scale=jnp.broadcast_to(scale, self.output_shape))
+
+    def is_valid(self) -> Array:
+        return self.each.is_valid()
+
+    def _matches(self, rows: tuple[int, ...], targets: tuple[int, ...]) -> bool:
+        return targets == (*rows, self.n_columns)
+
+    def _column(self, index: Array) -> Loss:
+        return self.each if self.scale is None else self.each.with_scale(self.scale[index])
