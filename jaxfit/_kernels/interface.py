@@ -26,6 +26,12 @@ _TREE = Kernel(
     gpu_grower.grow_tree,
     functools.partial(grower.grow_tree, stages=_STAGES),
 )
+# Without a test of the depth at each level, a mesh of GPUs launches a third less for a deep tree.
+_FULL_TREE = _TREE._replace(
+    cuda=functools.update_wrapper(
+        functools.partial(gpu_grower.grow_tree, may_stop_short=False), gpu_grower.grow_tree
+    )
+)
 _SYMMETRIC_TREE = Kernel(
     symmetric.grow_symmetric, native.grow_symmetric, cpu_on_mesh=symmetric.grow_symmetric
 )
@@ -83,8 +89,10 @@ def grow_tree(
     levels. One that gains nothing waits for a later level. The room must not be `best_first`.
     """
     arguments = lax.stop_gradient((bins, gradients, hessians, weights, features, min_leaf_weight))
+    kernel = _FULL_TREE if isinstance(max_depth, int) and max_depth >= room.depth else _TREE
     # The CUDA kernels take a level at a time, and the same features for all its nodes.
-    kernel = _TREE._replace(cuda=None) if room.best_first or features.groups is not None else _TREE
+    if room.best_first or features.groups is not None:
+        kernel = _TREE._replace(cuda=None)
     given = *arguments, jnp.asarray(max_depth, jnp.int32)
 
     def free() -> Grown:

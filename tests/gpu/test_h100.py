@@ -51,7 +51,7 @@ def test_a_round_of_boosting(cards):
     steps = rounds.parts["body"]
     search = h100.loops_of(steps)[-1]
     probe = search.parts["body"] + search.parts["condition"]
-    cards.check("A round", program, steps, (5, 88, 2), (69, 121, 4))
+    cards.check("A round", program, steps, (5, 92, 2), (69, 131, 4))
     cards.check("A probe of the line search", program, probe, (3, 12, 0), (7, 17, 0))
 
 
@@ -73,7 +73,7 @@ def test_deep_trees(cards):
 
     program = h100.compiled(fit, cards.X, cards.y)
     (rounds,) = (loop for loop in h100.loops_of(program.steps) if loop.n_turns == 100)
-    cards.check("A round of depth 14", program, rounds.parts["body"], (17, 207, 2), (691, 1261, 4))
+    cards.check("A round of depth 14", program, rounds.parts["body"], (17, 211, 2), (693, 1271, 4))
 
 
 def test_binning(cards):

@@ -53,6 +53,7 @@ def grow_tree(
     room: Room,
     n_bins: int,
     n_words: int,
+    may_stop_short: bool = True,
 ) -> Grown:
     (p, n), dtype, depth = bins.by_column.shape, weights.dtype, room.depth
     shape, weight = (2 if hessians is None else 3, n_bins, p), total_weight(weights)
@@ -80,7 +81,8 @@ def grow_tree(
     for level in range(depth):
         count, growth = min(2**level, most), _Growth(nodes, cleared)
         factors = features.gain_factors[level % len(features.gain_factors)]
-        factors = jnp.where(level < max_depth, factors, 0)
+        if may_stop_short:
+            factors = jnp.where(level < max_depth, factors, 0)
         split = functools.partial(_split_nodes, problem, factors, order, count)
         batch: Any = np.zeros(0, np.int32)
         if 2**level > most:
