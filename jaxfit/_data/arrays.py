@@ -77,5 +77,5 @@ def as_vector(value: Any, name: str, rows_of: tuple[str, Data] | None = None) ->
 
 
 def n_rows(table: Any) -> int:
-    """`len`, which refuses the symbolic size of an exported program."""
-    return table.shape[0] if isinstance(table, jax.Array) else len(table)
+    """`len`, which refuses a sparse table and the symbolic size of an exported program."""
+    return table.shape[0] if hasattr(table, "shape") else len(table)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfit._data.precision import Data, float_dtype
+from jaxfit._data.sparse import entry_rows, is_sparse
 from jaxfit._jax.mesh import is_hidden, is_spread
 from jaxfit._jax.pytree import is_traced
 
@@ -37,22 +38,22 @@ def class_codes(n_classes: int = 2**24) -> Range:
 
 def require_rows(values: Data, name: str) -> None:
     """Refuse an empty training set, and one whose rows int32 cannot number."""
-    if len(values) == 0:
+    if (n := values.shape[0] if is_sparse(values) else len(values)) == 0:
         raise ValueError(f"{name} has no rows.")
-    if len(values) > _MOST_ROWS:
+    if n > _MOST_ROWS:
         raise ValueError(
-            f"{name} has {len(values):,} rows, and the limit is {_MOST_ROWS:,}. Fit a sample, or "
+            f"{name} has {n:,} rows, and the limit is {_MOST_ROWS:,}. Fit a sample, or "
             "merge equal rows and pass their counts as frequency."
         )
 
 
 def require(values: Any, name: str, allowed: Range, weights: Data | None = None) -> None:
-    """Refuse concrete values outside `allowed`, except in rows of weight zero."""
+    """Refuse concrete values outside `allowed`, except absent ones and in rows of weight zero."""
     if is_traced((values, weights)):
         return
-    values = values if is_spread(values) else np.asarray(values)
+    values = values if is_spread(values) or is_sparse(values) else np.asarray(values)
     with np.errstate(invalid="ignore"):
-        bad = ~allowed.holds(values)
+        bad = ~allowed.holds(_stored(values))
     _refuse(bad, values, name, weights, f"must be {allowed.words}")
 
 
@@ -60,11 +61,15 @@ def require_representable(values: Data, name: str, weights: Data | None = None) 
     """Refuse finite values that would turn infinite at the working precision."""
     if not _is_wider(values, dtype := float_dtype()) or is_traced(weights):
         return
-    values, largest = np.asarray(values), float(np.finfo(dtype).max)
+    numbers, largest = np.asarray(_stored(values)), float(np.finfo(dtype).max)
     # The two extremes clear nearly every table, without a temporary array.
-    if _largest_size(values, None) > largest:
+    if _largest_size(numbers, None) > largest:
         rule = f"must lie within the range of {dtype} (rescale it, or enable jax_enable_x64)"
-        _refuse((np.abs(values) > largest) & np.isfinite(values), values, name, weights, rule)
+        _refuse((np.abs(numbers) > largest) & np.isfinite(numbers), values, name, weights, rule)
+
+
+def _stored(values: Any) -> Any:
+    return values.data if is_sparse(values) else values
 
 
 def _is_wider(values: Data, dtype: np.dtype) -> bool:
@@ -75,14 +80,17 @@ def _largest_size(values: np.ndarray, axis: int | None) -> Any:
     return np.fmax(*(abs(end.reduce(values, axis, initial=0)) for end in (np.fmax, np.fmin)))
 
 
-def require_no_underflow(table: Data, name: str) -> None:
+def require_no_underflow(table: Any, name: str) -> None:
     """Refuse a column of an `(n, p)` table that the working precision would turn into zeros."""
     if not _is_wider(table, dtype := float_dtype()):
         return
-    table, tiny = np.asarray(table), np.finfo(dtype).tiny
-    if (_largest_size(table[:64], 0) >= tiny).all():
+    tiny = np.finfo(dtype).tiny
+    if is_sparse(table):
+        np.fmax.at(size := np.zeros(table.shape[1]), table.indices, np.abs(table.data))
+    elif (_largest_size((table := np.asarray(table))[:64], 0) >= tiny).all():
         return
-    size = _largest_size(table, 0)
+    else:
+        size = _largest_size(table, 0)
     if (lost := np.flatnonzero((size > 0) & (size < tiny))).size:
         raise ValueError(
             f"{name}[:, {lost[0]}] is too small for {dtype}: its largest value is "
@@ -120,13 +128,18 @@ def _require_resolved(values: np.ndarray, name: str) -> None:
         )
 
 
-def _refuse(bad: Any, values: Data, name: str, weights: Data | None, rule: str) -> None:
+def _refuse(bad: Any, values: Any, name: str, weights: Any, rule: str) -> None:
+    """`bad` has a flag for each value that is stored."""
+    rows = entry_rows(values) if is_sparse(values) else None
     if weights is not None:
+        weights = weights if rows is None else np.asarray(weights)[rows]
         bad = (bad.T & ((weights if is_spread(weights) else np.asarray(weights)) > 0)).T
     if np.any(bad):
         first = first_place(bad)
+        value = entry(_stored(values), first)
+        if rows is not None:
+            first = [int(rows[first[0]]), int(values.indices[first[0]])]
         place = f"{name}{first}" if first else "it"
-        value = entry(values, first)
         is_gap = weights is not None and value != value
         cure = " Drop the rows where it is missing, or give them weight 0." if is_gap else ""
         raise ValueError(f"{name} {rule}, but {place} is {value}.{cure}")

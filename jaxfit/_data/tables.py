@@ -6,11 +6,13 @@ from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
+from scipy import sparse
 
 from jaxfit._data.arrays import as_numbers
 from jaxfit._data.cells import Cells
 from jaxfit._data.checks import require_representable
 from jaxfit._data.precision import Data
+from jaxfit._data.sparse import as_sparse, is_sparse
 
 _CATEGORIES = nw.Categorical, nw.Enum
 
@@ -29,7 +31,7 @@ class Table:
 
     def __init__(self, X: Any) -> None:
         self.source = X = nw.to_native(X, pass_through=True)
-        self.is_frame = not isinstance(X, np.ndarray)
+        self.is_frame = not (isinstance(X, np.ndarray) or is_sparse(X))
         self._is_pandas = nw.dependencies.is_pandas_dataframe(X)
         if self._is_pandas:
             self.names, self._dtypes = X.columns.tolist(), X.dtypes.tolist()
@@ -43,7 +45,7 @@ class Table:
         self.has_distinct_names = len(self.places) == len(self.names)
 
     def __len__(self) -> int:
-        return len(self.source)
+        return self.source.shape[0]
 
     @functools.cached_property
     def _frame(self) -> Any:
@@ -60,6 +62,7 @@ class Table:
         """The values of one column."""
         if not self.is_frame:
             column = self.source[:, place]
+            column = column.toarray() if is_sparse(column) else column
             same = column == column if self.is_plain[place] else list(map(_is_present, column))
             return Cells(place, present := np.asarray(same, bool), column[present])
         column = self.series(place)
@@ -105,6 +108,20 @@ class Table:
         return frame.to_numpy(np.float32 if is_single else np.float64, na_value=np.nan)
 
 
+class SparseTable(Table):
+    """The result of `as_sparse`, whose columns stay sparse as they are read."""
+
+    def read(
+        self, places: Sequence[int], as_is: Sequence[bool], convert: Callable[[int], Any]
+    ) -> sparse.csr_array:
+        table = self.source if list(places) == self.names else self.source[:, places]
+        parts, first = [], 0
+        for i in np.flatnonzero(np.logical_not(as_is)):
+            parts += [table[:, first:i], sparse.csr_array(convert(i).reshape(len(self), -1))]
+            first = i + 1
+        return as_sparse(sparse.hstack([*parts, table[:, first:]]) if parts else table, "X")
+
+
 def _is_present(value: Any) -> bool:
     # pandas' missing value compares as neither true nor false.
     same = value is not None and value == value
@@ -113,6 +130,8 @@ def _is_present(value: Any) -> bool:
 
 def as_table(value: Any, name: str) -> Data:
     """`value` as numbers of shape `(n, p)`. A vector is one column."""
+    if is_sparse(value):
+        raise TypeError(f"{name} must be dense here. Pass {name}.toarray().")
     if is_frame(frame := value.to_frame() if hasattr(value, "to_frame") else value):
         table = Table(frame)
         value = _quantities(table, range(len(table.names)), name)
@@ -120,6 +139,11 @@ def as_table(value: Any, name: str) -> Data:
     if array.ndim not in (1, 2) or array.shape[1:] == (0,):
         raise ValueError(f"{name} must have shape (n,) or (n, p) with p >= 1, not {array.shape}.")
     return array[:, None] if array.ndim == 1 else array
+
+
+def as_any_table(value: Any, name: str) -> Data | sparse.csr_array:
+    """`as_table`, or `as_sparse` for what is sparse."""
+    return as_sparse(value, name) if is_sparse(value) else as_table(value, name)
 
 
 def _quantities(table: Table, places: Sequence[int], name: str) -> np.ndarray:
@@ -147,8 +171,11 @@ def column_names(value: Any) -> tuple[Any, ...] | None:
     return tuple(table.names) if is_named else None
 
 
-def as_fitted_table(value: Any, n_columns: int, names: tuple[Any, ...] | None) -> Data:
-    """The `(n, n_columns)` X of a prediction, with a dataframe's columns in their fitted order."""
+def as_fitted_table(value: Any, n_columns: int, names: tuple[Any, ...] | None) -> Any:
+    """The `(n, n_columns)` X of a prediction, with a dataframe's columns in their fitted order.
+
+    What is sparse stays so.
+    """
     if names and is_frame(value) and (given := Table(value)).has_distinct_names:
         if absent := [name for name in names if name not in given.places]:
             raise ValueError(
@@ -156,7 +183,7 @@ def as_fitted_table(value: Any, n_columns: int, names: tuple[Any, ...] | None) -
                 f"and the model was fitted on {n_columns}."
             )
         value = _quantities(given, [given.places[name] for name in names], "X")
-    table = as_table(value, "X")
+    table = as_any_table(value, "X")
     if table.shape[1] != n_columns:
         hint = " Pass a single row with shape (1, p)." if np.ndim(value) == 1 else ""
         raise ValueError(

@@ -13,7 +13,8 @@ from sklearn.utils.validation import check_is_fitted
 from jaxfit._boosting.options import as_categorical
 from jaxfit._data import arrays, cells, checks, options
 from jaxfit._data.offsets import FINITE_OFFSET, as_offset
-from jaxfit._data.tables import Table, is_frame
+from jaxfit._data.sparse import as_sparse, is_sparse
+from jaxfit._data.tables import SparseTable, Table, is_frame
 from jaxfit._data.targets import is_structure, read_targets
 from jaxfit._data.weights import read_weights
 from jaxfit._results.status import warn
@@ -77,8 +78,12 @@ class Estimator(BaseEstimator):
     random_state: Any
 
     def encode(self, X: Any) -> np.ndarray:
-        """`X` as the `(n, p)` numbers that `model_` takes, for use in JAX code."""
-        return np.require(self._numbers(X), requirements=["WRITEABLE"])
+        """`X` as the `(n, p)` numbers that `model_` takes, for use in JAX code.
+
+        A sparse `X` gives a CSR array.
+        """
+        numbers = self._numbers(X)
+        return numbers if is_sparse(numbers) else np.require(numbers, requirements=["WRITEABLE"])
 
     @property
     def n_features_in_(self) -> int:
@@ -97,7 +102,7 @@ class Estimator(BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
 
     def _fitted_model(self) -> Any:
@@ -214,11 +219,13 @@ def place_of(column: Any, names: Sequence[Any], option: str) -> Any:
 
 
 def as_estimator_table(X: Any, estimator: Estimator | None) -> Table:
-    """A frame as it is. Anything else as `(n, p)` numbers, or objects if some are text or times."""
+    """A frame or a sparse matrix as it is. Else `(n, p)` numbers, or objects for text or times."""
     if is_frame(X):
         if not (table := Table(X)).names or not table.has_distinct_names:
             raise ValueError(f"X must have columns with distinct labels, not {table.names}.")
         return table
+    if is_sparse(X):
+        return SparseTable(as_sparse(X, "X"))
     if hasattr(X, "collect"):
         raise TypeError("X is a lazy frame. Pass X.collect().")
     if isinstance(X, np.ma.MaskedArray):
@@ -237,6 +244,9 @@ def as_estimator_table(X: Any, estimator: Estimator | None) -> Table:
 
 def _warn_if_untransformed(held_out: np.ndarray, fitted: np.ndarray, name: str) -> None:
     """A `Pipeline` passes held-out rows round its transformers, unless it is told otherwise."""
+    # Most entries are zero in both.
+    if is_sparse(held_out) or is_sparse(fitted):
+        return
     outside = (held_out < np.fmin.reduce(fitted)) | (held_out > np.fmax.reduce(fitted))
     if outside.mean() > 0.5:
         warn(

@@ -1,0 +1,38 @@
+"""The one reader of SciPy's sparse matrices, in which an absent entry is zero."""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+_MOST_ENTRIES = 2**31 - 2**27
+"""Entries are numbered in 32 bits, with room for padding."""
+
+
+def is_sparse(value: Any) -> bool:
+    """Whether `value` is a SciPy sparse array or matrix, of any format."""
+    return isinstance(value, sparse.sparray | sparse.spmatrix)
+
+
+def as_sparse(value: Any, name: str) -> sparse.csr_array:
+    """`value` with shape `(n, p)`: each row's entries in order, none twice and none zero.
+
+    A vector is one column. The result may share the caller's memory, which is never written to.
+    """
+    if value.ndim not in (1, 2) or value.shape[1:] == (0,):
+        raise ValueError(f"{name} must have shape (n,) or (n, p) with p >= 1, not {value.shape}.")
+    if value.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold real numbers, not {value.dtype}.")
+    if value.nnz > _MOST_ENTRIES:
+        raise ValueError(f"{name} has {value.nnz:,} entries, and the limit is {_MOST_ENTRIES:,}.")
+    table = sparse.csr_array(value if value.ndim == 2 else value.reshape((value.shape[0], 1)))
+    if not (table.has_canonical_format and table.data.all()):
+        table = table.copy()
+        table.sum_duplicates()
+        table.eliminate_zeros()
+    return table
+
+
+def entry_rows(table: sparse.csr_array) -> np.ndarray:
+    """The row of each of `table.data`."""
+    return np.repeat(np.arange(table.shape[0], dtype=np.int32), np.diff(table.indptr))
