@@ -8,11 +8,12 @@ from importlib import metadata
 import jax
 
 import jaxfit
-from benchmarks import boosting, curves, growth, lasso, line, linear
+from benchmarks import boosting, curves, growth, large, lasso, line, linear, sparse_linear
 
 ROWS = {"line": line.run, "linear": linear.run, "lasso": lasso.run, "curves": curves.run}
-ROWS |= boosting.ROWS | growth.ROWS
-SUITES = {"boosting": boosting.ROWS, "growth": growth.ROWS}
+LARGE = large.ROWS | {"sparse_linear": sparse_linear.run}
+ROWS |= boosting.ROWS | growth.ROWS | LARGE
+SUITES = {"boosting": boosting.ROWS, "growth": growth.ROWS, "large": LARGE}
 
 
 def main() -> None:

@@ -7,12 +7,15 @@ from jaxfit import analytic, losses
 from jaxfit._boosting.driver import FitInterrupted
 from jaxfit._boosting.fit import fit_boosting
 from jaxfit._boosting.model import Ensemble
+from jaxfit._data.binned_table import BinnedTable, bin_table
 from jaxfit._descent.descend import descend
 from jaxfit._descent.line import Line, train_huber
 from jaxfit._descent.loop import Descent
 from jaxfit._explain import explain
 from jaxfit._gradcheck.check import GradientReport, check_gradients
+from jaxfit._io import checkpoints as _checkpoints  # noqa: F401
 from jaxfit._io.files import load, save
+from jaxfit._io.onnx.export import to_onnx
 from jaxfit._kernels import Kernels, kernels
 from jaxfit._linear.curves.fit import fit_curve
 from jaxfit._linear.curves.model import CurveFit
@@ -22,6 +25,7 @@ from jaxfit._linear.model import LinearFit
 from jaxfit._results.status import ConvergenceWarning, Status
 
 __all__ = [
+    "BinnedTable",
     "ConvergenceWarning",
     "CurveFit",
     "Descent",
@@ -34,6 +38,7 @@ __all__ = [
     "LinearFit",
     "Status",
     "analytic",
+    "bin_table",
     "check_gradients",
     "descend",
     "explain",
@@ -47,6 +52,7 @@ __all__ = [
     "load",
     "losses",
     "save",
+    "to_onnx",
     "train_huber",
 ]
 __version__ = "0.1.0"

@@ -9,11 +9,13 @@ from jaxfit._boosting.model import Ensemble
 from jaxfit._data import tables
 from jaxfit._data.bins import Columns
 from jaxfit._data.precision import widen
+from jaxfit._data.sparse import is_sparse
 from jaxfit._extras import needing
 from jaxfit._jax.programs import program
 from jaxfit._jax.pytree import is_traced
 from jaxfit._results.model import at_own_precision
 from jaxfit._results.wrapped import column_labels, inner_model, inner_table, is_estimator
+from jaxfit._trees.nodes import kept_trees
 from jaxfit._trees.shapley import contributions
 
 if TYPE_CHECKING:
@@ -47,7 +49,9 @@ def explain(model: Any, X: Any, *, offset: Any = None) -> "shap.Explanation":
     if not np.isfinite(np.asarray(ensemble._base)).all():
         raise ValueError(f"This model predicts NaN, which leaves nothing to explain: {ensemble!r}.")
     p, names = ensemble._n_columns, ensemble.column_names
-    table = np.asarray(tables.as_fitted_table(inner_table(model, X), p, names))
+    table = tables.as_fitted_table(inner_table(model, X), p, names)
+    # The values have a cell for every entry in any case.
+    table = table.toarray() if is_sparse(table) else np.asarray(table)
     known = ensemble._offsets(offset, table)
     base, values = _contributions(ensemble, table)
     base = np.tile(base, (len(table), 1)) + (0 if known is None else np.asarray(known))
@@ -72,7 +76,7 @@ def _contributions(model: Ensemble, table: np.ndarray) -> tuple[np.ndarray, np.n
     rows = widen(np.asarray(model._table(table)))
     means, values = np.asarray(model._base, np.float64) + model._less_centre()[1], np.zeros(())
     for columns, trees, n_kept in model._by_stage():
-        kept = jax.tree.map(lambda field, n=int(n_kept): np.asarray(field)[:n], trees)
-        mean, shares = contributions(kept, jax.device_get(_bins(columns, rows)))
+        bins = jax.device_get(_bins(columns, rows))
+        mean, shares = contributions(kept_trees(trees, int(n_kept)), bins, model.loss.n_outputs)
         means, values = means + mean, values + shares
     return means, values

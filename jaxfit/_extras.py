@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-_PACKAGES = {"sklearn": "scikit-learn", "plot": "matplotlib", "shap": "shap"}
+_PACKAGES = {"onnx": "onnx", "sklearn": "scikit-learn", "plot": "matplotlib", "shap": "shap"}
 
 
 @contextlib.contextmanager

@@ -54,6 +54,15 @@ def test_every_boosting_target_is_judged():
     assert "program was kept" in output
 
 
+@pytest.mark.usefixtures("peers")
+def test_sparse_fits_agree_with_their_peers_and_files_are_fitted():
+    output = run(*SMALL, "large")
+    ours = errors(output, "jaxfit")
+    np.testing.assert_allclose(ours[:2], errors(output, "LightGBM, without"), rtol=0.1)
+    np.testing.assert_allclose(ours[2:], errors(output, "Ridge", "Lasso", "Logistic"), rtol=0.02)
+    assert output.count("peaks at") == 3
+
+
 def test_the_accelerator_benchmark_checks_every_method():
     output = run("-m", "benchmarks.accelerator", "--rows", "50000")
     assert output.count("method |") == 18

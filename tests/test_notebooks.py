@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ def check_outputs(notebook):
     assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
     outputs = [output for cell in cells for output in cell["outputs"]]
     assert [o for o in outputs if o["output_type"] == "error" or o.get("name") == "stderr"] == []
+    printed = [o.get("text", o.get("data", {}).get("text/plain", "")) for o in outputs]
+    assert re.findall(r"(?<![\w.])/\w+/\S+", "".join(map("".join, printed))) == [], "A local path"
     assert any("image/png" in output.get("data", {}) for output in outputs)
 
 

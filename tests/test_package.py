@@ -37,7 +37,7 @@ import jaxfit
 jaxfit.losses.Huber(2), jaxfit.losses.Quantile(0.3)
 assert before == (dict(os.environ), dict(jax.config.values))
 jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started.
-optional = {"matplotlib", "pandas", "polars", "shap", "sklearn"}
+optional = {"matplotlib", "onnx", "pandas", "polars", "shap", "sklearn"}
 print(len(jax.devices("cpu")), *optional & set(sys.modules))
 """
     assert run(sys.executable, "-c", program).split() == ["3"]
@@ -46,16 +46,16 @@ print(len(jax.devices("cpu")), *optional & set(sys.modules))
 def test_a_missing_extra_says_how_to_install_it():
     program = """
 import sys
-sys.modules.update(matplotlib=None, shap=None, sklearn=None)
+sys.modules.update(matplotlib=None, onnx=None, shap=None, sklearn=None)
 import jaxfit
 file = "tests/workflow/version1/robust_regressor.npz"
-for use in "plot", "sklearn", "explain(0, 0)", "load(file)":
+for use in "plot", "sklearn", "explain(0, 0)", "load(file)", "to_onnx(0)":
     try:
         eval("jaxfit." + use)
     except ImportError as error:
         print(str(error).split("`")[1])
 """
-    packages = "matplotlib", "scikit-learn", "shap", "scikit-learn"
+    packages = "matplotlib", "scikit-learn", "shap", "scikit-learn", "onnx"
     assert run(sys.executable, "-c", program).splitlines() == [f"pip install {p}" for p in packages]
 
 

@@ -5,13 +5,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfit._boosting import offsets
+from jaxfit._boosting import inputs, offsets
 from jaxfit._boosting.metrics import Metric, as_labels, as_metric
 from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.options import Layout
 from jaxfit._data import checks, tables
 from jaxfit._data.batch import Batch, on_host
-from jaxfit._data.bins import Columns
+from jaxfit._data.binned_table import BinnedTable
+from jaxfit._data.bins import MAX_BINS
 from jaxfit._data.categories import require_codes
 from jaxfit._data.offsets import as_offset, require_offset
 from jaxfit._data.precision import Data, choose_centres, float_dtype
@@ -23,29 +24,39 @@ from jaxfit.losses import Loss
 from jaxfit.losses._columns import PerColumn
 
 
-def as_table(X: Any, init: Any) -> tuple[Data, tuple[Any, ...] | None]:
+def as_table(X: Any, init: Any) -> tuple[Any, tuple[Any, ...] | None]:
     """The `(n, p)` table and its column names, in the order of any `init`."""
-    if init is None:
-        table, names = tables.as_table(X, "X"), tables.column_names(X)
-    else:
+    names = X.column_names if isinstance(X, BinnedTable) else tables.column_names(X)
+    if init is not None:
         _require_init(init)
-        names = init._column_names or tables.column_names(X)
-        table = tables.as_fitted_table(X, init._n_columns, names)
+        names = init._column_names or names
+    return _read(X, init and init._n_columns, names), names
+
+
+def _read(X: Any, n_columns: int | None, names: tuple[Any, ...] | None) -> Any:
+    if isinstance(X, BinnedTable):
+        return X
+    if n_columns is None:
+        table = tables.as_any_table(X, "X")
+    else:
+        table = tables.as_fitted_table(X, n_columns, names)
     checks.require_rows(table, "X")
-    return on_host(table), names
+    return on_host(table)
 
 
 def as_batch(
-    X: Data, targets: Any, given: Weights, offset: Any, loss: Loss, layout: Layout
+    X: Any, targets: Any, given: Weights, offset: Any, loss: Loss, layout: Layout
 ) -> Batch:
     """The checked labels of a checked `(n, p)` table. `targets` are from `read_targets`."""
     rows = Batch(_checked(targets, given.total, loss), given.total, given.counts)
-    checks.require_representable(X, "X", rows.weights)
-    require_codes(X, layout.categorical, rows.weights)
+    if not isinstance(X, BinnedTable):
+        checks.require_representable(X, "X", rows.weights)
+        require_codes(X, layout.categorical, rows.weights)
     if (offset := as_offset(offset, ("X", X), loss.n_outputs)) is None:
         return rows
     require_offset(offset, rows.weights)
-    if offset.ndim == 1 and loss.link == "softmax" and not is_hidden(offset) and np.ptp(offset):
+    is_shared = offset.ndim == 1 and loss.link == "softmax" and not is_hidden(offset)
+    if is_shared and len(offset) and np.ptp(offset):
         raise ValueError("One offset for all classes changes no probability. Give it shape (n, K).")
     if is_hidden((rows.targets, offset)):
         rows = rows._replace(offsets=offsets.by_output(offset, loss))
@@ -68,14 +79,6 @@ def _checked(targets: Any, weights: Data, loss: Loss) -> Any:
         if is_uncentred and loss.is_users and leaf.dtype.kind == "f":
             checks.require_resolved(leaf, weights, name)
     return narrowed(loss._exact(targets), weights)
-
-
-def as_columns(X: Data, rows: Batch, layout: Layout) -> Columns:
-    """The columns with their centres, yet to be binned."""
-    checks.require_no_underflow(X, "X")
-    centres = choose_centres(X, rows.weights)
-    centres[list(layout.categorical)] = 0
-    return Columns(centres, None, None, None, layout.categorical, wide=layout.wide)
 
 
 def as_centre(rows: Batch, loss: Loss) -> Data:
@@ -103,8 +106,8 @@ def as_validation(
         raise TypeError("validation must be one tuple, (X, y[, sample_weight[, offset]]).")
     X, y, sample_weight, offset = [*validation, None, None][:4]
     try:
-        table = on_host(tables.as_fitted_table(X, len(layout.monotone), names))
-        checks.require_rows(table, "X")
+        inputs.require_shareable(X, layout.mesh)
+        table = _read(X, len(layout.monotone), names)
         weights = as_weights(sample_weight, None, ("X", table))._replace(counts=None)
         if _form(targets := read_targets(y, ("X", table))) != _form(like[0]):
             raise ValueError(f"y must be like the training rows', {_form(like[0])} for each row.")
@@ -161,9 +164,7 @@ def _require_init(init: Any) -> None:
         raise ValueError(f"init predicts NaN, so it cannot be continued: {init!r}.")
 
 
-def continuing(
-    init: Ensemble, layout: Layout, loss: Loss, has_offset: bool, default_bins: int
-) -> Layout:
+def continuing(init: Ensemble, layout: Layout, loss: Loss, has_offset: bool) -> Layout:
     """`layout` with the categories and `max_bins` of `init`, if the two agree."""
     old, columns = init.loss, init._columns
     if _kind(old) != _kind(loss):
@@ -175,7 +176,7 @@ def continuing(
         raise ValueError(f"init was fitted {had} offset=.")
     if layout.categorical not in ((), columns.categorical):
         raise ValueError(f"categorical must be that of init, {list(columns.categorical)}.")
-    if layout.max_bins not in (default_bins, columns.max_bins):
+    if layout.max_bins not in (MAX_BINS, columns.max_bins):
         raise ValueError(f"max_bins must be that of init, {columns.max_bins}.")
     if any(new and new != was for new, was in zip(layout.monotone, init._monotone, strict=True)):
         raise ValueError(

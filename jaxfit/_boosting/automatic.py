@@ -168,7 +168,9 @@ def styles(fit: Fit) -> list[Problem]:
     """
     problem, layout, n_rows = fit.problem, fit.layout, float(fit.problem.n_rows)
     n_cuts = max(_FEWEST_CUTS, n_rows**0.5 / 3)
-    kept = np.where(layout.is_categorical, 256, np.ceil(256 * n_cuts / _n_bins(fit)).clip(max=256))
+    kept = np.where(
+        layout.is_categorical, 256, np.ceil(256 * n_cuts / fit.start._columns.n_bins).clip(max=256)
+    )
     first_depth = np.int32(
         layout.max_depth if layout.room.best_first or fit.start.n_trees else _FIRST_DEPTH
     )
@@ -188,12 +190,13 @@ def styles(fit: Fit) -> list[Problem]:
     is_free = not layout.room.best_first and layout.interactions is None and layout.max_depth > 1
     # A symmetric tree holds a histogram for every leaf.
     is_small = n_rows <= 1e5 and len(kept) * layout.room.n_leaves <= 2**16
+    is_small &= fit.tables.by_row is not None
     return [*map(grown_as, (np.True_, np.False_) if is_free and is_small else [None])]
 
 
 def variations(fit: Fit) -> list[tuple[dict[str, np.ndarray], float]]:
     """Changes to the best style that pilots try, and the standard errors that each must win by."""
-    changes, n_bins, has_levels = [], _n_bins(fit), fit.layout.is_categorical
+    changes, n_bins, has_levels = [], fit.start._columns.n_bins, fit.layout.is_categorical
     if (n_bins[~has_levels] > 2 * _FEWEST_CUTS).any():
         # Trees that cannot cut at a sharp step blur it. Elsewhere they gain the more from the
         # final fit's shorter steps, which no pilot shows.
@@ -203,10 +206,6 @@ def variations(fit: Fit) -> list[tuple[dict[str, np.ndarray], float]]:
         factors = np.where(has_levels, 4 / np.maximum(n_bins, 4), 1)
         changes.append(({"gain_factors": factors.astype(fit.problem.n_rows.dtype)}, 0.0))
     return changes
-
-
-def _n_bins(fit: Fit) -> np.ndarray:
-    return np.isfinite(np.asarray(fit.start._columns.edges)).sum(axis=1) + 1
 
 
 def last_hope(n_rounds: int) -> float:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit._kernels import Bins, Splits
+from jaxfit._kernels import Bins, SparseBins, Splits
 from jaxfit._numerics.scramble import scrambled
 
 
@@ -27,13 +27,15 @@ class Thinning(NamedTuple):
         draws = scrambled(seed, jnp.arange(len(kept)), np.dtype(np.float32))
         return cls(kept, (256 * draws).astype(jnp.uint16), n_bins)
 
-    def of(self, bins: Bins) -> Bins:
+    def of(self, bins: Bins | SparseBins) -> Bins | SparseBins:
         """The merged bins. Missing values keep theirs."""
 
         def merged(own: Array, kept: Array, phase: Array) -> Array:
             coarse = (own.astype(jnp.uint16) * kept + phase >> 8).astype(own.dtype)
             return jnp.where(own == self.n_bins - 1, own, coarse)
 
+        if isinstance(bins, SparseBins):
+            return bins.mapped(lambda own, j: merged(own, self.kept[j], self.phase[j]))
         # XLA vectorises only a long last axis, so many rows are taken as one.
         (n, width), joined = bins.by_row.shape, math.gcd(len(bins.by_row), 64)
         along = (jnp.tile(jnp.pad(own, (0, width - len(own))), (1, joined)) for own in self[:2])

@@ -14,8 +14,9 @@ from jaxfit._boosting.options import Layout
 from jaxfit._boosting.state import Tables
 from jaxfit._boosting.steps import SEARCHED
 from jaxfit._data.batch import Batch
+from jaxfit._data.sparse_binning import FEW_COLUMNS
 from jaxfit._data.weights import relative_weights
-from jaxfit._kernels import Bins, Features, Grown, grow_tree, segment_sum
+from jaxfit._kernels import Bins, Compact, Features, Grown, SparseBins, grow_tree, segment_sum
 from jaxfit._kernels.rows import max_rows, sum_rows
 from jaxfit._numerics.norm import norm
 from jaxfit._numerics.scramble import scrambled
@@ -49,12 +50,13 @@ def grow(
     rows, fixed = lax.stop_gradient((rows, goal._replace(thinning=None)))
     goal = fixed._replace(max_depth=goal.max_depth)
     weights, (gradients, hessians, *_) = rows.weights, goal
-    bins = Bins(tables.by_row, tables.training.by_column)
     level_bins = jnp.zeros(layout.level_shape, jnp.uint8)
     if layout.wide:
         level_bins = group_levels(tables.training.places, rows, gradients, hessians, layout)
-        by_column, wide = tables.training.for_tree(level_bins), jnp.array(layout.wide)
-        bins = Bins(bins.by_row.at[:, wide].set(by_column[wide].T), by_column)
+    bins = tables.training.for_tree(level_bins)
+    if (by_row := tables.by_row) is not None:
+        wide = jnp.array(layout.wide, int)
+        bins = Bins(by_row.at[:, wide].set(bins[wide].T) if layout.wide else by_row, bins)
     bins = thinning.of(bins) if thinning else bins
     if layout.limits_rows and rows.counts is not None:
         # The same least squares, in which the limit on a leaf sees rows.
@@ -75,7 +77,7 @@ def grow(
     return grown._replace(children=~grown.children), level_bins
 
 
-def _grow(bins: Bins, weights: Array, goal: Goal, layout: Layout) -> Grown:
+def _grow(bins: Bins | Compact, weights: Array, goal: Goal, layout: Layout) -> Grown:
     monotone = jnp.array(layout.monotone, jnp.int32)
     groups = jax.tree.map(jnp.asarray, memberships(layout.interactions, len(monotone)))
     features = Features(goal.gain_factors, monotone, jnp.asarray(layout.is_categorical), groups)
@@ -85,7 +87,12 @@ def _grow(bins: Bins, weights: Array, goal: Goal, layout: Layout) -> Grown:
 
 
 def _grow_past_symmetry(
-    bins: Bins, weights: Array, goal: Goal, number: Array, layout: Layout, is_thinned: bool
+    bins: Bins | Compact,
+    weights: Array,
+    goal: Goal,
+    number: Array,
+    layout: Layout,
+    is_thinned: bool,
 ) -> Grown:
     """`_grow`, and again if a branch stopped with room to spare.
 
@@ -101,8 +108,9 @@ def _grow_past_symmetry(
     def has_room(tree: Grown) -> Array:
         (held,) = segment_sum(tree.leaves, weights, [], layout.room.n_leaves)
         least = 4 * jnp.maximum(goal.min_leaf_weight, 1)
-        if is_thinned:
-            # Few cuts leave many light branches with nothing to split on, and nothing to find.
+        if is_thinned or len(layout.monotone) > FEW_COLUMNS:
+            # Few cuts, or many columns that are mostly zero, leave many light branches with nothing
+            # to split on, and nothing to find.
             least = jnp.maximum(least, held.sum() / 8)
         is_short = has_stopped_short(tree.children, held, least, goal.max_depth, layout.room)
         if goal.is_symmetric is None:
@@ -116,13 +124,7 @@ def _grow_past_symmetry(
         old, gradients = state[0], goal.gradients * state[1]
         mass = total(hessians)
         tilt = _TILT * total(jnp.abs(gradients)) / mass
-
-        def add_column(j: Array, steps: Array) -> Array:
-            size, cut = (scrambled(number, 2 * j + k, steps.dtype) for k in (0, 1))
-            own = jnp.where(weights > 0, bins.by_column[j], 0).astype(steps.dtype)
-            return steps + tilt * (1 + size) / 2 * (own > cut * max_rows(own))
-
-        steps = lax.fori_loop(0, len(bins.by_column), add_column, jnp.zeros_like(weights))
+        steps = _tilts(bins, weights, tilt, number)
         new = _grow(bins, weights, goal._replace(gradients=gradients + hessians * steps), layout)
         by_tilts = 4 * tilt * jnp.sqrt(mass * goal.max_depth)
         is_better = norm(new.root_gain) > norm(old.root_gain) + by_tilts
@@ -131,3 +133,30 @@ def _grow_past_symmetry(
     # Under vmap a `cond` would run for every fit, and a loop runs only if one needs it.
     tree = _grow(bins, weights, goal, layout)
     return lax.while_loop(lambda state: state[1], try_again, (tree, has_room(tree)))[0]
+
+
+def _tilts(bins: Bins | Compact, weights: Array, tilt: Array, number: Array) -> Array:
+    """`(n,)` sums over the columns, of about `tilt` for each row that is beyond a random cut."""
+
+    def drawn(j: Array) -> tuple[Array, Array]:
+        size, cut = (scrambled(number, 2 * j + k, weights.dtype) for k in (0, 1))
+        return tilt * (1 + size) / 2, cut
+
+    if isinstance(bins, SparseBins):
+        (p, n), rows, columns = bins.shape, bins.pattern.rows(), bins.pattern.columns
+        counts = (weights > 0).at[rows].get(mode="fill", fill_value=False)
+        n_stored = jnp.zeros(p, int).at[columns].add(counts.astype(int))
+        tops = (bins.absent * (n_stored < (weights > 0).sum())).at[columns].max(bins.bins * counts)
+        sizes, cuts = drawn(jnp.arange(p))
+        of_absent = sizes * (bins.absent > cuts * tops)
+        changes = sizes[columns] * (bins.bins > (cuts * tops)[columns]) - of_absent[columns]
+        return of_absent.sum() + jax.ops.segment_sum(changes, rows, n, indices_are_sorted=True)
+
+    table = bins.by_column if isinstance(bins, Bins) else bins
+
+    def add_column(j: Array, steps: Array) -> Array:
+        size, cut = drawn(j)
+        own = jnp.where(weights > 0, table[j, :], 0).astype(steps.dtype)
+        return steps + size * (own > cut * max_rows(own))
+
+    return lax.fori_loop(0, table.shape[0], add_column, jnp.zeros_like(weights))

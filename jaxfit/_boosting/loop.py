@@ -55,14 +55,23 @@ def run_all(
     return extended(start, [records], outcome, layout, n_trees, jnp)
 
 
-@program("layout")
 def run_some(
     problem: Problem, tables: Tables, state: State, count: ArrayLike, layout: Layout
 ) -> tuple[State, Record, Outcome, Array]:
     """Fit up to `count` more rounds, and say whether the fit is over.
 
-    The records have a fixed length, so that one program serves any number of rounds.
+    The records have a fixed length, so that one program serves any number of rounds. The
+    new state takes over the memory of `state`'s training rows: `State.copy` one that is to last.
     """
+    rows, rest = (state.predictions, state.strides), state._replace(predictions=None, strides=None)  # type: ignore[arg-type]
+    return _run_some(problem, tables, rows, rest, count, layout)
+
+
+@program("layout", donated=("rows",))
+def _run_some(
+    problem: Problem, tables: Tables, rows: tuple, rest: State, count: ArrayLike, layout: Layout
+) -> tuple[State, Record, Outcome, Array]:
+    state = rest._replace(predictions=rows[0], strides=rows[1])
     n_outputs = problem.loss.n_outputs
     size = n_outputs * (layout.room.n_leaves + len(layout.wide) * layout.n_levels // 32)
     room = max(1, min(256, _CHUNK_LEAVES // size))

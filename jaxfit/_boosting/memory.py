@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jaxfit._boosting import inputs
 from jaxfit._boosting.options import Layout
 from jaxfit._data.precision import float_dtype
 from jaxfit._jax.pytree import is_traced
@@ -27,17 +28,18 @@ def device_bytes() -> float:
 
 
 def require_memory(
-    layout: Layout, n_trees: int, loss: Loss, shape: tuple[int, ...], init: Any, given: Any
+    layout: Layout, n_trees: int, loss: Loss, table: Any, n: int, init: Any, given: Any
 ) -> None:
-    """For a table of this `shape`. A derivative for any array in `given` needs more."""
-    (n, p), size, outputs = shape, float_dtype().itemsize, loss.n_outputs
+    """For `n` rows like the `table`'s. A derivative for any array in `given` needs more."""
+    row_bytes, n_cells = inputs.sizes(table, layout)
+    p, size, outputs = table.shape[1], float_dtype().itemsize, loss.n_outputs
     rounds, room, n_levels = n_trees, layout.room, len(layout.wide) * layout.n_levels
     if init is not None:
         rounds, room = rounds + len(init.train_loss), shared_room(room, init._trees.room)
     own = n // (1 if layout.mesh is None else layout.mesh.size)
     parts = {
-        "rows": own * (2 * p + _ROW_VECTORS * size),
-        "histograms": n_histograms(layout.room) * p * layout.max_bins * 4 * size,
+        "rows": own * (math.ceil(row_bytes) + _ROW_VECTORS * size),
+        "histograms": n_histograms(layout.room) * n_cells * 4 * size,
         "trees": rounds * outputs * tree_bytes(room, layout.n_words, n_levels),
         "predictions": 2 * own * outputs * size,
     }

@@ -16,6 +16,7 @@ from jaxfit._boosting.output import has_labels
 from jaxfit._data.batch import Batch
 from jaxfit._data.precision import float_dtype
 from jaxfit._data.targets import is_structure, is_vector, narrowed
+from jaxfit._jax.exchange import own_numbers, own_span
 from jaxfit._jax.programs import fingerprint, program
 from jaxfit._jax.pytree import Pytree, static
 from jaxfit._kernels.rows import from_each, sum_rows
@@ -205,6 +206,8 @@ class Metric(Pytree):
     n_rows: int | None = static(default=None)
     """Before padding, which the user's function must not see."""
     fingerprint: object = static(default=None)
+    numbers: Any = None
+    """The rows' `own_numbers`, if padding lies between those of several processes."""
 
     def __call__(self, loss: Loss, raw: Array, rows: Batch) -> Array:
         """The score of the `(K, m)` centred raw predictions for the validation `rows`."""
@@ -219,11 +222,17 @@ class Metric(Pytree):
             predictions = predictions[:, 0]
         inputs = jax.tree.map(lambda own: _present(own, weights), (predictions, labels, weights))
         if named is None or named.takes in ("scores", "pairs"):
-            inputs = jax.tree.map(
-                lambda own: jnp.concatenate(from_each(own))[: self.n_rows], inputs
-            )
+            inputs = jax.tree.map(self._of_all_rows, inputs)
         score = named.function(*inputs) if named else _call(self.given, *inputs)
         return lax.stop_gradient(jnp.asarray(score, raw.dtype))
+
+    def _of_all_rows(self, own: Array) -> Array:
+        every = jnp.concatenate(from_each(own))
+        if self.numbers is None:
+            return every[: self.n_rows]
+        numbers = jnp.concatenate(from_each(self.numbers))
+        in_order = jnp.zeros_like(every, shape=(len(every) + 1, *own.shape[1:]))
+        return in_order.at[numbers].set(every)[1:][: self.n_rows]
 
     @property
     def holds_tracers(self) -> bool:
@@ -273,14 +282,16 @@ def as_metric(given: Any, loss: Loss, labels: Any, is_weighted: bool) -> Metric:
             "The held-out rows have weights, from sample_weight or class_weight, so metric must be "
             "a function of (predictions, targets, weights)."
         )
-    n = len(jax.tree.leaves(labels)[0])
+    n_own = len(jax.tree.leaves(labels)[0])
+    n = own_span(n_own)[1]
+    example = jax.tree.map(lambda own: jax.ShapeDtypeStruct((n, *own.shape[1:]), own.dtype), labels)
     raw, weights = (jax.ShapeDtypeStruct(s, float_dtype()) for s in ((n, *loss.output_shape), (n,)))
 
     def score(raw: Array, labels: Any, weights: Array, loss: Loss) -> Array:
         return jnp.asarray(_call(given, loss.inverse_link(raw), labels, weights))
 
     try:
-        traced = jax.make_jaxpr(score)(raw, labels, weights, loss)
+        traced = jax.make_jaxpr(score)(raw, example, weights, loss)
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
         raise TypeError(
             f"metric runs in compiled code, so it must be written with jax.numpy, or be one of "
@@ -288,7 +299,7 @@ def as_metric(given: Any, loss: Loss, labels: Any, is_weighted: bool) -> Metric:
         ) from error
     if shape := traced.out_avals[0].shape:
         raise ValueError(f"metric must return one number, not shape {shape}. Take the mean.")
-    return Metric(given, labels, n, fingerprint(traced))
+    return Metric(given, labels, n, fingerprint(traced), own_numbers(n_own))
 
 
 def as_labels(given: Any, loss: Loss, targets: Any, weights: Any) -> Any:

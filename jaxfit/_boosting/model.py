@@ -16,9 +16,11 @@ from jaxfit._data.batch import in_blocks, on_host
 from jaxfit._data.bins import Binned, Columns
 from jaxfit._data.categories import require_codes
 from jaxfit._data.checks import NON_NEGATIVE_FINITE
+from jaxfit._data.entries import Entries, with_full_columns
 from jaxfit._data.offsets import as_new_offset
 from jaxfit._data.options import as_scalar, like
 from jaxfit._data.precision import Data, Wide, is_blurred, owned, widen
+from jaxfit._data.sparse import is_sparse
 from jaxfit._data.tables import as_fitted_table
 from jaxfit._jax.mesh import is_hidden, on_mesh_of, row_by_row
 from jaxfit._jax.programs import program
@@ -90,11 +92,11 @@ class Ensemble(Model):
         mean and the standard deviation for `Normal`.
 
         Args:
-            X: shape `(n, p)`.
+            X: shape `(n, p)`, dense or sparse.
             offset: shape `(n,)` or `(n, K)`, or one number, if the model was fitted with one.
             smoothing: turns each numeric split into a logistic curve this wide, in units of its
                 column's spread, so that predictions have gradients with respect to `X`. The cost
-                then grows with the number of leaves.
+                then grows with the number of leaves, and `X` must be dense.
         """
         return self._on_rows(_predict, X, offset, _as_smoothing(smoothing))
 
@@ -169,11 +171,12 @@ class Ensemble(Model):
         origin = self._origin._replace(centre=np.zeros_like(centre))
         return self._replace(_origin=origin), centre * shifts
 
-    def _table(self, X: ArrayLike) -> Data:
+    def _table(self, X: ArrayLike) -> Any:
         self._require_one_fit()
         table = on_host(as_fitted_table(X, self._n_columns, self._column_names))
         require_codes(table, self._columns.categorical)
-        return table
+        wide = tuple({j for stage in self._stages for j in stage.columns.wide})
+        return with_full_columns(table, wide) if is_sparse(table) else table
 
     def _offsets(self, offset: ArrayLike | None, table: Data) -> Data | None:
         """`(n, K)`, with all their digits."""
@@ -194,13 +197,20 @@ class Ensemble(Model):
         def narrow(known: Data | None) -> Data | None:
             return None if known is None else known.astype(self._dtype)
 
+        def at_once() -> Array:
+            is_dense = not is_sparse(table)
+            X = (
+                widen(owned(table))
+                if is_dense
+                else Entries.of(table, table.shape[0], table.nnz + 1)
+            )
+            return row_by_row(method, self, (X, narrow(known)), *options, axis=axis)
+
         if is_traced((self, table, known, options)):
             with _kernels.plain_jax():
-                rows = widen(owned(table)), narrow(known)
-                return row_by_row(method, self, rows, *options, axis=axis)
-        if not isinstance(table, np.ndarray) or is_hidden(known):
-            rows = widen(owned(table)), narrow(known)
-            return on_mesh_of(X, row_by_row(method, self, rows, *options, axis=axis))
+                return at_once()
+        if isinstance(table, Array) or is_hidden(known):
+            return on_mesh_of(X, at_once())
 
         def by_block(model: Self, known: Data | None) -> Array:
             return in_blocks(
@@ -219,7 +229,7 @@ class Ensemble(Model):
         return np.asarray(by_block(relative, rest), np.float64) + centre
 
 
-_Rows = tuple[Wide, Array | None]
+_Rows = tuple[Wide | Entries, Array | None]
 """The `(n, p)` table, and any `(n, K)` offsets."""
 
 
@@ -233,6 +243,8 @@ def _raw(model: Ensemble, rows: _Rows, smoothing: Array | None) -> Array:
     def of_stage(columns: Columns, trees: Trees) -> Array:
         if smoothing is None:
             return total_value(trees, columns.bins(X))
+        if isinstance(X, Entries):
+            raise TypeError("smoothing needs dense rows. Pass X.toarray(), a block at a time.")
         widths = (smoothing * columns.spreads).at[np.array(columns.categorical, int)].set(0)
         totals = smoothed_value(trees, X, columns, widths)
         return jnp.where(NON_NEGATIVE_FINITE.holds(smoothing), totals, jnp.nan)
@@ -257,7 +269,8 @@ def _predict_stages(model: Ensemble, rows: _Rows) -> Array:
         totals += round_values(trees, bins)
         return totals, model.loss.inverse_link(_add_start(model, totals, known))
 
-    totals, parts, is_kept = jnp.zeros((len(model._base), len(X.high)), model._dtype), [], []
+    n = X.pattern.n_rows if isinstance(X, Entries) else len(X.high)
+    totals, parts, is_kept = jnp.zeros((len(model._base), n), model._dtype), [], []
     for columns, trees, n_kept in model._by_stage():
         totals, part = lax.scan(functools.partial(add_round, columns.bins(X)), totals, trees)
         parts.append(part)

@@ -1,6 +1,5 @@
 """The options of a fit, and their checks."""
 
-import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,22 +85,6 @@ def as_settings(given: Settings) -> Settings:
     shares = {name: checked[name] for name in ("subsample", "colsample")}
     whole = {name: None for name, share in shares.items() if not is_traced(share) and share == 1}
     return given._replace(**checked | whole)
-
-
-def as_categorical(categorical: Any, n_columns: int) -> tuple[int, ...]:
-    """Distinct column indices from 0, in order."""
-    try:
-        given = list(() if categorical is None else categorical)
-        if any(np.asarray(index).dtype == bool for index in given):
-            raise TypeError
-        indices = [operator.index(index) for index in given]
-    except TypeError:
-        raise TypeError(
-            f"categorical must be a list of column indices, such as [0, 3], not {categorical!r}."
-        ) from None
-    if outside := [index for index in indices if not -n_columns <= index < n_columns]:
-        raise ValueError(f"categorical names the columns {outside}, but X has {n_columns}.")
-    return tuple(sorted({index % n_columns for index in indices}))
 
 
 def as_monotone(monotone: Any, n_columns: int, categorical: tuple[int, ...]) -> tuple[int, ...]:

@@ -16,14 +16,15 @@ from jax import Array
 
 from jaxfit._boosting import automatic
 from jaxfit._boosting.calibration import calibrating_shifts, needs_calibration
+from jaxfit._boosting.checkpoints import Checkpointer
 from jaxfit._boosting.driver import run_in_chunks
 from jaxfit._boosting.judging import Fold, Trial, improves
 from jaxfit._boosting.loop import run_some
 from jaxfit._boosting.metrics import Metric
 from jaxfit._boosting.model import Ensemble
-from jaxfit._boosting.progress import ProgressBar
 from jaxfit._boosting.state import Fit, Problem
 from jaxfit._data.precision import float_dtype
+from jaxfit._data.progress import progress_bar
 from jaxfit._jax.mesh import place_rows
 from jaxfit._jax.programs import program
 from jaxfit.losses import Loss
@@ -48,7 +49,7 @@ class Pilots:
     metric: Callable[[Loss, np.ndarray], Metric] | None = None
     learning_rate: float = dataclasses.field(init=False)
 
-    def __call__(self, fit: Fit) -> Ensemble:
+    def __call__(self, fit: Fit, checkpointer: Checkpointer | None) -> Ensemble:
         loss, n_rows = fit.problem.loss, float(fit.problem.n_rows)
         shares = functools.cache(self.shares)
 
@@ -63,7 +64,7 @@ class Pilots:
             own = [] if is_blind else folds(automatic.PILOT_ROWS)
             final = self._planned(fit, own) if own else _ending(fit, automatic.PLAIN_ROUNDS)
         self.learning_rate = float(str(np.asarray(final.problem.settings.learning_rate)))
-        model = run_in_chunks(final)
+        model = run_in_chunks(final._replace(state=fit.state.copy()), checkpointer)
         if not (needs_calibration(loss) and automatic.can_pilot(n_rows)) or fit.start.n_trees:
             return model
         n_rounds = int(model.n_trees)
@@ -141,19 +142,21 @@ def _trials(fit: Fit, problem: Problem, folds: list[Fold], most: int) -> Iterato
     if settings.patience is not None:
         settings = settings._replace(patience=_like(settings.patience, _NEVER))
     endless = problem._replace(settings=settings, last_round=_like(problem.last_round, _NEVER))
+    problems = [endless._replace(training=fold.fitted) for fold in folds]
     first, done, states = int(fit.start.n_trees), 0, [fit.state] * len(folds)
-    with ProgressBar("pilot", most, fit.progress) as bar:
+    with progress_bar("pilot", most, fit.progress) as bar:
         yield Trial(problem, states, done)
         while done < most:
             count = np.int32(min(2 + done // 8, 20, most - done))
             results = [
-                run_some(endless._replace(training=fold.fitted), fit.tables, own, count, fit.layout)
-                for fold, own in zip(folds, states, strict=True)
+                run_some(own, fit.tables, state.copy(), count, fit.layout)
+                for own, state in zip(problems, states, strict=True)
             ]
             states = [state for state, *_ in results]
             if any(np.asarray(is_over) for *_, is_over in results):
                 return
-            bar.show(done := int(states[0].now.n_rounds) - first)
+            done = int(states[0].now.n_rounds) - first
+            bar.update(done - bar.n)
             yield Trial(problem, states, done)
 
 

@@ -108,7 +108,8 @@ def _sample_rows(problem: Problem, key: Array) -> Batch:
     def draw(row: Array) -> Array:
         return jax.random.key_data(jax.random.fold_in(key, row))[0] >> 8
 
-    chosen = jax.vmap(draw)(row_numbers(len(rows.weights))) < share * 2**24
+    numbers = row_numbers(len(rows.weights)) if problem.row_numbers is None else problem.row_numbers
+    chosen = jax.vmap(draw)(numbers) < share * 2**24
     return rows.where(chosen)
 
 

@@ -9,14 +9,13 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxfit._boosting import arguments, automatic, centring, constants, stopping, totals
+from jaxfit._boosting import arguments, automatic, centring, constants, inputs, stopping, totals
 from jaxfit._boosting.metrics import Metric
 from jaxfit._boosting.model import Ensemble, Origin
 from jaxfit._boosting.options import RANGES, Layout, Settings
 from jaxfit._boosting.state import SPECS, Checkpoint, Problem, State, Tables
 from jaxfit._boosting.strides import after_round
 from jaxfit._data.batch import Batch, padded_size
-from jaxfit._data.bins import Columns, bin_table
 from jaxfit._data.precision import Data, float_dtype
 from jaxfit._data.weights import in_typical_weights
 from jaxfit._jax.mesh import ROWS, WHOLE, over_rows, place_rows
@@ -66,23 +65,24 @@ def begin(
     if key is not None:
         start = start._replace(seed=jax.random.bits(key, (2,), jnp.uint32))
 
-    def placed(table: Data, rows: Batch) -> Batch:
+    def placed(table: Any, rows: Batch) -> Batch:
         # Under a transform the shapes are the caller's. And a user's loss may hold an array with
         # an entry for each row.
-        is_padded = isinstance(table, np.ndarray) and not (layout.is_traced or loss.is_users)
-        return rows.placed(layout.mesh, padded_size(len(table)) if is_padded else len(table))
+        is_exact = isinstance(table, Array) or layout.is_traced or loss.is_users
+        rows = rows.placed(layout.mesh, table.shape[0] if is_exact else padded_size(table.shape[0]))
+        if layout.is_traced or layout.mesh is not None:
+            return rows
+        # So that the host's padded copies are gone before `set_up` needs room.
+        with jax.core.eval_context():
+            return jax.block_until_ready(jax.device_put(rows))
 
     rows, held_out = placed(*training), validation and placed(*validation)
-
-    def binned(columns: Columns) -> tuple[Tables, Columns, list[Array]]:
-        sizes = layout.max_bins, layout.n_levels, layout.mesh
-        by_row, own, columns, valid = bin_table(training[0], rows.sizes, columns, *sizes)
-        if validation is None or held_out is None:
-            return Tables(by_row, own, None), columns, [valid]
-        _, other, _, also_valid = bin_table(validation[0], held_out.weights, columns, *sizes)
-        return Tables(by_row, own, other), columns, [valid, also_valid]
-
-    tables, columns, has_codes = binned(arguments.as_columns(*training, layout))
+    weighed = (
+        (training[0], rows.sizes),
+        validation and held_out and (validation[0], held_out.weights),
+    )
+    columns = inputs.as_columns(*training, layout)
+    tables, columns, has_codes = inputs.as_tables(*weighed, columns, layout)
     given = rows, held_out, weight_factor, loss, settings, start, has_codes, np.int32(n_trees)
     problem, state, start = set_up(given, layout.mesh, layout.is_traced)
 
@@ -90,8 +90,8 @@ def begin(
     fields |= {"loss": loss, "_columns": columns, "_monotone": layout.monotone}
     if init is not None:
         for old, trees, n_kept in init._by_stage():
-            own = tables if _are_equal(old, columns) else binned(old)[0]
-            state = _replay((trees, n_kept, settings.learning_rate), own, state, layout.mesh)
+            own = tables if old.equals(columns) else inputs.as_tables(*weighed, old, layout)[0]
+            state = replay((trees, n_kept, settings.learning_rate), own, state, layout.mesh)
     if metric is not None and held_out is not None:
         size = len(held_out.weights)
         metric = jax.tree.map(lambda own: place_rows(own, layout.mesh, size), metric)
@@ -103,7 +103,7 @@ def begin(
                 "'concordance' an event before another row's time."
             )
     if init is not None:
-        if not _are_equal(init._columns, columns):
+        if not init._columns.equals(columns):
             blank: Any = np.zeros(init._trees.value.shape[:2] + layout.level_shape, np.uint8)
             fields |= {"_earlier": init._stages, "_trees": init._trees._replace(level_bins=blank)}
         return problem, tables, state, init._replace(**fields)
@@ -112,12 +112,6 @@ def begin(
     history: dict[str, Any] = {"train_loss": np.zeros(0, float_dtype()), "validation_loss": None}
     status: Any = np.int32(Status.COMPLETED)
     return problem, tables, state, Ensemble(**fields, **history, status=status, _trees=trees)
-
-
-def _are_equal(old: Columns, new: Columns) -> bool:
-    if is_traced((old, new)) or old.wide != new.wide:
-        return False
-    return jax.tree.all(jax.tree.map(np.array_equal, old, new))
 
 
 @program("mesh", "is_traced")
@@ -203,7 +197,7 @@ def _with_metric(
 
 
 @program("mesh")
-def _replay(rounds: tuple, tables: Tables, state: State, mesh: Mesh | None) -> State:
+def replay(rounds: tuple, tables: Tables, state: State, mesh: Mesh | None) -> State:
     """`state` after some rounds, added in order, to have the very bits of their fit.
 
     `rounds` holds their trees, how many of those were kept, and the learning rate.

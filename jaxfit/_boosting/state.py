@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxfit._boosting.metrics import Metric
@@ -51,11 +53,13 @@ class Problem(NamedTuple):
     valid: Array
     metric: Metric | None = None
     style: Style | None = None
+    row_numbers: Array | None = None
+    """`(n,)`, for sampling, if padding lies between the rows of several processes."""
 
 
 class Tables(NamedTuple):
-    by_row: Array
-    """The training rows' bins, as histograms read them."""
+    by_row: Array | None
+    """The training rows' bins, as histograms read them, unless they are `Compact`."""
     training: Binned
     validation: Binned | None
 
@@ -80,6 +84,11 @@ class State(NamedTuple):
     diverged: Array
     strides: Array | None = None
     """`(K, n)`: the longest recent step of each row's leaves, if that widens its threshold."""
+
+    def copy(self) -> "State":
+        """With its own memory for the training rows."""
+        predictions, strides = jax.tree.map(jnp.copy, (self.predictions, self.strides))
+        return self._replace(predictions=predictions, strides=strides)
 
 
 class Fit(NamedTuple):
@@ -118,7 +127,9 @@ class Outcome(NamedTuple):
 
 _CHECKPOINT_SPECS = Checkpoint(WHOLE, WHOLE, ROWS_SECOND, WHOLE)
 SPECS = {
-    Problem: Problem(ROWS, ROWS, *[WHOLE] * 11)._replace(metric=ROWS, style=WHOLE),
+    Problem: Problem(ROWS, ROWS, *[WHOLE] * 11)._replace(
+        metric=ROWS, style=WHOLE, row_numbers=ROWS
+    ),
     Tables: Tables(ROWS, ROWS_SECOND, ROWS_SECOND),
     State: State(ROWS_SECOND, _CHECKPOINT_SPECS, _CHECKPOINT_SPECS, WHOLE, ROWS_SECOND),
 }

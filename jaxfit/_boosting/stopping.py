@@ -85,4 +85,4 @@ def _row_losses(loss: Loss, raw: Array, rows: Batch) -> Array:
 def _mean(values: Array, weights: Array, total_weight: Array) -> Array:
     if not values.ndim:
         return values / total_weight
-    return sum_rows(weights / total_weight * jnp.where(weights > 0, values, 0))
+    return sum_rows(weights * (jnp.where(weights > 0, values, 0) / total_weight))

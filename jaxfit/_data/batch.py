@@ -9,7 +9,9 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from jaxfit._data.entries import Entries
 from jaxfit._data.precision import Data, Wide, widen
+from jaxfit._data.sparse import is_sparse
 from jaxfit._jax.mesh import is_hidden, place_rows
 
 _BLOCK_CELLS = 2**21
@@ -75,22 +77,30 @@ def padded_size(n: int) -> int:
     return n + -n % step
 
 
-def in_blocks(function: Callable, X: np.ndarray, *more: Any, axis: int = 0) -> Array:
+def in_blocks(function: Callable, X: Any, *more: Any, axis: int = 0) -> Array:
     """`function` of `(n, p)` rows, by blocks of few sizes. `axis` is the rows of its result.
 
     Any `more` arguments have `n` rows too, or are None. Blocks also bound the memory, and the rows
     have been read in full once this returns.
     """
     (n, p), parts = X.shape, []
-    most = max(_BLOCK_CELLS // max(p, 1), 256)
+    row_size = 8 + X.nnz // max(n, 1) if is_sparse(X) else p
+    most = max(_BLOCK_CELLS // max(row_size, 1), 256)
     size = 1 << min(max(n - 1, 7).bit_length(), most.bit_length() - 1)
     # All is known, even if a transform is tracing the caller.
     with jax.core.eval_context():
         for first in range(0, max(n, 1), size):
             blocks = (_block(array, first, size) for array in more)
-            result = np.asarray(function(widen(_block(X, first, size)), *blocks))
+            result = np.asarray(function(_rows(X, first, size), *blocks))
             parts.append(result[(slice(None),) * axis + (slice(n - first),)])
         return jax.device_put(np.concatenate(parts, axis))
+
+
+def _rows(X: Any, first: int, size: int) -> Wide | Entries:
+    if not is_sparse(X):
+        return widen(_block(X, first, size))
+    block = X[first : first + size]
+    return Entries.of(block, size, max(256, 1 << block.nnz.bit_length()))
 
 
 def _block(array: Any, first: int, size: int) -> Any:

@@ -1,42 +1,40 @@
-"""From the user's table to its bins, and what a model remembers of the columns to bin new rows."""
+"""A table's bins, and what a model remembers of the columns in order to bin new rows."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.sharding import Mesh
+from jax import Array
 
 from jaxfit import _kernels
-from jaxfit._data.batch import place_wide
-from jaxfit._data.categories import are_codes, codes, heaviest_levels, numbered
-from jaxfit._data.precision import Data, Wide
-from jaxfit._jax.mesh import ROWS, ROWS_SECOND, WHOLE, over_rows
-from jaxfit._jax.programs import program
+from jaxfit._data.categories import codes, numbered, places_among
+from jaxfit._data.entries import Entries
+from jaxfit._data.precision import Wide
+from jaxfit._data.ragged import Ragged
 from jaxfit._jax.pytree import Pytree, is_traced, static
-from jaxfit._kernels import Bins
-from jaxfit._kernels.rows import all_rows
+from jaxfit._kernels import Compact, SparseBins
 
-_SLAB_CELLS = 2**22
-_MOST_SLABS = 4
+MAX_BINS = 256
 
 
 class Binned(Pytree):
     """`n` rows as trees read them."""
 
     by_column: Any
-    """`(p, n)` bins."""
+    """`(p, n)` bins, or `Compact` ones."""
     places: Any
     """`(w, n)`: each row's place among a wide column's `all_levels`, or else one past them."""
     wide: tuple[int, ...] = static()
     max_bins: int = static()
 
-    def for_tree(self, level_bins: Array) -> Array:
+    def for_tree(self, level_bins: Array) -> Any:
         """The `(p, n)` bins, for a tree that gave the wide columns' levels these `(w, L)` ones."""
         if not self.wide:
             return self.by_column
         own = jnp.take_along_axis(level_bins, self.places, 1, "fill", self.max_bins - 1)
+        if isinstance(self.by_column, Compact):
+            return self.by_column.with_columns(jnp.array(self.wide), own)
         return self.by_column.at[np.array(self.wide)].set(own)
 
 
@@ -51,7 +49,8 @@ class Columns(Pytree):
     levels: Any
     """`(c, max_bins - 1)`. The codes that have a bin of their own, in order, and then +inf."""
     edges: Any
-    """`(p, max_bins - 1)`. A centred value is in a bin up to `j` just when it is `<= edges[j]`."""
+    """`(p, max_bins - 1)`. A centred value is in a bin up to `j` just when it is `<= edges[j]`.
+    They are `Ragged` if they come from a sparse table."""
     spreads: Any
     """`(p,)`. The unit of `smoothing`."""
     categorical: tuple[int, ...] = static()
@@ -68,109 +67,64 @@ class Columns(Pytree):
         numbers = jax.vmap(numbered, (1, 0), 1)(codes(table, self.categorical), self.levels)
         return table.at[:, np.array(self.categorical)].set(numbers)
 
-    def bins(self, X: Wide) -> Binned:
-        """The bins of `(n, p)` values."""
-        found = _places(codes(X.high, self.wide), self.all_levels)
-        return Binned(
-            _kernels.bin_values(self.read(X), self.edges), found, self.wide, self.max_bins
+    def bins(self, X: Wide | Entries) -> Binned:
+        """The bins of `(n, p)` values. If they are sparse, the wide columns store their zeros."""
+        by_column: Any
+        if isinstance(X, Wide):
+            by_column, given = self.bins_of(self.read(X)), codes(X.high, self.wide)
+        else:
+            by_column, rows = self._sparse_bins(X), jnp.arange(X.pattern.n_rows)[:, None]
+            at = X.pattern.find(jnp.array([self.wide], jnp.int32), rows, len(self.centres))
+            given = jnp.take(X.values.high, at, mode="fill", fill_value=0)
+        return Binned(by_column, places_among(given, self.all_levels), self.wide, self.max_bins)
+
+    def bins_of(self, values: Array) -> Array:
+        """The `(p, n)` bins of what `read` gave."""
+        if not isinstance(self.edges, Ragged):
+            return _kernels.bin_values(values, self.edges)
+        return self._searched(jnp.indices(values.shape[::-1], jnp.int32)[0], values.T)
+
+    def _searched(self, columns: Array, values: Array) -> Array:
+        bins = Ragged.of(self.edges).count_below(columns, values)
+        return jnp.where(jnp.isnan(values), self.max_bins - 1, bins).astype(jnp.uint8)
+
+    def _sparse_bins(self, X: Entries) -> SparseBins:
+        centres, every = jnp.asarray(self.centres), jnp.arange(len(self.centres))
+        kinds = np.full(len(centres), -1, np.int32)
+        kinds[list(self.categorical)] = range(len(self.categorical))
+
+        def bins(columns: Array, given: Wide) -> Array:
+            values = given.minus(centres[columns])
+            if self.categorical:
+                levels, own = Ragged.of(self.levels), jnp.asarray(kinds)[columns]
+                place = levels.count_below(own.clip(0), values)
+                is_listed = (levels[own.clip(0), place] == values) & jnp.isfinite(values)
+                values = jnp.where(own < 0, values, jnp.where(is_listed, place, jnp.nan))
+            return self._searched(columns, values)
+
+        n_used = (
+            jnp.asarray(Ragged.of(self.edges).lengths + 1)
+            .at[np.array(self.wide, int)]
+            .set(MAX_BINS)
         )
+        n_used = n_used.clip(max=self.max_bins - 1).astype(jnp.uint8)
+        absent = bins(every, Wide(jnp.zeros_like(centres), None))
+        return SparseBins(X.pattern, bins(X.pattern.columns, X.values), absent, n_used)
+
+    def equals(self, other: "Columns") -> bool:
+        """Whether both are known to give every row the same bins."""
+        if self is other or is_traced((self, other)):
+            return self is other
+        own, others = map(jax.tree.flatten, (self, other))
+        return own[1:] == others[1:] and all(map(np.array_equal, own[0], others[0]))
+
+    @property
+    def n_bins(self) -> np.ndarray:
+        """`(p,)`: how many each column has for its values."""
+        if isinstance(self.edges, Ragged):
+            return jax.device_get(self.edges).lengths + 1
+        return np.isfinite(np.asarray(self.edges)).sum(axis=1) + 1
 
     @property
     def max_bins(self) -> int:
         return self.edges.shape[-1] + 1
-
-
-def _places(given: Array, all_levels: Array) -> Array:
-    if not len(all_levels):
-        return jnp.zeros((0, given.shape[0]), jnp.int32)
-    numbers = jax.vmap(numbered, (1, 0))(given, all_levels)
-    return jnp.where(jnp.isnan(numbers), all_levels.shape[1], numbers).astype(jnp.int32)
-
-
-def bin_table(
-    table: Data, weights: Array, columns: Columns, max_bins: int, n_levels: int, mesh: Mesh | None
-) -> tuple[Array, Binned, Columns, Array]:
-    """An `(n, p)` table's bins by row and by column, its completed `columns`, and whether its
-    categories are codes. There is room for `n_levels` in each wide column.
-
-    `weights` have been placed, and may be longer. A large table on the host crosses to the device
-    in slabs of columns, so that there is never a copy of the whole.
-    """
-    (n, p), slabs = table.shape, []
-    is_large = isinstance(table, np.ndarray) and n * p > _SLAB_CELLS
-    width = -(-p // _MOST_SLABS) if is_large and not is_traced((weights, columns)) else p
-    for first in range(0, p, width):
-        own = slice(first, first + width)
-        slab = place_wide(table if width == p else table[:, own], mesh, len(weights))
-        known = columns._replace(all_levels=None, wide=())
-        known = known if width == p else _some_of(known, own)
-        slabs.append(_bin_slab(slab, weights, known, max_bins, mesh))
-        # Slabs would otherwise queue up in memory.
-        del slab
-        jax.block_until_ready(slabs)
-    bins, found, valid = _join(slabs, columns.categorical, mesh)
-    places: Any = np.zeros((0, len(weights)), np.int32)
-    all_levels: Any = np.zeros((0, 0), weights.dtype)
-    if columns.wide:
-        given = place_wide(codes(table, columns.wide), mesh, len(weights)).high
-        all_levels, places = _list_levels(given, weights, columns.all_levels, n_levels, mesh)
-    binned = Binned(bins.by_column, places, columns.wide, max_bins)
-    return bins.by_row, binned, found._replace(all_levels=all_levels, wide=columns.wide), valid
-
-
-@program("n_levels", "mesh")
-def _list_levels(
-    given: Array, weights: Array, known: Array | None, n_levels: int, mesh: Mesh | None
-) -> tuple[Array, Array]:
-    def core(given: Array, weights: Array, levels: Any) -> tuple[Array, Array]:
-        if levels is None:
-            levels = lax.map(lambda own: heaviest_levels(own, weights, n_levels), given.T)
-        return levels, _places(given, levels)
-
-    split = over_rows(core, mesh, (ROWS, ROWS, WHOLE), (WHOLE, ROWS_SECOND))
-    return split(*lax.stop_gradient((given, weights, known)))
-
-
-def _some_of(columns: Columns, own: slice) -> Columns:
-    centres, levels, edges, spreads = jax.device_get(
-        (columns.centres, columns.levels, columns.edges, columns.spreads)
-    )
-    inside = [i for i, j in enumerate(columns.categorical) if own.start <= j < own.stop]
-    categorical = tuple(columns.categorical[i] - own.start for i in inside)
-    if edges is None:
-        return Columns(centres[own], None, None, None, categorical)
-    return Columns(centres[own], levels[inside], edges[own], spreads[own], categorical)
-
-
-@program("max_bins", "mesh")
-def _bin_slab(
-    slab: Wide, weights: Array, columns: Columns, max_bins: int, mesh: Mesh | None
-) -> tuple[Array, Columns, Array]:
-    def core(slab: Wide, weights: Array, columns: Columns) -> tuple[Array, Columns, Array]:
-        given = codes(slab.minus(columns.centres), columns.categorical)
-        if columns.edges is None:
-            levels = jnp.zeros((0, max_bins - 1), weights.dtype)
-            if columns.categorical:
-                levels = lax.map(lambda own: heaviest_levels(own, weights, max_bins - 1), given.T)
-            columns = columns._replace(levels=levels)
-        values = columns.read(slab)
-        if columns.edges is None:
-            edges, spreads = _kernels.bin_edges(values, weights, max_bins)
-            columns = columns._replace(edges=edges, spreads=spreads)
-        valid = all_rows(are_codes(given) | (weights == 0)[:, None])
-        return _kernels.bin_values(values, columns.edges), columns, valid
-
-    split = over_rows(core, mesh, (ROWS, ROWS, WHOLE), (ROWS_SECOND, WHOLE, WHOLE))
-    return split(*lax.stop_gradient((slab, weights, columns)))
-
-
-@program("categorical", "mesh")
-def _join(
-    slabs: list[tuple[Array, Columns, Array]], categorical: tuple[int, ...], mesh: Mesh | None
-) -> tuple[Bins, Columns, Array]:
-    bins, parts, flags = zip(*slabs, strict=True)
-    parts = tuple(part._replace(categorical=categorical) for part in parts)
-    joined = over_rows(
-        lambda own: Bins.of(jnp.concatenate(own)), mesh, (ROWS_SECOND,), Bins(ROWS, ROWS_SECOND)
-    )
-    return joined(bins), jax.tree.map(lambda *a: jnp.concatenate(a), *parts), jnp.stack(flags).all()

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxfit._data.precision import Data, float_dtype
 from jaxfit._data.sparse import entry_rows, is_sparse
+from jaxfit._jax.exchange import pooled
 from jaxfit._jax.mesh import is_hidden, is_spread
 from jaxfit._jax.pytree import is_traced
 
@@ -36,9 +37,9 @@ def class_codes(n_classes: int = 2**24) -> Range:
     return Range(lambda v: (v >= 0) & (v < n_classes) & (v % 1 == 0), words)
 
 
-def require_rows(values: Data, name: str) -> None:
+def require_rows(values: Any, name: str) -> None:
     """Refuse an empty training set, and one whose rows int32 cannot number."""
-    if (n := values.shape[0] if is_sparse(values) else len(values)) == 0:
+    if (n := sum(pooled(values.shape[0] if is_sparse(values) else len(values)))) == 0:
         raise ValueError(f"{name} has no rows.")
     if n > _MOST_ROWS:
         raise ValueError(
@@ -107,7 +108,7 @@ def require_targets(targets: Data, allowed: Range, weights: Data) -> None:
 
 def require_resolved(targets: Data, weights: Data, name: str = "y") -> None:
     """Refuse targets that cannot be centred, if rounding would blur a column of them."""
-    if is_hidden((targets, weights)):
+    if is_hidden((targets, weights)) or not len(targets):
         return
     table = np.asarray(targets).reshape(len(targets), -1)[np.asarray(weights) > 0]
     for column in table.astype(np.float64).T:

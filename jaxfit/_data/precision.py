@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit._jax.exchange import own_span, pooled
 from jaxfit._jax.mesh import is_hidden
 from jaxfit._jax.pytree import is_traced
 from jaxfit._kernels import rounding_level as rounding_level
@@ -107,13 +108,16 @@ def choose_centres(table: Data, weights: Data) -> np.ndarray:
     if not loses_digits(table):
         return np.zeros(table.shape[1], float_dtype())
     rows = np.arange(len(table)) if is_hidden(weights) else np.flatnonzero(weights)
+    first, n = own_span(len(rows))
     # Evenly spaced rows could fall in step with periodic data.
-    rows = np.random.default_rng(0).choice(rows, min(len(rows), _SAMPLE_ROWS), replace=False)
-    sample = np.asarray(table)[rows].astype(np.float64)
-    return np.array([_centre(column) for column in sample.T], np.float32)
+    drawn = np.random.default_rng(0).choice(n, min(n, _SAMPLE_ROWS), replace=False) - first
+    rows = rows[drawn[(drawn >= 0) & (drawn < len(rows))]]
+    sample = np.concatenate(pooled(np.asarray(table)[rows].astype(np.float64)))
+    return np.array([centre_of(column) for column in sample.T], np.float32)
 
 
-def _centre(column: np.ndarray) -> float:
+def centre_of(column: np.ndarray) -> float:
+    """That of some values at which float32 tells the most of them apart."""
     column = np.sort(column[np.abs(column) < np.finfo(np.float32).max / 2])
     if column.size == 0:
         return 0.0

@@ -116,7 +116,7 @@ class SparseTable(Table):
     ) -> sparse.csr_array:
         table = self.source if list(places) == self.names else self.source[:, places]
         parts, first = [], 0
-        for i in np.flatnonzero(np.logical_not(as_is)):
+        for i in np.flatnonzero(np.logical_not(as_is)).tolist():
             parts += [table[:, first:i], sparse.csr_array(convert(i).reshape(len(self), -1))]
             first = i + 1
         return as_sparse(sparse.hstack([*parts, table[:, first:]]) if parts else table, "X")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfit._data import checks
-from jaxfit._data.arrays import as_numbers, as_vector
+from jaxfit._data.arrays import as_numbers, as_vector, n_rows
 from jaxfit._data.batch import on_host
 from jaxfit._data.checks import Range
 from jaxfit._data.precision import Data, float_dtype, loses_digits, owned
@@ -39,7 +39,7 @@ def read_structure(y: Any) -> Any:
 
 def read_targets(y: Any, rows_of: tuple[str, Data]) -> Any:
     """`y` as an `(n,)` array, an `(n, K)` array with `K > 1`, or a structure of `n` rows."""
-    n = len(rows_of[1])
+    n = n_rows(rows_of[1])
     if is_structure(y):
         if not (leaves := jax.tree.leaves_with_path(targets := read_structure(y))):
             raise ValueError("y holds no arrays.")
@@ -52,7 +52,7 @@ def read_targets(y: Any, rows_of: tuple[str, Data]) -> Any:
         return targets
     if (array := as_numbers(y, "y")).ndim and array.shape[1:] in ((), (1,)):
         return on_host(as_vector(array, "y", rows_of))
-    if array.ndim != 2 or len(array) != n or not array.size:
+    if array.ndim != 2 or len(array) != n or not array.shape[1]:
         raise ValueError(
             f"y must have shape ({n},), or ({n}, K) for K targets, not {array.shape}. Arrays that "
             "a loss takes together belong in a tuple or a dict."

@@ -1,13 +1,15 @@
 """What `sample_weight` and `frequency` mean: the first is relative, and the second counts rows."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfit._data.arrays import as_vector
+from jaxfit._data.arrays import as_vector, n_rows
 from jaxfit._data.checks import NON_NEGATIVE_FINITE, Range, require, require_representable
 from jaxfit._data.precision import Data, float_dtype
+from jaxfit._jax.exchange import pooled
 from jaxfit._jax.mesh import is_hidden, is_spread
 from jaxfit._jax.programs import program
 from jaxfit._jax.pytree import is_traced
@@ -50,14 +52,14 @@ def read_weights(
         relative = _checked(sample_weight, "sample_weight", NON_NEGATIVE_FINITE, rows_of)
     if frequency is not None:
         counts = _checked(frequency, "frequency", _WHOLE, rows_of)
-        if not (relative is None or is_traced((relative, counts)) or (relative * counts).any()):
+        if not (relative is None or is_traced((relative, counts)) or _any(relative * counts)):
             raise ValueError("sample_weight or frequency is zero in every row.")
         if not is_traced(counts):
             require_representable(np.asarray(counts.sum()), "the total of frequency")
         return relative, counts
     if is_spread(table):
         return relative, jnp.ones_like(table.reshape(len(table), -1)[:, 0], float_dtype())
-    return relative, np.ones(len(table), float_dtype())
+    return relative, np.broadcast_to(np.ones((), float_dtype()), n_rows(table))
 
 
 def _checked(value: Any, name: str, allowed: Range, rows_of: tuple[str, Data]) -> Data:
@@ -67,34 +69,38 @@ def _checked(value: Any, name: str, allowed: Range, rows_of: tuple[str, Data]) -
         return jnp.where(allowed.holds(given := given.astype(float_dtype())), given, jnp.nan)
     values = given.astype(float) if is_spread(given) else np.asarray(given, np.float64)
     require(values, name, allowed)
-    if not values.any():
+    if not _any(values):
         raise ValueError(f"{name} is zero in every row, which leaves nothing to fit.")
     return values
+
+
+def _any(values: Data) -> bool:
+    return any(pooled(values.any()))
 
 
 def weigh(relative: Data | None, counts: Data) -> Weights:
     """From the results of `read_weights`, or several problems' rows of them."""
     dtype = float_dtype()
     if relative is None:
-        return Weights(counts.astype(dtype), None, np.ones(counts.shape[:-1], dtype))
+        return Weights(counts.astype(dtype, copy=False), None, np.ones(counts.shape[:-1], dtype))
     if is_hidden((relative, counts)):
         return _weigh_on_device(relative, counts)
     with np.errstate(over="ignore"):
         weights = _weigh(np, relative, counts.astype(np.float64))
-    return weights._replace(counts=None) if np.array_equal(*weights[:2]) else weights
+    return weights if _any(weights.total != weights.counts) else weights._replace(counts=None)
 
 
 def _weigh(xp: Any, relative: Any, counts: Any) -> Weights:
     each: dict[str, Any] = {"axis": -1, "keepdims": True}
     relative = xp.where(counts == 0, 0 * relative, relative)
-    largest = relative.max(**each)
+    largest = functools.reduce(xp.maximum, pooled(relative.max(**each, initial=0)))
     largest = xp.where(largest > 0, largest, 1)
     counts, relative = counts * (relative != 0), relative / largest
-    n_rows, unit = xp.maximum(counts.sum(**each), 1), xp.ones_like(largest)
+    n_rows, unit = xp.maximum(sum(pooled(counts.sum(**each))), 1), xp.ones_like(largest)
     # The mean, but one that a few enormous weights cannot raise above all the others.
     for _ in range(10):
         capped = xp.minimum(relative, xp.clip(n_rows / 4, 2, _HEAVIEST) * unit)
-        unit = xp.maximum((counts * capped).sum(**each) / n_rows, 1e-12)
+        unit = xp.maximum(sum(pooled((counts * capped).sum(**each))) / n_rows, 1e-12)
     total = counts * xp.maximum(relative / unit, 1e-20)
     factor = xp.minimum(1 / unit / largest, np.finfo(float_dtype()).max)[..., 0]
     return Weights(*(xp.asarray(part, float_dtype()) for part in (total, counts, factor)))

@@ -15,10 +15,12 @@ from jaxfit import losses
 from jaxfit._data import checks
 from jaxfit._data.arrays import as_numbers, as_vector
 from jaxfit._data.options import as_scalar, like
+from jaxfit._data.own_rows import holding_own_rows, own_rows
 from jaxfit._data.precision import Data, Wide, float_dtype, narrow, widen
 from jaxfit._data.tables import as_fitted_table
 from jaxfit._descent.loop import Stop, as_stop, minimise
 from jaxfit._descent.watch import NOISE_ULPS, is_stationary
+from jaxfit._jax.exchange import own_numbers, own_span
 from jaxfit._jax.hosts import require_agreement
 from jaxfit._jax.mesh import as_mesh, outside_mesh, place_rows, released, retyped, typed_mesh
 from jaxfit._jax.modes import in_standard_modes
@@ -118,9 +120,10 @@ def train_huber(
     """
     devices, given = as_mesh(mesh, x, "x"), (x, y, delta, learn_rate, iters, tol)
     callers_mesh = None if devices is None else typed_mesh(given)
-    with outside_mesh(devices):
+    with outside_mesh(devices), holding_own_rows(devices, x, given):
         if devices is not None:
             x, y, delta, learn_rate, iters, tol = retyped(given, devices.abstract_mesh)
+        x, y = own_rows({"x": x, "y": y}, None)
         x = as_vector(x, "x")
         y = as_vector(y, "y", ("x", x))
         checks.require_rows(x, "x")
@@ -136,9 +139,9 @@ def train_huber(
             line = _train(_Rows(widen(x), narrow(y), None), **options)
         else:
             require_agreement(devices, x, **options)
-            rows = widen(x), y.astype(float_dtype())
+            rows = widen(x), y.astype(float_dtype()), own_numbers(len(x))
             placed = jax.tree.map(lambda own: place_rows(own, devices), rows)
-            line = released(_train_split(placed[0], placed[1], len(x), options, devices))
+            line = released(_train_split(placed, own_span(len(x))[1], options, devices))
     warn_on_failure(line.status, "train_huber")
     return retyped(line, callers_mesh)
 
@@ -160,9 +163,11 @@ class _Rows(NamedTuple):
 
 
 @program("mesh")
-def _train_split(x: Wide, y: Array, n_rows: int, options: dict[str, Any], mesh: Mesh) -> Line:
+def _train_split(placed: tuple, n_rows: int, options: dict[str, Any], mesh: Mesh) -> Line:
     """Every reduction is a plain sum or maximum, so XLA can share out the work by itself."""
-    rows = _Rows(x, y, (jnp.arange(len(y)) < n_rows).astype(y.dtype) / n_rows)
+    x, y, numbers = placed
+    is_present = jnp.arange(len(y)) < n_rows if numbers is None else numbers > 0
+    rows = _Rows(x, y, is_present.astype(y.dtype) / n_rows)
     sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
     return _train(lax.with_sharding_constraint(rows, sharding), **options)
 
@@ -220,10 +225,11 @@ def _is_minimum(params: tuple[Array, Array], rows: _Rows, delta: Data) -> Array:
     With `x` far from zero the loss is a valley so narrow that its floor looks level from any
     point on it. The question is therefore put for `x` centred and scaled.
     """
-    (slope, intercept), (x, y, _) = params, rows
+    (slope, intercept), (x, y, shares) = params, rows
     residuals = y - (slope * x.high + intercept)
     # XLA would gather sharded rows in order to index the first.
-    centred = x.minus(jnp.where(jnp.arange(len(y)) == 0, x.high, 0).sum())
+    first = 0 if shares is None else shares.argmax()
+    centred = x.minus(jnp.where(jnp.arange(len(y)) == first, x.high, 0).sum())
     centred -= rows.mean(centred)
     spread = rows.root_mean_square(centred)
     standard = centred / jnp.where(spread > 0, spread, 1)

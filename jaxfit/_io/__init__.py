@@ -1,1 +1,1 @@
-"""Model files."""
+"""Model files, and ONNX graphs."""

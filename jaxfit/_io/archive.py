@@ -13,16 +13,22 @@ import numpy as np
 
 Arrays = dict[str, np.ndarray]
 
-FORMAT, VERSION = "jaxfit", 5
+FORMAT, VERSION = "jaxfit", 6
 
 
 class Refusal(ValueError):
     """A fault of a file that needs no more words than the file's name."""
 
 
+def dump(file: BinaryIO, metadata: dict[str, Any], arrays: Arrays) -> None:
+    """Write the archive to a file that can seek."""
+    text = json.dumps({"format": FORMAT, "version": VERSION} | metadata, allow_nan=False)
+    members: dict[str, Any] = {"metadata": np.array(text)} | arrays
+    np.savez_compressed(file, **members)
+
+
 def write(path: Path, metadata: dict[str, Any], arrays: Arrays) -> None:
     """Replace the file at `path` in one step, once the new one is safely on disk."""
-    text = json.dumps({"format": FORMAT, "version": VERSION} | metadata, allow_nan=False)
     # Replacing a link would leave the file that it points to as it was.
     path = path.resolve()
     if not path.parent.is_dir():
@@ -32,8 +38,7 @@ def write(path: Path, metadata: dict[str, Any], arrays: Arrays) -> None:
         with draft.open("xb") as file:
             if path.exists():
                 shutil.copymode(path, draft)
-            members: dict[str, Any] = {"metadata": np.array(text)} | arrays
-            np.savez_compressed(file, **members)
+            dump(file, metadata, arrays)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

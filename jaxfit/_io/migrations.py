@@ -14,13 +14,24 @@ def migrate(metadata: dict[str, Any], arrays: Arrays) -> Arrays:
     version = metadata["version"]
     arrays = _to_version_3(metadata, arrays) if version < 3 else arrays
     arrays = _to_version_4(metadata, arrays) if version < 4 else arrays
-    return _to_version_5(metadata, arrays) if version < 5 else arrays
+    arrays = _to_version_5(metadata, arrays) if version < 5 else arrays
+    return _to_version_6(metadata, arrays) if version < 6 else arrays
+
+
+def _ensembles(metadata: dict[str, Any]) -> list[dict[str, Any]]:
+    models = metadata.get("model", metadata), (metadata.get("calibration") or {}).get("spread")
+    return [model for model in models if model and model["kind"] == "Ensemble"]
+
+
+def _to_version_6(metadata: dict[str, Any], arrays: Arrays) -> Arrays:
+    for model in _ensembles(metadata):
+        model["ragged"] = [False] * len(values.decode(model["wide"], arrays))
+    return arrays
 
 
 def _to_version_5(metadata: dict[str, Any], arrays: Arrays) -> Arrays:
-    for model in metadata.get("model", metadata), (metadata.get("calibration") or {}).get("spread"):
-        if model and model["kind"] == "Ensemble":
-            model |= {"has_offset": False, "absent": [*model["absent"], "validation_metric"]}
+    for model in _ensembles(metadata):
+        model |= {"has_offset": False, "absent": [*model["absent"], "validation_metric"]}
     if "params" in metadata and metadata["kind"].startswith("Boosting"):
         metadata["learning_rate"] = metadata["params"]["learning_rate"]
     return arrays

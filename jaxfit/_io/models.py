@@ -12,6 +12,7 @@ import numpy as np
 from jaxfit._boosting.model import Ensemble, Origin
 from jaxfit._boosting.stages import Stage
 from jaxfit._data.bins import Columns
+from jaxfit._data.ragged import Ragged
 from jaxfit._descent.line import Line
 from jaxfit._io import values
 from jaxfit._io.archive import Arrays
@@ -91,12 +92,13 @@ _ARRAYS: dict[type, dict[str, tuple[str, str, str]]] = {
         "seed": ("_seed", "u", "s"),
     },
 }
-_STAGE = {
-    name: (place.removeprefix("_").removeprefix("trees."), *rest)
-    for name, (place, *rest) in _ARRAYS[Ensemble].items()
-    if place.startswith("_columns") or name in ("level_bins", "n_trees")
-}
+_STAGE = ("n_trees", "x_centres", "levels", "edges", "spreads", "all_levels", "level_bins")
 """The arrays of each earlier stage of an `Ensemble`."""
+_RAGGED = {
+    "edges": ("_columns.edges.values", "f", "g"),
+    "edge_starts": ("_columns.edges.starts", "i", "h"),
+}
+"""The edges of a stage that was fitted on a sparse table."""
 _BY_COLUMN = {
     name: (*_ARRAYS[Ensemble][name][:2], "k")
     for name in ("y_centre", "y_offset", "first_scale", "scale")
@@ -115,7 +117,8 @@ def encode(model: Any, arrays: Arrays, prefix: str = "") -> dict[str, Any]:
     """A model's metadata. Its arrays are added to `arrays`, with `prefix` before their names."""
     model._require_all_digits()
     absent = []
-    for name, (place, _, _) in _ARRAYS[type(model)].items():
+    is_ragged = isinstance(model, Ensemble) and isinstance(model._columns.edges, Ragged)
+    for name, (place, _, _) in (_ARRAYS[type(model)] | (_RAGGED if is_ragged else {})).items():
         if (array := functools.reduce(_part, place.split("."), model)) is None:
             absent.append(name)
         else:
@@ -138,11 +141,17 @@ def encode(model: Any, arrays: Arrays, prefix: str = "") -> dict[str, Any]:
         extras |= {"categorical": model._columns.categorical, "monotone": model._monotone}
         extras["has_offset"] = model._has_offset
         extras["wide"] = [stage.columns.wide for stage in model._stages]
+        extras["ragged"] = [isinstance(stage.columns.edges, Ragged) for stage in model._stages]
         for i, stage in enumerate(model._earlier):
-            for name, (place, *_) in _STAGE.items():
+            for name, (place, *_) in _of_stage(extras["ragged"][i]).items():
+                place = place.removeprefix("_").removeprefix("trees.")
                 array = functools.reduce(_part, place.split("."), stage)
                 arrays[f"{prefix}stage{i}.{name}"] = np.asarray(array)
     return {"kind": type(model).__name__} | {k: values.encode(v, arrays) for k, v in extras.items()}
+
+
+def _of_stage(is_ragged: bool) -> dict[str, tuple[str, str, str]]:
+    return {name: _ARRAYS[Ensemble][name] for name in _STAGE} | (_RAGGED if is_ragged else {})
 
 
 def _in_plain_containers(tree: Any) -> Any:
@@ -165,9 +174,10 @@ def decode(metadata: dict[str, Any], arrays: Arrays, prefix: str = "") -> Model:
     kind = KINDS[metadata["kind"]]
     extras = {name: values.decode(value, arrays) for name, value in metadata.items()}
     require(extras["absent"] in _MAY_BE_ABSENT, "a required array is marked absent")
-    own = {name: arrays[prefix + name] for name in _ARRAYS[kind] if name not in extras["absent"]}
+    layout = _ARRAYS[kind] | (_of_stage(extras["ragged"][-1]) if kind is Ensemble else {})
+    own = {name: arrays[prefix + name] for name in layout if name not in extras["absent"]}
     has_columns = kind is Ensemble and isinstance(extras["loss"], PerColumn)
-    sizes = _axis_sizes(own, _ARRAYS[kind] | (_BY_COLUMN if has_columns else {}))
+    sizes = _axis_sizes(own, layout | (_BY_COLUMN if has_columns else {}))
     require(np.isin(own["status"], list(Status)).all(), "status is unknown")
 
     fields: dict[str, Any] = {"_is_wide": any(a.dtype == np.float64 for a in own.values())}
@@ -192,8 +202,8 @@ def decode(metadata: dict[str, Any], arrays: Arrays, prefix: str = "") -> Model:
     if kind is LinearFit:
         return on_device(_linear_fit(fields, extras, sizes))
     earlier = [
-        {name: arrays[f"{prefix}stage{i}.{name}"] for name in _STAGE}
-        for i in range(len(extras["wide"]) - 1)
+        {name: arrays[f"{prefix}stage{i}.{name}"] for name in _of_stage(is_ragged)}
+        for i, is_ragged in enumerate(extras["ragged"][:-1])
     ]
     return on_device(_ensemble(fields, extras, sizes, [*earlier, own]))
 
@@ -253,14 +263,20 @@ def _ensemble(
     require(len(monotone) == p and {*monotone} <= {-1, 0, 1}, "monotone does not match the columns")
 
     stages, n_before, capacity = [], 0, 0
-    for arrays, wide in zip(by_stage, extras["wide"], strict=True):
+    for arrays, wide, is_ragged in zip(by_stage, extras["wide"], extras["ragged"], strict=True):
         shared = {name: by_stage[-1][name] for name in ("status", "base")}
-        own = _axis_sizes(shared | {name: arrays[name] for name in _STAGE}, _ARRAYS[Ensemble])
+        layout = _of_stage(is_ragged)
+        own = _axis_sizes(
+            shared | {name: arrays[name] for name in layout}, _ARRAYS[Ensemble] | layout
+        )
         is_alike = all(own[axis] == sizes[axis] for axis in "pcek")
         is_listed = tuple(wide) == tuple(j for j in categorical if j in wide)
         require(is_alike and is_listed and len(wide) == own["v"], "a stage has other columns")
         edges, n_trees = arrays["edges"], arrays["n_trees"]
-        require((edges[..., :-1] <= edges[..., 1:]).all(), "edges is not in order")
+        if is_ragged:
+            edges = Ragged(edges, arrays["edge_starts"], max_bins - 1)
+        is_sound = edges.is_sound() if is_ragged else (edges[..., :-1] <= edges[..., 1:]).all()
+        require(is_sound and edges.shape[-2] == p, "edges is not in order")
         require(_is_index(arrays["level_bins"].astype(int), max_bins), "level_bins is out of range")
         require(_is_index(n_trees - n_before, own["t"] - capacity + 1), "n_trees exceeds the trees")
         centres, levels, spreads = (arrays[name] for name in ("x_centres", "levels", "spreads"))

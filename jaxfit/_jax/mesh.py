@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
+from jaxfit._jax.exchange import holders
 from jaxfit._jax.programs import program
 from jaxfit._jax.pytree import is_traced
 from jaxfit._kernels.rows import AXIS
@@ -33,11 +34,6 @@ def as_mesh(mesh: Any, X: Any, name: str = "X") -> Mesh | None:
         return None
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, as from jax.make_mesh, not {mesh!r}.")
-    if mesh.is_multi_process and not is_hidden(X):
-        raise ValueError(
-            f"mesh spans several processes, so {name} must be one global array. Join each "
-            "process's rows with jax.make_array_from_process_local_data."
-        )
     # On a flattened mesh, JAX could not name the shardings of results that follow the user's.
     return Mesh(mesh.devices, (AXIS, *(f"{AXIS}_{i}" for i in range(1, mesh.devices.ndim))))
 
@@ -136,8 +132,11 @@ def is_hidden(tree: Any) -> bool:
 def place_rows(values: Any, mesh: Mesh | None, n_rows: int | None = None) -> Any:
     """An array's rows, followed by zeros up to `n_rows` or more, and shared out over `mesh`.
 
-    Zero is also the weight that removes a row, so padding a whole problem changes no fit.
+    Zero is also the weight that removes a row, so padding a whole problem changes no fit. Where
+    processes hold their own rows, the longest share sets the padding of all.
     """
+    if (hosts := holders()) is not None:
+        return hosts.placed(np.asarray(values))
     n_rows = len(values) if n_rows is None else n_rows
     spare = n_rows + -n_rows % (1 if mesh is None else mesh.size) - len(values)
     widths = ((0, spare), *[(0, 0)] * (values.ndim - 1))

@@ -3,7 +3,8 @@
 import functools
 import gc
 import hashlib
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
@@ -15,6 +16,9 @@ from jaxfit._jax.pytree import is_traced
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
+ADDRESS = r" at 0x\w+"
+"""How Python shows where an object lies, which differs from run to run."""
+_BLOCK_BYTES = 2**26
 _MOST_MAPPINGS = 35_000
 """XLA aborts at Linux's limit of 65,530, and a compiled fit holds hundreds while it is cached."""
 _HEADROOM = 5000
@@ -25,7 +29,7 @@ _others_mappings = 0
 
 
 def program(
-    *static: str,
+    *static: str, donated: tuple[str, ...] = ()
 ) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
     """`jax.jit` with `static` arguments, for a function that is compiled for each shape of data.
 
@@ -39,7 +43,7 @@ def program(
             _have_grown = True
             return function(*args, **kwargs)
 
-        jitted = jax.jit(traced, static_argnames=static)
+        jitted = jax.jit(traced, static_argnames=static, donate_argnames=donated)
         _programs.append(jitted)
 
         @functools.wraps(function)
@@ -61,8 +65,34 @@ def fingerprint(traced: Any) -> object:
     """
     if is_traced(constants := _constants(traced)):
         return object()
-    contents = (np.asarray(_plain(constant)).tobytes() for constant in constants)
-    return hashlib.sha256(b"".join([str(traced).encode(), *contents])).digest()
+    # The addresses of functions, such as callbacks, stay apart: another run has the same digest.
+    addresses = re.findall(ADDRESS, text := str(traced))
+    return digest(re.sub(ADDRESS, "", text), *constants) + "".join(addresses)
+
+
+def digest(*values: Any) -> str:
+    """A hash of texts and arrays. Of a global array, it covers this process's share."""
+    hashed = hashlib.sha256()
+    for value in map(_plain, values):
+        for block in _blocks(value) if isinstance(value, jax.Array) else [value]:
+            array = np.asarray(block.encode() if isinstance(block, str) else block)
+            hashed.update(f"{array.dtype}{array.shape}".encode())
+            hashed.update(array.ravel().view(np.uint8).data)
+    return hashed.hexdigest()
+
+
+def _blocks(array: jax.Array) -> Iterator[jax.Array]:
+    """This process's share. An array on a GPU would keep any copy that the host took of it."""
+    for shard in array.addressable_shards[: 1 if array.is_fully_replicated else None]:
+        if (own := shard.data).nbytes <= _BLOCK_BYTES:
+            yield own
+            continue
+        axis, length = int(np.argmax(own.shape)), max(own.shape)
+        size = max(1, length * _BLOCK_BYTES // own.nbytes)
+        for first in range(0, length, size):
+            with jax.core.eval_context():
+                block = jax.lax.dynamic_slice_in_dim(own, first, size, axis)
+            yield block
 
 
 def _constants(traced: Any) -> list[Any]:

@@ -51,3 +51,8 @@ class Pytree:
 def is_traced(tree: Any) -> bool:
     """Whether any leaf's value is hidden by a transform."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def is_tracing() -> bool:
+    """Whether `jit` or the like is tracing the caller, even if no argument shows it."""
+    return is_traced(jax.device_put(0))

@@ -75,11 +75,14 @@ def invert(matrix: Array) -> Array:
     return _invert(matrix)
 
 
-def factorise(columns: Array, weights: Array, ridge: Array) -> Metric:
-    """The inverse of `gram(columns, weights) + diag(ridge)`, whatever its rank and conditioning."""
+def factorise(columns: Any, weights: Array, ridge: Array, gram_of: Callable = gram) -> Metric:
+    """The inverse of `gram(columns, weights) + diag(ridge)`, whatever its rank and conditioning.
+
+    A table that is no array brings its own `gram_of`.
+    """
     tolerance = jnp.asarray(4 * rounding_level(columns.dtype), columns.dtype)
-    kernel: Any = functools.partial(factors.factorise, gram=gram)
-    if len(columns) <= _MOST_FACTORED and not is_split():
+    kernel: Any = functools.partial(factors.factorise, gram=gram_of)
+    if gram_of is gram and len(columns) <= _MOST_FACTORED and not is_split():
         kernel = Kernel(kernel, native.factorise)
     return kernel(*lax.stop_gradient((columns, weights, ridge)), tolerance)
 

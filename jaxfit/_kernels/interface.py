@@ -13,6 +13,7 @@ from jaxfit._kernels.choice import Kernel, is_native
 from jaxfit._kernels.gpu import columns as gpu_columns
 from jaxfit._kernels.gpu import grower as gpu_grower
 from jaxfit._kernels.gpu import sums as gpu_sums
+from jaxfit._kernels.layouts import Compact
 from jaxfit._kernels.reference import binning, grower, median, predictor, sums, symmetric
 from jaxfit._kernels.rows import total
 from jaxfit._kernels.tables import Bins, Features, Grown, Room, Splits
@@ -64,7 +65,7 @@ def bin_values(values: Array, edges: Array) -> Array:
 
 
 def grow_tree(
-    bins: Bins,
+    bins: Bins | Compact,
     gradients: Array,
     hessians: Array | None,
     weights: Array,
@@ -86,12 +87,13 @@ def grow_tree(
 
     If the scalar `is_symmetric`, each level takes the one feature and cut that gain most over all
     its nodes. Each node has its own side for missing values, and its own set of a category's
-    levels. One that gains nothing waits for a later level. The room must not be `best_first`.
+    levels. One that gains nothing waits for a later level. The room must not be `best_first`,
+    nor the bins `Compact`.
     """
     arguments = lax.stop_gradient((bins, gradients, hessians, weights, features, min_leaf_weight))
     kernel = _FULL_TREE if isinstance(max_depth, int) and max_depth >= room.depth else _TREE
-    # The CUDA kernels take a level at a time, and the same features for all its nodes.
-    if room.best_first or features.groups is not None:
+    # The CUDA kernels take a level at a time, the same features for all its nodes, and full bins.
+    if room.best_first or features.groups is not None or isinstance(bins, Compact):
         kernel = _TREE._replace(cuda=None)
     given = *arguments, jnp.asarray(max_depth, jnp.int32)
 
@@ -104,14 +106,15 @@ def grow_tree(
 
 
 def predict(
-    bins: Array, splits: Splits, children: Array, values: Array, n_bins: int, room: Room
+    bins: Array | Compact, splits: Splits, children: Array, values: Array, n_bins: int, room: Room
 ) -> Array:
     """The `(K, n)` sums of the leaves that `(p, n)` bins reach in `(rounds, K)` trees.
 
     Rounds are added in order, except by an accelerator's reference. Within `plain_jax` it has
     derivatives for the `values`.
     """
-    return _PREDICTIONS(bins, splits, children, values, n_bins=n_bins, room=room)
+    kernel = _PREDICTIONS._replace(cuda=None) if isinstance(bins, Compact) else _PREDICTIONS
+    return kernel(bins, splits, children, values, n_bins=n_bins, room=room)
 
 
 def segment_sum(segments: Array, weights: Array, values: Sequence[Array], n: int) -> list[Array]:

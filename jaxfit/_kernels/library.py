@@ -13,6 +13,7 @@ _CPU_TARGETS = (
     *("bin_edges", "bin_values", "select_median", "segment_sum", "grow_tree"),
     *("grow_symmetric", "histogram", "best_split", "partition", "predict"),
     *("combine_columns", "combine_rows", "gram", "row_lengths", "invert", "factorise"),
+    *("grow_tree_of_rows", "grow_tree_of_entries", "predict_of_rows", "predict_of_entries"),
     "minimise_quadratic",
 )
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jax import ShapeDtypeStruct as Shape
 
+from jaxfit._kernels.layouts import Compact, RowBins, SparseBins
 from jaxfit._kernels.tables import Bins, Constraints, Features, Grown, Limits, Metric, Room, Splits
 
 
@@ -17,6 +18,15 @@ def _call(name: str, results: Any, *arguments: Any, **attributes: int) -> Any:
     call = jax.ffi.ffi_call(f"jaxfit_{name}", shapes, vmap_method="expand_dims")
     numbers = {key: np.int64(value) for key, value in attributes.items()}
     return jax.tree.unflatten(structure, call(*jax.tree.leaves(arguments), **numbers))
+
+
+def _call_on(bins: Any, name: str, results: Any, *arguments: Any, **attributes: int) -> Any:
+    """`_call` of the handler for this kind of table."""
+    if isinstance(bins, RowBins):
+        name, attributes = f"{name}_of_rows", attributes | {"n_columns": bins.p}
+    if isinstance(bins, SparseBins):
+        name = f"{name}_of_entries"
+    return _call(name, results, bins, *arguments, **attributes)
 
 
 def _splits(n: int, n_words: int) -> Any:
@@ -46,7 +56,7 @@ def segment_sum(segments: Array, weights: Array, values: list[Array], *, n: int)
 
 def _grow(
     name: str,
-    bins: Bins,
+    bins: Bins | Compact,
     gradients: Array,
     hessians: Array | None,
     weights: Array,
@@ -59,10 +69,10 @@ def _grow(
 ) -> Grown:
     m = room.n_leaves - 1
     nodes = _splits(m, sizes["n_words"]), Shape((m, 2), np.int32), Shape((m,), weights.dtype)
-    arguments = bins, gradients, hessians, weights, features, min_leaf_weight, max_depth
+    arguments = gradients, hessians, weights, features, min_leaf_weight, max_depth
     grown = *nodes, Shape(weights.shape, np.uint16)
     flags = {"has_hessians": hessians is not None, "has_groups": features.groups is not None}
-    return Grown(*_call(name, grown, arguments, **flags, **vars(room), **sizes))
+    return Grown(*_call_on(bins, name, grown, arguments, **flags, **vars(room), **sizes))
 
 
 grow_tree = functools.partial(_grow, "grow_tree")
@@ -91,11 +101,17 @@ def partition(bins: Bins, splits: Splits, slots: Array, *, n_bins: int) -> Array
 
 
 def predict(
-    bins: Array, splits: Splits, children: Array, values: Array, *, n_bins: int, room: Room
+    bins: Array | Compact,
+    splits: Splits,
+    children: Array,
+    values: Array,
+    *,
+    n_bins: int,
+    room: Room,
 ) -> Array:
     sums = Shape((values.shape[1], bins.shape[1]), values.dtype)
     sizes = {"n_bins": n_bins, "n_words": splits.left_levels.shape[-1]}
-    return _call("predict", sums, bins, splits, children, values, **sizes)
+    return _call_on(bins, "predict", sums, splits, children, values, **sizes)
 
 
 def combine_columns(columns: Array, coef: Array) -> Array:

@@ -7,9 +7,11 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxfit._data.precision import Data, loses_digits
+from jaxfit._data.sparse import is_sparse
 from jaxfit._jax.mesh import is_spread, place_rows
 from jaxfit._jax.pytree import is_traced
 from jaxfit._linear.model import LinearFit
+from jaxfit._linear.sparse import layout
 from jaxfit._linear.summary import ADVICE
 from jaxfit._results.status import Status, is_converged
 
@@ -79,7 +81,10 @@ def _lost_rank(
         table = _local_sample(table, weights, mesh)
         weights = np.ones(len(table))
     rows = np.flatnonzero(np.asarray(weights))
-    rank = _rank(np.asarray(table), rows, fit_intercept) if len(rows) else 0
+    if is_sparse(table):
+        rank = layout.rank(table, np.asarray(weights) > 0, fit_intercept)
+    else:
+        rank = _rank(np.asarray(table), rows, fit_intercept) if len(rows) else 0
     found = np.asarray(fit.rank).min()
     message = f"Only {found} of {rank} coefficients could be fitted: {_LOST_RANK}"
     return message if rank > found else None

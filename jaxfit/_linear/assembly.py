@@ -45,7 +45,7 @@ def on_either(function: Callable) -> Callable:
 def assemble(xp: Any, frame: Any, penalty: Penalty, found: Any, form: Form) -> LinearFit:
     """The linear model."""
     solution, units, to_user = found.solution, frame.units, None
-    if not form.is_sparse:
+    if form.is_factorised:
         first = xp.append(xp.ones_like(frame.shift), -frame.x_centres.sum(axis=0) / units)
         to_user = xp.diag(xp.append(first[0], 1 / units))
         to_user = xp.vstack([first, to_user[1:]])
@@ -58,7 +58,10 @@ def assemble(xp: Any, frame: Any, penalty: Penalty, found: Any, form: Form) -> L
     is_absent = xp.arange(len(coef)) < (not form.intercept)
     fields = estimate_fields(xp, frame, found, to_user, xp.append(False, on_bound), is_absent)
     l1 = xp.zeros_like(penalty.l2) if penalty.l1 is None else penalty.l1
-    is_penalised, is_usable = (penalty.l2 > 0) | form.is_sparse, ~xp.isnan(fields["scale"])
+    is_penalised, is_usable = (
+        (penalty.l2 > 0) | (not form.is_factorised),
+        ~xp.isnan(fields["scale"]),
+    )
     return LinearFit(
         **fields | {"_errors": xp.where(is_penalised, xp.nan, fields["_errors"])},
         coef=xp.where(is_usable, slopes, xp.nan),

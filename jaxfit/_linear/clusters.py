@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit._data.arrays import as_vector
+from jaxfit._data.arrays import as_vector, n_rows
 from jaxfit._data.batch import padded_size
 from jaxfit._data.precision import Data
+from jaxfit._jax.exchange import holders, own_span, pooled
 from jaxfit._jax.mesh import is_hidden
 from jaxfit._jax.pytree import Pytree, is_traced, static
 from jaxfit._kernels import Metric, dot, weighted_sum
@@ -17,6 +18,7 @@ from jaxfit._kernels.rows import total
 from jaxfit._linear import labels
 from jaxfit._linear.design import Design
 
+_MOST_CELLS = 2**26
 _MOST_LEVERAGE = 0.9
 _INVERSE_ROOT = np.polynomial.Chebyshev.interpolate(
     lambda leverage: (1 - leverage) ** -0.5, 12, [0, _MOST_LEVERAGE]
@@ -40,18 +42,31 @@ class Clusters(Pytree):
         """The `(n_slots, ...)` sums of `(n, ...)` values."""
         return total(jax.ops.segment_sum(values, self.codes, self.n_slots))
 
+    def row_sums(self, design: Design, factors: Array) -> Array:
+        """The `(n_slots, k)` sums of the design's rows, each times its factor."""
+        if not design.is_sparse:
+            return self.sums((design.columns * factors[None]).T)
+        k, n_entries = len(design.ridge), design.columns.by_row.values.size
+        if self.n_slots * k > max(_MOST_CELLS, n_entries):
+            raise ValueError(
+                f"Errors by cluster need a dense table of about {self.n_slots:,} clusters by "
+                f"{k:,} coefficients, which is far larger than the sparse X. Use coarser "
+                "clusters, or pass X.toarray()."
+            )
+        return design.columns.cluster_sums(factors, self.codes, self.n_slots)
+
     def filling(
         self, design: Design, scores: Array, hessian: Array, metric: Metric, is_cr2: bool
     ) -> tuple[Array, Array]:
         """The sandwich's filling in the basis `metric.root`, and its degrees of freedom.
 
-        `scores` are the rows' `(k, n)` weighted gradients.
+        `scores` are the clusters' `(n_slots, k)` weighted gradients.
         """
-        sums, n_rows = dot(self.sums(scores.T), metric.root), weighted_sum(1, design.counts)
+        sums, n = dot(scores, metric.root), weighted_sum(1, design.counts)
         count = (self.sums(design.weights) > 0).sum().astype(sums.dtype)
         if is_cr2:
             sums = self._corrected(sums, design, jnp.maximum(hessian, 0), metric)
-        factor = 1 if is_cr2 else count / (count - 1) * (n_rows - 1) / (n_rows - metric.rank)
+        factor = 1 if is_cr2 else count / (count - 1) * (n - 1) / (n - metric.rank)
         factor *= jnp.where(design.sum(jnp.less(self.codes, 0)) > 0, jnp.nan, 1)
         return factor * dot(sums.T, sums), count - 1
 
@@ -60,11 +75,18 @@ class Clusters(Pytree):
 
         As a polynomial in `H`, by Clenshaw's rule, it needs no matrix for each cluster.
         """
-        rows, bread = dot(design.columns.T, metric.root), design.inverse_gram(hessian, metric)
+        root, bread = metric.root, design.inverse_gram(hessian, metric)
+        rows: Any = None if design.is_sparse else dot(design.columns.T, root)
+
+        def through_rows(vectors: Array) -> Array:
+            if design.is_sparse:
+                along = design.columns.cluster_products(dot(vectors, root.T), self.codes)
+                return dot(self.row_sums(design, along * design.weights * hessian), root)
+            along = (rows * vectors[self.codes]).sum(axis=1) * design.weights * hessian
+            return self.sums(rows * along[:, None])
 
         def mapped(vectors: Array) -> Array:
-            along = (rows * dot(vectors, bread)[self.codes]).sum(axis=1) * design.weights * hessian
-            return 2 / _MOST_LEVERAGE * self.sums(rows * along[:, None]) - vectors
+            return 2 / _MOST_LEVERAGE * through_rows(dot(vectors, bread)) - vectors
 
         def step(pair: tuple[Array, Array], term: Array) -> tuple[tuple[Array, Array], None]:
             return (term * sums + 2 * mapped(pair[0]) - pair[1], pair[0]), None
@@ -85,7 +107,14 @@ def as_clusters(given: Any, rows_of: tuple[str, Data], weights: Data) -> Cluster
         # A row without weight may lack its label too.
         given = np.array(given, object if isinstance(given, list | tuple) else None)
         given[is_absent] = given[is_absent.argmin()]
-    names, codes = labels.distinct(given, len(rows_of[1]), "clusters")
+    names, codes = labels.distinct(given, n_rows(rows_of[1]), "clusters")
+    if holders() is not None:
+        (first, n), every = own_span(len(names)), [own for own in pooled(names) if len(own)]
+        if len({own.dtype.kind for own in every}) > 1:
+            # NumPy would turn one process's numbers into text like another's.
+            every = [own.astype(object) for own in every]
+        names, places = labels.distinct(np.concatenate(every), n, "clusters")
+        codes = places[first + codes]
     if len(names) == 1:
         raise ValueError(
             f"clusters puts every row in the one cluster {names.tolist()[0]!r}, which "

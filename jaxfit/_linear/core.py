@@ -16,7 +16,7 @@ from jaxfit._data.precision import rounding_level
 from jaxfit._jax.mesh import WHOLE, over_rows
 from jaxfit._jax.programs import program
 from jaxfit._jax.pytree import is_traced
-from jaxfit._kernels import NORMAL_MAD, factorise, select_median
+from jaxfit._kernels import NORMAL_MAD, select_median
 from jaxfit._kernels.rows import all_rows, sum_rows
 from jaxfit._linear.assembly import assemble
 from jaxfit._linear.design import Design
@@ -133,7 +133,7 @@ def _linked_constant(design: Design, loss: Loss) -> Array:
         middle = sum_rows(shares * design.offset)
         excess = loss.apply_link(sum_rows(shares * loss.inverse_link(design.offset - middle)))
         constant -= middle + excess
-    return jnp.where(jnp.isfinite(constant) & (design.columns[0, 0] == 1), constant, 0)
+    return jnp.where(jnp.isfinite(constant) & design.has_intercept, constant, 0)
 
 
 def checked(design: Design, loss: Loss, objective: Objective, end: Solution) -> Solution:
@@ -166,6 +166,13 @@ def _status_if_unbounded(design: Design, solution: Solution, spent: Array) -> Ar
     """There is no minimum if some direction is held only by `spent` rows."""
     if (limits := design.constraints) is not None:
         design = design.only((limits.l1 == 0) & ~limits.holds(solution.coef))
-    basis = solution.basis or factorise(design.columns, design.weights, design.ridge)
-    rank = factorise(design.columns, design.weights * ~spent, design.ridge).rank
-    return jnp.where(~all_rows(~spent) & (rank < basis.rank), Status.UNBOUNDED, solution.status)
+
+    def rank(weights: Array) -> Array:
+        if design.is_wide:
+            # Without a matrix, only the directions of single columns can be seen.
+            return (design.power_sums(weights, 1) + design.ridge > 0).sum()
+        return design.factorise(weights).rank
+
+    whole = solution.basis.rank if solution.basis else rank(design.weights)
+    is_lost = rank(design.weights * ~spent) < whole
+    return jnp.where(~all_rows(~spent) & is_lost, Status.UNBOUNDED, solution.status)

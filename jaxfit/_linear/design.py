@@ -1,6 +1,6 @@
 """The table as the solver sees it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,17 +10,25 @@ from jaxfit._kernels import (
     Metric,
     combine_columns,
     combine_rows,
+    factorise,
     gram,
     invert,
+    row_lengths,
     weighted_sum,
 )
+from jaxfit._kernels.rows import sum_rows
+from jaxfit._linear.sparse.columns import SparseColumns
+
+MOST_COLUMNS = 4096
+"""For a Gram matrix. A wider fit must be penalised."""
 
 
 class Design(NamedTuple):
     """A problem in `k` coefficients. In a linear model the first is the intercept."""
 
-    columns: Array
-    """`(k, n)`, centred and within [-1, 1]. The first holds ones, or zeros without an intercept."""
+    columns: Any
+    """`(k, n)`, centred and within [-1, 1], as an array or `SparseColumns`. The first holds ones,
+    or zeros without an intercept."""
     targets: Array
     """What the fitted values are compared with: less their centre and the offset, where allowed."""
     uncentred: Array
@@ -36,12 +44,52 @@ class Design(NamedTuple):
     constant: Array | float = 1.0
     """The fitted values of the constant 1, which differ only if the rows have been rotated."""
 
+    @property
+    def is_sparse(self) -> bool:
+        return isinstance(self.columns, SparseColumns)
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether there is no room for a `(k, k)` matrix. There are then always `constraints`."""
+        return len(self.ridge) > MOST_COLUMNS + 1
+
+    @property
+    def has_intercept(self) -> Array:
+        return (self.columns.by_column.values if self.is_sparse else self.columns)[0, 0] == 1
+
     def spare_weight(self, rank: Array) -> Array:
         """The total weight, less the share of the rows that `rank` coefficients use up."""
         return self.sum(1) * (1 - rank / weighted_sum(1, self.counts))
 
     def fitted(self, coef: Array) -> Array:
-        return combine_columns(self.columns, coef)
+        return (SparseColumns.combine_columns if self.is_sparse else combine_columns)(
+            self.columns, coef
+        )
+
+    def combine_rows(self, weights: Array) -> Array:
+        """The `(k,)` sum of the rows, each times its entry of `weights` alone."""
+        return (SparseColumns.combine_rows if self.is_sparse else combine_rows)(
+            self.columns, weights
+        )
+
+    def power_sums(self, weights: Array, power: int) -> Array:
+        """`combine_rows` of a power of the values' sizes."""
+        if self.is_sparse:
+            return self.columns.power_sums(weights, power)
+        return sum_rows((jnp.abs(self.columns) ** power * weights[None]).T)
+
+    def gram(self, weights: Array, basis: Array | None = None) -> Array:
+        return (SparseColumns.gram if self.is_sparse else gram)(self.columns, weights, basis)
+
+    def row_lengths(self, basis: Array, middle: Array) -> Array:
+        return (SparseColumns.row_lengths if self.is_sparse else row_lengths)(
+            self.columns, basis, middle
+        )
+
+    def factorise(self, weights: Array) -> Metric:
+        """The inverse of `gram(weights)` with the ridge penalty."""
+        gram_of = SparseColumns.gram if self.is_sparse else gram
+        return factorise(self.columns, weights, self.ridge, gram_of)
 
     def raw(self, fitted: Array) -> Array:
         """The predictions that go with `uncentred`."""
@@ -57,7 +105,7 @@ class Design(NamedTuple):
 
     def total(self, values: Array) -> Array:
         """The `(k,)` sum of the rows, each times its weight and its entry of `values`."""
-        return combine_rows(self.columns, self.weights * values)
+        return self.combine_rows(self.weights * values)
 
     def pull(self, psi: Array, coef: Array) -> Array:
         """Minus the `(k,)` gradient of the loss and the ridge penalty."""
@@ -65,9 +113,10 @@ class Design(NamedTuple):
 
     def inverse_gram(self, factors: Array | float, metric: Metric) -> Array:
         """The inverse, in the basis `metric.root`, of the Gram matrix with these `(n,)` factors."""
-        matrix = gram(self.columns, self.weights * factors, metric.root)
+        matrix = self.gram(self.weights * factors, metric.root)
         return invert(matrix + jnp.diag(~metric.kept))
 
     def only(self, chosen: Array) -> "Design":
         """With zeros in place of the columns that the `(k,)` flags leave out."""
-        return self._replace(columns=self.columns * chosen[:, None], ridge=self.ridge * chosen)
+        columns = self.columns.only(chosen) if self.is_sparse else self.columns * chosen[:, None]
+        return self._replace(columns=columns, ridge=self.ridge * chosen)

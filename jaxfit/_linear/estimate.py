@@ -10,6 +10,7 @@ from jaxfit._data.options import as_scalar
 from jaxfit._jax.programs import program
 from jaxfit._jax.pytree import static
 from jaxfit._linear import summary
+from jaxfit._linear.design import MOST_COLUMNS
 from jaxfit._linear.inference import Method
 from jaxfit._linear.student import student_quantile
 from jaxfit._results.model import Model, at_own_precision
@@ -47,6 +48,8 @@ class Estimate(Model):
     @at_own_precision
     def covariance(self) -> Array:
         """`(k, k)`, for the `k` rows of `summary` in their order."""
+        if (k := self._errors.shape[-1]) > MOST_COLUMNS + 1 and not self._correlation.shape[-1]:
+            raise ValueError(f"A penalised fit of {k:,} coefficients has no covariance.")
         errors = self._checked(self._errors)
         correlation = self._correlation if self._correlation.shape[-1] else jnp.nan
         return errors[..., :, None] * correlation * errors[..., None, :]

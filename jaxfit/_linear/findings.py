@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxfit._jax.programs import program
-from jaxfit._kernels import factorise
 from jaxfit._linear import quality
 from jaxfit._linear.clusters import Clusters
 from jaxfit._linear.design import Design
@@ -23,7 +22,7 @@ class Findings(NamedTuple):
     """All that a fit learns, in the design's coefficients."""
 
     solution: Solution
-    """Its `basis` and `metric` are `Metric`s, or None if the fit is sparse."""
+    """Its `basis` and `metric` are `Metric`s, or None unless the form `is_factorised`."""
     rank: Array
     covariance: Covariance
     has_collapsed: Array
@@ -64,7 +63,7 @@ def findings_at(
 ) -> Findings:
     """The findings of a model that is linear in the design's columns near `at`."""
     method = method_of(loss, form.is_classical, clusters is not None)
-    if form.is_sparse:
+    if not form.is_factorised:
         assert design.constraints is not None
         rank = (~design.constraints.holds(at.coef)).sum(dtype=jnp.int32)
         solution = solution._replace(basis=None, metric=None)
@@ -73,7 +72,7 @@ def findings_at(
         rank = solution.basis.rank
 
     covariance: Any = Covariance(None, None, frame.n_rows - rank, method)
-    if not form.is_sparse and method is not Method.INTERACTING:
+    if form.is_factorised and method is not Method.INTERACTING:
         covariance = covariance_of(method, design, objective, at, solution, frame, clusters)
     collapsed = has_collapsed(design, at, solution) & (loss.needs_scale or loss.is_kinked)
     if loss.is_least_squares:
@@ -86,8 +85,7 @@ def findings_at(
 
 def _with_metrics(design: Design, objective: Objective, at: Point, solution: Solution) -> Solution:
     basis, metric = (
-        factorise(design.columns, design.weights * factors, design.ridge)
-        for factors in (1, objective.curvatures(at))
+        design.factorise(design.weights * factors) for factors in (1, objective.curvatures(at))
     )
     return solution._replace(basis=basis, metric=metric)
 

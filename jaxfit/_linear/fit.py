@@ -10,8 +10,10 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxfit._data.options import as_key
+from jaxfit._data.own_rows import holding_own_rows, own_rows
 from jaxfit._data.tables import column_names
 from jaxfit._data.weights import read_weights
+from jaxfit._jax.exchange import pooled
 from jaxfit._jax.hosts import require_agreement
 from jaxfit._jax.mesh import as_mesh, outside_mesh, released, retyped, typed_mesh
 from jaxfit._jax.modes import in_standard_modes
@@ -25,6 +27,8 @@ from jaxfit._linear.summary import ADVICE, MM_ADVICE
 from jaxfit._results.status import ConvergenceWarning, warn
 from jaxfit.losses import Huber, Loss
 from jaxfit.losses._user import as_loss, as_split_loss
+
+_ROWS = "X", "y", "sample_weight", "frequency", "offset", "clusters"
 
 
 @in_standard_modes
@@ -56,7 +60,8 @@ def fit_linear(
     bounds and the loss's constants are those of the solution itself, and NaN if it was not reached.
 
     Args:
-        X: shape `(n, p)`, or `(n,)` for one column.
+        X: shape `(n, p)`, or `(n,)` for one column. A SciPy sparse matrix is never made dense.
+            Over 4,096 columns need `l1` or `l2`.
         y: shape `(n,)` or `(n, 1)`.
         loss: a `losses.Loss`, or a JAX function `(predictions, targets)` giving one loss per row.
             `losses.Quantile` with `K` values of `q` gives a batch of `K` fits.
@@ -74,10 +79,13 @@ def fit_linear(
         bounds: `(lower, upper)` on `coef`. Each is None, one number, or shape `(p,)`.
         max_steps: the most Newton steps to take.
         tol: stop once a step would move the fitted values by less than this share of the noise.
-            None means 1e-5 in float32 and 1e-10 in float64.
+            None means 1e-5 in float32 and 1e-10 in float64, but 1e-2 for a loss with a kink on
+            over 4,096 columns.
         mesh: split the rows over all the devices of this `jax.sharding.Mesh`, which then exchange
-            only small sums. Arrays may be sharded already, and `X` must be if the mesh spans
-            processes. A user's loss must treat each row alone, and hold no array of rows.
+            only small sums. Arrays may be sharded already. If the mesh spans processes and `X` is
+            not, each passes its own rows, any number of them. The same rows on all count once.
+            A user's loss must treat each row alone, and hold no array of rows.
+            `X` must be dense, with up to 4,096 columns.
 
     Raises:
         TypeError, ValueError: for input that cannot be fitted. Under a transform, bad values
@@ -90,8 +98,11 @@ def fit_linear(
 
 
 def _linear(X: Any, y: Any, loss: Any, mesh: Mesh | None, **options: Any) -> alerts.Outcome:
-    table = shell.as_table(X)
-    loss = (as_loss if mesh is None else as_split_loss)(loss, len(table))
+    if mesh is None:
+        table = shell.as_table(X)
+    else:
+        table = shell.as_dense_table(X, "a linear fit on a mesh", "leave out mesh")
+    loss = (as_loss if mesh is None else as_split_loss)(loss, table.shape[0])
     shell.require_one_output(loss, takes_quantiles=True)
     penalty, limits, form = shell.as_options(loss, table, **options)
     data = shell.as_training(table, y, loss, **options)
@@ -132,7 +143,7 @@ def fit_path(
     the least that makes every penalised coefficient zero, and the rest fall by equal factors.
 
     Args:
-        X: shape `(n, p)`, or `(n,)` for one column.
+        X: shape `(n, p)`, dense or sparse, or `(n,)` for one column.
         y: shape `(n,)` or `(n, 1)`.
         n_penalties: how many fits to make.
         min_ratio: the last penalty over the first. None means 1e-3, or 1e-2 if `p >= n`.
@@ -145,7 +156,7 @@ def fit_path(
 
 def _path(X: Any, y: Any, loss: Any, mesh: None, l1: Any, **options: Any) -> alerts.Outcome:
     table = shell.as_table(X)
-    shell.require_one_output(loss := as_loss(loss, len(table)))
+    shell.require_one_output(loss := as_loss(loss, table.shape[0]))
     penalty, limits, form = shell.as_options(loss, table, l1=1.0, **options)
     data = shell.as_training(table, y, loss, **options)
     steps = as_steps(l1, options["n_penalties"], options["min_ratio"], data)
@@ -188,7 +199,8 @@ def fit_mm(
 
 
 def _mm(X: Any, y: Any, key: Any, mesh: Mesh | None, **options: Any) -> alerts.Outcome:
-    table, key = shell.as_table(X, max_columns=256), as_key(key)
+    table = shell.as_dense_table(X, "MM regression", "use Huber's or Tukey's loss", 256)
+    key = as_key(key)
     _, limits, form = shell.as_options(Huber(), table, max_steps=5000, **options)
     data = shell.as_training(table, y, Huber(), **options)
     require_agreement(mesh, table, key=key, **form.by_argument)
@@ -247,7 +259,7 @@ def _groups(
             "mesh spans several processes, and fit_groups keeps each group whole. Give each "
             "process its own groups, and a mesh of its own devices."
         )
-    table = shell.as_table(X)
+    table = shell.as_dense_table(X, "fit_groups", "call fit_linear on each group's rows")
     rows, (names, index) = ("X", table), labels.distinct(groups, len(table))
     shell.require_one_output(loss := as_loss(loss, len(table)))
     penalty, limits, form = shell.as_options(loss, table, **options)
@@ -269,10 +281,12 @@ def _fit(fitter: Callable[..., alerts.Outcome], arguments: dict[str, Any]) -> Li
     mesh, names = as_mesh(arguments.get("mesh"), arguments["X"]), column_names(arguments["X"])
     numbers = {name: value for name, value in arguments.items() if is_traced([value])}
     callers_mesh = None if mesh is None else typed_mesh(list(numbers.values()))
-    with outside_mesh(mesh):
+    with outside_mesh(mesh), holding_own_rows(mesh, arguments["X"], numbers):
         given = arguments | retyped(numbers, getattr(mesh, "abstract_mesh", None)) | {"mesh": mesh}
-        outcome = fitter(**given, names=names)
-    if outcome.needs_float64:
+        rows = {name: given[name] for name in _ROWS if name in given}
+        outcome = fitter(**given | dict(zip(rows, own_rows(rows, names), strict=True)), names=names)
+        needs_float64 = any(pooled(outcome.needs_float64))
+    if needs_float64:
         # For columns such as the powers of a year, which differ only beyond float32's digits.
         with jax.enable_x64(True):
             return _fit(fitter, arguments)

@@ -9,7 +9,7 @@ from jax.scipy.stats import norm
 
 from jaxfit._data.weights import relative_weights
 from jaxfit._jax.pytree import Pytree, static
-from jaxfit._kernels import Metric, dot, gram, row_lengths, weighted_sum
+from jaxfit._kernels import Metric, dot, weighted_sum
 from jaxfit._kernels.rows import max_rows
 from jaxfit._linear.clusters import Clusters
 from jaxfit._linear.design import Design
@@ -100,8 +100,8 @@ def covariance_of(
 
     if clusters is not None:
         size = _size(psi)
-        rows = design.columns * (design.weights * psi / size)[None]
-        filling, dof = clusters.filling(design, rows, hessian, metric, method.name.endswith("CR2"))
+        sums = clusters.row_sums(design, design.weights * psi / size)
+        filling, dof = clusters.filling(design, sums, hessian, metric, method.name.endswith("CR2"))
         root, middle = size * metric.root, dot(bread, dot(filling, bread))
     elif method is Method.HC3:
         size, scores = left_out(design, psi, hessian, metric, bread, objective.is_direct)
@@ -141,7 +141,7 @@ def _h1(
 
 
 def _sandwich(design: Design, scores: Array, metric: Metric, bread: Array) -> Array:
-    filling = gram(design.columns, design.counts * jnp.square(scores), metric.root)
+    filling = design.gram(design.counts * jnp.square(scores), metric.root)
     return dot(bread, dot(filling, bread))
 
 
@@ -151,7 +151,7 @@ def _steadied(design: Design, hessian: Array, basis: Metric, is_random: Any) -> 
     A few rows may determine a coefficient, and by chance all lie where the loss is straight.
     """
     plain = known(jnp.eye(len(basis.root)), design.inverse_gram(1, basis))
-    lengths = row_lengths(design.columns, basis.root, plain)
+    lengths = design.row_lengths(basis.root, plain)
     leverage = relative_weights(design.weights, design.counts) * lengths
     share = jnp.where(is_random, jnp.square(jnp.minimum(leverage, 1)), 0)
     return hessian + share * (design.mean(hessian) - hessian)
@@ -182,7 +182,7 @@ def left_out(
 ) -> tuple[Array, Array]:
     """A unit, and in it each row's `(n,)` weighted psi over one less its leverage."""
     weights, relative = design.weights, relative_weights(design.weights, design.counts)
-    reach = relative * row_lengths(design.columns, metric.root, bread)
+    reach = relative * design.row_lengths(metric.root, bread)
     leverage, sizes = reach * hessian, weights * jnp.abs(hessian)
     # A row on a straight part has no leverage, but would have had in another sample.
     bend = weighted_sum(jnp.abs(hessian), sizes) / design.sum(jnp.abs(hessian))

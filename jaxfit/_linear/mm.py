@@ -171,7 +171,8 @@ def _covariance(
     if clusters is not None:
         rows = design.columns * (psi / scale)[None] - jnp.outer(shift, loss - design.mean(loss))
         rows, method = rows * design.weights[None], Method.CR1 if is_classical else Method.CR2
-        filling, dof = clusters.filling(design, rows, hessian, final.metric, not is_classical)
+        sums = clusters.sums(rows.T)
+        filling, dof = clusters.filling(design, sums, hessian, final.metric, not is_classical)
         return Covariance(scale * root, dot(bread, dot(filling, bread)), dof, method)
 
     through_scale = dot(shift, root)

@@ -15,15 +15,18 @@ from jaxfit._data.arrays import as_vector
 from jaxfit._data.batch import in_blocks, on_host
 from jaxfit._data.offsets import as_new_offset
 from jaxfit._data.options import like
-from jaxfit._data.precision import Data, is_blurred, narrow, owned, widen
+from jaxfit._data.precision import Data, centred, choose_centres, is_blurred, narrow, owned, widen
+from jaxfit._data.sparse import is_sparse
 from jaxfit._data.tables import as_fitted_table
 from jaxfit._data.weights import read_weights
 from jaxfit._jax.mesh import is_hidden, on_mesh_of
 from jaxfit._jax.pytree import is_traced, static
 from jaxfit._linear import predictions, summary
+from jaxfit._linear.design import MOST_COLUMNS
 from jaxfit._linear.diagnostics import Diagnostics
 from jaxfit._linear.estimate import Estimate
 from jaxfit._linear.labels import Labels
+from jaxfit._linear.sparse.rows import SparseRows, filled_columns, in_one_block
 from jaxfit._results.model import at_own_precision
 from jaxfit._results.status import describe
 from jaxfit._results.wrapped import column_labels
@@ -105,7 +108,7 @@ class LinearFit(Estimate):
     def predict(
         self, X: ArrayLike, groups: ArrayLike | None = None, *, offset: ArrayLike | None = None
     ) -> Array:
-        """`(n,)` predictions for an `(n, p)` table, on the target's scale.
+        """`(n,)` predictions for an `(n, p)` table, dense or sparse, on the target's scale.
 
         For `K` quantiles they are `(n, K)`, and sorted in each row. After `fit_groups`, the `(n,)`
         labels `groups` say which fit each row belongs to. A fit with an `offset` needs one here.
@@ -136,7 +139,7 @@ class LinearFit(Estimate):
         """
         table, index, shift = self._rows(X, groups, offset)
         targets, shift = self._targets(y, table, shift)
-        found = predictions.outlier_weights(self, widen(owned(table)), targets, index, shift)
+        found = predictions.outlier_weights(self, _whole(table), targets, index, shift)
         return on_mesh_of(X, found)
 
     @at_own_precision
@@ -153,8 +156,14 @@ class LinearFit(Estimate):
         table, _, shift = self._rows(X, None, offset)
         relative, ones = read_weights(sample_weight, None, ("X", table))
         targets, shift = self._targets(y, table, shift)
-        weights = narrow(ones if relative is None else relative)
-        return predictions.diagnose(self, widen(owned(table)), targets, shift, weights)
+        weights, spread = ones if relative is None else relative, None
+        if is_sparse(table):
+            # Leverage leaves out a column that is zero in half the rows.
+            filled = filled_columns(table, np.asarray(weights), 0.49)
+            spread = centred(filled, choose_centres(filled, weights))
+        if (p := (table if spread is None else spread[:, 1:]).shape[1]) > MOST_COLUMNS:
+            raise ValueError(f"diagnose takes up to {MOST_COLUMNS} dense columns, and X has {p}.")
+        return predictions.diagnose(self, _whole(table), targets, shift, narrow(weights), spread)
 
     @at_own_precision
     def summary(self) -> str:
@@ -213,7 +222,7 @@ class LinearFit(Estimate):
             )
         if self._labels is None or not grouped:
             return table, None, shift
-        return table, self._labels.find(groups, len(table), self._group), shift
+        return table, self._labels.find(groups, table.shape[0], self._group), shift
 
     def _targets(self, y: ArrayLike, table: Data, offset: Any) -> tuple[Any, Any]:
         """The targets, and what could not be taken from them of the offset."""
@@ -225,16 +234,21 @@ class LinearFit(Estimate):
     def _on_rows(self, method: Callable, X: ArrayLike, groups: Any, offset: Any) -> Any:
         table, index, shift = self._rows(X, groups, offset)
         narrowed = None if shift is None else shift.astype(self._dtype)
-        if not isinstance(table, np.ndarray) or is_hidden((self, shift)):
-            return on_mesh_of(X, method(self, widen(owned(table)), index, narrowed))
+        if isinstance(table, Array) or is_hidden((self, shift)):
+            return on_mesh_of(X, method(self, _whole(table), index, narrowed))
+        evaluate = in_one_block if is_sparse(table) else in_blocks
         size = np.abs(self._y_centre)
         if narrowed is not None and self.loss.has_identity_link:
             size += np.fmax.reduce(np.abs(narrowed), initial=0)
         if not is_blurred(size, self._y_spread):
-            return in_blocks(functools.partial(method, self), table, index, narrowed)
+            return evaluate(functools.partial(method, self), table, index, narrowed)
         relative, centre = self._less_centre()
         values = np.asarray(
-            in_blocks(functools.partial(method, relative), table, index, None), float
+            evaluate(functools.partial(method, relative), table, index, None), float
         )
         values = values + (centre if index is None else centre[index])
         return values if shift is None else (values.T + np.asarray(shift)).T
+
+
+def _whole(table: Any) -> predictions.Rows:
+    return SparseRows.of(table, table.shape[0]) if is_sparse(table) else widen(owned(table))

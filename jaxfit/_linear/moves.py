@@ -10,13 +10,12 @@ from jaxfit._kernels import (
     Constraints,
     Metric,
     dot,
-    factorise,
-    gram,
     minimise_quadratic,
     weighted_sum,
 )
 from jaxfit._linear.design import Design
 from jaxfit._linear.objective import Objective, Point
+from jaxfit._linear.wide import Curvature, as_curvature, minimise_wide
 from jaxfit._numerics.norm import norm
 from jaxfit._numerics.search import Probe, find_minimum
 
@@ -41,11 +40,13 @@ class Move(NamedTuple):
     """Where a constrained move ends, with its zeros and bounds exact. None for a free one."""
 
 
-def as_metric(design: Design, weights: Array) -> Metric | Quadratic:
+def as_metric(design: Design, weights: Array) -> Metric | Quadratic | Curvature:
     """The curvature of the whole loss, from the rows' `(n,)` weighted ones."""
     if design.constraints is None:
-        return factorise(design.columns, weights, design.ridge)
-    matrix, weight = gram(design.columns, weights), weighted_sum(1, weights)
+        return design.factorise(weights)
+    if design.is_wide:
+        return as_curvature(design, weights)
+    matrix, weight = design.gram(weights), weighted_sum(1, weights)
     squares, eps = jnp.diag(matrix), jnp.finfo(matrix.dtype).eps
     # This only shortens steps, so the solution does not depend on it.
     prop = 4 * eps * len(matrix) ** 0.5 * jnp.where(squares > 0, squares, _positive(weight))
@@ -54,9 +55,17 @@ def as_metric(design: Design, weights: Array) -> Metric | Quadratic:
 
 
 def newton_move(
-    design: Design, metric: Metric | Quadratic, coef: Array, pull: Array, force: Array
+    design: Design,
+    metric: Metric | Quadratic | Curvature,
+    coef: Array,
+    pull: Array,
+    force: Array,
+    last: Move | None = None,
 ) -> Move:
-    """The move to the minimum of the quadratic. `force` is the sum of the sizes of the pulls."""
+    """The move to the minimum of the quadratic. `force` is the sum of the sizes of the pulls.
+
+    A search starts from the `last` move, which was for a like pull.
+    """
     weight, blur = _positive(metric.weight), 2 * jnp.finfo(coef.dtype).eps * force
     if isinstance(metric, Metric):
         root = metric.root / jnp.sqrt(weight)
@@ -66,14 +75,24 @@ def newton_move(
         return Move(dot(root, gradient / _positive(length)) * weight, length, clear, None)
 
     assert design.constraints is not None
-    target = minimise_quadratic(metric.matrix, pull, coef, design.constraints)
+    if isinstance(metric, Curvature):
+        target = minimise_wide(design, metric, pull, coef, last and last.target)
+    else:
+        target = minimise_quadratic(metric.matrix, pull, coef, design.constraints)
     size = jnp.abs(target - coef).max()
     change = (target - coef) / _positive(size)
-    stretch = jnp.sqrt(jnp.abs(dot(change, dot(metric.matrix, change))) / weight)
+    stretch = jnp.sqrt(_stiffness(design, metric, change) / weight)
     # The kernel passes over a gradient that is NaN, which must still end the fit.
     direction, length = change / _positive(stretch), size * stretch + 0 * pull.sum()
     noise = blur * (metric.sizes * jnp.abs(direction)).sum() / weight
     return Move(direction, length, jnp.maximum(length - noise, 0), target)
+
+
+def _stiffness(design: Design, metric: Quadratic | Curvature, change: Array) -> Array:
+    if isinstance(metric, Quadratic):
+        return jnp.abs(dot(change, dot(metric.matrix, change)))
+    bent = weighted_sum(jnp.square(design.fitted(change)), metric.weights)
+    return bent + (design.ridge * jnp.square(change)).sum()
 
 
 def follow(

@@ -14,7 +14,6 @@ from jaxfit._data.options import as_scalar, as_size
 from jaxfit._data.precision import float_dtype, narrow
 from jaxfit._jax.programs import program
 from jaxfit._jax.pytree import is_traced
-from jaxfit._kernels import gram
 from jaxfit._linear.assembly import assemble
 from jaxfit._linear.core import checked, find_solution, generous_scale
 from jaxfit._linear.design import Design
@@ -147,7 +146,7 @@ def _largest_l1(
 def _rotated(design: Design) -> Design | None:
     """The same least-squares problem in `k + 1` rows, or None if that would cost digits."""
     k, n = design.columns.shape
-    if n < 4 * k:
+    if n < 4 * k or design.is_wide:
         return None
     matrix, pull = (np.asarray(own, np.float64) for own in _normal_equations(design))
     used = np.diag(matrix) > 0
@@ -179,7 +178,7 @@ def _rotated(design: Design) -> Design | None:
 
 @program()
 def _normal_equations(design: Design) -> tuple[Array, Array]:
-    return gram(design.columns, design.weights), design.total(design.targets)
+    return design.gram(design.weights), design.total(design.targets)
 
 
 @program()

@@ -12,6 +12,7 @@ from jaxfit._data.checks import NON_NEGATIVE_FINITE, Range
 from jaxfit._data.options import as_scalar
 from jaxfit._data.precision import Data, float_dtype
 from jaxfit._jax.pytree import is_traced
+from jaxfit._linear.design import MOST_COLUMNS
 from jaxfit.losses import Loss
 
 _LOWER = Range(lambda v: v < np.inf, "a number or -inf")
@@ -19,7 +20,7 @@ _UPPER = Range(lambda v: v > -np.inf, "a number or inf")
 
 
 class Penalty(NamedTuple):
-    """In the user's units. The last four are None if there is neither an `l1` nor a bound."""
+    """In the user's units. The last four are None if nothing needs them."""
 
     l2: Any
     l1: Any = None
@@ -34,10 +35,11 @@ class Penalty(NamedTuple):
             return NON_NEGATIVE_FINITE.holds(self.l2)
         amounts = NON_NEGATIVE_FINITE.holds(jnp.hstack([self.l2, self.l1, self.l1_weights]))
         ordered = (self.lower <= self.upper) & _LOWER.holds(self.lower) & _UPPER.holds(self.upper)
-        return amounts.all() & ordered.all()
+        is_held = len(self.l1_weights) <= MOST_COLUMNS or self.l1 + self.l2 > 0
+        return amounts.all() & ordered.all() & is_held
 
     @property
-    def is_sparse(self) -> bool:
+    def has_l1(self) -> bool:
         """Whether `l1` may be positive."""
         return self.l1 is not None and (is_traced(self.l1) or bool(self.l1 > 0))
 
@@ -56,9 +58,14 @@ def as_penalty(
             f"{loss!r} is straight on both sides of zero, so it has no scale to weigh {given[0]} "
             "against. Use losses.Absolute() or losses.Quantile(q)."
         )
+    if p > MOST_COLUMNS and not given:
+        raise ValueError(
+            f"X has {p} columns, and this fit's limit is {MOST_COLUMNS} without a penalty. "
+            "Give it l1 or l2."
+        )
     l1_weights = in_order(1 if l1_weights is None else l1_weights, "l1_weights", names)
     weights = _each(l1_weights, "l1_weights", NON_NEGATIVE_FINITE, p)
-    if "l1" not in given and bounds is None:
+    if "l1" not in given and bounds is None and p <= MOST_COLUMNS:
         return Penalty(l2)
     return Penalty(
         l2, l1, weights, *as_bounds((None, None) if bounds is None else bounds, p, names)

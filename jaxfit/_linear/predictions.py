@@ -13,25 +13,30 @@ from jaxfit._data.precision import Data, Wide
 from jaxfit._jax.mesh import retyped
 from jaxfit._jax.programs import program
 from jaxfit._linear.diagnostics import Diagnostics, robust_distances
+from jaxfit._linear.sparse.rows import SparseRows
 from jaxfit.losses import Loss
 
 if TYPE_CHECKING:
     from jaxfit._linear.model import LinearFit
+
+Rows = Wide | SparseRows
 
 
 def _of_rows(values: Array, index: Data | None) -> Array:
     return values[None] if index is None else values.at[index].get(mode="fill")
 
 
-def _relative(fit: "LinearFit", X: Wide, index: Data | None) -> Array:
+def _relative(fit: "LinearFit", X: Rows, index: Data | None) -> Array:
     """Raw predictions less `_y_centre`."""
+    if isinstance(X, SparseRows):
+        return _of_rows(fit._base, index) + X.centred_products(fit._x_centres, fit.coef, index)
     centres = _of_rows(fit._x_centres, index)
     terms = (X.minus(centres[:, 0]) - centres[:, 1]) * _of_rows(fit.coef, index)
     return _of_rows(fit._base, index) + terms.sum(axis=1)
 
 
 @program()
-def raw(fit: "LinearFit", X: Wide, index: Data | None, offset: Data | None) -> Array:
+def raw(fit: "LinearFit", X: Rows, index: Data | None, offset: Data | None) -> Array:
     fit = retyped(fit, jax.typeof(X.high).sharding.mesh)
     if fit._n_outputs:
         return jax.vmap(raw, (0, None, None, None), 1)(fit, X, index, offset)
@@ -40,14 +45,14 @@ def raw(fit: "LinearFit", X: Wide, index: Data | None, offset: Data | None) -> A
 
 
 @program()
-def linked(fit: "LinearFit", X: Wide, index: Data | None, offset: Data | None) -> Array:
+def linked(fit: "LinearFit", X: Rows, index: Data | None, offset: Data | None) -> Array:
     values = raw(fit, X, index, offset)
     # Sorting never raises the summed pinball loss.
     return jnp.sort(values, axis=1) if fit._n_outputs else fit.loss.inverse_link(values)
 
 
 def _residuals(
-    fit: "LinearFit", X: Wide, y: Wide, index: Data | None, offset: Data | None
+    fit: "LinearFit", X: Rows, y: Wide, index: Data | None, offset: Data | None
 ) -> tuple[Array, Array]:
     """`(n,)` residuals, and the scale to judge them by."""
     residuals = y.minus(_of_rows(fit._y_centre, index)) - _relative(fit, X, index)
@@ -57,8 +62,13 @@ def _residuals(
 
 
 @program()
-def diagnose(fit: "LinearFit", X: Wide, y: Wide, offset: Data | None, weights: Any) -> Diagnostics:
-    distances = robust_distances(X.minus(fit._x_centres[0]), weights)
+def diagnose(
+    fit: "LinearFit", X: Rows, y: Wide, offset: Data | None, weights: Any, spread: Any
+) -> Diagnostics:
+    """Of sparse rows, `spread` holds the centred columns that can have a robust spread."""
+    distances = robust_distances(
+        X.minus(fit._x_centres[0]) if isinstance(X, Wide) else spread, weights
+    )
     if fit.loss.has_identity_link:
         residuals, scale = _residuals(fit, X, y, None, offset)
         return Diagnostics(residuals / scale, *distances)
@@ -72,7 +82,7 @@ def diagnose(fit: "LinearFit", X: Wide, y: Wide, offset: Data | None, weights: A
 
 @program()
 def outlier_weights(
-    fit: "LinearFit", X: Wide, y: Wide, index: Data | None, offset: Data | None
+    fit: "LinearFit", X: Rows, y: Wide, index: Data | None, offset: Data | None
 ) -> Array:
     fit = retyped(fit, jax.typeof(X.high).sharding.mesh)
     if fit._n_outputs:

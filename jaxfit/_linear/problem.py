@@ -28,7 +28,8 @@ _MOST_PARTS = 64
 class Training(NamedTuple):
     """The training set as it arrives from the host, which has already taken off the centres."""
 
-    X: Data | Columns
+    X: Any
+    """An array or a CSR table, and then its `Columns`."""
     y: Data
     offset: Data | None
     """None for a residual loss, where the host has taken it from `y`."""
@@ -50,8 +51,14 @@ class Form(NamedTuple):
     intercept: bool
     is_classical: bool
     """Whether the covariance is."""
-    is_sparse: bool = False
-    """Whether `l1` may be positive. Such a fit may be wide, and factorises no whole matrix."""
+    has_l1: bool = False
+    """Whether `l1` may be positive."""
+    is_wide: bool = False
+
+    @property
+    def is_factorised(self) -> bool:
+        """Whether the fit ends with the inverse of its whole Gram matrix, for ranks and errors."""
+        return not (self.has_l1 or self.is_wide)
 
     @property
     def by_argument(self) -> dict[str, bool]:

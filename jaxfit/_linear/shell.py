@@ -16,25 +16,35 @@ from jaxfit._data.offsets import FINITE_OFFSET as FINITE_OFFSET
 from jaxfit._data.offsets import as_offset, require_offset
 from jaxfit._data.options import as_flag, as_scalar, as_size
 from jaxfit._data.precision import Data, centred, choose_centres, float_dtype
+from jaxfit._data.sparse import is_sparse
 from jaxfit._data.weights import as_weights
 from jaxfit._jax.mesh import is_hidden, is_spread, place_rows
 from jaxfit._jax.programs import program
 from jaxfit._jax.pytree import is_traced
 from jaxfit._linear import columns
 from jaxfit._linear.clusters import as_clusters
+from jaxfit._linear.design import MOST_COLUMNS
 from jaxfit._linear.penalties import Penalty, as_penalty
 from jaxfit._linear.problem import Form, Training
 from jaxfit._linear.solver import Limits
+from jaxfit._linear.sparse import layout
 from jaxfit.losses import Loss, Quantile
 
 
-def as_table(X: ArrayLike, max_columns: int = 4096) -> Data:
-    """`X` with shape `(n, p)`, if it has rows and few enough columns for a `(p, p)` solve."""
-    table = on_host(tables.as_table(X, "X"))
+def as_table(X: Any) -> Any:
+    """`X` with shape `(n, p)`, if it has rows. What is sparse stays so."""
+    table = on_host(tables.as_any_table(X, "X"))
     checks.require_rows(table, "X")
-    if table.shape[1] > max_columns:
-        raise ValueError(f"X has {table.shape[1]} columns, and this fit's limit is {max_columns}.")
     checks.require_no_underflow(table, "X")
+    return table
+
+
+def as_dense_table(X: Any, fit: str, otherwise: str, max_columns: int = MOST_COLUMNS) -> Data:
+    """`as_table` for a `fit` that needs every cell, and a `(p, p)` solve."""
+    if is_sparse(X):
+        raise TypeError(f"{fit} takes no sparse X. Pass X.toarray(), or {otherwise}.")
+    if (p := (table := as_table(X)).shape[1]) > max_columns:
+        raise ValueError(f"X has {p} columns, and the limit of {fit} is {max_columns}.")
     return table
 
 
@@ -57,13 +67,18 @@ def as_options(
     penalty = as_penalty(loss, table.shape[-1], l2, l1, l1_weights, bounds, names)
     if covariance not in ("robust", "classical"):
         raise ValueError(f"covariance must be 'robust' or 'classical', not {covariance!r}.")
-    flags = as_flag(fit_intercept, "fit_intercept"), covariance == "classical", penalty.is_sparse
+    flags = as_flag(fit_intercept, "fit_intercept"), covariance == "classical", penalty.has_l1
+    form = Form(*flags, is_wide=table.shape[-1] > MOST_COLUMNS)
     if not is_traced(max_steps):
         max_steps = np.asarray(as_size(max_steps, "max_steps", 1))
-    if tol is None:
+    if tol is None and form.is_wide and loss.is_kinked:
+        # Conjugate gradients slow down as the kink sharpens. Here the objective is within about
+        # 0.05% of its least, and the rest would take ten to twenty times as long.
+        tol = 1e-2
+    elif tol is None:
         tol = 1e-5 if float_dtype() == np.float32 else 1e-10
     tol = as_scalar(tol, "tol", checks.NON_NEGATIVE)
-    return penalty, Limits(max_steps.astype(np.int32), tol), Form(*flags)
+    return penalty, Limits(max_steps.astype(np.int32), tol), form
 
 
 def require_one_output(loss: Loss, takes_quantiles: bool = False) -> None:
@@ -98,9 +113,14 @@ def require_finite(X: Any, table: Data, weights: Data) -> None:
     """Refuse a value in `X`, which is `table` as an array, that the working precision lacks."""
     if is_traced((table, weights)):
         return
+    if is_sparse(table):
+        checks.require(table, "X", checks.FINITE, weights)
+        checks.require_representable(table, "X", weights)
+        return
     values, counts = (a if is_spread(a) else np.asarray(a) for a in (table, weights))
     if isinstance(values, np.ndarray):
-        if np.abs(np.array([values.min(), values.max()], float)).max() < np.finfo(np.float32).max:
+        ends = np.array([values.min(initial=0), values.max(initial=0)], float)
+        if np.abs(ends).max() < np.finfo(np.float32).max:
             return
         bad = ~np.isfinite(values) & (counts > 0)[:, None]
     else:
@@ -138,7 +158,7 @@ def as_training(
     weights, clusters = given.total, as_clusters(clusters, ("X", table), given.total)
     targets, offset = as_targets(y, offset, ("X", table), weights, loss, fit_intercept)
     x_centres, y_centre = np.zeros(table.shape[1], float_dtype()), np.zeros(1, float_dtype())
-    if fit_intercept:
+    if fit_intercept and not is_sparse(table):
         x_centres = choose_centres(table, weights)
     if fit_intercept and loss.is_residual:
         y_centre = choose_centres(targets[:, None], weights)
@@ -164,6 +184,10 @@ def with_table(data: Training, X: Any, n_rows: int, mesh: Mesh | None = None) ->
 
 def with_columns(data: Training, X: Any, n_rows: int, fit_intercept: bool) -> Training:
     """`with_table`, taken on to the solver's columns where the host can do so."""
+    if is_sparse(data.X):
+        require_finite(X, data.X, data.weights)
+        found, centres = layout.as_columns(data.X, data.weights, fit_intercept, n_rows)
+        return _placed(data, n_rows, None)._replace(X=found, x_centres=centres)
     if isinstance(data.X, np.ndarray) and isinstance(data.weights, np.ndarray):
         centres = np.asarray(data.x_centres)
         found = columns.on_host(data.X, data.weights, fit_intercept, centres, n_rows)

@@ -17,6 +17,7 @@ from jaxfit._linear.design import Design
 from jaxfit._linear.moves import Move, Quadratic, as_metric, follow, newton_move
 from jaxfit._linear.objective import LEAST_DAMPING, Objective, Point, Role
 from jaxfit._linear.scale import Gap, Progress, Rescaled, change_of_psi, rescale
+from jaxfit._linear.wide import Curvature
 from jaxfit._results.status import Status
 
 RUNNING = -1
@@ -38,7 +39,7 @@ class Solution(NamedTuple):
     basis: Any
     """The `Metric` of the first step. None under constraints, and for a curve."""
     metric: Any
-    """The `Metric` of the last step, or its `Quadratic` under constraints."""
+    """The `Metric` of the last step, or its `Quadratic` or `Curvature` under constraints."""
     status: Array
     n_steps: Array
 
@@ -70,18 +71,18 @@ def solve(
     scale: Array,
     limits: Limits,
     basis_weights: Array | None = None,
-    nearby: Quadratic | None = None,
+    nearby: Quadratic | Curvature | None = None,
 ) -> Solution:
     """Minimise from `coef` and a positive `scale`.
 
     The first step's metric shows which directions the data determines. It takes the rows' own
     weights, unless there are `basis_weights`, or the metric of a `nearby` solution.
     """
-    zero, square = jnp.zeros_like(scale), jnp.zeros(2 * coef.shape, coef.dtype)
-    metrics: Any = [Metric(square, square, jnp.zeros_like(coef), zero)] * 2
+    zero, blank = jnp.zeros_like(scale), _blank_metric(design)
+    metrics: Any = blank, blank
     if design.constraints is not None:
         coef = jnp.clip(coef, design.constraints.lower, design.constraints.upper)
-        metrics = None, nearby or Quadratic(square, jnp.zeros_like(coef), zero)
+        metrics = None, nearby or blank
     first = design.weights if basis_weights is None else basis_weights
     least = jnp.finfo(scale.dtype).eps * scale
     task = _Task(design, objective, None if nearby else first, least, limits.tol)
@@ -93,6 +94,16 @@ def solve(
         _State(start, damping, Gap.first(scale), jnp.bool(not nearby), zero),
     ).solution
     return end._replace(status=jnp.where(end.status == RUNNING, Status.MAX_STEPS, end.status))
+
+
+def _blank_metric(design: Design) -> Metric | Quadratic | Curvature:
+    line, zero = jnp.zeros_like(design.ridge), jnp.zeros((), design.ridge.dtype)
+    if design.is_wide:
+        return Curvature(jnp.zeros_like(design.weights), line, line, zero)
+    square = jnp.zeros(2 * line.shape, line.dtype)
+    if design.constraints is None:
+        return Metric(square, square, line, zero)
+    return Quadratic(square, line, zero)
 
 
 def _step(task: _Task, state: _State) -> _State:
@@ -110,7 +121,7 @@ def _step(task: _Task, state: _State) -> _State:
     new = rescale(objective, at, progress, state.gap, task.least_scale, task.tol, reweights)
     if objective.role is not Role.UNIT:
         pull += design.total(change_of_psi(objective, at, new.scale, move.length, reweights))
-        move = newton_move(design, metric, at.coef, pull, force)
+        move = newton_move(design, metric, at.coef, pull, force, move)
     if basis:
         move = move._replace(direction=dot(basis.projector, move.direction))
     longest = jnp.where(reweights & ~is_first, move.length, jnp.inf)
@@ -133,7 +144,7 @@ def _step(task: _Task, state: _State) -> _State:
 def measure(
     objective: Objective,
     at: Point,
-    metric: Metric | Quadratic,
+    metric: Metric | Quadratic | Curvature,
     move: Move,
     forces: tuple[Array, Array],
     is_stale: Array,
@@ -193,7 +204,8 @@ def _renew(task: _Task, state: _State, curvatures: Array) -> Any:
     k, n = design.columns.shape
     # With a link, the curvature can vanish along one direction without changing the total.
     is_steady = objective.is_residual or task.first_weights is None
-    if n * n_devices() * k * k <= _SMALL_GRAM or not is_steady or objective.role is Role.SMOOTHING:
+    is_cheap = design.is_wide or n * n_devices() * k * k <= _SMALL_GRAM
+    if is_cheap or not is_steady or objective.role is Role.SMOOTHING:
         return as_metric(design, weights)
     has_drifted = jnp.abs(weighted_sum(1, weights) - old.weight) > old.weight / 2
     return lax.cond(state.is_stale | has_drifted, lambda: as_metric(design, weights), lambda: old)

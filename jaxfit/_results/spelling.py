@@ -56,7 +56,7 @@ def warn_about_case(holder: str, levels: Sequence[Any]) -> None:
 
 def merged(labels: np.ndarray, holder: str) -> tuple[np.ndarray, np.ndarray]:
     """Sorted distinct labels less any that respell another, and each one's place among those."""
-    if labels.dtype.kind not in "OUT":
+    if labels.dtype.kind not in "OUT" or not len(labels):
         return labels, np.arange(len(labels))
     given = labels.tolist()
     chosen = {tidied(label): label for label in given}

@@ -1,8 +1,9 @@
 """Each column's share in each prediction of a booster.
 
-Shapley values add up over leaves, and a leaf asks only whether each column on its branch passes all
-its splits. For such a product they are integrals of polynomials (Owen's multilinear extension),
-which Gauss's rule gives exactly. TreeSHAP's recurrence loses every digit by 80 columns on a branch.
+Shapley values add up over trees, so shap's TreeExplainer takes those that it explains exactly. The
+rest go leaf by leaf. A leaf asks only whether each column on its branch passes all its splits. For
+such a product the values are integrals of polynomials (Owen's multilinear extension), which Gauss's
+rule gives exactly.
 """
 
 import functools
@@ -14,6 +15,8 @@ import numpy as np
 
 from jaxfit._data.bins import Binned
 from jaxfit._jax.programs import program
+from jaxfit._trees import explainer
+from jaxfit._trees.nodes import Nodes, some_trees
 from jaxfit._trees.predict import turns
 from jaxfit._trees.table import Trees
 
@@ -21,23 +24,29 @@ _BLOCK_CELLS = 2**22
 _turns = program()(turns)
 
 
-def contributions(trees: Trees, rows: Binned) -> tuple[np.ndarray, np.ndarray]:
-    """The `(K,)` mean of `(rounds, K)` trees' sum, and the `(n, p, K)` shares of the rows."""
-    bins = rows.by_column
-    means, values = np.zeros(trees.value.shape[1]), np.zeros((trees.value.shape[1], *bins.shape))
-    n_rows = max(1, _BLOCK_CELLS // trees.room.n_leaves)
-    for index in np.ndindex(trees.value.shape[:2]):
-        tree, output = jax.tree.map(lambda field, i=index: field[i], trees), index[1]
-        leaves = list(_leaves(tree))
-        means[output] += sum(leaf.value * np.prod(leaf.shares) for leaf in leaves)
-        if not leaves[0].features:
-            continue
-        for first in range(0, bins.shape[1], n_rows):
-            block = slice(first, first + n_rows)
-            goes_right = np.asarray(_turns(tree, jax.tree.map(lambda a, b=block: a[:, b], rows)))
-            for leaf in leaves:
-                values[output, leaf.features, block] += _by_row(leaf, goes_right)
+def contributions(trees: Trees, rows: Binned, n_outputs: int) -> tuple[np.ndarray, np.ndarray]:
+    """The `(K,)` mean of the sum of `kept_trees`, and the `(n, p, K)` shares of the rows."""
+    means, values = np.zeros(n_outputs), np.zeros((n_outputs, *rows.by_column.shape))
+    for output in range(n_outputs):
+        own = some_trees(trees, slice(output, None, n_outputs))
+        is_exact = explainer.are_exact(Nodes.of(own))
+        if is_exact.any():
+            nodes = Nodes.of(some_trees(own, is_exact))
+            means[output] += explainer.add_contributions(values[output], nodes, rows)
+        for index in np.flatnonzero(~is_exact).tolist():
+            means[output] += _add_integrals(values[output], some_trees(own, index), rows)
     return means, values.T
+
+
+def _add_integrals(values: np.ndarray, tree: Trees, rows: Binned) -> float:
+    """Add the rows' shares in one tree to the `(p, n)` values, and give the tree's mean."""
+    leaves, n_rows = list(_leaves(tree)), max(1, _BLOCK_CELLS // tree.room.n_leaves)
+    for first in range(0, values.shape[1] if leaves[0].features else 0, n_rows):
+        block = slice(first, first + n_rows)
+        goes_right = np.asarray(_turns(tree, jax.tree.map(lambda a, b=block: a[:, b], rows)))
+        for leaf in leaves:
+            values[leaf.features, block] += _by_row(leaf, goes_right)
+    return float(sum(leaf.value * np.prod(leaf.shares) for leaf in leaves))
 
 
 class _Leaf(NamedTuple):

@@ -96,7 +96,7 @@ def _in_groups(rows: Dataset, flags: np.ndarray, **options: Any) -> Callable:
     share = max(n_flagged, 1) / max(rows.counts.sum(), 2)
     least = max(np.log(1e-5 / n_columns**2) / np.log(share), 5)
     if n_flagged < least:
-        return lambda X: np.zeros(len(X), bool)
+        return lambda X: np.zeros(X.shape[0], bool)
     options |= {"n_trees": 1, "learning_rate": 1, "max_depth": 2, "l2": 0, "min_leaf_weight": least}
     tree = fit_boosting(rows.X, flags, Squared(), frequency=rows.counts, **options)
     return lambda X: predictions(tree, X) > 0.9

@@ -10,8 +10,8 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_array, check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted
 
-from jaxfit._boosting.options import as_categorical
 from jaxfit._data import arrays, cells, checks, options
+from jaxfit._data.categories import as_categorical
 from jaxfit._data.offsets import FINITE_OFFSET, as_offset
 from jaxfit._data.sparse import as_sparse, is_sparse
 from jaxfit._data.tables import SparseTable, Table, is_frame
@@ -207,6 +207,15 @@ class Estimator(BaseEstimator):
         if seed is not None and not isinstance(seed, numbers.Integral):
             seed = check_random_state(seed).randint(2**31)
         return None if seed is None else jax.random.key(seed)
+
+
+def require_one_process(mesh: Any) -> None:
+    """Refuse a mesh of several hosts, on which the same code could mean different levels."""
+    if getattr(mesh, "is_multi_process", False):
+        raise ValueError(
+            "mesh spans several processes, each of which would learn its own encoding of X and y. "
+            "Encode them alike everywhere, and call fit_boosting or fit_linear."
+        )
 
 
 def place_of(column: Any, names: Sequence[Any], option: str) -> Any:

@@ -11,8 +11,9 @@ from jaxfit._boosting.fit import fit_boosting
 from jaxfit._boosting.keywords import refuse_peers_keywords
 from jaxfit._boosting.metrics import metric_of_some
 from jaxfit._boosting.model import Ensemble
-from jaxfit._boosting.options import RANGES, as_categorical
+from jaxfit._boosting.options import RANGES
 from jaxfit._boosting.pilots import Pilots
+from jaxfit._data.categories import as_categorical
 from jaxfit._data.options import as_flag, as_scalar, as_size
 from jaxfit.sklearn._base import Dataset, Estimator, Given, place_of
 from jaxfit.sklearn._encoding import Encoding

@@ -1,6 +1,7 @@
 """The boosting estimators."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
@@ -18,7 +19,7 @@ from jaxfit.losses import Cox, Loss, Ranking
 from jaxfit.losses._columns import PerColumn
 from jaxfit.sklearn import _classes
 from jaxfit.sklearn._auto import choose_loss
-from jaxfit.sklearn._base import Given
+from jaxfit.sklearn._base import Given, require_one_process
 from jaxfit.sklearn._booster import Booster
 from jaxfit.sklearn._intervals import fit_spread
 from jaxfit.sklearn._regressor import Regressor, predictions, scaled_residuals
@@ -91,6 +92,7 @@ class BoostingRegressor(Regressor, Booster):
         sample_weight_cal: Any = None,
         offset_cal: Any = None,
         callback: Callable[[Ensemble], object] | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
         mesh: Mesh | None = None,
     ) -> Self:
         """Fit a dataframe or an `(n, p)` array.
@@ -99,11 +101,13 @@ class BoostingRegressor(Regressor, Booster):
             y: `(n,)`, `(n, K)` for `K` targets, or a tuple or dict of arrays with `n` rows. The
                 pair that `"cox"` or `"ranking"` takes may be two columns, as a search needs.
             sample_weight, frequency, offset, callback, mesh: as in `fit_boosting`.
+            checkpoint: likewise. Any pilot fits are run again, and then the final fit resumes.
             X_val, y_val, sample_weight_val, offset_val: held-out rows, in place of
                 `validation_fraction`. Without `n_trees`, the fit ends once they stop improving.
             X_cal, y_cal, sample_weight_cal, offset_cal: other such rows, in place of
                 `calibration_fraction`.
         """
+        require_one_process(mesh)
         calibration = Given("cal", X_cal, y_cal, sample_weight_cal, offset_cal)
         given = Given("val", X_val, y_val, sample_weight_val, offset_val)
         loss, rows = self._loss("auto"), self._read(X, y, sample_weight, frequency, offset)
@@ -122,7 +126,7 @@ class BoostingRegressor(Regressor, Booster):
             loss, outliers, validation = choose_loss(rows, validation, **shared)
             if self._continues:
                 loss = type(getattr(self.loss_, "each", self.loss_))()
-        options = {"callback": callback, "mesh": mesh}
+        options = {"callback": callback, "checkpoint": checkpoint, "mesh": mesh}
         model, rate = self._boost(rows.without(outliers), validation, loss, encoding, **options)
         intervals = None
         if held_out is not None:
@@ -199,6 +203,7 @@ class BoostingClassifier(ClassifierMixin, Booster):
         sample_weight_val: Any = None,
         offset_val: Any = None,
         callback: Callable[[Ensemble], object] | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
         mesh: Mesh | None = None,
     ) -> Self:
         """Fit a dataframe or an `(n, p)` array, as `BoostingRegressor` does.
@@ -206,6 +211,7 @@ class BoostingClassifier(ClassifierMixin, Booster):
         `y` holds `(n,)` labels, or `(n, K)` zeros and ones for `K` labels that may come together.
         `offset` is added to `decision_function`.
         """
+        require_one_process(mesh)
         given = Given("val", X_val, y_val, sample_weight_val, offset_val)
         rows = self._read(X, y, sample_weight, frequency, offset)
         classes = _classes.distinct(rows.y, rows.counts, self.classes_ if self._continues else None)
@@ -220,7 +226,7 @@ class BoostingClassifier(ClassifierMixin, Booster):
             held = _classes.weighted(_classes.of_known_classes(held, classes), factors)
 
         loss = _classes.as_loss(self.loss, len(classes) if is_vector(rows.y) else 2)
-        options = {"callback": callback, "mesh": mesh}
+        options = {"callback": callback, "checkpoint": checkpoint, "mesh": mesh}
         fitted = self._boost(rows.without(watched), held, loss, encoding, **options)
         (self.model_, self.learning_rate_), self.classes_, self._encoding = (
             fitted,

@@ -5,8 +5,10 @@ from collections.abc import Collection
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from scipy import sparse
 
 from jaxfit._data.cells import KINDS, Cells
+from jaxfit._data.sparse import as_sparse, is_sparse
 from jaxfit._data.tables import Table
 from jaxfit._results import spelling
 from jaxfit._results.status import warn
@@ -62,10 +64,10 @@ class Column(NamedTuple):
         shares = np.array([totals[level] for level in levels]) / sum(totals.values())
         return cls(cells.name, "category", tuple(levels), tuple(shares.tolist()))
 
-    def encode(self, cells: Cells, warns: bool) -> np.ndarray:
-        """`(n,)` numbers or codes, or `(n, levels)` indicators."""
+    def encode(self, cells: Cells, warns: bool, stays_sparse: bool = False) -> Any:
+        """`(n,)` numbers or codes, or `(n, levels)` indicators, which may be sparse."""
         if self.kind == "category":
-            return self._encode_levels(cells, warns)
+            return self._encode_levels(cells, warns, stays_sparse)
         kind, floats = cells.quantities()
         if kind == self.kind and floats is not None:
             return floats
@@ -82,7 +84,7 @@ class Column(NamedTuple):
             return encoded.astype("M8[s]").astype(str).tolist()
         return encoded.tolist()
 
-    def _encode_levels(self, cells: Cells, warns: bool) -> np.ndarray:
+    def _encode_levels(self, cells: Cells, warns: bool, stays_sparse: bool) -> Any:
         if cells.are_times:
             raise self._mismatch("dates or durations", KINDS["category"])
         distinct, index = cells.categories()
@@ -111,6 +113,9 @@ class Column(NamedTuple):
                 f"Column {self.name!r} of X holds levels that were not fitted, such as {unseen}. "
                 "Their rows get the average level's effect."
             )
+        if stays_sparse:
+            by_code = sparse.vstack([sparse.eye_array(n_levels), sparse.csr_array([self.shares])])
+            return sparse.csr_array(by_code, dtype=np.float32)[:, self.n_dropped :][codes]
         indicators = (codes[:, None] == np.arange(self.n_dropped, n_levels)).astype(np.float32)
         indicators[codes == n_levels] = self.shares[self.n_dropped :]
         return indicators
@@ -170,8 +175,10 @@ class Encoding(NamedTuple):
         # A fit needs a column, if only a constant one.
         return encoding if encoding.labels else self.with_indicators(False)
 
-    def with_fills(self, X: np.ndarray, counts: np.ndarray) -> Self:
+    def with_fills(self, X: Any, counts: np.ndarray) -> Self:
         """For a linear model, given the `(n, p)` encoded rows and how many each stands for."""
+        if is_sparse(X):
+            return self._with_sparse_fills(X[counts > 0].tocsc(), counts[counts > 0])
         rows, fills = np.flatnonzero(counts), []
         has_gaps = np.isnan(X if len(rows) == len(X) else X[rows]).any(axis=0)
         for column, has_gap in zip(X.T, has_gaps, strict=True):
@@ -181,8 +188,33 @@ class Encoding(NamedTuple):
             fills.append(_median(column[own], counts[own]) if len(own) else 0.0)
         return self._replace(fills=tuple(fills), flagged=tuple(np.flatnonzero(has_gaps).tolist()))
 
-    def filled(self, X: np.ndarray) -> np.ndarray:
+    def _with_sparse_fills(self, X: sparse.csc_array, counts: np.ndarray) -> Self:
+        def totals(flags: np.ndarray) -> np.ndarray:
+            return counts @ sparse.csc_array((flags, X.indices, X.indptr), X.shape)
+
+        n_zeros, fills = counts.sum() - totals(X.data != 0), np.zeros(X.shape[1])
+        # Where most values are zero, so is the median.
+        for j in np.flatnonzero(totals(is_finite := np.isfinite(X.data)) >= np.maximum(n_zeros, 1)):
+            own = np.arange(X.indptr[j], X.indptr[j + 1])
+            own = own[is_finite[own]]
+            values, repeats = (
+                np.append(X.data[own], 0),
+                np.append(counts[X.indices[own]], n_zeros[j]),
+            )
+            fills[j] = _median(values[repeats > 0], repeats[repeats > 0])
+        flagged = np.flatnonzero(totals(np.isnan(X.data)))
+        return self._replace(fills=tuple(fills.tolist()), flagged=tuple(flagged.tolist()))
+
+    def filled(self, X: Any) -> Any:
         """Encoded rows with any `fills` in their gaps, and the indicators of those."""
+        if self.fills is not None and is_sparse(X):
+            if not ((gaps := np.isnan(X.data)).any() or self.flagged):
+                return X
+            values = np.where(gaps, np.array(self.fills, X.dtype)[X.indices], X.data)
+            whole, flags = (
+                sparse.csr_array((v, X.indices, X.indptr), X.shape) for v in (values, gaps)
+            )
+            return as_sparse(sparse.hstack([whole, flags[:, list(self.flagged)]]), "X")
         if self.fills is None or not ((gaps := np.isnan(X)).any() or self.flagged):
             return X
         return np.hstack([np.where(gaps, np.array(self.fills, X.dtype), X), gaps[:, self.flagged]])
@@ -220,7 +252,8 @@ class Encoding(NamedTuple):
                 "features as input."
             )
         as_is = [table.is_plain[p] and columns[i].kind == "number" for i, p in enumerate(places)]
-        X = table.read(places, as_is, lambda i: columns[i].encode(table.cells(places[i]), warns))
+        options = warns, is_sparse(table.source)
+        X = table.read(places, as_is, lambda i: columns[i].encode(table.cells(places[i]), *options))
         is_mixed = table.is_frame and X.dtype != np.float32
         return self.filled(X.astype(np.float64, copy=False) if is_mixed else X)
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxfit._boosting.automatic import N_FOLDS
+from jaxfit._data.sparse import is_sparse
 from jaxfit._data.targets import is_structure
 from jaxfit.losses import Cox, Ranking
 from jaxfit.sklearn._base import Dataset
@@ -19,7 +20,8 @@ def fold_shares(rows: Dataset, loss: Any, generator: np.random.RandomState) -> n
     labels = rows.y[1] if isinstance(loss, Cox) else rows.y
     strata = [] if is_structure(labels) else [labels.reshape(len(labels), -1)[:, 0]]
     # Each fold then has its share of every class, and the rows' own order hardly matters.
-    order = np.lexsort([*rows.X.T[:3], *strata])
+    first = rows.X[:, :3]
+    order = np.lexsort([*(first.toarray() if is_sparse(first) else first).T, *strata])
     return _dealt(rows.counts[order], generator)[:, np.argsort(order)]
 
 

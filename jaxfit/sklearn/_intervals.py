@@ -78,4 +78,4 @@ def fit_spread(
 
 
 def _spreads(spread: Ensemble | None, X: np.ndarray) -> np.ndarray:
-    return np.ones(len(X)) if spread is None else np.exp(np.asarray(spread.predict(X), np.float64))
+    return np.ones(X.shape[0]) if spread is None else np.exp(np.asarray(spread.predict(X), float))

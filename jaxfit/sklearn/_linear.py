@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 
 from jaxfit._data.checks import first_place
 from jaxfit._data.options import as_flag
+from jaxfit._data.sparse import entry_rows, is_sparse
 from jaxfit._data.tables import Table
 from jaxfit._linear.clusters import as_clusters
 from jaxfit._linear.diagnostics import Diagnostics
@@ -16,7 +17,7 @@ from jaxfit._linear.fit import fit_linear, fit_mm
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.penalties import as_sides, in_order
 from jaxfit.losses import Quantile
-from jaxfit.sklearn._base import Dataset, Given
+from jaxfit.sklearn._base import Dataset, Given, require_one_process
 from jaxfit.sklearn._encoding import Encoding
 from jaxfit.sklearn._penalty import cross_validated
 from jaxfit.sklearn._regressor import Regressor
@@ -38,6 +39,7 @@ class RobustRegressor(Regressor):
         method: `"m"` resists bad labels. `"auto"` first sets aside any rows that have a value far
             from the rest of its column, and disagree with the other rows. `"mm"` resists any bad
             rows, always uses Tukey's loss, and takes no penalty, bounds, `max_steps` or `tol`.
+            It refuses a sparse `X`. Of over 4,096 columns, `"auto"` looks at those a tenth full.
         categorical: the labels or positions of columns whose numbers are really categories.
         l1: the lasso penalty of `fit_linear`, or `"cv"` for the one that best predicts held-out
             rows in five folds. That one is on columns scaled to a standard deviation of 1.
@@ -82,13 +84,14 @@ class RobustRegressor(Regressor):
         offset_cal: Any = None,
         mesh: Mesh | None = None,
     ) -> Self:
-        """Fit a dataframe or an `(n, p)` array to `(n,)` targets.
+        """Fit a dataframe, or an `(n, p)` array or sparse matrix, to `(n,)` targets.
 
         Args:
             sample_weight, frequency, offset, clusters, mesh: as in `fit_linear`.
             X_cal, y_cal, sample_weight_cal, offset_cal: held-out rows for `predict_interval`, in
                 place of `calibration_fraction`.
         """
+        require_one_process(mesh)
         self._check_method()
         has_intercept = as_flag(self.fit_intercept, "fit_intercept")
         calibration = Given("cal", X_cal, y_cal, sample_weight_cal, offset_cal)
@@ -190,6 +193,11 @@ class RobustRegressor(Regressor):
         """The number of the solver's steps."""
         return int(np.asarray(self._fitted_model().n_steps).max())
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = self.method != "mm"
+        return tags
+
     def _check_method(self) -> None:
         if self.method not in ("auto", "m", "mm"):
             raise ValueError(f"method must be 'auto', 'm' or 'mm', not {self.method!r}.")
@@ -226,9 +234,15 @@ def _by_position(bounds: Any, labels: tuple[Any, ...]) -> Any:
     return tuple(zip(*(as_sides(bounds.get(name, (None, None))) for name in labels), strict=True))
 
 
-def _finite(X: np.ndarray, encoding: Encoding, weights: np.ndarray | None) -> np.ndarray:
-    if (bad := ~np.isfinite(X) & (True if weights is None else weights[:, None] > 0)).any():
-        row, column = first_place(bad)
+def _finite(X: Any, encoding: Encoding, weights: np.ndarray | None) -> np.ndarray:
+    if is_sparse(X):
+        rows = entry_rows(X)
+        bad = ~np.isfinite(X.data) & (True if weights is None else weights[rows] > 0)
+    else:
+        bad = ~np.isfinite(X) & (True if weights is None else weights[:, None] > 0)
+    if bad.any():
+        place = first_place(bad)
+        row, column = (rows[place[0]], X.indices[place[0]]) if is_sparse(X) else place
         raise ValueError(
             f"Column {encoding.labels[column]!r} of X is {X[row, column]} in row {row}, which "
             "this linear model cannot use. Replace it, drop the row, or use BoostingRegressor."

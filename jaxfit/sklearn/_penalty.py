@@ -5,10 +5,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxfit._data.sparse import is_sparse
 from jaxfit._jax.programs import program
 from jaxfit._kernels import NORMAL_MAD
 from jaxfit._linear.fit import fit_path
 from jaxfit._linear.model import LinearFit
+from jaxfit._linear.sparse.layout import less_medians
 from jaxfit.losses import Huber, Loss
 from jaxfit.sklearn._base import Dataset
 from jaxfit.sklearn._detached import quantile
@@ -24,8 +26,7 @@ def cross_validated(
     The weights are the columns' standard deviations, so that no column's units matter.
     """
     present = rows.where(rows.counts > 0)
-    centre = np.average(present.X, axis=0, weights=present.total)
-    spreads = np.average(np.square(present.X - centre), axis=0, weights=present.total) ** 0.5
+    spreads = _deviations(present.X, present.total)
     options = options | {"l1_weights": spreads, "offset": rows.offset}
     whole = fit_path(rows.X, rows.y, loss, n_penalties=_N_PENALTIES, **rows.weighting, **options)
     penalties, folds = np.asarray(whole.l1), _folds(rows, generator)
@@ -40,6 +41,16 @@ def cross_validated(
         raw[held] = _raw_predictions(path, rows.where(held))
     scores = present.total @ _excess_losses(whole, present, raw[rows.counts > 0])
     return {"l1": penalties[np.nanargmin(scores)], "l1_weights": spreads}
+
+
+def _deviations(X: Any, weights: np.ndarray) -> np.ndarray:
+    """The columns' `(p,)` standard deviations."""
+    if not is_sparse(X):
+        centre = np.average(X, axis=0, weights=weights)
+        return np.average(np.square(X - centre), axis=0, weights=weights) ** 0.5
+    # Less its median, no column has a mean that dwarfs its deviation.
+    moved, shares = less_medians(X, weights > 0)[0], weights / weights.sum()
+    return np.maximum(shares @ moved.power(2) - np.square(shares @ moved), 0) ** 0.5
 
 
 def _folds(rows: Dataset, generator: np.random.RandomState) -> np.ndarray:
@@ -59,7 +70,9 @@ def _raw_predictions(path: LinearFit, rows: Dataset) -> np.ndarray:
         np.asarray(own, np.float64)
         for own in (path._x_centres, path.coef, path._base, path._y_centre)
     )
-    raw = (rows.X - centres[0].sum(axis=0)) @ coef.T + base + y_centre
+    centre = centres[0].sum(axis=0)
+    raw = rows.X @ coef.T - coef @ centre if is_sparse(rows.X) else (rows.X - centre) @ coef.T
+    raw = raw + base + y_centre
     return raw if rows.offset is None else raw + rows.offset[:, None]
 
 

@@ -1,11 +1,14 @@
 """`method="auto"`: setting aside the rows whose `x` is remote, and that the others contradict."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
 from jaxfit._data.precision import narrow
+from jaxfit._data.sparse import is_sparse
 from jaxfit._kernels import NORMAL_MAD
+from jaxfit._linear.design import MOST_COLUMNS
 from jaxfit._linear.model import LinearFit
 from jaxfit.sklearn._base import Dataset
 from jaxfit.sklearn._detached import detached, quantile
@@ -16,6 +19,8 @@ _REMOTE = 3.5
 _ABSURD = 100
 """Both are distances from the middle of a column, in its standard deviations."""
 _FEW_ROWS = 5
+_LEAST_FULL = 0.1
+_BLOCK_CELLS = 2**22
 
 
 def fit_without_mistyped(
@@ -25,9 +30,13 @@ def fit_without_mistyped(
     sample = np.flatnonzero(rows.counts)
     if len(sample) > _SAMPLE_ROWS:
         sample = np.random.default_rng(0).choice(sample, _SAMPLE_ROWS, replace=False)
-    remote, apart, n_columns = remote_rows(rows.X, rows.counts, sample)
+    # A rare column of a wide table has too few values to judge, and harms few rows.
+    is_wide = rows.X.shape[1] > MOST_COLUMNS
+    columns = _full_columns(rows.X, rows.counts) if is_wide else slice(None)
+    search = _remote_sparse_rows if is_sparse(rows.X) else remote_rows
+    remote, apart, n_columns = search(rows.X[:, columns], rows.counts, sample)
     # Over many columns, rows that are remote in one or another can be most of the table.
-    remote = remote if 2 * rows.counts @ remote < rows.counts.sum() else apart
+    remote = apart if is_wide or 2 * rows.counts @ remote >= rows.counts.sum() else remote
     if not 0 < 2 * rows.counts @ remote < rows.counts.sum():
         return fit(rows), np.zeros_like(remote)
 
@@ -36,7 +45,7 @@ def fit_without_mistyped(
     central = central.where(sample) if len(rows.y) > 5 * _SAMPLE_ROWS else central
     trimmed, central = fit(central), rows.where(sample[~remote[sample]])
     odd = remote.copy()
-    odd[remote] = _disagree(trimmed, central, rows.where(remote), apart[remote])
+    odd[remote] = _disagree(trimmed, central, rows.where(remote), apart[remote], columns)
     model = fit(rows.without(odd & apart))
     # The end of an unbroken tail may just be noisier, so it stays unless it moves the fit.
     if (odd & ~apart).any():
@@ -44,6 +53,32 @@ def fit_without_mistyped(
         if central.counts @ moves**2 > (4 + 2 * n_columns) * _noise(trimmed, central) ** 2:
             return fit(rows.without(odd)), odd
     return model, odd & apart
+
+
+def _full_columns(X: Any, counts: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(counts @ (X != 0) >= _LEAST_FULL * counts.sum())
+
+
+def _remote_sparse_rows(
+    X: Any, counts: np.ndarray, sample: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """`remote_rows`, in time proportional to the entries."""
+    X, full = X.astype(np.result_type(X.dtype, np.float32)), _full_columns(X, counts)
+    remote, apart, n_columns = remote_rows(X[:, full].toarray(), counts, sample)
+    present, total = np.flatnonzero(counts), counts.sum()
+    table = X[present].tocsc()
+    for j in np.setdiff1d(np.flatnonzero(np.diff(table.indptr)), full):
+        span = slice(*table.indptr[j : j + 2])
+        values, own = table.data[span], present[table.indices[span]]
+        if np.ptp(np.abs(values)) == 0:
+            continue
+        # One row stands for all the zeros.
+        column, repeats = np.append(values, 0), np.append(counts[own], total - counts[own].sum())
+        found = remote_rows(column[:, None], repeats, np.arange(len(column)))
+        remote[own] |= found[0][:-1]
+        apart[own] |= found[1][:-1]
+        n_columns += found[2]
+    return remote, apart, n_columns
 
 
 def remote_rows(
@@ -93,19 +128,54 @@ def _pull(distances: np.ndarray, counts: np.ndarray, spreads: np.ndarray) -> np.
     return counts @ (squares * (distances > _REMOTE * spreads)) > counts @ squares / 10
 
 
-def _disagree(model: LinearFit, central: Dataset, far: Dataset, apart: np.ndarray) -> np.ndarray:
+def _extrapolations(central: Dataset, far: Any, columns: Any) -> tuple[np.ndarray, ...]:
+    """How far each row of `far` lies from the `central` ones, along these `columns`.
+
+    Gives the `(n,)` variance of its prediction for a noise of 1, its largest standardised value,
+    and whether it leaves the space that they span.
+    """
+    near = central.X[:, columns]
+    n, p = near.shape
+    middles = sum(block.sum(axis=0) for block, _ in _blocks(near)) / n
+    units = np.sqrt(sum(np.square(block - middles).sum(axis=0) for block, _ in _blocks(near)) / n)
+    units, roots = np.where(units > 0, units, 1), np.sqrt(central.counts)[:, None]
+    blocks = ((block - middles) / units * roots[span] for block, span in _blocks(near))
+    if p > max(n, MOST_COLUMNS):
+        axes, lengths, _ = np.linalg.svd(np.vstack(list(blocks)).T, full_matrices=False)
+        sizes = lengths**2
+    else:
+        sizes, axes = np.linalg.eigh(sum(block.T @ block for block in blocks))
+    is_known = sizes > 1e-10 * sizes.max()
+    sizes, axes = sizes[is_known], axes[:, is_known]
+
+    def measure(beyond: np.ndarray) -> tuple[np.ndarray, ...]:
+        squares, whole = np.square(beyond @ axes), np.square(beyond).sum(axis=1)
+        is_new = whole - squares.sum(axis=1) > 1e-6 * whole
+        return squares @ (1 / sizes), np.abs(beyond).max(axis=1), is_new
+
+    parts = (measure((block - middles) / units) for block, _ in _blocks(far[:, columns]))
+    return tuple(map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _blocks(X: Any) -> Iterator[tuple[np.ndarray, slice]]:
+    """A few rows at a time in float64, and which they are."""
+    step = max(_BLOCK_CELLS // X.shape[1], 1)
+    for first in range(0, X.shape[0], step):
+        block = X[span := slice(first, first + step)].astype(np.float64)
+        yield block.toarray() if is_sparse(block) else block, span
+
+
+def _disagree(
+    model: LinearFit, central: Dataset, far: Dataset, apart: np.ndarray, columns: Any
+) -> np.ndarray:
     """Which `far` rows lie off a `model` of the `central` ones, even allowing for its errors."""
-    middles, units = central.X.mean(axis=0, dtype=float), central.X.std(axis=0, dtype=float)
-    near, beyond = ((own.X - middles) / np.where(units > 0, units, 1) for own in (central, far))
-    sizes, axes = np.linalg.eigh(near.T @ (central.counts[:, None] * near))
-    squares, is_known = np.square(beyond @ axes), sizes > 1e-10 * sizes.max()
-    errors = _noise(model, central) * np.sqrt(squares[:, is_known] @ (1 / sizes[is_known]))
+    variances, furthest, is_new = _extrapolations(central, far.X, columns)
+    errors = _noise(model, central) * np.sqrt(variances)
     # A wild code would excuse any label, and then set the slope by itself.
-    furthest = np.abs(beyond).max(axis=1)
     is_wild = (furthest > _ABSURD) & (len(np.unique(furthest[furthest > _ABSURD])) < _FEW_ROWS)
     errors[is_wild | (apart & (far.counts @ apart < _FEW_ROWS))] = 0
     # Nothing contradicts the rows of a level that has no others.
-    is_new = (squares[:, ~is_known].sum(axis=1) > 1e-6 * squares.sum(axis=1)) & ~is_wild
+    is_new &= ~is_wild
     errors[is_new & (far.counts @ is_new >= _FEW_ROWS)] = np.inf
 
     raw = _raw(model, far)

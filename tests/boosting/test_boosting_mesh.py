@@ -8,8 +8,8 @@ from boosting_tools import assert_close, error, signal
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as Spec
 
-from jaxfit import fit_boosting, losses
-from jaxfit._data import bins
+from jaxfit import Status, fit_boosting, losses
+from jaxfit._data import binning
 from jaxfit._kernels import plain_jax
 
 pytestmark = pytest.mark.slow
@@ -81,6 +81,22 @@ def test_gradients_are_those_of_one_device(float64, rng, mesh):
     assert_same_model(gradient(y, weights, 0.5, mesh), gradient(y, weights, 0.5, None))
 
 
+def test_vmap_gives_each_lane_its_own_fit(float64, rng, mesh):
+    X, y = problem(rng, 203)
+    # The last lane is invalid, and must spoil no other.
+    targets, rates = np.stack([y, y[::-1], y * np.inf]), np.array([0.3, 0.6, 0.3])
+
+    def fit(y, rate, mesh):
+        options = {"n_trees": 3, "max_depth": 2, "learning_rate": rate, "mesh": mesh}
+        model = fit_boosting(X, y, losses.Squared(), **options)
+        return model.predict(X), model.train_loss, model.status
+
+    predictions, history, status = jax.vmap(fit, (0, 0, None))(targets, rates, mesh)
+    assert status[2] == Status.INVALID_INPUT
+    for i in range(2):
+        assert_same_model((predictions[i], history[i], status[i]), fit(targets[i], rates[i], None))
+
+
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_a_split_fit_lowers_for_accelerators(mesh, platform):
     X, y = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(100_000, 4), (100_000,)])
@@ -143,5 +159,5 @@ def test_slabs_of_columns_give_the_same_model(rng, monkeypatch):
         return fit_boosting(X, y, n_trees=3, categorical=[8])
 
     whole = fit()
-    monkeypatch.setattr(bins, "_SLAB_CELLS", 0)
+    monkeypatch.setattr(binning, "_SLAB_CELLS", 0)
     jax.tree.map(np.testing.assert_array_equal, fit(), whole)

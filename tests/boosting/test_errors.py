@@ -112,7 +112,7 @@ BAD_TYPES = [
         {"X": pd.DataFrame({"y": Y, "when": pd.date_range("2024", periods=10)})},
         "'when' of X holds dates",
     ),
-    ({"X": sparse.csr_array(X)}, "X must be a dense array"),
+    ({"y": sparse.csr_array(X)}, "y must be a dense array"),
     ({"categorical": 1}, "categorical must be a list of column indices"),
     ({"categorical": ["colour"]}, "categorical must be a list of column indices"),
     ({"categorical": [False, True]}, "categorical must be a list of column indices"),

@@ -1,6 +1,7 @@
 """Callbacks, the progress bar and Ctrl-C."""
 
 import io
+import re
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 from boosting_tools import assert_close, fit, slow
 
 from jaxfit import FitInterrupted, Status, fit_boosting
-from jaxfit._boosting import progress
+from jaxfit._data import progress
 
 
 def test_a_callback_sees_every_tenth_round(X, y):
@@ -63,8 +64,9 @@ def test_ctrl_c_stops_a_fit_that_would_run_for_hours():
     command = [sys.executable, "-c", textwrap.dedent(program)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
         try:
-            while child.stderr.read(1) not in (b"[", b""):
-                pass
+            drawn = b""
+            while not re.search(rb" [1-9]\d*/500000", drawn) and child.poll() is None:
+                drawn += child.stderr.read(1)
             child.send_signal(signal.SIGINT)
             rounds, recorded = map(int, child.communicate(timeout=120)[0].split())
         finally:
@@ -97,7 +99,25 @@ def test_the_bar_is_drawn_for_someone_waiting(X, y, monkeypatch, stream, wanted,
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0 if is_long else np.inf)
     fit(X, y, progress=wanted)
     last_line = sys.stderr.getvalue().split("\r")[-1]
-    assert last_line == (f"fit_boosting [{'#' * 30}] 100/100,    0 s left\n" if drawn else "")
+    assert re.fullmatch(r"fit_boosting: 100%.* 100/100 .*rounds.*\n" if drawn else "", last_line)
+
+
+@slow
+def test_the_bar_neither_warns_in_a_notebook_without_widgets_nor_changes_the_process():
+    program = """
+        import multiprocessing, sys, threading, types
+        notebook = types.SimpleNamespace(get_ipython=object)
+        sys.modules.update({"ipykernel.zmqshell": notebook}, IPython=notebook, ipywidgets=None)
+        from jaxfit._data.progress import progress_bar
+        with progress_bar("reading", None, True, "rows") as bar:
+            bar.update(1_500_000)
+        assert "tqdm.notebook" in sys.modules and threading.active_count() == 1
+        multiprocessing.set_start_method("spawn")
+    """
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    drawn = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "reading: 1.50M rows" in drawn
+    assert "Warning" not in drawn
 
 
 def test_no_bar_is_drawn_under_a_transform(X, y, capsys):

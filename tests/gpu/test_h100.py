@@ -8,7 +8,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxfit
 from jaxfit._boosting.model import _predict
-from jaxfit._data.bins import Columns, bin_table
+from jaxfit._data.binning import bin_dense
+from jaxfit._data.bins import Columns
 from jaxfit._data.precision import widen
 from jaxfit._jax.mesh import as_mesh
 from jaxfit._kernels import plain_jax
@@ -79,7 +80,7 @@ def test_deep_trees(cards):
 def test_binning(cards):
     def binned(X, weights):
         columns = Columns(np.zeros(P, np.float32), None, None, None, ())
-        return bin_table(X, weights, columns, 256, 0, as_mesh(cards.mesh, None))
+        return bin_dense(X, weights, columns, 256, 0, as_mesh(cards.mesh, None))
 
     program = h100.compiled(binned, cards.X, cards.y)
     cards.check("Binning", program, program.steps, (40, 40, 0))

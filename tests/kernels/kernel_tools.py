@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from jaxfit._kernels import Bins, Features, Splits, n_words
+from jaxfit._kernels import Bins, Features, Pattern, SparseBins, Splits, n_words
 from jaxfit._kernels.tables import Limits
 
 N, P, N_BINS = 200, 3, 40
@@ -26,6 +26,17 @@ def as_bins(table):
     """From `(n, p)` bin numbers."""
     table = table.astype(np.uint8)
     return Bins(np.pad(table, ((0, 0), (0, -table.shape[1] % 8))), table.T.copy())
+
+
+def as_sparse_bins(rng, bins, n_bins=N_BINS):
+    """Each column leaves out the bin of some row, though not everywhere. The rest is padding."""
+    table = bins.by_column.T
+    n_used = np.where(table < n_bins - 1, table + 1, 1).max(axis=0).astype(np.uint8)
+    absent = table[rng.integers(len(table))]
+    rows, columns = np.nonzero((table != absent) | (rng.random(table.shape) < 0.05))
+    starts, spare = np.searchsorted(rows, np.arange(len(table) + 1)), (0, table.size - len(rows))
+    pattern = Pattern(starts.astype(np.int32), np.pad(columns, spare).astype(np.int32))
+    return SparseBins(pattern, np.pad(table[rows, columns], spare), absent, n_used)
 
 
 def random_table(rng, n, p, n_bins):

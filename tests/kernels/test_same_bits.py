@@ -11,7 +11,7 @@ import sys
 import jax
 import numpy as np
 import pytest
-from kernel_tools import random_growth, with_limits
+from kernel_tools import as_sparse_bins, random_growth, with_limits
 
 import jaxfit
 from jaxfit import _kernels
@@ -31,6 +31,8 @@ def results():
             edges = _kernels.bin_edges(X, weights, 256)
             yield tree, sums, edges, _kernels.bin_values(X, edges[0])
             yield _kernels.predict(bins.by_column, *forest, 256, room)
+            entries = as_sparse_bins(rng, bins, 256)
+            yield _kernels.grow_tree(entries, *growth[1:], room=room, n_bins=256, n_words=8)
             yield _kernels.select_median(X[:, 0], weights)
             columns, basis = X.T[:8], X[:8, :8]
             yield _kernels.gram(columns, weights, basis), _kernels.combine_rows(columns, weights)

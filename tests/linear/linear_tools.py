@@ -1,5 +1,6 @@
 """What the linear tests share. Each shape costs a compilation, hence the padding."""
 
+import jax
 import numpy as np
 from scipy import optimize, sparse
 
@@ -58,3 +59,13 @@ def least_pinball_total(X, y, q, weights):
     design = sparse.csr_array(np.c_[np.ones(len(X)), X].T)
     bounds = np.c_[(q - 1) * weights, q * weights]
     return -optimize.linprog(-y, A_eq=design, b_eq=np.zeros(design.shape[0]), bounds=bounds).fun
+
+
+def strain(fit, X, y, weights, l1, lower=-np.inf, upper=np.inf):
+    """How far the conditions of optimality are from holding, as a share of a gradient's size."""
+    coef = np.asarray(fit.coef, float)
+    with jax.enable_x64(True):
+        psi = -weights * np.asarray(fit.loss.gradient(X @ coef + float(fit.intercept), y))
+    up = np.where(coef < upper, psi @ X - np.where(coef >= 0, l1, -l1), 0)
+    down = np.where(coef > lower, -psi @ X - np.where(coef <= 0, l1, -l1), 0)
+    return max(up.max(), down.max(), abs(psi.sum())) / np.abs(psi).sum()

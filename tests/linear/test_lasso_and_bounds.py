@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from linear_tools import assert_close, coefficients, errors, pinball_total, problem
+from linear_tools import assert_close, coefficients, errors, pinball_total, problem, strain
 from scipy import optimize
 from sklearn.linear_model import ElasticNet, QuantileRegressor, lasso_path
 
@@ -19,16 +19,6 @@ def sparse_problem(n=64, p=90, seed=0):
     rng = np.random.default_rng(seed)
     X = rng.normal(size=(n, p)) + rng.normal(size=(n, 1))
     return X, X[:, :3] @ [1, -1, 0.5] + 0.3 * rng.normal(size=n), rng.uniform(0.5, 2, n)
-
-
-def strain(fit, X, y, weights, l1, lower=-np.inf, upper=np.inf):
-    """How far the conditions of optimality are from holding, as a share of a gradient's size."""
-    coef = np.asarray(fit.coef, float)
-    with jax.enable_x64(True):
-        psi = -weights * np.asarray(fit.loss.gradient(X @ coef + float(fit.intercept), y))
-    up = np.where(coef < upper, psi @ X - np.where(coef >= 0, l1, -l1), 0)
-    down = np.where(coef > lower, -psi @ X - np.where(coef <= 0, l1, -l1), 0)
-    return max(up.max(), down.max(), abs(psi.sum())) / np.abs(psi).sum()
 
 
 def test_an_elastic_net_of_more_columns_than_rows_equals_scikit_learns(dtype):

@@ -281,7 +281,7 @@ def spoilt(values, value):
         ({"y": Y[1:]}, "y has 239 rows, but X has 240"),
         ({"y": X}, r"y must have shape \(n,\)"),
         ({"X": X[:0], "y": Y[:0]}, "X has no rows"),
-        ({"X": np.zeros((N, 5000))}, "5000 columns, and this fit's limit"),
+        ({"X": np.zeros((N, 5000))}, "5000 columns, and .* limit"),
         ({"sample_weight": spoilt(Y**2, -1)}, r"sample_weight\[5\] is -1"),
         ({"sample_weight": spoilt(Y**2, np.nan)}, r"sample_weight\[5\] is nan"),
         ({"sample_weight": 0 * Y}, "sample_weight is zero in every row"),

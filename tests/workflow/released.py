@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 import jaxfit
 from jaxfit import losses
@@ -34,6 +35,7 @@ FRAME = pd.DataFrame(
         "at": pd.to_datetime(1_700_000_000 + _seconds, unit="s", utc=True),
     }
 )
+SPARSE = sparse.hstack([GAPS * (x > -1)[:, None], sparse.eye_array(N, 600)], format="csr")
 CLASSES = np.array(["low", "mid", "high"])[np.digitize(y, [1, 3])]
 SMALL = {"n_trees": 6, "max_depth": 3, "max_bins": 16, "learning_rate": 0.5}
 
@@ -55,6 +57,12 @@ def _continued():
     options = SMALL | {"categorical": [1], "max_bins": 5}
     first = jaxfit.fit_boosting(GAPS[x < 0], y[x < 0], **options)
     return jaxfit.fit_boosting(GAPS, y, init=first, **options)
+
+
+def _sparse():
+    """In two stages, whose edges are ragged."""
+    first = jaxfit.fit_boosting(SPARSE[:99], y[:99], categorical=[1], **SMALL)
+    return jaxfit.fit_boosting(SPARSE, y, init=first, **SMALL)
 
 
 # Each has whether it is fitted in float64, its fit, and the arguments of its predict.
@@ -83,6 +91,7 @@ MODELS = {
         (GAPS,),
     ),
     "boosting_continued": (False, _continued, (GAPS,)),
+    "boosting_sparse": (False, _sparse, (SPARSE,)),
     "boosting_exposures": (
         False,
         lambda: _boost(

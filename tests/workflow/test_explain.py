@@ -8,9 +8,13 @@ import polars as pl
 import pytest
 from matplotlib import pyplot
 from released import FRAME, GAPS, MODELS, X, opened, y
+from scipy import sparse
 
 import jaxfit
-from jaxfit._trees import shapley
+from jaxfit._kernels import Splits
+from jaxfit._trees import explainer, shapley
+from jaxfit._trees.nodes import Nodes, kept_trees
+from jaxfit._trees.table import Trees
 
 slow = pytest.mark.slow
 
@@ -49,13 +53,62 @@ def shapley_values(model, row):
     return values / math.factorial(len(row))
 
 
+def by_tree_explainer(model):
+    return explainer.are_exact(Nodes.of(kept_trees(model._trees, int(model.n_trees))))
+
+
 @slow
 @pytest.mark.parametrize("n_rows", [3, 20], ids=["each row", "each pattern"])
 def test_contributions_are_shapley_values_with_categories_and_gaps(n_rows):
     model = opened("boosting")
-    assert np.asarray(model._trees.splits.left_levels).any()
+    assert set(by_tree_explainer(model)) == {True, False}
     expected = [shapley_values(model, row) for row in GAPS[:n_rows]]
     np.testing.assert_allclose(jaxfit.explain(model, GAPS[:n_rows]).values, expected, atol=1e-9)
+
+
+@slow
+@pytest.mark.parametrize(("deepest", "routes"), [(16, {True}), (0, {False})])
+def test_either_route_gives_shapley_values(monkeypatch, deepest, routes):
+    monkeypatch.setattr(explainer, "_DEEPEST", deepest)
+    model = opened("boosting_cox")
+    assert set(by_tree_explainer(model)) == routes
+    found = jaxfit.explain(model, GAPS[:10])
+    expected = [shapley_values(model, row) for row in GAPS[:10]]
+    np.testing.assert_allclose(found.values, expected, atol=1e-12)
+    mean = expected_value(model, GAPS[0], ()) + float(model.params["base"])
+    np.testing.assert_allclose(found.base_values, mean, atol=1e-12)
+
+
+def chain(depth):
+    """One tree. Node `i` asks about column `i`, and sends a hundredth of its weight to a leaf."""
+    model, nodes = opened("boosting_custom"), np.arange(depth, dtype=np.int32)
+    children = np.c_[~nodes, np.r_[nodes[1:], ~depth]].astype(np.int32)
+    weight = np.float32(np.r_[0.01 * 0.99**nodes, 0.99**depth])
+    arrays = {"children": children, "weight": weight, "value": np.eye(depth + 1, dtype="f4")[-1]}
+    arrays |= {"root_gain": weight[1:], "level_bins": np.zeros((0, 0), np.uint8)}
+    splits = Splits(nodes, 0 * nodes, nodes < 0, np.zeros((depth, 0), np.uint32))
+    trees = Trees.read(**jax.tree.map(lambda a: a[None, None], arrays | {"splits": splits}))
+    zeros = np.zeros(depth, np.float32)
+    edges = np.tile(np.float32([0] + [np.inf] * 14), (depth, 1))
+    columns = model._columns._replace(centres=zeros, spreads=zeros, edges=edges)
+    return model._replace(_trees=trees, _columns=columns, n_trees=np.int32(1))
+
+
+@slow
+@pytest.mark.parametrize("depth", [16, 100])
+def test_a_long_branch_keeps_its_digits(depth):
+    model = chain(depth)
+    assert by_tree_explainer(model).all() == (depth == 16)
+    # By symmetry, a row that reaches the last leaf owes each column an equal part.
+    expected = (1 - 0.99**depth) / depth
+    np.testing.assert_allclose(jaxfit.explain(model, np.ones((1, depth))).values, expected, 1e-5)
+
+
+@slow
+def test_a_sparse_table_is_explained_as_the_dense_one():
+    model = opened("boosting_cox")
+    found = jaxfit.explain(model, sparse.csr_array(X[:10]))
+    np.testing.assert_array_equal(found.values, jaxfit.explain(model, X[:10]).values)
 
 
 @slow
@@ -88,7 +141,9 @@ def test_an_explanation_shows_levels_dates_and_classes_in_plots():
 
 
 @slow
-def test_deep_trees_in_blocks_with_values_on_thresholds_and_infinities(monkeypatch):
+@pytest.mark.parametrize("deepest", [16, 0], ids=["TreeExplainer", "integrals"])
+def test_deep_trees_in_blocks_with_values_on_thresholds_and_infinities(monkeypatch, deepest):
+    monkeypatch.setattr(explainer, "_DEEPEST", deepest)
     monkeypatch.setattr(shapley, "_BLOCK_CELLS", 2**16)
     model = jaxfit.fit_boosting(X, y, n_trees=2, max_depth=10, min_leaf_weight=1, l2=0)
     rows = X.copy()

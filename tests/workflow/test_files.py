@@ -3,6 +3,7 @@ import io
 import json
 import os
 import pickle
+import tempfile
 import zipfile
 
 import jax
@@ -209,6 +210,58 @@ def test_options_and_labels_come_back(value):
     assert repr(values.decode(json.loads(json.dumps(values.encode(value, {}))), {})) == repr(value)
 
 
+class Trickle(io.RawIOBase):
+    """A stream that cannot seek, and moves a few bytes at a time."""
+
+    held = b""
+
+    def write(self, contents):
+        self.held += contents[:999]
+        return len(contents[:999])
+
+    def read(self, size):
+        block, self.held = self.held[: min(size, 999)], self.held[min(size, 999) :]
+        return block
+
+
+@pytest.mark.parametrize("kind", ["memory", "w+b", "a+b", "temporary"])
+def test_a_file_object_is_used_from_where_it_stands_and_left_open(kind, path):
+    model = opened("boosting")
+    others = {"memory": io.BytesIO, "temporary": tempfile.NamedTemporaryFile}
+    with others.get(kind, lambda: path.open(kind))() as file:
+        file.write(b"header")
+        jaxfit.save(model, file)
+        with pytest.raises(ValueError, match=r"nothing left to read.*seek\(0\)"):
+            jaxfit.load(file)
+        file.seek(len(b"header"))
+        assert_same_model(jaxfit.load(file), model)
+        assert not file.closed
+
+
+def test_a_stream_and_a_file_that_is_still_open_hold_the_whole_model(path):
+    jaxfit.save(model := opened("robust_regressor"), stream := Trickle())
+    with path.open("wb", buffering=2**20) as file:
+        jaxfit.save(model, file)
+        for source in path, stream:
+            assert_same_model(jaxfit.load(source).model_, model.model_)
+
+
+def test_what_is_no_binary_file_is_refused(path):
+    model = opened("line")
+    with path.open("w+") as file, tempfile.NamedTemporaryFile("w+") as temporary:
+        for text in file, temporary, io.StringIO():
+            with pytest.raises(TypeError, match=r"open as text. Use 'wb'"):
+                jaxfit.save(model, text)
+            with pytest.raises(TypeError, match=r"open as text. Use 'rb'"):
+                jaxfit.load(text)
+    with pytest.raises(TypeError, match=r"not bytes. Bytes go in an io.BytesIO"):
+        jaxfit.load(b"PK")
+    with pytest.raises(ValueError, match="The file is truncated"):
+        jaxfit.load(io.BytesIO(b"PK"))
+    with pytest.raises(ValueError, match="longer than the limit of 9 bytes"):
+        jaxfit.load(io.BytesIO(bytes(2**21)), max_bytes=9)
+
+
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
     jaxfit.save(opened("line"), path)
     before = path.read_bytes()
@@ -305,6 +358,14 @@ def test_a_bad_file_is_refused_with_its_fault(name, change, message, version, pa
 def test_nodes_that_form_no_tree_are_refused(array, value, path):
     with pytest.raises(ValueError, match="the nodes do not form trees"):
         jaxfit.load(altered(path, "boosting", lambda m, a: a[array][2, 0, 0:1].fill(value)))
+
+
+@pytest.mark.parametrize(("place", "value"), [(0, 1), (1, 99), (2, -1), (-1, 10**6)])
+def test_ragged_edges_that_are_not_the_columns_are_refused(place, value, path):
+    with pytest.raises(ValueError, match="edges"):
+        jaxfit.load(
+            altered(path, "boosting_sparse", lambda m, a: a["edge_starts"].put(place, value))
+        )
 
 
 def test_foreign_files_are_refused(path):

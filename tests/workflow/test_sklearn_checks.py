@@ -16,7 +16,7 @@ AS_REPEATS = "check_sample_weight_equivalence_on_dense_data"
 
 @estimator_checks.parametrize_with_checks(ESTIMATORS)
 def test_the_checks_of_scikit_learn(estimator, check, request):
-    if check.func.__name__ == AS_REPEATS:
+    if check.func.__name__.startswith("check_sample_weight_equivalence"):
         reason = "Here it is frequency that repeats rows, and sample_weight is relative. See below."
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
     check(estimator)

@@ -187,7 +187,7 @@ def test_a_mistake_is_answered_with_the_cure(call, message):
 
 
 def test_the_manual_maps_the_peers_options_as_the_errors_do():
-    page = (Path(__file__).parents[2] / "docs" / "peers.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "reference" / "peers.md").read_text()
     rows = [line.split("|")[1:-1] for line in page.splitlines() if line.startswith("| `")]
     assert len(rows) > 20
     for ours, *theirs in rows:

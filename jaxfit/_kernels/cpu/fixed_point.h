@@ -11,6 +11,9 @@ struct Gradients {
   const T *gradients, *hessians, *weights;
 };
 
+template <class T>
+constexpr bool kMayPack = std::is_same_v<T, float>;
+
 // What a cell's integers stand for. The totals fill 60 bits, unless they are packed.
 struct FixedPoint {
   static constexpr int64_t kPackedUnit = 1 << 30;

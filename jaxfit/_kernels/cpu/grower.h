@@ -7,7 +7,7 @@
 
 #include <tuple>
 
-#include "search.h"
+#include "node.h"
 
 namespace jaxfit {
 
@@ -33,27 +33,30 @@ struct Room {
   int max_depth;
 };
 
-template <int kLanes, class T>
+// A `Finder` sums the histograms of one kind of table, and finds the nodes' splits in them.
+template <class Finder, int kLanes, class T>
 class Grower {
  public:
-  Grower(Threads threads, Bins bins, Gradients<T> rows, Features<T> features, T min_leaf_weight,
+  using Table = typename Finder::Table;
+
+  Grower(Threads threads, Table bins, Gradients<T> rows, Features<T> features, T min_leaf_weight,
          Room room)
-      : threads_(threads.Worth(bins.n * bins.p / 2)),
+      : threads_(threads.Worth(bins.size() / 2)),
         bins_(bins),
         rows_(rows),
         room_(room),
         n_shards_(threads_.count() > 1 ? std::clamp<Index>(bins.n / 4096, 1, 2 * threads_.count())
                                        : 1),
-        n_slabs_(CeilDiv(bins.p, kSlabColumns)),
         point_(Packed(ChooseFixedPoint(threads_, rows, bins.n))),
         search_{features, Limits::Of(point_, min_leaf_weight), bins.n_bins},
+        finder_(threads_, bins, rows, point_, search_),
         order_(bins.n),
         spare_(bins.n) {
     if (!room.best_first) room_.max_depth = std::min(room.max_depth, std::ilogb(room.n_leaves));
   }
 
   void Grow(GrownTree<T> tree) {
-    Node root{std::vector<Range>(2 * n_shards_)};
+    Node root{order_.data(), std::vector<Range>(2 * n_shards_)};
     threads_.For(n_shards_, [&](Index s) {
       const Range all{bins_.n * s / n_shards_, bins_.n * (s + 1) / n_shards_};
       const Index middle = Separate(
@@ -63,7 +66,6 @@ class Grower {
     });
     root.is_searched = point_.IsUsable() && room_.max_depth > 0;
     if (root.is_searched) Search(threads_, {{&root, nullptr}});
-    if (root.histogram.data()) search_.LearnBinsInUse(root.histogram.data());
     room_.best_first ? GrowBestFirst(root) : GrowByLevel(root);
 
     const std::vector<Node*> nodes = Numbered(root);
@@ -77,41 +79,12 @@ class Grower {
   }
 
  private:
-  static constexpr bool kMayPack = std::is_same_v<T, float>;
-  // Leaves that wait for their turn may hold this many histograms, or as many as fill these bytes.
-  static constexpr Index kHeldHistograms = 64, kHeldBytes = 64 << 20;
+  using Node = jaxfit::Node<typename Finder::Histogram>;
 
   static FixedPoint Packed(FixedPoint point) {
-    if (kMayPack) point.PackIfEven(kLanes > 2);
+    if (kMayPack<T>) point.PackIfEven(kLanes > 2);
     return point;
   }
-
-  struct Range {
-    Index begin, end;
-  };
-
-  struct Node {
-    std::vector<Range> ranges =
-        {};  // Where its rows are in `order_`: those that count, by shard, and then the rest.
-    Branch branch = {};
-    bool is_searched = false;
-    Choice choice = {};
-    Scratch<Cell<kLanes>> histogram = {};
-    std::vector<Node> children = {};       // Empty unless one of them had to be searched.
-    int first_leaf = 0, n_leaves[2] = {};  // The numbers that each side takes up.
-
-    Index Size() const {
-      Index n = 0;
-      for (size_t s = 0; s < ranges.size() / 2; ++s) n += ranges[s].end - ranges[s].begin;
-      return n;
-    }
-    int FirstLeaf(int side) const { return first_leaf + side * n_leaves[0]; }
-  };
-
-  // The histogram of `summed` comes from its rows. Any `sibling` holds that of their parent.
-  struct Pair {
-    Node *summed, *sibling;
-  };
 
   bool CanSplit(const Node& parent, int side) const {
     return parent.branch.level() + 1 < room_.max_depth &&
@@ -121,13 +94,8 @@ class Grower {
     return node.choice.gain > 0 && (CanSplit(node, 0) || CanSplit(node, 1));
   }
   bool IsHeavy(const Node& node) const {
-    return threads_.count() > 1 && node.Size() * 3 * threads_.count() > bins_.n;
-  }
-  // Leaves share no rows, so few can be this large. The children of the others are both summed.
-  bool KeepsHistogram(const Node& node) const {
-    const Index bytes = bins_.p * kColumnCells * sizeof(Cell<kLanes>);
-    const bool is_large = node.Size() * std::max(kHeldHistograms, kHeldBytes / bytes) >= bins_.n;
-    return HasWorkBelow(node) && (!room_.best_first || is_large);
+    const bool is_large = node.Size() * 3 * threads_.count() > bins_.n;
+    return threads_.count() > 1 && (is_large || !Finder::kIsReentrant);
   }
 
   // A light node's whole subtree is one task, so that its histograms stay in one thread's cache.
@@ -198,7 +166,7 @@ class Grower {
         if (IsDue(*node) && !IsHeavy(*node)) batch.push_back(node);
       }
     }
-    if (batch.size() == 1) return Divide(threads_.Worth((best.Size() + 1000) * bins_.p), batch);
+    if (batch.size() == 1) return Divide(threads_.Worth(finder_.Cost(best)), batch);
     SortBySize(batch);
     threads_.For(batch.size(), [&](Index i) { Divide({}, {batch[i]}); });
   }
@@ -209,13 +177,13 @@ class Grower {
       const Branch below = node->branch.Extended(search_.features, node->choice.split.feature);
       node->children.reserve(2);
       for (int side : {0, 1})
-        node->children.push_back({node->ranges, below, CanSplit(*node, side)});
+        node->children.push_back({node->order, node->ranges, below, CanSplit(*node, side)});
     }
     threads.For(nodes.size() * n_shards_,
                 [&](Index i) { Partition(*nodes[i / n_shards_], i % n_shards_); });
-    std::vector<Pair> pairs;
+    std::vector<Pair<Node>> pairs;
     for (Node* node : nodes) {
-      if (!node->histogram.data()) {
+      if (!node->histogram) {
         for (Node& child : node->children) {
           if (child.is_searched) pairs.push_back({&child, nullptr});
         }
@@ -230,7 +198,7 @@ class Grower {
 
   void Partition(Node& node, Index shard) {
     const auto sides = node.choice.split.Sides(bins_.n_bins);
-    const uint8_t* column = bins_.by_column + node.choice.split.feature * bins_.n;
+    const auto column = bins_.Column(node.choice.split.feature);
     for (const Index s : {shard, n_shards_ + shard}) {
       node.children[0].ranges[s].end = node.children[1].ranges[s].begin = Separate(
           node.ranges[s], [rows = &order_[node.ranges[s].begin]](Index i) { return rows[i]; },
@@ -254,84 +222,15 @@ class Grower {
     return range.end - n_right;
   }
 
-  // A task sums some shards of one slab of one node. The last to finish a slab searches it.
-  void Search(Threads threads, const std::vector<Pair>& pairs) {
-    struct Task {
-      Index pair, slab, piece, n_pieces;
-    };
-    struct Slab {
-      std::mutex mutex;
-      Index n_done = 0;
-    };
-    std::vector<Task> tasks;
-    std::vector<Slab> slabs(pairs.size() * n_slabs_);
-    std::vector<double> merits(pairs.size() * 2 * bins_.p);
-    Index n_rows = 1;
-    for (const Pair& pair : pairs) n_rows += pair.summed->Size();
-    for (Index i = 0; i < Index(pairs.size()); ++i) {
-      pairs[i].summed->histogram = Scratch<Cell<kLanes>>(bins_.p * kColumnCells);
-      const Index wanted =
-          4 * (threads.count() - 1) * pairs[i].summed->Size() / (n_rows * n_slabs_);
-      const Index n_pieces = std::min(wanted + 1, n_shards_);
-      for (Index k = 0; k < n_slabs_ * n_pieces; ++k)
-        tasks.push_back({i, k % n_slabs_, k / n_slabs_, n_pieces});
-    }
-
-    threads.For(tasks.size(), [&](Index t) {
-      const auto [i, slab, piece, n_pieces] = tasks[t];
-      const Index first = slab * kSlabColumns, end = std::min(first + kSlabColumns, bins_.p);
-      const UsedCells used{&search_.n_used[first], end - first, bins_.n_bins};
-      Cell<kLanes>* sums = &pairs[i].summed->histogram[first * kColumnCells];
-      if (n_pieces == 1) {
-        SumShards(*pairs[i].summed, slab, 0, n_shards_, sums, used);
-      } else {
-        const Scratch<Cell<kLanes>> own(used.size());
-        SumShards(*pairs[i].summed, slab, n_shards_ * piece / n_pieces,
-                  n_shards_ * (piece + 1) / n_pieces, own.data(), used);
-        Slab& shared = slabs[i * n_slabs_ + slab];
-        const std::lock_guard lock(shared.mutex);
-        if (shared.n_done++ == 0) used.Clear(sums);
-        used.ForEach([sums, part = own.data()](Index c) JAXFIT_INLINE { sums[c] += part[c]; });
-        if (shared.n_done < n_pieces) return;
+  void Search(Threads threads, const std::vector<Pair<Node>>& pairs) {
+    finder_.Find(threads, pairs);
+    for (const Pair<Node>& pair : pairs) {
+      for (Node* node : {pair.summed, pair.sibling}) {
+        if (!node) continue;
+        const bool may_stay = !room_.best_first || finder_.MayWait(*node);
+        if (!(HasWorkBelow(*node) && may_stay)) node->histogram = {};
       }
-      for (Index j = first; j < end; ++j) Compare(pairs[i], j, &merits[2 * i * bins_.p]);
-    });
-
-    for (size_t i = 0; i < 2 * pairs.size(); ++i) {
-      Node* node = i % 2 ? pairs[i / 2].sibling : pairs[i / 2].summed;
-      if (!node) continue;
-      if (node->is_searched)
-        node->choice = search_.Choose(node->histogram.data(), &merits[i * bins_.p]);
-      if (!KeepsHistogram(*node)) node->histogram = {};
     }
-  }
-
-  void SumShards(const Node& node, Index slab, Index first, Index end, Cell<kLanes>* sums,
-                 UsedCells used) const {
-    used.Clear(sums);
-    std::vector<Rows> lists;
-    for (Index s = first; s < end; ++s) {
-      lists.push_back({&order_[node.ranges[s].begin], node.ranges[s].end - node.ranges[s].begin});
-    }
-    if (kMayPack && point_.is_packed) {
-      HistogramBuilder<kLanes, T, kMayPack>(bins_, rows_, point_, slab, used, sums).Add(lists);
-    } else {
-      HistogramBuilder<kLanes, T, false>(bins_, rows_, point_, slab, used, sums).Add(lists);
-    }
-  }
-
-  // Writes the merits of feature `j` for a pair of nodes, which are `p` apart.
-  void Compare(Pair pair, Index j, double* merits) const {
-    const auto merit = [&](const Node* node) {
-      return search_.Merit(node->histogram.data(), j, node->branch.GainFactor(search_.features, j));
-    };
-    if (pair.summed->is_searched) merits[j] = merit(pair.summed);
-    if (!pair.sibling || !pair.sibling->is_searched) return;
-    UsedCells{&search_.n_used[j], 1, bins_.n_bins}.ForEach(
-        [rest = &pair.sibling->histogram[j * kColumnCells],
-         part = &pair.summed->histogram[j * kColumnCells]](Index c)
-            JAXFIT_INLINE { rest[c] -= part[c]; });
-    merits[bins_.p + j] = merit(pair.sibling);
   }
 
   // All nodes in breadth-first order, once their leaves have numbers.
@@ -358,7 +257,7 @@ class Grower {
   void WriteLeaves(const Node& node, Index shard, uint16_t* leaves) const {
     if (!node.children.empty()) return;
     const auto sides = node.choice.split.Sides(bins_.n_bins);
-    const uint8_t* column = bins_.by_column + node.choice.split.feature * bins_.n;
+    const auto column = bins_.Column(node.choice.split.feature);
     const uint32_t* rows = order_.data();
     const int first = node.first_leaf, step = node.n_leaves[0];
     for (const auto [begin, end] : {node.ranges[shard], node.ranges[n_shards_ + shard]}) {
@@ -383,12 +282,13 @@ class Grower {
   }
 
   Threads threads_;
-  Bins bins_;
+  Table bins_;
   Gradients<T> rows_;
   Room room_;
-  Index n_shards_, n_slabs_;
+  Index n_shards_;
   FixedPoint point_;
   SplitSearch<kLanes, T> search_;
+  Finder finder_;
   Scratch<uint32_t> order_, spare_;
 };
 

@@ -1,31 +1,69 @@
 // The kernels as XLA calls them. A handler checks its buffers, and hands each lane to an algorithm.
 // `_kernels/native.py` passes the buffers in the order in which they are taken here.
+#include <optional>
+
 #include "algebra.h"
 #include "call.h"
+#include "dense_finder.h"
 #include "grower.h"
 #include "median.h"
 #include "predictor.h"
 #include "segments.h"
+#include "sparse_finder.h"
 #include "stages.h"
 #include "symmetric.h"
 
 namespace jaxfit {
 namespace {
 
-struct BinArrays {
+// The bins of a dense table, in one of its layouts or in both.
+template <bool kByRow, bool kByColumn>
+struct DenseArrays {
   Index n, p;
   int n_bins;
-  Array<uint8_t> by_row, by_column;
+  std::optional<Array<uint8_t>> by_row, by_column;
 
-  explicit BinArrays(Call& call)
-      : n(call.ArgumentSize(1, 1)),
-        p(call.ArgumentSize(1, 0)),
-        n_bins(call.Attribute("n_bins", 2, kMaxBins)),
-        by_row(call.Argument<uint8_t>({n, CeilDiv(p, kWordColumns) * kWordColumns})),
-        by_column(call.Argument<uint8_t>({p, n})) {
+  explicit DenseArrays(Call& call)
+      : n(call.ArgumentSize(0, !kByRow)),
+        p(kByColumn ? call.ArgumentSize(kByRow, 0) : call.Attribute("n_columns", 1, INT32_MAX)),
+        n_bins(call.Attribute("n_bins", 2, kMaxBins)) {
+    if (kByRow) by_row = call.Argument<uint8_t>({n, CeilDiv(p, kWordColumns) * kWordColumns});
+    if (kByColumn) by_column = call.Argument<uint8_t>({p, n});
     Require(p > 0, "there are no columns");
   }
-  Bins operator[](Index lane) const { return {by_row[lane], by_column[lane], n, p, n_bins}; }
+  Index size() const { return (n + 1000) * p; }
+  Bins operator[](Index lane) const {
+    return {kByRow ? (*by_row)[lane] : nullptr, kByColumn ? (*by_column)[lane] : nullptr, n, p,
+            n_bins};
+  }
+};
+using BinArrays = DenseArrays<true, true>;
+using RowArrays = DenseArrays<true, false>;
+
+struct SparseArrays {
+  Index n, m, p;
+  int n_bins;
+  Array<int32_t> row_starts, columns;
+  Array<uint8_t> bins, absent, n_used;
+
+  explicit SparseArrays(Call& call)
+      : n(call.ArgumentSize(0, 0) - 1),
+        m(call.ArgumentSize(1, 0)),
+        p(call.ArgumentSize(3, 0)),
+        n_bins(call.Attribute("n_bins", 2, kMaxBins)),
+        row_starts(call.Argument<int32_t>({n + 1})),
+        columns(call.Argument<int32_t>({m})),
+        bins(call.Argument<uint8_t>({m})),
+        absent(call.Argument<uint8_t>({p})),
+        n_used(call.Argument<uint8_t>({p})) {
+    Require(n >= 0 && p > 0, "there are no columns, or the rows have no end");
+  }
+  Index size() const { return n + m + p; }
+  SparseBins operator[](Index i) const {
+    const SparseBins table{row_starts[i], columns[i], bins[i], absent[i], n_used[i], n, p, n_bins};
+    Require(table.IsSound(m), "an entry lies outside the table");
+    return table;
+  }
 };
 
 template <class T>
@@ -146,9 +184,14 @@ void HandleSegmentSum(Call& call) {
   });
 }
 
-template <template <int, class> class Grower, class T>
+template <int kLanes, class T>
+using DenseGrower = Grower<DenseFinder<kLanes, T>, kLanes, T>;
+template <int kLanes, class T>
+using SparseGrower = Grower<SparseFinder<kLanes, T>, kLanes, T>;
+
+template <class Arrays, template <int, class> class Grower, class T>
 void HandleGrowth(Call& call) {
-  const BinArrays bins(call);
+  const Arrays bins(call);
   const bool has_hessians = call.Attribute("has_hessians", 0, 1);
   const GradientArrays<T> rows(call, bins.n, has_hessians);
   const FeatureArrays<T> features(call, bins.p, call.Attribute("has_groups", 0, 1));
@@ -160,7 +203,7 @@ void HandleGrowth(Call& call) {
   const auto children = call.Result<int32_t>({n_nodes, 2});
   const auto root_gains = call.Result<T>({n_nodes});
   const auto leaves = call.Result<uint16_t>({bins.n});
-  call.ForLanes((bins.n + 1000) * bins.p, [&](Index i, Threads threads) {
+  call.ForLanes(bins.size(), [&](Index i, Threads threads) {
     const GrownTree<T> tree{splits[i], children[i], root_gains[i], leaves[i]};
     const Room room{n_leaves, best_first, *max_depth[i]};
     if (has_hessians) {
@@ -173,12 +216,22 @@ void HandleGrowth(Call& call) {
 
 template <class T>
 void HandleGrowTree(Call& call) {
-  HandleGrowth<Grower, T>(call);
+  HandleGrowth<BinArrays, DenseGrower, T>(call);
+}
+
+template <class T>
+void HandleGrowTreeOfRows(Call& call) {
+  HandleGrowth<RowArrays, DenseGrower, T>(call);
+}
+
+template <class T>
+void HandleGrowTreeOfEntries(Call& call) {
+  HandleGrowth<SparseArrays, SparseGrower, T>(call);
 }
 
 template <class T>
 void HandleGrowSymmetric(Call& call) {
-  HandleGrowth<SymmetricGrower, T>(call);
+  HandleGrowth<BinArrays, SymmetricGrower, T>(call);
 }
 
 template <class T>
@@ -225,21 +278,35 @@ void HandlePartition(Call& call) {
   });
 }
 
-template <class T>
-void HandlePredict(Call& call) {
-  const Index p = call.ArgumentSize(0, 0), n = call.ArgumentSize(0, 1);
-  const Index n_rounds = call.ArgumentSize(1, 0), n_outputs = call.ArgumentSize(1, 1);
-  const Index n_nodes = call.ArgumentSize(1, 2), n_bins = call.Attribute("n_bins", 2, kMaxBins);
+template <class Arrays, class T>
+void HandlePrediction(Call& call) {
+  const Arrays bins(call);
+  const Index n_rounds = call.NextArgumentSize(0), n_outputs = call.NextArgumentSize(1);
+  const Index n_nodes = call.NextArgumentSize(2), n = bins.n;
   Require(n_nodes > 0, "a tree has no root");
-  const auto bins = call.Argument<uint8_t>({p, n});
   const auto splits = SplitArrays::Arguments(call, n_rounds, n_outputs, n_nodes);
   const auto children = call.Argument<int32_t>({n_rounds, n_outputs, n_nodes, 2});
   const auto values = call.Argument<T>({n_rounds, n_outputs, n_nodes + 1});
   const auto sums = call.Result<T>({n_outputs, n});
   call.ForLanes(2 * n * n_rounds * n_outputs, [&](Index i, Threads threads) {
     const Forest<T> forest{splits[i], children[i], values[i], n_rounds, n_outputs, n_nodes + 1};
-    Predictor<T>(forest, p, n_bins).Predict(threads, bins[i], n, sums[i]);
+    Predictor<T>(forest, bins.p, bins.n_bins).Predict(threads, bins[i], sums[i]);
   });
+}
+
+template <class T>
+void HandlePredict(Call& call) {
+  HandlePrediction<DenseArrays<false, true>, T>(call);
+}
+
+template <class T>
+void HandlePredictOfRows(Call& call) {
+  HandlePrediction<RowArrays, T>(call);
+}
+
+template <class T>
+void HandlePredictOfEntries(Call& call) {
+  HandlePrediction<SparseArrays, T>(call);
 }
 
 struct Kernel {
@@ -292,11 +359,15 @@ JAXFIT_KERNEL(jaxfit_bin_values, 2, HandleBinValues)
 JAXFIT_KERNEL(jaxfit_select_median, 0, HandleSelectMedian)
 JAXFIT_KERNEL(jaxfit_segment_sum, 1, HandleSegmentSum)
 JAXFIT_KERNEL(jaxfit_grow_tree, 1, HandleGrowTree)
+JAXFIT_KERNEL(jaxfit_grow_tree_of_rows, 1, HandleGrowTreeOfRows)
+JAXFIT_KERNEL(jaxfit_grow_tree_of_entries, 1, HandleGrowTreeOfEntries)
 JAXFIT_KERNEL(jaxfit_grow_symmetric, 1, HandleGrowSymmetric)
 JAXFIT_KERNEL(jaxfit_histogram, 4, HandleHistogram)
 JAXFIT_KERNEL(jaxfit_best_split, 1, HandleBestSplit)
 JAXFIT_KERNEL(jaxfit_partition, 1, HandlePartition)
 JAXFIT_KERNEL(jaxfit_predict, 2, HandlePredict)
+JAXFIT_KERNEL(jaxfit_predict_of_rows, 2, HandlePredictOfRows)
+JAXFIT_KERNEL(jaxfit_predict_of_entries, 2, HandlePredictOfEntries)
 JAXFIT_KERNEL(jaxfit_combine_columns, 1, HandleCombineColumns)
 JAXFIT_KERNEL(jaxfit_combine_rows, 1, HandleCombineRows)
 JAXFIT_KERNEL(jaxfit_gram, 2, HandleGram)

@@ -6,6 +6,7 @@
 
 #include "binning.h"
 #include "fixed_point.h"
+#include "tables.h"
 
 namespace jaxfit {
 
@@ -20,11 +21,11 @@ struct alignas(8 * kLanes) Cell {
   JAXFIT_INLINE int64_t hessian() const { return lanes[kLanes / 2]; }
 
   JAXFIT_INLINE void operator+=(const Cell& other) {
+    // A cell that is not in use may hold anything, and so may overflow.
     if constexpr (kLanes == 1) {
-      // A cell that is not in use may hold anything, and so may overflow.
       lanes[0] = uint64_t(lanes[0]) + other.lanes[0];
     } else {
-      typedef int64_t Vector __attribute__((vector_size(8 * kLanes), may_alias));
+      typedef uint64_t Vector __attribute__((vector_size(8 * kLanes), may_alias));
       *reinterpret_cast<Vector*>(lanes) += *reinterpret_cast<const Vector*>(other.lanes);
     }
   }
@@ -36,18 +37,8 @@ struct alignas(8 * kLanes) Cell {
 // Cells from one column to the next. Any byte is a bin in bounds, and the spare cells keep equal
 // bins of different columns out of one cache set.
 constexpr Index kColumnCells = kMaxBins + 4;
-constexpr Index kWordColumns = 8;
 // One task sums as many columns as share a cache line.
 constexpr Index kSlabColumns = 64;
-
-struct Bins {
-  const uint8_t* by_row;     // (n, row_bytes()), for histograms.
-  const uint8_t* by_column;  // (p, n), for partitions.
-  Index n, p;
-  int n_bins;  // The last holds the missing values.
-
-  Index row_bytes() const { return CeilDiv(p, kWordColumns) * kWordColumns; }
-};
 
 // The first `n_used` bins of each of some columns, and the last. No other cell is cleared or read.
 struct UsedCells {

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "splits.h"
+#include "tables.h"
 
 namespace jaxfit {
 
@@ -19,20 +20,20 @@ struct Forest {
 template <class T>
 class Predictor {
  public:
-  Predictor(Forest<T> forest, Index p, int n_bins) : forest_(forest), p_(p), n_bins_(n_bins) {
+  Predictor(Forest<T> forest, Index p, int n_bins)
+      : forest_(forest), p_(p), n_bins_(n_bins), used_(p) {
     for (Index t = 0; t < forest.n_rounds * forest.n_outputs; ++t) trees_.push_back(Check(t));
   }
 
-  // From `(p, n)` bins to `(n_outputs, n)` sums. Rounds are added in order, so that a row's bits do
-  // not depend on the rows beside it.
-  void Predict(Threads threads, const uint8_t* bins, Index n, T* sums) const {
+  // From a table's bins to `(n_outputs, n)` sums. Rounds are added in order, so that a row's bits
+  // do not depend on the rows beside it.
+  template <class Table>
+  void Predict(Threads threads, const Table& table, T* sums) const {
+    const Index n = table.n;
     threads.Worth(2 * n * trees_.size()).ForBlocks(n, kBlock, [&](Index, Index first, int size) {
       const int width = CeilDiv(size, kVector) * kVector;
-      const Scratch<uint8_t> block(p_ * width);
-      for (Index j = 0; j < p_; ++j) {
-        std::fill(std::copy_n(bins + j * n + first, size, &block[j * width]),
-                  &block[(j + 1) * width], 0);
-      }
+      const Scratch<uint8_t> block(used_.features.size() * width);
+      table.Copy(used_, first, size, width, block.data());
       for (Index k = 0; k < forest_.n_outputs; ++k) {
         T* own = sums + k * n + first;
         std::fill_n(own, size, 0);
@@ -55,7 +56,7 @@ class Predictor {
   };
 
   // A child comes after its parent, so every descent ends.
-  Tree Check(Index t) const {
+  Tree Check(Index t) {
     const Index room = forest_.n_leaves - 1;
     Tree tree{t * room, 1, forest_.values + t * forest_.n_leaves, forest_.n_leaves <= 128};
     for (Index i = 0; i < tree.n_nodes; ++i) {
@@ -68,19 +69,20 @@ class Predictor {
       }
       if (!is_sound) throw std::invalid_argument("a node points outside its tree or the table");
       tree.fits_bytes &= cut >= 0;
+      used_.Add(feature);
     }
     return tree;
   }
 
   // Makes every split for every row, which needs no lookup and so takes a vector of rows at a time.
   void CompareAll(const Tree& tree, const uint8_t* block, int width, int size, T* sums) const {
-    Vectorised([=, splits = forest_.splits, children = forest_.children,
-                n_bins = n_bins_]() JAXFIT_INLINE {
+    Vectorised([=, splits = forest_.splits, children = forest_.children, n_bins = n_bins_,
+                places = used_.places.data()]() JAXFIT_INLINE {
       alignas(64) uint8_t at[kBlock];
       std::memset(at, 0, width);
       for (Index i = 0; i < tree.n_nodes; ++i) {
         const Index node = tree.first_node + i;
-        const uint8_t* __restrict bins = block + splits.feature[node] * width;
+        const uint8_t* __restrict bins = block + places[splits.feature[node]] * Index{width};
         const uint8_t here = i, left = children[2 * node], right = children[2 * node + 1];
         // The shift wraps the bin of the missing values round to zero.
         const uint8_t shift = splits.missing_left[node] ? kMaxBins + 1 - n_bins : 0;
@@ -107,13 +109,14 @@ class Predictor {
   // Takes all rows down a level at a time, so that their lookups overlap.
   void Descend(const Tree& tree, const uint8_t* block, int width, int size, T* sums) const {
     const SplitTable splits = forest_.splits;
+    const int32_t* places = used_.places.data();
     int32_t at[kBlock], rows[kBlock];
     std::fill_n(at, size, 0);
     std::iota(rows, rows + size, 0);
     for (int n = size, n_left = 0; n; n = std::exchange(n_left, 0)) {
       for (int k = 0; k < n; ++k) {
         const Index row = rows[k], node = tree.first_node + at[row];
-        const int bin = block[splits.feature[node] * Index{width} + row];
+        const int bin = block[places[splits.feature[node]] * Index{width} + row];
         bool left = bin <= splits.cut[node];
         if (bin / 32 < splits.n_words) {
           left |= splits.left_levels[node * splits.n_words + bin / 32] >> bin % 32 & 1;
@@ -130,6 +133,7 @@ class Predictor {
   Forest<T> forest_;
   Index p_;
   int n_bins_;
+  UsedFeatures used_;
   std::vector<Tree> trees_;
 };
 

@@ -91,6 +91,7 @@ class Scratch {
     if (block_.data) ScratchPool::Get().Give(block_);
   }
 
+  explicit operator bool() const { return block_.data; }
   T* data() const { return static_cast<T*>(block_.data); }
   T& operator[](Index i) const { return data()[i]; }
 

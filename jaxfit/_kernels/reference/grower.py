@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit._kernels.layouts import Compact, RowBins, SparseBins
 from jaxfit._kernels.reference.best_first import grow_best_first
 from jaxfit._kernels.reference.branches import Branches
 from jaxfit._kernels.reference.by_level import grow_by_level
@@ -20,7 +21,12 @@ _MOST_CELLS = 2**25
 
 
 def histogram(
-    bins: Bins, rows: tuple[Array, Array, Array], slots: Array, *, n_slots: int, n_bins: int
+    bins: Bins | SparseBins,
+    rows: tuple[Array, Array, Array],
+    slots: Array,
+    *,
+    n_slots: int,
+    n_bins: int,
 ) -> Array:
     """The `(n_slots, p, n_bins, 3)` weighted sums of the gradients, of ones and of the hessians.
 
@@ -30,7 +36,10 @@ def histogram(
     gradients, hessians, weights = rows
     terms = jnp.stack([weights * gradients, weights, weights * hessians], axis=1)
     terms = jnp.where(weights[:, None] > 0, terms, 0)
-    first = jnp.where(slots < 0, n_slots, slots) * n_bins
+    slots = jnp.where(slots < 0, n_slots, slots)
+    if isinstance(bins, SparseBins):
+        return _of_entries(bins, terms, jnp.where(weights > 0, slots, n_slots), n_slots, n_bins)
+    first = slots * n_bins
     sums = lax.map(
         lambda column: cell_sums(terms, first + column, n_slots * n_bins),
         bins.by_column,
@@ -39,10 +48,26 @@ def histogram(
     return sums.reshape(-1, n_slots, n_bins, 3).swapaxes(0, 1)
 
 
-def partition(bins: Bins, splits: Splits, slots: Array, *, n_bins: int) -> Array:
+def _of_entries(bins: SparseBins, terms: Array, slots: Array, n_slots: int, n_bins: int) -> Array:
+    """The entries are summed, and what they leave of each node's total is in the absent bin."""
+    (p, _), rows = bins.shape, bins.pattern.rows()
+    slots = jnp.minimum(slots, n_slots)
+    pairs = slots.at[rows].get(mode="fill", fill_value=n_slots) * p + bins.pattern.columns
+    sums = cell_sums(terms[rows], pairs * n_bins + bins.bins, n_slots * p * n_bins)
+    sums = sums.reshape(n_slots, p, n_bins, 3)
+    rest = cell_sums(terms, slots, n_slots)[:, None] - sums.sum(axis=2)
+    # Rounding must not leave a weight where there is no row.
+    n_stored = jnp.bincount(pairs, length=n_slots * p).reshape(n_slots, p, 1)
+    rest *= jnp.bincount(slots, length=n_slots)[:, None, None] > n_stored
+    return sums.at[:, jnp.arange(p), bins.absent].add(rest)
+
+
+def partition(bins: Bins | SparseBins, splits: Splits, slots: Array, *, n_bins: int) -> Array:
     """Whether the split in each row's entry of `slots` sends it right."""
     is_inside = (slots >= 0) & (slots < len(splits.cut))
-    return is_inside & goes_right(bins.by_column, splits, slots, n_bins)
+    return is_inside & goes_right(
+        bins.by_column if isinstance(bins, Bins) else bins, splits, slots, n_bins
+    )
 
 
 def in_unit_size(
@@ -69,7 +94,7 @@ class Stages(NamedTuple):
 
 
 def grow_tree(
-    bins: Bins,
+    bins: Bins | Compact,
     gradients: Array,
     hessians: Array | None,
     weights: Array,
@@ -82,6 +107,8 @@ def grow_tree(
     n_words: int,
     stages: Stages = Stages(),  # noqa: B008
 ) -> Grown:
+    if isinstance(bins, RowBins):
+        bins = Bins(bins.by_row, bins.by_row[:, : bins.p].T)
     gradients, hessians, size, limits = in_unit_size(gradients, hessians, weights, min_leaf_weight)
     rows, m = (gradients, hessians, weights), room.n_leaves - 1
 
@@ -89,7 +116,7 @@ def grow_tree(
         sums = stages.histogram(bins, rows, slots, n_slots=len(branches.level), n_bins=n_bins)
         return stages.best_split(total(sums), branches.narrowed(features), limits, n_words=n_words)
 
-    n_slots = min(room.n_leaves // 2, 64, max(1, _MOST_CELLS // (len(bins.by_column) * n_bins)))
+    n_slots = min(room.n_leaves // 2, 64, max(1, _MOST_CELLS // (len(features.monotone) * n_bins)))
     grow = grow_best_first if room.best_first else functools.partial(grow_by_level, n_slots=n_slots)
     blank = Splits.blank((m,), n_words), jnp.zeros(m, size.dtype), jnp.zeros_like(weights, "int32")
     divide = functools.partial(stages.partition, bins, n_bins=n_bins)

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit._kernels.layouts import Compact
 from jaxfit._kernels.reference.platforms import by_platform
 from jaxfit._kernels.tables import Room, Splits
 
 _MANY_ROWS, _FEW_LEVELS, _GROUP_BYTES = 4096, 6, 40
 
 
-def goes_right(bins: Array, splits: Splits, nodes: Array, n_bins: int) -> Array:
+def goes_right(bins: Array | Compact, splits: Splits, nodes: Array, n_bins: int) -> Array:
     """Whether each row of `(p, n)` bins goes right at its own entry of the `(n,)` nodes."""
     rows = jnp.arange(bins.shape[1], dtype=jnp.int32)
     own = bins[splits.feature[nodes], rows].astype(jnp.int32)
@@ -25,7 +26,13 @@ def goes_right(bins: Array, splits: Splits, nodes: Array, n_bins: int) -> Array:
 
 
 def predict(
-    bins: Array, splits: Splits, children: Array, values: Array, *, n_bins: int, room: Room
+    bins: Array | Compact,
+    splits: Splits,
+    children: Array,
+    values: Array,
+    *,
+    n_bins: int,
+    room: Room,
 ) -> Array:
     cpu, gpu = (
         functools.partial(method, n_bins=n_bins, room=room)
@@ -51,7 +58,7 @@ def _leaves(descend: Callable, roots: Array, room: Room, unroll: bool) -> Array:
 
 
 def _in_groups(
-    bins: Array, splits: Splits, children: Array, values: Array, n_bins: int, room: Room
+    bins: Array | Compact, splits: Splits, children: Array, values: Array, n_bins: int, room: Room
 ) -> Array:
     """Dozens of trees at once, since an accelerator pays for each pass that it launches."""
     (n_rounds, n_outputs, n_leaves), n = values.shape, bins.shape[1]
@@ -84,14 +91,14 @@ def _in_groups(
 
 
 def _tree_by_tree(
-    bins: Array, splits: Splits, children: Array, values: Array, n_bins: int, room: Room
+    bins: Array | Compact, splits: Splits, children: Array, values: Array, n_bins: int, room: Room
 ) -> Array:
     n, is_shallow = bins.shape[1], not room.best_first and room.depth <= _FEW_LEVELS
     is_long = not jax.export.is_symbolic_dim(n) and n >= _MANY_ROWS
 
     def one_tree(tree: tuple[Splits, Array, Array]) -> Array:
         splits, children, values = tree
-        if is_long and is_shallow and not splits.left_levels.size:
+        if is_long and is_shallow and not (splits.left_levels.size or isinstance(bins, Compact)):
             return values[_leaves_by_every_split(bins, splits, children, n_bins)]
 
         def descend(at: Array) -> Array:

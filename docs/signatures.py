@@ -1,0 +1,41 @@
+"""A griffe extension that shows each public signature as Python sees it.
+
+The source alone does not tell: `Pytree` makes its subclasses dataclasses when they are defined.
+"""
+
+import inspect
+
+import griffe
+
+from jaxfit.losses import Loss, Range
+
+
+class PublicSignatures(griffe.Extension):
+    def on_function(self, *, func, **_):
+        func.parameters = griffe.Parameters(*(p for p in func.parameters if p.name[0] != "_"))
+
+    def on_alias(self, *, alias, **_):
+        if alias.is_exported and "._" not in alias.path and alias.is_class:
+            kind, documented = griffe.dynamic_import(alias.path), alias.final_target
+            if _is_made_by_users(kind):
+                documented.set_member("__init__", _constructor(kind))
+            else:
+                documented.members.pop("__init__", None)
+
+
+def _is_made_by_users(kind):
+    """Results are dataclasses too, but only a fit makes one."""
+    return kind is Range or Loss in kind.__mro__[1:] or hasattr(kind, "get_params")
+
+
+def _constructor(kind):
+    parameters = [
+        griffe.Parameter(
+            name,
+            kind=griffe.ParameterKind[parameter.kind.name.lower()],
+            default=None if parameter.default is parameter.empty else repr(parameter.default),
+        )
+        for name, parameter in inspect.signature(kind).parameters.items()
+        if name[0] != "_"
+    ]
+    return griffe.Function("__init__", parameters=griffe.Parameters(*parameters))

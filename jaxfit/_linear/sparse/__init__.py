@@ -1,0 +1,1 @@
+"""Sparse tables in linear fits, in memory proportional to their entries."""
