@@ -12,7 +12,6 @@ from jaxfit._boosting.options import Layout
 from jaxfit._data import checks, tables
 from jaxfit._data.batch import Batch, on_host
 from jaxfit._data.binned_table import BinnedTable
-from jaxfit._data.bins import MAX_BINS
 from jaxfit._data.categories import require_codes
 from jaxfit._data.offsets import as_offset, require_offset
 from jaxfit._data.precision import Data, choose_centres, float_dtype
@@ -35,6 +34,13 @@ def as_table(X: Any, init: Any) -> tuple[Any, tuple[Any, ...] | None]:
 
 def _read(X: Any, n_columns: int | None, names: tuple[Any, ...] | None) -> Any:
     if isinstance(X, BinnedTable):
+        if n_columns not in (None, X.shape[1]):
+            raise ValueError(f"X has {X.shape[1]} columns, but the model has {n_columns}.")
+        if names and X.column_names not in (None, names):
+            raise ValueError(
+                f"X was binned with the columns {list(X.column_names or ())}, but the model has "
+                f"{list(names)}. Bin them in that order."
+            )
         return X
     if n_columns is None:
         table = tables.as_any_table(X, "X")
@@ -166,24 +172,19 @@ def _require_init(init: Any) -> None:
 
 def continuing(init: Ensemble, layout: Layout, loss: Loss, has_offset: bool) -> Layout:
     """`layout` with the categories and `max_bins` of `init`, if the two agree."""
-    old, columns = init.loss, init._columns
-    if _kind(old) != _kind(loss):
+    if _kind(old := init.loss) != _kind(loss):
         raise ValueError(
             f"init was fitted with {old!r}, but loss is {loss!r}. Pass the same kind of loss."
         )
     if has_offset != init._has_offset:
         had = "with an offset, so pass" if init._has_offset else "without an offset, so leave out"
         raise ValueError(f"init was fitted {had} offset=.")
-    if layout.categorical not in ((), columns.categorical):
-        raise ValueError(f"categorical must be that of init, {list(columns.categorical)}.")
-    if layout.max_bins not in (MAX_BINS, columns.max_bins):
-        raise ValueError(f"max_bins must be that of init, {columns.max_bins}.")
     if any(new and new != was for new, was in zip(layout.monotone, init._monotone, strict=True)):
         raise ValueError(
             f"init was fitted with monotone={list(init._monotone)}, and further trees cannot "
             "make it monotone in another way."
         )
-    return layout._replace(categorical=columns.categorical, max_bins=columns.max_bins)
+    return inputs.binned_as(init._columns, layout, "init")
 
 
 def _kind(loss: Loss) -> tuple[type, str, tuple[int, ...], bool]:

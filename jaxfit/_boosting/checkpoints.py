@@ -40,7 +40,7 @@ class File(Protocol):
 
     def require_writable(self) -> None: ...
 
-    def write(self, saved: Saved, model: Ensemble) -> None: ...
+    def write(self, saved: Saved, model: Ensemble | None) -> None: ...
 
 
 @functools.singledispatch
@@ -57,9 +57,13 @@ def scalars(state: State) -> State:
 
 
 class Checkpointer:
-    """The checkpoint of one fit. Any of its processes may find it, and the first writes it."""
+    """The checkpoint of one fit. Any of its processes may find it, and the first writes it.
 
-    def __init__(self, checkpoint: object, hosts: Hosts) -> None:
+    An estimator's has no model to load, since without the encoding it would misread a raw frame.
+    """
+
+    def __init__(self, checkpoint: object, hosts: Hosts, *, has_model: bool) -> None:
+        self._has_model = has_model
         self._file, self._is_writer = as_file(checkpoint), hosts.place == 0
         self._found = self._file.read()
         if self._is_writer:
@@ -76,8 +80,9 @@ class Checkpointer:
             if found is not None and found.identity.get(name) != own:
                 raise ValueError(
                     f"{self._file} is the checkpoint of another fit: the two differ in {name}. "
-                    "Delete it, or name another file. To add rounds to its model, pass "
-                    "init=jaxfit.load(...)."
+                    "Delete it, or name another file."
+                    + " To add rounds to its model, pass init=jaxfit.load(...)."
+                    * self._has_model
                 )
         self._n_saved = 0 if found is None else found.n_rounds
         furthest = int(np.argmax(hosts.pooled(self._n_saved)))
@@ -100,7 +105,7 @@ class Checkpointer:
         began = time.perf_counter()
         joined = jax.tree.map(lambda *parts: np.concatenate(parts), *records)
         saved = Saved(self._identity, n_rounds, jax.tree.leaves((reached, joined)))
-        self._file.write(saved, model(n_rounds))
+        self._file.write(saved, model(n_rounds) if self._has_model else None)
         self._n_saved, self._due = n_rounds, began + (1 + _REST) * (time.perf_counter() - began)
 
 
@@ -108,11 +113,12 @@ def _identity(fit: Fit) -> dict[str, str]:
     """Digests of all that decides the rounds, with causes before their effects."""
     problem, start = fit.problem, fit.start
     options = fit.layout, fit.n_trees, problem.seed, problem.settings.learning_rate
+    rest = problem, fit.state, start
     parts = {
         "the loss": problem.loss,
         "the rows, their weights, an option, the key or init": (options, problem.settings),
         "X, the weights or init": (fit.tables, start._columns),
-        "the labels, the metric or init": (problem, fit.state, start),
+        "the labels, the offset, the columns' names, the metric or init": rest,
     }
     return {name: _digest(tree) for name, tree in parts.items()}
 

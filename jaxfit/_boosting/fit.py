@@ -218,7 +218,7 @@ def fit_boosting(
                     "checkpoint cannot run under jit, vmap or grad. Leave it out there."
                 )
             with together(devices) as hosts:
-                checkpointer = Checkpointer(checkpoint, hosts)
+                checkpointer = Checkpointer(checkpoint, hosts, has_model=_run is run_in_chunks)
 
         problem, tables, state, start = begin(
             training, held_out, judge, weights.factor, loss, settings, init, key, layout, n_trees

@@ -50,14 +50,19 @@ def layout_for(table: Any, layout: Layout) -> Layout:
             f"X was binned in {columns.centres.dtype}, but JAX now works in {float_dtype()}. "
             "Set jax_enable_x64 as it was."
         )
-    if layout.categorical not in ((), columns.categorical):
-        raise ValueError(f"categorical must be that of bin_table, {list(columns.categorical)}.")
-    if layout.max_bins not in (MAX_BINS, columns.max_bins):
-        raise ValueError(f"max_bins must be that of bin_table, {columns.max_bins}.")
+    layout = binned_as(columns, layout, "bin_table")
     if unordered := [j for j in columns.categorical if layout.monotone[j]]:
         raise ValueError(f"monotone must be 0 for the categorical columns {unordered}.")
-    levels = {"wide": columns.wide, "n_levels": columns.all_levels.shape[1]}
-    return layout._replace(categorical=columns.categorical, max_bins=columns.max_bins, **levels)
+    return layout._replace(wide=columns.wide, n_levels=columns.all_levels.shape[1])
+
+
+def binned_as(columns: Columns, layout: Layout, source: str) -> Layout:
+    """`layout` with the categories and `max_bins` of `columns`, unless it asks for others."""
+    if layout.categorical not in ((), columns.categorical):
+        raise ValueError(f"categorical must be that of {source}, {list(columns.categorical)}.")
+    if layout.max_bins not in (MAX_BINS, columns.max_bins):
+        raise ValueError(f"max_bins must be that of {source}, {columns.max_bins}.")
+    return layout._replace(categorical=columns.categorical, max_bins=columns.max_bins)
 
 
 def sizes(table: Any, layout: Layout) -> tuple[float, int]:

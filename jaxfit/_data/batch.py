@@ -71,6 +71,12 @@ def on_host(values: Data) -> Data:
     return values
 
 
+def aligned_zeros(shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
+    """Zeros that begin at a cache line, which JAX on a CPU takes without a copy."""
+    memory = np.zeros(shape[0] * shape[1] * dtype.itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
+
+
 def padded_size(n: int) -> int:
     """The next of eight sizes in each doubling, or of two while rows take no time to speak of."""
     step = max(64, min(1 << n.bit_length() >> 2, 1024), 1 << n.bit_length() >> 4)

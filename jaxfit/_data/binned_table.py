@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxfit._data import checks
-from jaxfit._data.batch import padded_size
+from jaxfit._data.batch import aligned_zeros, padded_size
 from jaxfit._data.bins import MAX_BINS, Columns
 from jaxfit._data.blocks import Blocks, regrouped, slab_rows
 from jaxfit._data.categories import as_categorical, require_codes
@@ -145,7 +145,7 @@ def _alike(
 
 def _filled(slabs: Iterator[np.ndarray], n: int, columns: Columns) -> tuple[np.ndarray, np.ndarray]:
     n_rows, p, first = padded_size(n), len(columns.centres), 0
-    by_row = _aligned_zeros(n_rows, p + -p % 8)
+    by_row = aligned_zeros((n_rows, p + -p % 8), np.dtype(np.uint8))
     places = np.zeros((len(columns.wide), n_rows), np.int32)
     for slab in slabs:
         size, own = len(slab), slice(first, first + len(slab))
@@ -154,12 +154,6 @@ def _filled(slabs: Iterator[np.ndarray], n: int, columns: Columns) -> tuple[np.n
         by_row[own], places[:, own] = np.asarray(found[0])[:size], np.asarray(found[1])[:, :size]
         first += size
     return by_row, places
-
-
-def _aligned_zeros(n: int, width: int) -> np.ndarray:
-    """Bytes that begin at a cache line, which JAX on a CPU takes without a copy."""
-    memory = np.zeros(n * width + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][: n * width].reshape(n, width)
 
 
 @program()

@@ -1,6 +1,7 @@
 """Reading a table that arrives in blocks of rows, from any source and as often as needed."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -23,16 +24,28 @@ class Blocks:
                 "The blocks are read twice, so pass a function that yields them afresh, such as "
                 "lambda: file.iter_batches(), or lambda: blocks for a list."
             )
-        self._batches = batches if callable(batches) else lambda: [batches]
+        if isinstance(batches, str | os.PathLike):
+            raise TypeError(
+                "bin_table opens no files. Pass a function that yields the blocks, or a memory map."
+            )
+        self._batches = batches
         self.names: tuple[Any, ...] | None = None
         self.n_columns = 0
 
     def __iter__(self) -> Iterator[tuple[int, np.ndarray]]:
-        if hasattr(blocks := self._batches(), "shape"):
-            raise TypeError("batches() must yield blocks of rows, but it returned one table.")
+        is_whole = not callable(self._batches)
+        blocks = [self._batches] if is_whole else self._batches()
+        if hasattr(blocks, "shape") or not isinstance(blocks, Iterable):
+            found = "one table" if hasattr(blocks, "shape") else repr(blocks)
+            raise TypeError(f"batches() must yield blocks of rows, but it returned {found}.")
         for number, block in enumerate(blocks):
             try:
                 rows = self._read(block)
+                if not is_whole and rows.shape[1] == 1 and np.ndim(block) == 1:
+                    raise ValueError(
+                        "X is a vector, which could be a row or a column. Yield blocks of shape "
+                        "(rows, columns)."
+                    )
             except (TypeError, ValueError) as error:
                 raise type(error)(f"In block {number}, counting from 0: {error}") from None
             yield number, rows
@@ -44,7 +57,7 @@ class Blocks:
             raise TypeError("bin_table runs on the host, so not under jit, vmap or grad.")
         if isinstance(block, tuple):
             raise TypeError("X is a tuple. Yield the rows of X alone, and pass y to the fit.")
-        if hasattr(block, "schema") and hasattr(block, "__arrow_c_array__"):
+        if hasattr(block, "__arrow_c_array__") and hasattr(block, "schema"):
             # As an array, Arrow's record batch would lose its names.
             block = nw.from_arrow(block, backend="pyarrow").to_native()
         names = tables.column_names(block)

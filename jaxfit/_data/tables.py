@@ -1,7 +1,7 @@
 """The one reader of dataframes, for the functional fits and the estimators alike."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -128,10 +128,22 @@ def _is_present(value: Any) -> bool:
     return same is True or same is np.True_
 
 
+def require_whole(value: Any, name: str) -> None:
+    """Refuse what is only a step away from a dataframe."""
+    if hasattr(value, "collect"):
+        raise TypeError(f"{name} is a lazy frame. Pass {name}.collect().")
+    if isinstance(value, Mapping):
+        raise TypeError(
+            f"{name} is a dict. Pass a dataframe: DataFrame([{name}]) if it is one row, or "
+            f"DataFrame({name}) if it holds columns."
+        )
+
+
 def as_table(value: Any, name: str) -> Data:
     """`value` as numbers of shape `(n, p)`. A vector is one column."""
     if is_sparse(value):
         raise TypeError(f"{name} must be dense here. Pass {name}.toarray().")
+    require_whole(value, name)
     if is_frame(frame := value.to_frame() if hasattr(value, "to_frame") else value):
         table = Table(frame)
         value = _quantities(table, range(len(table.names)), name)

@@ -54,6 +54,9 @@ def read(file: BinaryIO, max_bytes: int) -> tuple[dict[str, Any], Arrays]:
         members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
         if "metadata" not in members:
             raise Refusal("is no jaxfit model file: it has no metadata")
+        # An archive is read from its end, so of two in a row only the second would be seen.
+        if min(info.header_offset for info in members.values()):
+            raise Refusal("holds several models, or other bytes before one. Save each alone")
         if (size := sum(info.file_size for info in members.values())) > max_bytes:
             raise Refusal(
                 f"would take {size:,} bytes of memory, and the limit is {max_bytes:,}. If you "

@@ -9,7 +9,7 @@ from typing import Any
 from jaxfit._boosting.checkpoints import Saved, as_file
 from jaxfit._boosting.model import Ensemble
 from jaxfit._io import archive, models, values
-from jaxfit._io.files import _FAULTS
+from jaxfit._io.files import _FAULTS, NO_MODEL
 
 
 class CheckpointFile:
@@ -24,6 +24,8 @@ class CheckpointFile:
     def read(self) -> Saved | None:
         if not self._path.exists():
             return None
+        if self._path.is_dir():
+            raise IsADirectoryError(f"checkpoint must name a file, but {self} is a folder.")
         with self._path.open("rb") as file:
             try:
                 metadata, arrays = archive.read(file, sys.maxsize)
@@ -42,13 +44,14 @@ class CheckpointFile:
                 f"The checkpoint {self} cannot be written: {error.strerror}."
             ) from None
 
-    def write(self, saved: Saved, model: Ensemble) -> None:
+    def write(self, saved: Saved, model: Ensemble | None) -> None:
         arrays: archive.Arrays = {}
+        metadata: dict[str, Any] = {"kind": NO_MODEL}
         try:
-            metadata: dict[str, Any] = models.encode(model, arrays)
+            metadata = metadata if model is None else models.encode(model, arrays)
         except TypeError:
             # A model that `save` refuses, as for a loss with its own inverse link, still resumes.
-            metadata, arrays = {"kind": "Checkpoint"}, {}
+            arrays = {}
         metadata["checkpoint"] = values.encode(list(saved), arrays)
         archive.write(self._path, metadata, arrays)
 

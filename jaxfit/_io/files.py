@@ -19,6 +19,8 @@ _FAULTS = (
     *(ValueError, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
 )
 _BLOCK_BYTES = 2**20
+NO_MODEL = "Checkpoint"
+"""The kind of a checkpoint that can only be resumed."""
 
 
 def save(model: Any, path: str | os.PathLike[str] | BinaryIO) -> None:
@@ -113,6 +115,11 @@ def _require_binary(file: Any, method: str) -> None:
 def _read(file: BinaryIO, name: str, max_bytes: int) -> Any:
     try:
         metadata, arrays = archive.read(file, max_bytes)
+        if metadata["kind"] == NO_MODEL:
+            raise archive.Refusal(
+                "is a checkpoint that holds no model, as an estimator's is. Run the same fit "
+                "again, which resumes it"
+            )
         return _decode(metadata, migrate(metadata, arrays))
     except archive.Refusal as refusal:
         raise ValueError(f"{name} {refusal}.") from None

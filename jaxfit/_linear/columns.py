@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit._data.batch import aligned_zeros
 from jaxfit._data.precision import Data, centred, float_dtype
 from jaxfit._jax.programs import program
 from jaxfit._kernels.rows import from_each, is_split, max_rows
 
 _BLOCK_CELLS = 2**18
-_ALIGNMENT = 64
 
 
 class Columns(NamedTuple):
@@ -78,10 +78,8 @@ def on_host(
     centres = np.zeros(p, dtype)
     if intercept:
         centres[:] = _typical(np, centred(X[_typical_rows(np, weights)], offsets))
-    # JAX copies a host array unless it is aligned.
-    spare = np.empty((p + 1) * n_rows * dtype.itemsize + _ALIGNMENT, np.uint8)
-    values = np.ndarray((p + 1, n_rows), dtype, spare, -spare.ctypes.data % _ALIGNMENT)
-    values[0], values[1:, n:] = intercept, 0
+    values = aligned_zeros((p + 1, n_rows), dtype)
+    values[0] = intercept
     size = max(_BLOCK_CELLS // p, 64)
 
     @np.errstate(over="ignore", invalid="ignore")

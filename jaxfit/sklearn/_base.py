@@ -14,7 +14,7 @@ from jaxfit._data import arrays, cells, checks, options
 from jaxfit._data.categories import as_categorical
 from jaxfit._data.offsets import FINITE_OFFSET, as_offset
 from jaxfit._data.sparse import as_sparse, is_sparse
-from jaxfit._data.tables import SparseTable, Table, is_frame
+from jaxfit._data.tables import SparseTable, Table, is_frame, require_whole
 from jaxfit._data.targets import is_structure, read_targets
 from jaxfit._data.weights import read_weights
 from jaxfit._results.status import warn
@@ -235,8 +235,12 @@ def as_estimator_table(X: Any, estimator: Estimator | None) -> Table:
         return table
     if is_sparse(X):
         return SparseTable(as_sparse(X, "X"))
-    if hasattr(X, "collect"):
-        raise TypeError("X is a lazy frame. Pass X.collect().")
+    require_whole(X, "X")
+    if hasattr(X, "to_frame"):
+        raise ValueError(
+            "X is a Series, and must be a dataframe. Take one row as frame.iloc[[i]], or one "
+            "column as frame[[name]]."
+        )
     if isinstance(X, np.ma.MaskedArray):
         X = arrays.as_numbers(X, "X")
     elif isinstance(X, np.ndarray | jax.Array) and X.dtype == jax.dtypes.bfloat16:

@@ -38,13 +38,13 @@ def assert_same_bits(actual, expected):
     jax.tree.map(np.testing.assert_array_equal, actual, expected)
 
 
-def assert_resumes(run, path, *stops):
+def assert_resumes(run, path, *stops, has_model=True):
     """`run` takes `callback` and `checkpoint`. Gives its model."""
     whole, seen = run(), []
     for n_rounds in stops:
-        with pytest.raises(FitInterrupted):
+        with pytest.raises(FitInterrupted) as stopped:
             run(callback=interrupting(n_rounds), checkpoint=path)
-    so_far = jaxfit.load(path)
+    so_far = jaxfit.load(path) if has_model else stopped.value.model
     assert_same_bits(run(callback=seen.append, checkpoint=path), whole)
     assert seen[0].n_trees == so_far.n_trees, "The fit began again."
     return whole
@@ -102,7 +102,10 @@ def test_an_estimator_resumes_with_the_settings_that_its_pilots_chose(X, y, path
     def run(**options):
         return BoostingRegressor(loss="huber").fit(X, y, **options).model_
 
-    assert assert_resumes(run, path, 30).n_trees > 60
+    assert assert_resumes(run, path, 30, has_model=False).n_trees > 60
+    # Without the encoding, its trees would take a frame's levels for codes.
+    with pytest.raises(ValueError, match="checkpoint that holds no model"):
+        jaxfit.load(path)
 
 
 @slow

@@ -150,6 +150,10 @@ SHUFFLED = lambda: [_draw.permutation(X)]  # noqa: E731
         (sparse.csr_array(X), "sparse. Pass it to fit_boosting"),
         (lambda: [], "no rows"),
         (lambda: X, "returned one table"),
+        (lambda: None, "returned None"),
+        (lambda: iter(X), "block 0.*could be a row or a column"),
+        ("rows.npy", "opens no files"),
+        (pl.LazyFrame(X), "lazy frame"),
         (iter([X]), "pass a function"),
         ([X, X], "pass a function"),
         (lambda: ONCE, "900 rows and then 0"),
@@ -159,6 +163,18 @@ SHUFFLED = lambda: [_draw.permutation(X)]  # noqa: E731
 def test_bad_blocks_are_refused(batches, message):
     with pytest.raises((TypeError, ValueError), match=message):
         bin_table(batches, **BINS)
+
+
+def test_columns_with_equal_bins_are_still_told_apart_by_name():
+    flags = pd.DataFrame({"a": np.arange(N) % 2, "b": np.arange(N) // 2 % 2})
+    table, swapped = bin_table(flags), bin_table(flags[["b", "a"]])
+    model = fit_boosting(table, y, **SMALL)
+    with pytest.raises(ValueError, match=r"\['b', 'a'\], but the model has \['a', 'b'\]"):
+        fit_boosting(swapped, y, **SMALL, init=model)
+    with pytest.raises(ValueError, match="In validation, X was binned with the columns"):
+        fit_boosting(table, y, **SMALL, validation=(swapped, y))
+    with pytest.raises(ValueError, match="X has 4 columns, but the model has 2"):
+        fit_boosting(bin_table(X), y, **SMALL, init=model)
 
 
 def test_what_needs_the_values_is_refused(table):

@@ -175,7 +175,7 @@ def test_a_loaded_model_continues_as_the_original_does(path):
             np.array([0.2, 2])
         ),
         lambda: jaxfit.fit_linear(pd.DataFrame(X, columns=[3, "b", ("c", 1)]), 0 * y),
-        lambda: jaxfit.fit_groups(X, y, np.arange(len(y)) % 3 + np.datetime64("2020-01-01")),
+        lambda: jaxfit.fit_groups(X, y, (np.arange(len(y)) % 3).astype("datetime64[D]")),
         lambda: jaxfit.fit_groups(X, y, FRAME["at"].dt.floor("100s")),
     ],
     ids=["no path", "no trees", "normal", "batch with a failure", "labels", "days", "instants"],
@@ -244,6 +244,14 @@ def test_a_stream_and_a_file_that_is_still_open_hold_the_whole_model(path):
         jaxfit.save(model, file)
         for source in path, stream:
             assert_same_model(jaxfit.load(source).model_, model.model_)
+
+
+def test_a_second_model_in_a_file_is_not_taken_for_the_first():
+    file = io.BytesIO()
+    for name in "line", "boosting":
+        jaxfit.save(opened(name), file)
+    with pytest.raises(ValueError, match="holds several models"):
+        jaxfit.load(io.BytesIO(file.getvalue()))
 
 
 def test_what_is_no_binary_file_is_refused(path):

@@ -289,6 +289,8 @@ def test_names_reach_coefficients_summaries_and_importances():
             "1001 levels",
         ),
         (RobustRegressor(), POLARS.lazy(), y, "eager|collect"),
+        (RobustRegressor(), dict(FRAME), y, "X is a dict"),
+        (BoostingRegressor(), FRAME.iloc[0], y, r"X is a Series.*iloc\[\[i\]\]"),
         (RobustRegressor(), FRAME[:0], y[:0], "no rows"),
         (RobustRegressor(), FRAME, y[:5], "y has 5 rows, but X has 240"),
         (BoostingRegressor(categorical=["color"]), FRAME, y, "'color', which X lacks"),

@@ -75,7 +75,7 @@ def _features(graph: Graph, X: str, columns: Columns, used: np.ndarray) -> _Feat
     is_category = np.isin(used, columns.categorical)
     numeric, categorical = used[~is_category], used[is_category]
     used, blocks, places = np.r_[numeric, categorical], [], {}
-    edges = _edges(columns, used)
+    edges = columns.edges[used]
     if len(numeric):
         blocks.append(_centred(graph, graph.columns(X, numeric), columns.centres[numeric]))
     for j, own in zip(categorical.tolist(), edges[len(numeric) :], strict=True):
@@ -87,11 +87,6 @@ def _features(graph: Graph, X: str, columns: Columns, used: np.ndarray) -> _Feat
             numbers = np.arange(len(levels), dtype=np.int64)
             places[j] = graph.look_up(graph.columns(X, j), levels, numbers, len(levels))
     return _Features(graph.side_by_side(blocks), used, edges, places)
-
-
-def _edges(columns: Columns, used: np.ndarray) -> np.ndarray:
-    """The `(len(used), max_bins - 1)` edges of some columns. Only this knows their layout."""
-    return columns.edges[used]
 
 
 def _finite(levels: np.ndarray) -> np.ndarray:
