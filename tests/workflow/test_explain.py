@@ -120,7 +120,8 @@ def test_contributions_sum_to_the_raw_prediction(name):
     raw, found = inner.predict_raw(table, **known), jaxfit.explain(model, rows, **known)
     total = found.base_values + found.values.sum(axis=1)
     np.testing.assert_allclose(total, raw, atol=1e-12 if "float64" in name else 1e-5)
-    assert found.feature_names == (list(FRAME) if rows is FRAME else ["x0", "x1", "x2"])
+    names = list(FRAME) if rows is FRAME else [f"x{j}" for j in range(rows.shape[1])]
+    assert found.feature_names == names
 
 
 @slow
