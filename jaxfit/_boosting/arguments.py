@@ -20,7 +20,7 @@ from jaxfit._data.weights import Weights, as_weights
 from jaxfit._jax.mesh import is_hidden
 from jaxfit._jax.pytree import is_traced
 from jaxfit.losses import Loss
-from jaxfit.losses._columns import PerColumn
+from jaxfit.losses._columns import PerColumn, of_one_column
 
 
 def as_table(X: Any, init: Any) -> tuple[Any, tuple[Any, ...] | None]:
@@ -189,7 +189,7 @@ def continuing(init: Ensemble, layout: Layout, loss: Loss, has_offset: bool) -> 
 
 def _kind(loss: Loss) -> tuple[type, str, tuple[int, ...], bool]:
     return (
-        type(loss.each if isinstance(loss, PerColumn) else loss),
+        type(of_one_column(loss)),
         loss.link,
         loss.output_shape,
         isinstance(loss, PerColumn),

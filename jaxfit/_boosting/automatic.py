@@ -12,7 +12,7 @@ from jaxfit._boosting.options import Layout
 from jaxfit._boosting.output import Output, has_labels
 from jaxfit._boosting.state import Fit, Problem, Style
 from jaxfit._boosting.steps import Penalty
-from jaxfit.losses._columns import PerColumn
+from jaxfit.losses._columns import PerColumn, of_one_column
 
 _LEAST_HESSIAN = 0.1
 """In units of the typical one."""
@@ -58,7 +58,7 @@ def step_unit(scale: Array, on_target_scale: Array) -> Array:
 
 def has_own_scales(problem: Problem) -> bool:
     """Whether strides widen thresholds. A given `l2` turns it off, with every other rule."""
-    loss = problem.loss.each if isinstance(problem.loss, PerColumn) else problem.loss
+    loss = of_one_column(problem.loss)
     is_plain = loss.is_residual and not (loss.output_shape or loss.rows_interact)
     return is_plain and problem.loss.needs_scale and problem.settings.l2 is None
 

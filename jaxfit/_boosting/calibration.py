@@ -4,7 +4,7 @@ import numpy as np
 from scipy import stats
 
 from jaxfit.losses import Loss, Quantile, StudentT
-from jaxfit.losses._columns import PerColumn
+from jaxfit.losses._columns import of_one_column
 from jaxfit.losses._likelihoods import LocationScale
 
 _COVERAGE = 0.9
@@ -12,7 +12,7 @@ _COVERAGE = 0.9
 
 
 def needs_calibration(loss: Loss) -> bool:
-    return isinstance(_each(loss), Quantile | LocationScale)
+    return isinstance(of_one_column(loss), Quantile | LocationScale)
 
 
 def calibrating_shifts(
@@ -24,13 +24,9 @@ def calibrating_shifts(
         return np.quantile(values, share, weights=np.float64(weights), method="inverted_cdf")
 
     residuals = targets.reshape(len(raw), -1) - raw
-    if isinstance(each := _each(loss), Quantile):
+    if isinstance(each := of_one_column(loss), Quantile):
         shares = np.broadcast_to(np.asarray(each.q, float), raw.shape[1])
         return np.array(list(map(quantile, residuals.T, shares)))
     noise = stats.t(float(np.asarray(loss.df))) if isinstance(loss, StudentT) else stats.norm()
     sizes = np.abs(residuals[:, 0]) / np.exp(np.float64(raw[:, 1]))
     return np.array([0, np.log(quantile(sizes, _COVERAGE) / noise.interval(_COVERAGE)[1] or 1)])
-
-
-def _each(loss: Loss) -> Loss:
-    return loss.each if isinstance(loss, PerColumn) else loss

@@ -78,11 +78,12 @@ class Checkpointer:
         found, self._found = self._found, None
         for name, own in self._identity.items():
             if found is not None and found.identity.get(name) != own:
+                cure = "Delete it, or name another file."
+                if self._has_model:
+                    cure += " To add rounds to its model, pass init=jaxfit.load(...)."
                 raise ValueError(
                     f"{self._file} is the checkpoint of another fit: the two differ in {name}. "
-                    "Delete it, or name another file."
-                    + " To add rounds to its model, pass init=jaxfit.load(...)."
-                    * self._has_model
+                    f"{cure}"
                 )
         self._n_saved = 0 if found is None else found.n_rounds
         furthest = int(np.argmax(hosts.pooled(self._n_saved)))

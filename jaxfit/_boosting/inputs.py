@@ -8,7 +8,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxfit import _kernels
-from jaxfit._boosting.options import Layout
+from jaxfit._boosting.options import Layout, as_monotone
 from jaxfit._boosting.state import Tables
 from jaxfit._data import checks
 from jaxfit._data.batch import Batch
@@ -51,8 +51,8 @@ def layout_for(table: Any, layout: Layout) -> Layout:
             "Set jax_enable_x64 as it was."
         )
     layout = binned_as(columns, layout, "bin_table")
-    if unordered := [j for j in columns.categorical if layout.monotone[j]]:
-        raise ValueError(f"monotone must be 0 for the categorical columns {unordered}.")
+    # Only now are the categorical columns known.
+    as_monotone(layout.monotone, table.shape[1], layout.categorical)
     return layout._replace(wide=columns.wide, n_levels=columns.all_levels.shape[1])
 
 

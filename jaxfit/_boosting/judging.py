@@ -18,7 +18,7 @@ from jaxfit._jax.programs import program
 from jaxfit._kernels.rows import from_each, sum_rows
 from jaxfit._numerics.norm import norm
 from jaxfit.losses import Loss
-from jaxfit.losses._columns import PerColumn
+from jaxfit.losses._columns import of_one_column
 
 
 class Fold(NamedTuple):
@@ -78,6 +78,6 @@ def _changes(
 
 def _has_no_units(loss: Loss) -> bool:
     """Whether scaling the residuals and their scale only multiplies the loss."""
-    each = loss.each if isinstance(loss, PerColumn) else loss
+    each = of_one_column(loss)
     is_power = not each.is_users and (each.is_least_squares or each.is_kinked)
     return each.is_residual and (each.needs_scale or is_power)

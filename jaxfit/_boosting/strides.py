@@ -11,7 +11,7 @@ from jaxfit._boosting.automatic import FAR_SCALES, STRIDE_FADING, STRIDE_SHARE, 
 from jaxfit._boosting.output import Output
 from jaxfit._boosting.state import Problem, State
 from jaxfit._boosting.steps import Leaves
-from jaxfit.losses._columns import PerColumn
+from jaxfit.losses._columns import of_one_column
 
 
 def after_round(state: State, predictions: Array, rate: Array) -> Array | None:
@@ -29,7 +29,7 @@ def widths(strides: Array, scale: Array) -> Array:
 
 def at_scales(problem: Problem, output: Output, scales: Array) -> Output:
     """With each row at its own entry of the `(n,)` scales."""
-    loss = problem.loss.each if isinstance(problem.loss, PerColumn) else problem.loss
+    loss = of_one_column(problem.loss)
     return output._replace(loss=loss.with_scale(scales))
 
 

@@ -78,3 +78,8 @@ class PerColumn(Loss):
 
     def _column(self, index: Array) -> Loss:
         return self.each if self.scale is None else self.each.with_scale(self.scale[index])
+
+
+def of_one_column(loss: Loss) -> Loss:
+    """The loss that each column of the targets has, whether they are one or several."""
+    return loss.each if isinstance(loss, PerColumn) else loss

@@ -16,7 +16,7 @@ from jaxfit._boosting.metrics import named_score
 from jaxfit._boosting.model import Ensemble
 from jaxfit._data.targets import is_structure, is_vector
 from jaxfit.losses import Cox, Loss, Ranking
-from jaxfit.losses._columns import PerColumn
+from jaxfit.losses._columns import PerColumn, of_one_column
 from jaxfit.sklearn import _classes
 from jaxfit.sklearn._auto import choose_loss
 from jaxfit.sklearn._base import Given, require_one_process
@@ -125,7 +125,7 @@ class BoostingRegressor(Regressor, Booster):
             shared = {"max_bins": self.max_bins, "categorical": encoding.categorical, "mesh": mesh}
             loss, outliers, validation = choose_loss(rows, validation, **shared)
             if self._continues:
-                loss = type(getattr(self.loss_, "each", self.loss_))()
+                loss = type(of_one_column(self.loss_))()
         options = {"callback": callback, "checkpoint": checkpoint, "mesh": mesh}
         model, rate = self._boost(rows.without(outliers), validation, loss, encoding, **options)
         intervals = None

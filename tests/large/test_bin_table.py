@@ -187,6 +187,8 @@ def test_what_needs_the_values_is_refused(table):
     for options in {"categorical": [2]}, {"max_bins": 32}:
         with pytest.raises(ValueError, match="must be that of bin_table"):
             fit_boosting(table, y, **options)
+    with pytest.raises(ValueError, match=r"monotone must be 0 for the categorical columns \[2\]"):
+        fit_boosting(table, y, monotone=[1, 0, 1, 0])
     with pytest.raises(ValueError, match="y has 899 rows, but X has 900"):
         fit_boosting(table, y[1:])
     with jax.enable_x64(True), pytest.raises(ValueError, match="binned in float32"):

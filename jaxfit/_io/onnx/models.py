@@ -13,7 +13,7 @@ from jaxfit._linear.model import LinearFit
 from jaxfit._results.model import at_own_precision
 from jaxfit._trees.nodes import kept_trees
 from jaxfit.losses import Loss, Quantile
-from jaxfit.losses._columns import PerColumn
+from jaxfit.losses._columns import of_one_column
 from jaxfit.losses._likelihoods import LocationScale
 
 _INVERSE_LINKS = {"identity": "Identity", "log": "Exp", "logit": "Sigmoid", "softmax": "Softmax"}
@@ -39,7 +39,7 @@ def predictions(graph: Graph, model: Any, raw: str) -> str:
         return raw
     if isinstance(model, LinearFit) and model._n_outputs:
         return _sorted(graph, raw, model._n_outputs)
-    loss = model.loss.each if isinstance(model.loss, PerColumn) else model.loss
+    loss = of_one_column(model.loss)
     match type(loss).inverse_link:
         case Loss.inverse_link:
             return graph.apply(_INVERSE_LINKS[loss.link], raw)
