@@ -101,7 +101,8 @@ class BoostingRegressor(Regressor, Booster):
             y: `(n,)`, `(n, K)` for `K` targets, or a tuple or dict of arrays with `n` rows. The
                 pair that `"cox"` or `"ranking"` takes may be two columns, as a search needs.
             sample_weight, frequency, offset, callback, mesh: as in `fit_boosting`.
-            checkpoint: likewise. Any pilot fits are run again, and then the final fit resumes.
+            checkpoint: likewise, but it holds no model to load. Any pilot fits are run again, and
+                then the final fit resumes.
             X_val, y_val, sample_weight_val, offset_val: held-out rows, in place of
                 `validation_fraction`. Without `n_trees`, the fit ends once they stop improving.
             X_cal, y_cal, sample_weight_cal, offset_cal: other such rows, in place of
