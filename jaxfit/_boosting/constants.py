@@ -8,9 +8,10 @@ from jax import Array, lax
 
 from jaxfit._boosting.automatic import step_unit
 from jaxfit._boosting.interacting import interacting_steps
+from jaxfit._boosting.leaves import Leaves
 from jaxfit._boosting.output import Output, has_labels
 from jaxfit._boosting.scale import medians, residual_scales
-from jaxfit._boosting.steps import Leaves, Penalty, leaf_steps
+from jaxfit._boosting.steps import Penalty, leaf_steps
 from jaxfit._data.batch import Batch
 from jaxfit._data.targets import is_structure
 from jaxfit._kernels.rows import all_rows, sum_rows

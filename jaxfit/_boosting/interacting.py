@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxfit._boosting.steps import SEARCHED, Leaves, Penalty, stopping_slopes
+from jaxfit._boosting.leaves import Leaves
+from jaxfit._boosting.steps import SEARCHED, Penalty, first_sums, stopping_slopes
 from jaxfit._data.precision import rounding_level
 from jaxfit._numerics.implicit import known, with_value
 from jaxfit._numerics.search import Probe, find_minimum
@@ -18,10 +19,9 @@ def interacting_steps(
     leaves: Leaves, penalty: Penalty, unit: Array, *, is_joint: bool, is_traced: bool
 ) -> tuple[Array, Array]:
     """`leaf_steps` from each leaf's Newton step, and one search of the total along them all."""
-    gradients, hessians = leaves.output.derivatives()
-    slope, curvature, size, weight = leaves.sums(gradients, hessians, jnp.abs(gradients))
+    slope, curvature, size, weight = first_sums(leaves)
     penalised_weight = jnp.where(weight > 0, weight + penalty.l2, 1)
-    goal = stopping_slopes(leaves, penalty, gradients, slope, size, weight, penalty.l2)
+    goal = stopping_slopes(leaves, penalty, slope, size, weight, penalty.l2)
     bend = jnp.maximum(curvature, _LEAST_HESSIAN * penalty.typical_hessian * weight) + penalty.ridge
     heading = (goal - slope) / jnp.where(bend > 0, bend, penalised_weight)
     if is_joint:

@@ -8,11 +8,12 @@ from jaxfit._boosting import automatic, stopping, strides, totals
 from jaxfit._boosting.cuts import Thinning
 from jaxfit._boosting.growth import Goal, grow
 from jaxfit._boosting.interacting import interacting_steps
+from jaxfit._boosting.leaves import Leaves
 from jaxfit._boosting.options import Layout
 from jaxfit._boosting.output import Output
 from jaxfit._boosting.scale import residual_scales
 from jaxfit._boosting.state import Checkpoint, Problem, Record, State, Tables
-from jaxfit._boosting.steps import Leaves, leaf_steps
+from jaxfit._boosting.steps import leaf_steps
 from jaxfit._data.batch import Batch
 from jaxfit._kernels.rows import row_numbers
 from jaxfit._trees.monotone import make_monotone
@@ -51,7 +52,7 @@ def boost_once(
         grown, level_bins = grow(tables, rows, goal, n_rounds * loss.n_outputs + index, layout)
         leaves = Leaves(output, grown.leaves, layout.room.n_leaves)
         if state.strides is not None:
-            leaves, widths = strides.by_leaf(problem, leaves, common, widths)
+            leaves, widths = strides.by_leaf(problem, leaves, common, state.strides[index])
         steps, weights = (interacting_steps if loss.rows_interact else leaf_steps)(
             leaves, penalty, unit, is_joint=not layout.by_leaf, is_traced=layout.is_traced
         )

@@ -35,7 +35,7 @@ def residual_scale(rows: Batch, predictions: Array, min_weight: Array, previous:
     """
     targets, weights = rows.targets, rows.tempered
     sizes, eps = jnp.abs(targets - predictions), jnp.finfo(targets.dtype).eps
-    is_exact = sizes <= 4 * eps * jnp.maximum(jnp.abs(targets), jnp.abs(predictions))
+    is_exact = sizes <= 4 * eps * jnp.abs(predictions)
     sizes = jnp.where(is_exact, 0, sizes)
 
     def of_the_rest() -> Array:

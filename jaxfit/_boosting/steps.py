@@ -12,10 +12,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxfit._boosting.output import Output
+from jaxfit._boosting.leaves import Leaves
 from jaxfit._data.precision import rounding_level
 from jaxfit._data.weights import relative_weights
-from jaxfit._kernels import segment_sum
 from jaxfit._kernels.rows import sum_rows
 from jaxfit._numerics.implicit import known, with_value
 from jaxfit._numerics.search import Probe, find_minimum
@@ -50,23 +49,6 @@ class Penalty(NamedTuple):
         return self.l2 * self.typical_hessian
 
 
-class Leaves(NamedTuple):
-    """The rows of one output, and their leaves in one tree."""
-
-    output: Output
-    of_rows: Array
-    """`(n,)` uint16."""
-    size: int
-
-    def sums(self, *values: Array) -> list[Array]:
-        """Each leaf's weighted sum of each of the `(n,)` values, and last its weight."""
-        return segment_sum(self.of_rows, self.output.weights, values, self.size)
-
-    def by_row(self, values: Array) -> Array:
-        """Each row's own entry of the leaves' values."""
-        return values.at[self.of_rows].get(mode="promise_in_bounds")
-
-
 class _Lines(NamedTuple):
     """Independent searches: one for each leaf, or one along which all leaves move."""
 
@@ -98,15 +80,16 @@ def leaf_steps(
     If `is_joint`, all move in proportion to their mean gradient. `unit` is a step's likely size.
     Only if `is_traced` can anything ask for derivatives.
     """
-    output, (gradients, hessians) = leaves.output, leaves.output.derivatives()
+    output = leaves.output
     if output.loss.is_least_squares:
+        gradients, hessians = output.derivatives()
         slope, weight = leaves.sums(gradients)
         size, curvature = jnp.abs(slope), weight * hessians[0]
     else:
-        slope, curvature, size, weight = leaves.sums(gradients, hessians, jnp.abs(gradients))
+        slope, curvature, size, weight = leaves.in_blocks(first_sums)
     l2 = _guarded_l2(leaves, penalty, unit, slope, weight)
     penalised_weight = jnp.where(weight > 0, weight + l2, 1)
-    goal = stopping_slopes(leaves, penalty, gradients, slope, size, weight, l2)
+    goal = stopping_slopes(leaves, penalty, slope, size, weight, l2)
     heading = jnp.ones_like(slope)
     if is_joint:
         heading = -slope / penalised_weight
@@ -121,7 +104,9 @@ def leaf_steps(
 
     def probe(distance: Array) -> Probe:
         # The loss may close over what is differentiated, so it is its results that are held fixed.
-        sums = _fixed_sums(leaves, *output.derivatives(lines.shifts(distance)))
+        sums = leaves.in_blocks(
+            lambda own: own.fixed_sums(*own.output.derivatives(own.by_row(distance * heading)))
+        )
         return lax.stop_gradient(lines.penalised(distance, *sums[:2]))
 
     # On such a loss, a Newton step misses by at most half its square.
@@ -132,27 +117,21 @@ def leaf_steps(
     return heading * found, weight
 
 
+def first_sums(leaves: Leaves) -> list[Array]:
+    """Each leaf's slope, curvature, summed size of the gradients, and weight, before it steps."""
+    gradients, hessians = leaves.output.derivatives()
+    return leaves.sums(gradients, hessians, jnp.abs(gradients))
+
+
 def stopping_slopes(
-    leaves: Leaves,
-    penalty: Penalty,
-    gradients: Array,
-    slope: Array,
-    size: Array,
-    weight: Array,
-    l2: Array,
+    leaves: Leaves, penalty: Penalty, slope: Array, size: Array, weight: Array, l2: Array
 ) -> Array:
-    """Where the penalty stops each leaf, from its sums of the `gradients` and of their sizes."""
+    """Where the penalty stops each leaf, from its `first_sums`."""
     goal = slope * (jnp.where(penalty.ridge > 0, 0, l2) / jnp.where(weight > 0, weight + l2, 1))
     if penalty.stops_within_error is None:
         return goal
-    error = _standard_errors(leaves, gradients, size.sum() / weight.sum())
+    error = _standard_errors(leaves, size.sum() / weight.sum())
     return jnp.where(penalty.stops_within_error, jnp.clip(slope, -error, error), goal)
-
-
-def _fixed_sums(leaves: Leaves, *values: Array) -> list[Array]:
-    """`Leaves.sums` without derivatives, which would slow them down."""
-    weights, values = lax.stop_gradient((leaves.output.weights, values))
-    return segment_sum(leaves.of_rows, weights, values, leaves.size)
 
 
 def _guarded_l2(
@@ -163,22 +142,27 @@ def _guarded_l2(
         return penalty.l2
     raised, downhill = (3 * penalty.guarded_weight - weight) / 2, -jnp.sign(slope)
 
-    def slope_far_off() -> Array:
-        far = leaves.by_row(downhill * _FAR_UNITS * unit)
-        return _fixed_sums(leaves, leaves.output.gradients(far))[0]
+    def far_off(own: Leaves) -> list[Array]:
+        return own.fixed_sums(own.output.gradients(own.by_row(downhill * _FAR_UNITS * unit)))
 
     is_light = (weight > 0) & (raised > penalty.l2)
-    remaining = lax.cond(is_light.any(), slope_far_off, lambda: jnp.zeros_like(slope))
+    remaining = lax.cond(
+        is_light.any(), lambda: leaves.in_blocks(far_off)[0], lambda: jnp.zeros_like(slope)
+    )
     return jnp.where(is_light & (remaining * downhill < 0), raised, penalty.l2)
 
 
-def _standard_errors(leaves: Leaves, gradients: Array, typical: Array) -> Array:
+def _standard_errors(leaves: Leaves, typical: Array) -> Array:
     """How far each leaf's summed gradient would stray from zero by chance."""
     # The squares would overflow or vanish in extreme units.
     size = lax.stop_gradient(jnp.where(typical > 0, typical, 1))
-    weights, counts = leaves.output.weights, leaves.output.counts
-    squares = jnp.square(jnp.where(weights > 0, gradients, 0) / size)
-    squares, _ = leaves.sums(squares * (1 if counts is None else relative_weights(weights, counts)))
+
+    def sums(own: Leaves) -> list[Array]:
+        weights, counts = own.rows.weights, own.rows.counts
+        squares = jnp.square(jnp.where(weights > 0, own.output.derivatives()[0], 0) / size)
+        return own.sums(squares * (1 if counts is None else relative_weights(weights, counts)))
+
+    squares, _ = leaves.in_blocks(sums)
     return jnp.where(squares > 0, size * jnp.sqrt(jnp.where(squares > 0, squares, 1)), 0)
 
 
@@ -201,7 +185,7 @@ def _with_derivatives(lines: _Lines, found: Array, unit: Array) -> Array:
     # A slope near zero may come from terms that cancel, so its error follows the typical slope.
     typical = sum_rows(output.weights * jnp.abs(above)) / jnp.maximum(sum_rows(output.weights), 1)
     jumps = above - below > explained + rounding_level(found.dtype) * (jnp.abs(above) + typical)
-    n_jumps, _ = _fixed_sums(leaves, jumps.astype(found.dtype))
+    n_jumps, _ = leaves.fixed_sums(jumps.astype(found.dtype))
     at_kink = lines.by_line(jnp.abs(lines.heading) * n_jumps) > 0
 
     def condition(distance: Array) -> Array:

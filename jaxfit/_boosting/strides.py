@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxfit._boosting.automatic import FAR_SCALES, STRIDE_FADING, STRIDE_SHARE, min_leaf_weight
+from jaxfit._boosting.leaves import Leaves
 from jaxfit._boosting.output import Output
 from jaxfit._boosting.state import Problem, State
-from jaxfit._boosting.steps import Leaves
 from jaxfit.losses._columns import of_one_column
 
 
@@ -33,12 +33,12 @@ def at_scales(problem: Problem, output: Output, scales: Array) -> Output:
     return output._replace(loss=loss.with_scale(scales))
 
 
-def by_leaf(problem: Problem, leaves: Leaves, scale: Array, widths: Array) -> tuple[Leaves, Array]:
+def by_leaf(problem: Problem, leaves: Leaves, scale: Array, strides: Array) -> tuple[Leaves, Array]:
     """With each leaf's rows at their mean width, so that none outvotes the rest, and the means."""
-    total, weight = leaves.sums(widths)
+    leaves = leaves._replace(rows=leaves.rows._replace(loss=of_one_column(problem.loss)))
+    total, weight = leaves.in_blocks(lambda own, strides: own.sums(widths(strides, scale)), strides)
     means = total / jnp.where(weight > 0, weight, 1)
-    output = at_scales(problem, leaves.output, scale + leaves.by_row(means))
-    return leaves._replace(output=output), means
+    return leaves._replace(scales=scale + means), means
 
 
 def bounded(problem: Problem, steps: Array, weights: Array, unit: Array, widths: Array) -> Array:

@@ -11,7 +11,7 @@ from jaxfit._data import tables
 from jaxfit._data.sparse import is_sparse
 from jaxfit._jax.pytree import is_traced
 
-_SLAB_CELLS = 2**22
+_SLAB_CELLS = 2**20
 
 
 class Blocks:

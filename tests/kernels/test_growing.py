@@ -142,6 +142,14 @@ def test_trees_equal_the_reference_when_threads_share_a_node(compiled, has_hessi
     assert_same_tree(random_growth(rng, 600_000, 9, 8, np.float32, has_hessians), Room(8), 8)
 
 
+@slow
+def test_native_trees_equal_the_reference_when_a_node_is_parted_in_pieces(on_cpu, rng):
+    *rows, features, _, depth = random_growth(rng, 9_000_000, 2, 8, np.float32, False)
+    features = features._replace(gain_factors=np.ones((1, 2), "f"), monotone=np.zeros(2, "i"))
+    tree = assert_same_tree((*rows, features, np.float32(1), depth), Room(4), 8)
+    assert len(np.unique(tree.leaves)) == 4
+
+
 @for_seeds(25)
 def test_trees_equal_the_reference_with_factors_by_level_and_any_depth(dtype, compiled, seed):
     rng = np.random.default_rng(seed)

@@ -50,8 +50,7 @@ class Grower {
         point_(Packed(ChooseFixedPoint(threads_, rows, bins.n))),
         search_{features, Limits::Of(point_, min_leaf_weight), bins.n_bins},
         finder_(threads_, bins, rows, point_, search_),
-        order_(bins.n),
-        spare_(bins.n) {
+        order_(bins.n) {
     if (!room.best_first) room_.max_depth = std::min(room.max_depth, std::ilogb(room.n_leaves));
   }
 
@@ -210,16 +209,25 @@ class Grower {
   // order, and returns where the others begin.
   template <class RowAt, class GoesRight>
   Index Separate(Range range, RowAt row_at, GoesRight goes_right) const {
-    uint32_t *left = &order_[range.begin], *right = &spare_[range.begin];
-    Index n_right = 0;
+    // A long range goes in a few pieces, so that the rows set aside take little memory.
+    const Index size = range.end - range.begin;
+    const Index piece = std::min(size, std::max<Index>(1 << 20, CeilDiv(size, 8)));
+    const Scratch<uint32_t> spare(piece);
+    uint32_t *rows = &order_[range.begin], *right = spare.data();
+    Index n_left = 0;
+    for (Index first = 0; first < size; first += piece) {
+      const Index end = std::min(size, first + piece);
+      Index n_right = 0;
 #pragma GCC unroll 4
-    for (Index i = 0; i < range.end - range.begin; ++i) {
-      const uint32_t row = row_at(i);
-      left[i - n_right] = right[n_right] = row;
-      n_right += goes_right(row);
+      for (Index i = first; i < end; ++i) {
+        const uint32_t row = row_at(i);
+        rows[i - n_right] = right[n_right] = row;
+        n_right += goes_right(row);
+      }
+      std::copy_n(right, n_right, rows + end - n_right);
+      n_left = std::rotate(rows + n_left, rows + first, rows + end - n_right) - rows;
     }
-    std::copy_n(right, n_right, &order_[range.end - n_right]);
-    return range.end - n_right;
+    return range.begin + n_left;
   }
 
   void Search(Threads threads, const std::vector<Pair<Node>>& pairs) {
@@ -289,7 +297,7 @@ class Grower {
   FixedPoint point_;
   SplitSearch<kLanes, T> search_;
   Finder finder_;
-  Scratch<uint32_t> order_, spare_;
+  Scratch<uint32_t> order_;
 };
 
 }  // namespace jaxfit

@@ -24,15 +24,11 @@ struct Bracketed {
 template <class T>
 Bracketed<T> Within(Threads threads, const T* values, const T* weights, Index n, T low, T high) {
   constexpr int kBlock = 16384, kRun = 512;
-  struct Part {
-    Index n = 0;
-    double below = 0, total = 0;
-  };
-  std::vector<Part> parts(CeilDiv(n, kBlock));
-  Bracketed<T> found{Scratch<Weighted<T>>(n)};
+  std::vector<Bracketed<T>> parts(CeilDiv(n, kBlock));
   threads.Worth(n).ForBlocks(n, kBlock, [&](Index block, Index first, Index size) {
-    Vectorised([=, out = found.items.data() + first, result = &parts[block]]() JAXFIT_INLINE {
-      Part part;
+    const Scratch<Weighted<T>> room(size);
+    Vectorised([=, out = room.data(), result = &parts[block]]() JAXFIT_INLINE {
+      Bracketed<T> part;
       for (Index run = first; run < first + size; run += kRun) {
         const int m = std::min<Index>(kRun, first + size - run);
         const T *x = values + run, *w = weights + run;
@@ -50,13 +46,18 @@ Bracketed<T> Within(Threads threads, const T* values, const T* weights, Index n,
         for (int i = 0; i < m; ++i) inside[n_inside] = i, n_inside += is_inside[i];
         for (int k = 0; k < n_inside; ++k) out[part.n++] = {x[inside[k]], w[inside[k]]};
       }
-      *result = part;
+      *result = std::move(part);
     });
+    // Few rows are inside, so only one block at a time has room for all of its own.
+    parts[block].items = Scratch<Weighted<T>>(parts[block].n);
+    std::copy_n(room.data(), parts[block].n, parts[block].items.data());
   });
-  for (size_t block = 0; block < parts.size(); ++block) {
-    std::memmove(&found.items[found.n], &found.items[block * kBlock],
-                 parts[block].n * sizeof(Weighted<T>));
-    found.n += parts[block].n, found.below += parts[block].below, found.total += parts[block].total;
+  Index n_inside = 0;
+  for (const Bracketed<T>& part : parts) n_inside += part.n;
+  Bracketed<T> found{Scratch<Weighted<T>>(n_inside)};
+  for (const Bracketed<T>& part : parts) {
+    std::copy_n(part.items.data(), part.n, found.items.data() + found.n);
+    found.n += part.n, found.below += part.below, found.total += part.total;
   }
   return found;
 }
