@@ -32,6 +32,8 @@ PILOT_ROWS, CALIBRATION_ROWS = 2000, 10_000
 PILOT_RATE, CALIBRATION_RATE = 0.3, 0.1
 MOST_PILOT_ROUNDS = 200
 PLAIN_ROUNDS = 100
+PATIENT_ROOM = 2
+"""With patience, a fit may run this many times its plan: the validation rows have the last word."""
 PATIENCE = 100
 LAST_DEPTH = 7
 """Deeper trees have too many leaves for the native predictor's vectors."""

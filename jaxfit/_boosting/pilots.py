@@ -109,8 +109,7 @@ class Pilots:
 
         distance = automatic.distance(best.n_rounds, quick)
         rate = automatic.learning_rate(distance, fit.problem) if self.chooses_rate else given
-        # With patience, the validation rows have the last word.
-        room = 1 if fit.problem.settings.patience is None else 2
+        room = 1 if fit.problem.settings.patience is None else automatic.PATIENT_ROOM
         fit = fit._replace(problem=_at_rate(best.problem, rate))
         return _ending(fit, room * math.ceil(distance / rate))
 

@@ -144,7 +144,7 @@ class Booster(Estimator):
             if self.max_depth is None and self.max_leaves is None:
                 options["max_depth"] = automatic.LAST_DEPTH
             if validates:
-                options["n_trees"] *= 2
+                options["n_trees"] *= automatic.PATIENT_ROOM
                 options["patience"] = automatic.PATIENCE if self.patience is None else self.patience
         elif self.n_trees is not None:
             options["n_trees"] = as_size(self.n_trees, "n_trees", 0) - n_done
