@@ -41,8 +41,12 @@ class Survey:
         places = np.where(numbers < self._size, numbers, draws)
         n_kept = min(self.n_rows, self._size)
         dtype = np.result_type(self._sample, rows)
-        self._sample = _lengthened(self._sample.astype(dtype, copy=False), n_kept)
-        self._numbers = _lengthened(self._numbers, n_kept)
+        self._sample = self._sample.astype(dtype, copy=False)
+        if n_kept > len(self._numbers):
+            # Growing by each slab would copy the sample as many times.
+            room = min(4 * n_kept, self._size)
+            self._sample = _lengthened(self._sample, room)
+            self._numbers = _lengthened(self._numbers, room)
         chosen = np.flatnonzero(places < n_kept)[::-1]
         places, last = np.unique(places[chosen], return_index=True)
         self._sample[places], self._numbers[places] = rows[chosen[last]], numbers[chosen[last]]
@@ -53,12 +57,12 @@ class Survey:
 
     def witnesses(self) -> tuple[np.ndarray, np.ndarray]:
         """The numbers of some rows and those rows, by which a second pass is known to be alike."""
-        step = -(-len(self._numbers) // _WITNESSES)
-        return self._numbers[::step].copy(), self._sample[::step].copy()
+        some = slice(0, self.n_rows, -(-min(self.n_rows, self._size) // _WITNESSES))
+        return self._numbers[some].copy(), self._sample[some].copy()
 
     def columns(self, max_bins: int) -> Columns:
         """The bins, on the host."""
-        sample, dtype = self._sample, float_dtype()
+        sample, dtype = self._sample[: self.n_rows], float_dtype()
         checks.require_no_underflow(sample, "X")
         centres = choose_centres(sample, np.ones(len(sample)))
         centres[list(self._categorical)] = 0

@@ -97,6 +97,18 @@ def test_vmap_gives_each_lane_its_own_fit(float64, rng, mesh):
         assert_same_model((predictions[i], history[i], status[i]), fit(targets[i], rates[i], None))
 
 
+def test_a_users_shard_map_gives_each_device_its_own_fit(float64, rng, mesh):
+    X, y = problem(rng, 203)
+    targets, specs = np.stack([y, -y, 2 * y, y[::-1]]), Spec("data")
+
+    def fit(y):
+        return fit_boosting(X, y[0], n_trees=3, max_depth=2).predict(X)[None]
+
+    each = jax.shard_map(fit, mesh=mesh, in_specs=specs, out_specs=specs, check_vma=False)
+    found = jax.jit(each)(jax.device_put(targets, NamedSharding(mesh, specs)))
+    assert_close(found, np.concatenate([fit(own[None]) for own in targets]), atol=1e-9)
+
+
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_a_split_fit_lowers_for_accelerators(mesh, platform):
     X, y = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(100_000, 4), (100_000,)])

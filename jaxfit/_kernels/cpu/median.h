@@ -16,9 +16,9 @@ struct Median {
 
 template <class T>
 struct Bracketed {
-  Scratch<Weighted<T>> items;  // Those of positive weight.
+  Scratch<Weighted<T>> items;  // Those of positive weight, unless the bracket is a single value.
   Index n = 0;
-  double below = 0, total = 0;  // The weight below the bracket, and of all rows.
+  double below = 0, inside = 0, total = 0;  // The weight below the bracket, in it, and of all rows.
 };
 
 template <class T>
@@ -48,16 +48,20 @@ Bracketed<T> Within(Threads threads, const T* values, const T* weights, Index n,
       }
       *result = std::move(part);
     });
-    // Few rows are inside, so only one block at a time has room for all of its own.
-    parts[block].items = Scratch<Weighted<T>>(parts[block].n);
-    std::copy_n(room.data(), parts[block].n, parts[block].items.data());
+    Bracketed<T>& part = parts[block];
+    part.inside = TotalWeight(room.data(), part.n);
+    if (low == high) part.n = 0;
+    // Room for all the rows of every block would take twice the memory of the values.
+    part.items = Scratch<Weighted<T>>(part.n);
+    std::copy_n(room.data(), part.n, part.items.data());
   });
   Index n_inside = 0;
   for (const Bracketed<T>& part : parts) n_inside += part.n;
   Bracketed<T> found{Scratch<Weighted<T>>(n_inside)};
   for (const Bracketed<T>& part : parts) {
     std::copy_n(part.items.data(), part.n, found.items.data() + found.n);
-    found.n += part.n, found.below += part.below, found.total += part.total;
+    found.n += part.n;
+    found.below += part.below, found.inside += part.inside, found.total += part.total;
   }
   return found;
 }
@@ -129,9 +133,8 @@ Median<T> SelectMedian(Threads threads, const T* values, const T* weights, Index
   const auto [low, high] = Bracket(values, weights, n);
   Bracketed<T> found = Within(threads, values, weights, n, low, high);
   const double window = std::min(found.total, 1.0);
-  const double inside = TotalWeight(found.items.data(), found.n);
-  const bool is_missed =
-      2 * found.below - found.total > -window || 2 * (found.below + inside) - found.total < window;
+  const bool is_missed = 2 * found.below - found.total > -window ||
+                         2 * (found.below + found.inside) - found.total < window;
   if (is_missed) {
     found = Within(threads, values, weights, n, -kInfinity, kInfinity);
   } else if (low == high) {
