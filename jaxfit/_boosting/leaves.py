@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 from jax import Array, lax
 
 from jaxfit._boosting.output import Output
-from jaxfit._kernels import default_device, segment_sum
+from jaxfit._kernels import segment_sum
+from jaxfit.losses import Loss
 
 _MOST_ROWS_AT_ONCE = 2**22
 _N_BLOCKS = 32
@@ -18,19 +19,17 @@ _N_BLOCKS = 32
 class Leaves(NamedTuple):
     """The rows of one output, and their leaves in one tree."""
 
-    rows: Output
+    output: Output
     of_rows: Array
     """`(n,)` uint16."""
     size: int
-    scales: Array | None = None
-    """`(size,)`, if each leaf has a robust scale of its own, which the rows' loss then lacks."""
+    scaled: tuple[Loss, Array, Array] | None = None
+    """The arguments of `at_scales`, from which a block of rows finds its own scales."""
 
-    @property
-    def output(self) -> Output:
-        """The `rows`, each at its leaf's scale."""
-        if self.scales is None:
-            return self.rows
-        return self.rows._replace(loss=self.rows.loss.with_scale(self.by_row(self.scales)))
+    def at_scales(self, loss: Loss, common: Array, widths: Array) -> Self:
+        """With `loss` at the `common` scale, plus each leaf's entry of the `(size,)` widths."""
+        output = self.output._replace(loss=loss.with_scale(common + self.by_row(widths)))
+        return self._replace(output=output, scaled=(loss, common, widths))
 
     def by_row(self, values: Array) -> Array:
         """Each row's own entry of the leaves' values."""
@@ -38,11 +37,11 @@ class Leaves(NamedTuple):
 
     def sums(self, *values: Array) -> list[Array]:
         """Each leaf's weighted sum of each of the `(n,)` values, and last its weight."""
-        return segment_sum(self.of_rows, self.rows.weights, values, self.size)
+        return segment_sum(self.of_rows, self.output.weights, values, self.size)
 
     def fixed_sums(self, *values: Array) -> list[Array]:
         """`sums` without derivatives, which would slow them down."""
-        weights, values = lax.stop_gradient((self.rows.weights, values))
+        weights, values = lax.stop_gradient((self.output.weights, values))
         return segment_sum(self.of_rows, weights, values, self.size)
 
     def in_blocks(self, sums: Callable[..., list[Array]], *more: Array) -> list[Array]:
@@ -52,20 +51,29 @@ class Leaves(NamedTuple):
         """
         if (n_blocks := self._n_blocks()) == 1:
             return sums(self, *more)
-        arrays, structure = jax.tree.flatten((self.rows, self.of_rows, more))
+        rows = self.output._replace(loss=self._shared_loss), self.of_rows, more
+        arrays, structure = jax.tree.flatten(rows)
 
         def of_block(blocks: list[Array | None]) -> list[Array]:
             own = [whole if b is None else b for whole, b in zip(arrays, blocks, strict=True)]
-            rows, of_rows, more = jax.tree.unflatten(structure, own)
-            return sums(self._replace(rows=rows, of_rows=of_rows), *more)
+            output, of_rows, more = jax.tree.unflatten(structure, own)
+            leaves = Leaves(output, of_rows, self.size)
+            return sums(leaves if self.scaled is None else leaves.at_scales(*self.scaled), *more)
 
         split = [a.reshape(n_blocks, -1, *a.shape[1:]) if a.ndim else None for a in arrays]
-        return [part.sum(axis=0) for part in lax.map(of_block, split)]
+        # An accelerator would pay for each block's launches.
+        return lax.platform_dependent(
+            cpu=lambda: [part.sum(axis=0) for part in lax.map(of_block, split)],
+            default=lambda: sums(self, *more),
+        )
+
+    @property
+    def _shared_loss(self) -> Loss:
+        return self.output.loss if self.scaled is None else self.scaled[0]
 
     def _n_blocks(self) -> int:
-        n, loss = len(self.of_rows), self.rows.loss
-        # An accelerator would pay for each block's launches.
-        if n <= _MOST_ROWS_AT_ONCE or default_device().platform != "cpu":
+        n, loss = len(self.of_rows), self._shared_loss
+        if n <= _MOST_ROWS_AT_ONCE:
             return 1
         # A loss's own arrays may or may not have an entry for each row.
         has_arrays = loss.is_users or any(own.ndim for own in jax.tree.leaves(loss))

@@ -158,7 +158,7 @@ def _standard_errors(leaves: Leaves, typical: Array) -> Array:
     size = lax.stop_gradient(jnp.where(typical > 0, typical, 1))
 
     def sums(own: Leaves) -> list[Array]:
-        weights, counts = own.rows.weights, own.rows.counts
+        weights, counts = own.output.weights, own.output.counts
         squares = jnp.square(jnp.where(weights > 0, own.output.derivatives()[0], 0) / size)
         return own.sums(squares * (1 if counts is None else relative_weights(weights, counts)))
 

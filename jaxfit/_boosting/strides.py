@@ -35,10 +35,12 @@ def at_scales(problem: Problem, output: Output, scales: Array) -> Output:
 
 def by_leaf(problem: Problem, leaves: Leaves, scale: Array, strides: Array) -> tuple[Leaves, Array]:
     """With each leaf's rows at their mean width, so that none outvotes the rest, and the means."""
-    leaves = leaves._replace(rows=leaves.rows._replace(loss=of_one_column(problem.loss)))
+    loss = of_one_column(problem.loss)
+    # The rows' own scales would keep them from being summed in blocks.
+    leaves = leaves._replace(output=leaves.output._replace(loss=loss))
     total, weight = leaves.in_blocks(lambda own, strides: own.sums(widths(strides, scale)), strides)
     means = total / jnp.where(weight > 0, weight, 1)
-    return leaves._replace(scales=scale + means), means
+    return leaves.at_scales(loss, scale, means), means
 
 
 def bounded(problem: Problem, steps: Array, weights: Array, unit: Array, widths: Array) -> Array:
