@@ -22,7 +22,7 @@ from jaxfit._linear.curves.model import CurveFit
 from jaxfit._linear.diagnostics import Diagnostics
 from jaxfit._linear.fit import fit_groups, fit_linear, fit_mm, fit_path
 from jaxfit._linear.model import LinearFit
-from jaxfit._results.status import ConvergenceWarning, Status
+from jaxfit._status import ConvergenceWarning, Status
 
 __all__ = [
     "BinnedTable",

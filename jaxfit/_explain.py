@@ -6,22 +6,20 @@ import jax
 import numpy as np
 
 from jaxfit._boosting.model import Ensemble
-from jaxfit._data import tables
-from jaxfit._data.bins import Columns
-from jaxfit._data.precision import widen
+from jaxfit._data import frames
+from jaxfit._data.bins import Binning
+from jaxfit._data.precision import as_float_pair
 from jaxfit._data.sparse import is_sparse
 from jaxfit._extras import needing
-from jaxfit._jax.programs import program
-from jaxfit._jax.pytree import is_traced
-from jaxfit._results.model import at_own_precision
-from jaxfit._results.wrapped import column_labels, inner_model, inner_table, is_estimator
-from jaxfit._trees.nodes import kept_trees
-from jaxfit._trees.shapley import contributions
+from jaxfit._model import at_own_precision, column_labels, inner_model, inner_table, is_estimator
+from jaxfit._parallel.programs import program
+from jaxfit._parallel.pytree import is_traced
+from jaxfit._trees.shapley import contributions, kept_trees
 
 if TYPE_CHECKING:
     import shap
 
-_bins = program()(Columns.bins)
+_bins = program()(Binning.bins)
 
 
 def explain(model: Any, X: Any, *, offset: Any = None) -> "shap.Explanation":
@@ -49,7 +47,7 @@ def explain(model: Any, X: Any, *, offset: Any = None) -> "shap.Explanation":
     if not np.isfinite(np.asarray(ensemble._base)).all():
         raise ValueError(f"This model predicts NaN, which leaves nothing to explain: {ensemble!r}.")
     p, names = ensemble._n_columns, ensemble.column_names
-    table = tables.as_fitted_table(inner_table(model, X), p, names)
+    table = frames.as_fitted_table(inner_table(model, X), p, names)
     # The values have a cell for every entry in any case.
     table = table.toarray() if is_sparse(table) else np.asarray(table)
     known = ensemble._offsets(offset, table)
@@ -73,7 +71,7 @@ def explain(model: Any, X: Any, *, offset: Any = None) -> "shap.Explanation":
 @at_own_precision
 def _contributions(model: Ensemble, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The `(K,)` mean raw prediction, and the `(n, p, K)` contributions."""
-    rows = widen(np.asarray(model._table(table)))
+    rows = as_float_pair(np.asarray(model._table(table)))
     means, values = np.asarray(model._base, np.float64) + model._less_centre()[1], np.zeros(())
     for columns, trees, n_kept in model._by_stage():
         bins = jax.device_get(_bins(columns, rows))

@@ -16,11 +16,11 @@ from jax.typing import ArrayLike
 
 from jaxfit import losses
 from jaxfit._boosting.model import Ensemble
-from jaxfit._data import arrays, options, tables
+from jaxfit._data import arrays, frames
 from jaxfit._descent.line import Line
 from jaxfit._extras import needing
 from jaxfit._linear.model import LinearFit
-from jaxfit._results.wrapped import column_labels, inner_model, inner_table, is_estimator
+from jaxfit._model import column_labels, inner_model, inner_table, is_estimator
 
 with needing("plot"):
     from matplotlib import dates, pyplot, ticker
@@ -203,7 +203,7 @@ def stages(
         raise ValueError(f"column must name one of the model's numeric columns, not {column!r}.")
     if rounds is None:
         rounds = np.unique(np.geomspace(1, max(n_trees, 1), 5).round().astype(int)).tolist()
-    rounds = [options.as_size(count, "Each of rounds", 1, n_trees) for count in rounds]
+    rounds = [arrays.as_size(count, "Each of rounds", 1, n_trees) for count in rounds]
 
     typical = [_typical(table[:, j], _is_category(model, inner, j)) for j in range(table.shape[1])]
     grid = np.tile(typical, (_GRID_POINTS, 1))
@@ -237,7 +237,7 @@ def importances(model: Any, *, top: int = 20, ax: Axes | None = None) -> Axes:
     """A bar for each of a booster's `top` columns, by their shares of the splits' gain."""
     inner = inner_model(model, (Ensemble,), "plot.importances")
     shares = np.asarray(inner.feature_importances)
-    order = np.argsort(-shares, kind="stable")[: options.as_size(top, "top", 1)][::-1]
+    order = np.argsort(-shares, kind="stable")[: arrays.as_size(top, "top", 1)][::-1]
     labels, ax = np.array(column_labels(inner, len(shares))), _axes(ax)
     ax.barh(np.arange(len(order)), shares[order], tick_label=labels[order])
     ax.set_xlabel("share of the gain")
@@ -279,11 +279,11 @@ def _of_residual(function: Any) -> Callable[[Array], Array]:
 def _rows(model: Any, inner: Any, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
     """The `(n, p)` table as `inner` takes it and the `(n,)` targets, in float64."""
     if isinstance(inner, Line):
-        table = tables.as_fitted_table(X, 1, None)
+        table = frames.as_fitted_table(X, 1, None)
     elif inner.loss.output_shape or hasattr(model, "classes_"):
         raise ValueError(f"This plot needs one amount for each row, which {inner.loss!r} lacks.")
     else:
-        table = tables.as_fitted_table(inner_table(model, X), inner._n_columns, inner.column_names)
+        table = frames.as_fitted_table(inner_table(model, X), inner._n_columns, inner.column_names)
     targets = arrays.as_vector(y, "y", ("X", table))
     return np.asarray(table, np.float64), np.asarray(targets, np.float64)
 

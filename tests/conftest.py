@@ -10,8 +10,8 @@ import pytest
 import stand_in
 
 import jaxfit
-from jaxfit._jax.programs import _MOST_MAPPINGS, _n_mappings
 from jaxfit._kernels.choice import cuda_on_cpu
+from jaxfit._parallel.programs import _MOST_MAPPINGS, _n_mappings
 
 # A silent broadcast of (n,) against (n, 1) is the classic way to get a wrong loss.
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from jaxfit._jax import programs
+from jaxfit._parallel import programs
 
 
 def test_a_crowded_process_drops_jaxfits_programs_and_keeps_the_users(monkeypatch, compilations):

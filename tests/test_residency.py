@@ -16,7 +16,7 @@ import pytest
 
 import jaxfit
 from jaxfit import losses
-from jaxfit._jax import devices
+from jaxfit._parallel import devices
 from jaxfit.sklearn import BoostingClassifier, BoostingRegressor, RobustRegressor
 
 N = 10_007

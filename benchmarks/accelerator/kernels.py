@@ -13,7 +13,15 @@ from benchmarks.accelerator.figures import failing_alone, record, recorded, time
 from benchmarks.accelerator.first_use import BANDWIDTH
 from benchmarks.jobs import COLUMNS, boost, mean_error, table
 from benchmarks.peers import Job
-from jaxfit._kernels import Bins, Features, Room, bin_edges, grow_tree, segment_sum, select_median
+from jaxfit._kernels import (
+    Bins,
+    Features,
+    TreeCapacity,
+    bin_edges,
+    grow_tree,
+    segment_sum,
+    select_median,
+)
 from jaxfit._kernels.choice import cuda_on_cpu, reference_of
 from jaxfit._kernels.reference.grower import histogram
 
@@ -65,7 +73,7 @@ def methods(title: str, rows: int) -> None:
         features = Features(
             ones[None, :COLUMNS], np.zeros(COLUMNS, np.int32), np.zeros(COLUMNS, bool)
         )
-        sizes = {"room": Room(64), "n_bins": 256, "n_words": 0}
+        sizes = {"capacity": TreeCapacity(64), "n_bins": 256, "n_words": 0}
         tree = grow_tree(
             bins, y + bins.by_column[0] / 64, None, ones, features, ones[0], 6, **sizes
         )

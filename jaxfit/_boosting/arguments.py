@@ -9,23 +9,23 @@ from jaxfit._boosting import inputs, offsets
 from jaxfit._boosting.metrics import Metric, as_labels, as_metric
 from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.options import Layout
-from jaxfit._data import checks, tables
-from jaxfit._data.batch import Batch, on_host
+from jaxfit._data import checks, frames
 from jaxfit._data.binned_table import BinnedTable
-from jaxfit._data.categories import require_codes
-from jaxfit._data.offsets import as_offset, require_offset
+from jaxfit._data.bins import require_codes
+from jaxfit._data.dataset import as_offset, require_offset
 from jaxfit._data.precision import Data, choose_centres, combine_in_jax, float_dtype
+from jaxfit._data.rows import Rows, on_host
 from jaxfit._data.targets import is_structure, narrowed, read_targets, with_ranges
 from jaxfit._data.weights import Weights, as_weights
-from jaxfit._jax.devices import is_hidden
-from jaxfit._jax.pytree import is_traced
+from jaxfit._parallel.devices import is_hidden
+from jaxfit._parallel.pytree import is_traced
 from jaxfit.losses import Loss
-from jaxfit.losses._columns import PerColumn, of_one_column
+from jaxfit.losses._columns import PerColumn
 
 
 def as_table(X: Any, init: Any) -> tuple[Any, tuple[Any, ...] | None]:
     """The `(n, p)` table and its column names, in the order of any `init`."""
-    names = X.column_names if isinstance(X, BinnedTable) else tables.column_names(X)
+    names = X.column_names if isinstance(X, BinnedTable) else frames.column_names(X)
     if init is not None:
         _require_init(init)
         names = init._column_names or names
@@ -43,18 +43,16 @@ def _read(X: Any, n_columns: int | None, names: tuple[Any, ...] | None) -> Any:
             )
         return X
     if n_columns is None:
-        table = tables.as_any_table(X, "X")
+        table = frames.as_any_table(X, "X")
     else:
-        table = tables.as_fitted_table(X, n_columns, names)
+        table = frames.as_fitted_table(X, n_columns, names)
     checks.require_rows(table, "X")
     return on_host(table)
 
 
-def as_batch(
-    X: Any, targets: Any, given: Weights, offset: Any, loss: Loss, layout: Layout
-) -> Batch:
+def as_batch(X: Any, targets: Any, given: Weights, offset: Any, loss: Loss, layout: Layout) -> Rows:
     """The checked labels of a checked `(n, p)` table. `targets` are from `read_targets`."""
-    rows = Batch(_checked(targets, given.total, loss), given.total, given.counts)
+    rows = Rows(_checked(targets, given.total, loss), given.total, given.counts)
     if not isinstance(X, BinnedTable):
         checks.require_representable(X, "X", rows.weights)
         require_codes(X, layout.categorical, rows.weights)
@@ -71,8 +69,8 @@ def as_batch(
     if combine_in_jax(rows.targets, offset) if is_shift else is_hidden((rows.targets, offset)):
         rows = rows._replace(offsets=offsets.by_output(offset, loss))
     else:
-        wide = offsets.by_output(np.asarray(offset, np.float64), loss)
-        rows = rows._replace(targets=jax.device_get(rows.targets), offsets=wide)
+        high_cardinality = offsets.by_output(np.asarray(offset, np.float64), loss)
+        rows = rows._replace(targets=jax.device_get(rows.targets), offsets=high_cardinality)
         rows = offsets.absorbed(rows, loss)
     with np.errstate(over="ignore"):
         return rows._replace(offsets=jax.tree.map(lambda a: a.astype(float_dtype()), rows.offsets))
@@ -92,7 +90,7 @@ def _checked(targets: Any, weights: Data, loss: Loss) -> Any:
     return narrowed(loss._exact(targets), weights)
 
 
-def as_centre(rows: Batch, loss: Loss) -> Data:
+def as_centre(rows: Rows, loss: Loss) -> Data:
     """The centre of a new model's targets."""
     shape = loss.output_shape if isinstance(loss, PerColumn) else ()
     if not loss.shifts_with_targets.any():
@@ -108,7 +106,7 @@ def as_validation(
     names: tuple[Any, ...] | None,
     loss: Loss,
     layout: Layout,
-) -> tuple[tuple[Data, Batch], Metric | None]:
+) -> tuple[tuple[Data, Rows], Metric | None]:
     """The `validation` and `metric` arguments. `like` are the training rows' targets and offset.
 
     A dataframe's columns are matched to the training table's.
@@ -194,7 +192,7 @@ def continuing(init: Ensemble, layout: Layout, loss: Loss, has_offset: bool) -> 
 
 def _kind(loss: Loss) -> tuple[type, str, tuple[int, ...], bool]:
     return (
-        type(of_one_column(loss)),
+        type(loss.column_loss),
         loss.link,
         loss.output_shape,
         isinstance(loss, PerColumn),

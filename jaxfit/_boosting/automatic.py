@@ -12,7 +12,7 @@ from jaxfit._boosting.options import Layout
 from jaxfit._boosting.output import Output, has_labels
 from jaxfit._boosting.state import Fit, Problem, Style
 from jaxfit._boosting.steps import Penalty
-from jaxfit.losses._columns import PerColumn, of_one_column
+from jaxfit.losses._columns import PerColumn
 
 _LEAST_HESSIAN = 0.1
 """In units of the typical one."""
@@ -60,7 +60,7 @@ def step_unit(scale: Array, on_target_scale: Array) -> Array:
 
 def has_own_scales(problem: Problem) -> bool:
     """Whether strides widen thresholds. A given `l2` turns it off, with every other rule."""
-    loss = of_one_column(problem.loss)
+    loss = problem.loss.column_loss
     is_plain = loss.is_residual and not (loss.output_shape or loss.rows_interact)
     return is_plain and problem.loss.needs_scale and problem.settings.l2 is None
 
@@ -179,15 +179,15 @@ def styles(fit: Fit) -> list[Problem]:
     factors = np.ones(len(kept), problem.n_rows.dtype)
     style: Any = Style(None, kept.astype(np.uint16), factors, first_depth)
 
-    def grown_as(is_symmetric: np.bool | None) -> Problem:
+    def grown_as(is_oblivious: np.bool | None) -> Problem:
         least, loss = problem.settings.min_leaf_weight, problem.loss
         # Any other residual loss has nothing to keep a light leaf from following outliers.
         if layout.limits_rows and (
             loss.predicts_mean or has_own_scales(problem) or not loss.is_residual
         ):
-            least = jnp.minimum(least, _LIGHT_LEAVES[bool(is_symmetric)])
+            least = jnp.minimum(least, _LIGHT_LEAVES[bool(is_oblivious)])
         settings = problem.settings._replace(min_leaf_weight=least)
-        return problem._replace(settings=settings, style=style._replace(is_symmetric=is_symmetric))
+        return problem._replace(settings=settings, style=style._replace(is_oblivious=is_oblivious))
 
     is_free = not layout.room.best_first and layout.interactions is None and layout.max_depth > 1
     # A symmetric tree holds a histogram for every leaf.

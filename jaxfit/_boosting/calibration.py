@@ -5,7 +5,6 @@ from scipy import stats
 
 from jaxfit._data.samples import select_quantile
 from jaxfit.losses import Loss, Quantile, StudentT
-from jaxfit.losses._columns import of_one_column
 from jaxfit.losses._likelihoods import LocationScale
 
 _COVERAGE = 0.9
@@ -13,7 +12,7 @@ _COVERAGE = 0.9
 
 
 def needs_calibration(loss: Loss) -> bool:
-    return isinstance(of_one_column(loss), Quantile | LocationScale)
+    return isinstance(loss.column_loss, Quantile | LocationScale)
 
 
 def calibrating_shifts(
@@ -25,7 +24,7 @@ def calibrating_shifts(
         return float(select_quantile(values, weights.astype(np.float64), share))
 
     residuals = targets.reshape(len(raw), -1) - raw
-    if isinstance(each := of_one_column(loss), Quantile):
+    if isinstance(each := loss.column_loss, Quantile):
         shares = np.broadcast_to(np.asarray(each.q, float), raw.shape[1])
         return np.array(list(map(quantile, residuals.T, shares)))
     noise = stats.t(float(np.asarray(loss.df))) if isinstance(loss, StudentT) else stats.norm()

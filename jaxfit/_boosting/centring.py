@@ -10,15 +10,15 @@ from jaxfit._boosting.model import Origin
 from jaxfit._boosting.offsets import absorbed
 from jaxfit._boosting.output import has_labels
 from jaxfit._boosting.scale import medians
-from jaxfit._data.batch import Batch
 from jaxfit._data.checks import FINITE, NON_NEGATIVE_FINITE, POSITIVE_FINITE
-from jaxfit._data.precision import Wide
+from jaxfit._data.precision import FloatPair
+from jaxfit._data.rows import Rows
 from jaxfit._data.targets import with_ranges
 from jaxfit._kernels.rows import all_rows, from_each, sum_rows
 from jaxfit.losses import Loss
 
 
-def is_valid(rows: Batch, origin: Origin, loss: Loss) -> Array:
+def is_valid(rows: Rows, origin: Origin, loss: Loss) -> Array:
     """Whether the rows, which a transform may have hidden from the host, can be fitted."""
     ranges = with_ranges(_less_centre(rows, origin).targets, loss.valid_targets)
     flags = [allowed.holds(leaf) for _, leaf, allowed in ranges]
@@ -29,11 +29,11 @@ def is_valid(rows: Batch, origin: Origin, loss: Loss) -> Array:
 
 
 def centred(
-    training: Batch, validation: Batch | None, origin: Origin, loss: Loss, valid: Array
-) -> tuple[Batch, Batch | None, Origin, Array]:
+    training: Rows, validation: Rows | None, origin: Origin, loss: Loss, valid: Array
+) -> tuple[Rows, Rows | None, Origin, Array]:
     """Both sets of rows, the origin with its median, and the median of the centred targets."""
 
-    def usable(rows: Batch) -> Batch:
+    def usable(rows: Rows) -> Rows:
         # A bad problem is swapped for a trivial one, so that it cannot hold up a batch.
         rows = absorbed(_less_centre(rows, origin), loss).where(valid, 1)
         targets, offsets = jax.tree.map(
@@ -50,7 +50,7 @@ def centred(
     if origin.median is None:
         origin = origin._replace(median=median if loss.shifts_with_targets.any() else zero)
 
-    def filled(rows: Batch) -> Batch:
+    def filled(rows: Rows) -> Rows:
         if is_labelled:
             targets = _filled(rows.targets, rows.weights, median) - origin.median[None]
             return rows._replace(targets=targets)
@@ -74,6 +74,6 @@ def _filled(values: Array, weights: Array, filler: Array) -> Array:
     return jnp.where(is_present, values, filler[None])
 
 
-def _less_centre(rows: Batch, origin: Origin) -> Batch:
-    is_wide = isinstance(rows.targets, Wide)
+def _less_centre(rows: Rows, origin: Origin) -> Rows:
+    is_wide = isinstance(rows.targets, FloatPair)
     return rows._replace(targets=rows.targets.minus(origin.centre)) if is_wide else rows

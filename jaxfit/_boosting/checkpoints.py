@@ -17,10 +17,10 @@ import numpy as np
 from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.start import replay
 from jaxfit._boosting.state import Fit, Record, State
-from jaxfit._jax.devices import has_accelerator
-from jaxfit._jax.exchange import Hosts
-from jaxfit._jax.programs import ADDRESS, digest, program
-from jaxfit._numerics.scramble import mixed
+from jaxfit._numerics import mixed
+from jaxfit._parallel.devices import has_accelerator
+from jaxfit._parallel.hosts import Hosts
+from jaxfit._parallel.programs import ADDRESS, digest, program
 
 _MOST_HASHED = 2**12
 """The host hashes an array of up to this size itself, even one on an accelerator."""

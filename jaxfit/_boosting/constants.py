@@ -12,7 +12,7 @@ from jaxfit._boosting.leaves import Leaves
 from jaxfit._boosting.output import Output, has_labels
 from jaxfit._boosting.scale import medians, residual_scales
 from jaxfit._boosting.steps import Penalty, leaf_steps
-from jaxfit._data.batch import Batch
+from jaxfit._data.rows import Rows
 from jaxfit._data.targets import is_structure
 from jaxfit._kernels.rows import all_rows, sum_rows
 from jaxfit.losses import Loss
@@ -21,7 +21,7 @@ _SWEEPS = 16
 _TRACE = 1e-6
 
 
-def on_target_scale(loss: Loss, rows: Batch) -> Array:
+def on_target_scale(loss: Loss, rows: Rows) -> Array:
     """`(K,)`, which outputs predict the target itself, unlike its logarithm or its spread."""
 
     def one_output(index: Array) -> Array:
@@ -36,7 +36,7 @@ def on_target_scale(loss: Loss, rows: Batch) -> Array:
     return lax.map(one_output, jnp.arange(loss.n_outputs))
 
 
-def _labels_among(loss: Loss, rows: Batch) -> tuple[Array, Array] | None:
+def _labels_among(loss: Loss, rows: Rows) -> tuple[Array, Array] | None:
     """In a structure, the `(n,)` array at which the loss is least, and whether there is one."""
     vectors = [leaf for leaf in jax.tree.leaves(rows.targets) if leaf.ndim == 1]
     is_plain = loss.has_identity_link and not (loss.output_shape or loss.rows_interact)
@@ -48,7 +48,7 @@ def _labels_among(loss: Loss, rows: Batch) -> tuple[Array, Array] | None:
 
 
 def middle_and_scale(
-    loss: Loss, rows: Batch, direct: Array, median: Array, min_weight: Array
+    loss: Loss, rows: Rows, direct: Array, median: Array, min_weight: Array
 ) -> tuple[Array, Array]:
     """The median and the robust scale of the labels less their offsets. `median` ignores those."""
     if found := _labels_among(loss, rows):
@@ -66,7 +66,7 @@ def middle_and_scale(
 
 
 def best_constants(
-    loss: Loss, rows: Batch, direct: Array, median: Array, scale: Array, is_traced: bool
+    loss: Loss, rows: Rows, direct: Array, median: Array, scale: Array, is_traced: bool
 ) -> Array:
     """The `(K,)` constants that minimise the loss. `direct` is from `on_target_scale`."""
     shares = rows.weights / sum_rows(rows.weights)
@@ -106,7 +106,7 @@ def best_constants(
     return lax.scan(improve, guess, jnp.tile(jnp.arange(len(guess)), n_sweeps))[0]
 
 
-def first_hessians(loss: Loss, constants: Array, rows: Batch, direct: Array) -> Array:
+def first_hessians(loss: Loss, constants: Array, rows: Rows, direct: Array) -> Array:
     """`(K,)`, the mean hessian at the constants. Zero for outputs on the target's scale."""
     if loss.is_residual:
         return jnp.zeros_like(constants)
@@ -122,5 +122,5 @@ def _with_both_classes(output: Output) -> Output:
     return output._replace(targets=jnp.where(is_one_class, jnp.abs(targets - _TRACE), targets))
 
 
-def _at(loss: Loss, constants: Array, rows: Batch, index: Array) -> Output:
+def _at(loss: Loss, constants: Array, rows: Rows, index: Array) -> Output:
     return Output.of(loss, rows.at(constants), rows, index)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxfit._kernels import Bins, SparseBins, Splits
-from jaxfit._numerics.scramble import scrambled
+from jaxfit._numerics import scrambled
 
 
 class Thinning(NamedTuple):

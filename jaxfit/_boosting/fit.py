@@ -19,19 +19,17 @@ from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.options import Layout, Settings
 from jaxfit._boosting.start import begin
 from jaxfit._boosting.state import Fit
-from jaxfit._data.bins import MAX_BINS
-from jaxfit._data.categories import as_categorical
-from jaxfit._data.options import as_flag, as_key, as_size
-from jaxfit._data.own_rows import holding_own_rows, own_rows
-from jaxfit._data.tables import as_fitted_table
+from jaxfit._data.arrays import as_flag, as_key, as_size
+from jaxfit._data.bins import MAX_BINS, as_categorical
+from jaxfit._data.dataset import holding_own_rows, own_rows
+from jaxfit._data.frames import as_fitted_table
 from jaxfit._data.targets import read_targets
 from jaxfit._data.weights import as_weights
-from jaxfit._jax.exchange import holders, own_numbers, pooled, together
-from jaxfit._jax.hosts import require_agreement
-from jaxfit._jax.mesh import as_mesh, outside_mesh, place_rows, retyped, typed_mesh
-from jaxfit._jax.modes import in_standard_modes
-from jaxfit._jax.pytree import is_traced, is_tracing
-from jaxfit._results.status import warn_on_failure
+from jaxfit._parallel.hosts import holders, own_numbers, pooled, require_agreement, together
+from jaxfit._parallel.mesh import as_mesh, outside_mesh, place_rows, retyped, typed_mesh
+from jaxfit._parallel.programs import in_standard_modes
+from jaxfit._parallel.pytree import is_traced, is_tracing
+from jaxfit._status import warn_on_failure
 from jaxfit._trees.options import as_interactions, as_room
 from jaxfit.losses import Huber, Loss
 from jaxfit.losses._user import as_loss, as_split_loss
@@ -180,7 +178,7 @@ def fit_boosting(
             max_bins=as_size(max_bins, "max_bins", 3, MAX_BINS),
             line_search=line_search,
             categorical=categorical,
-            wide=(),
+            high_cardinality=(),
             n_levels=0,
             monotone=options.as_monotone(monotone, p, categorical),
             mesh=devices,

@@ -13,15 +13,14 @@ from jaxfit._boosting.levels import group_levels
 from jaxfit._boosting.options import Layout
 from jaxfit._boosting.state import Tables
 from jaxfit._boosting.steps import SEARCHED
-from jaxfit._data.batch import Batch
-from jaxfit._data.sparse_binning import FEW_COLUMNS
+from jaxfit._data.binning import FEW_COLUMNS
+from jaxfit._data.rows import Rows
 from jaxfit._data.weights import relative_weights
 from jaxfit._kernels import Bins, Compact, Features, Grown, SparseBins, grow_tree, segment_sum
 from jaxfit._kernels.rows import max_rows, sum_rows
-from jaxfit._numerics.norm import norm
-from jaxfit._numerics.scramble import scrambled
-from jaxfit._trees.branches import has_stopped_short
+from jaxfit._numerics import norm, scrambled
 from jaxfit._trees.options import memberships
+from jaxfit._trees.table import has_stopped_short
 
 _TILT = 1e-3
 """Of the typical step: far above rounding, and far below any pattern that matters."""
@@ -37,12 +36,12 @@ class Goal(NamedTuple):
     min_leaf_weight: Array
     max_depth: Array | int
     """At most the layout's."""
-    is_symmetric: Array | None = None
+    is_oblivious: Array | None = None
     thinning: Thinning | None = None
 
 
 def grow(
-    tables: Tables, rows: Batch, goal: Goal, number: Array, layout: Layout
+    tables: Tables, rows: Rows, goal: Goal, number: Array, layout: Layout
 ) -> tuple[Grown, Array]:
     """Tree `number`, and the `(w, L)` bins that it gave to the levels of the wide columns."""
     thinning = goal.thinning
@@ -51,12 +50,17 @@ def grow(
     goal = fixed._replace(max_depth=goal.max_depth)
     weights, (gradients, hessians, *_) = rows.weights, goal
     level_bins = jnp.zeros(layout.level_shape, jnp.uint8)
-    if layout.wide:
+    if layout.high_cardinality:
         level_bins = group_levels(tables.training.places, rows, gradients, hessians, layout)
     bins = tables.training.for_tree(level_bins)
     if (by_row := tables.by_row) is not None:
-        wide = jnp.array(layout.wide, int)
-        bins = Bins(by_row.at[:, wide].set(bins[wide].T) if layout.wide else by_row, bins)
+        high_cardinality = jnp.array(layout.high_cardinality, int)
+        bins = Bins(
+            by_row.at[:, high_cardinality].set(bins[high_cardinality].T)
+            if layout.high_cardinality
+            else by_row,
+            bins,
+        )
     bins = thinning.of(bins) if thinning else bins
     if layout.limits_rows and rows.counts is not None:
         # The same least squares, in which the limit on a leaf sees rows.
@@ -81,9 +85,9 @@ def _grow(bins: Bins | Compact, weights: Array, goal: Goal, layout: Layout) -> G
     monotone = jnp.array(layout.monotone, jnp.int32)
     groups = jax.tree.map(jnp.asarray, memberships(layout.interactions, len(monotone)))
     features = Features(goal.gain_factors, monotone, jnp.asarray(layout.is_categorical), groups)
-    gradients, hessians, _, least, depth, is_symmetric, _ = goal
-    given = bins, gradients, hessians, weights, features, least, depth, is_symmetric
-    return grow_tree(*given, room=layout.room, n_bins=layout.max_bins, n_words=layout.n_words)
+    gradients, hessians, _, least, depth, is_oblivious, _ = goal
+    given = bins, gradients, hessians, weights, features, least, depth, is_oblivious
+    return grow_tree(*given, capacity=layout.room, n_bins=layout.max_bins, n_words=layout.n_words)
 
 
 def _grow_past_symmetry(
@@ -113,11 +117,11 @@ def _grow_past_symmetry(
             # to split on, and nothing to find.
             least = jnp.maximum(least, held.sum() / 8)
         is_short = has_stopped_short(tree.children, held, least, goal.max_depth, layout.room)
-        if goal.is_symmetric is None:
+        if goal.is_oblivious is None:
             return is_short
         # Its nodes may wait, so it is short only if its last two levels are empty.
         last_two = jnp.arange(len(held)) >> (layout.room.depth - goal.max_depth) & 3
-        return is_short & ~(goal.is_symmetric & (held * last_two).any())
+        return is_short & ~(goal.is_oblivious & (held * last_two).any())
 
     def try_again(state: tuple[Grown, Array]) -> tuple[Grown, Array]:
         # XLA would move out of the loop whatever does not depend on its state.

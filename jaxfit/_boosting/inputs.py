@@ -11,18 +11,16 @@ from jaxfit import _kernels
 from jaxfit._boosting.options import Layout, as_monotone
 from jaxfit._boosting.state import Tables
 from jaxfit._data import checks
-from jaxfit._data.batch import Batch
 from jaxfit._data.binned_table import BinnedTable
-from jaxfit._data.binning import bin_dense
-from jaxfit._data.bins import MAX_BINS, Binned, Columns
-from jaxfit._data.categories import wide_columns
+from jaxfit._data.binning import bin_dense, bin_sparse, sparse_columns, suits_dense_kernels
+from jaxfit._data.bins import MAX_BINS, Binned, Binning, high_cardinality_columns
 from jaxfit._data.precision import choose_centres, float_dtype
+from jaxfit._data.rows import Rows
 from jaxfit._data.sparse import is_sparse
-from jaxfit._data.sparse_binning import bin_sparse, sparse_columns, suits_dense_kernels
-from jaxfit._jax.mesh import ROWS, ROWS_SECOND, over_rows, place_rows
-from jaxfit._jax.programs import program
-from jaxfit._jax.pytree import is_traced
 from jaxfit._kernels import RowBins
+from jaxfit._parallel.mesh import ROWS, ROWS_SECOND, over_rows, place_rows
+from jaxfit._parallel.programs import program
+from jaxfit._parallel.pytree import is_traced
 
 _MOST_CELLS_TWICE = 2**28
 """A larger binned table is fitted as it is, though a second copy by column would be quicker."""
@@ -42,8 +40,10 @@ def require_shareable(X: Any, mesh: Mesh | None) -> None:
 def layout_for(table: Any, layout: Layout) -> Layout:
     """`layout` with what the table decides: its wide columns, and any bins that it has already."""
     if not isinstance(table, BinnedTable):
-        wide, n_levels = wide_columns(table, layout.categorical, layout.max_bins - 1)
-        return layout._replace(wide=wide, n_levels=n_levels)
+        high_cardinality, n_levels = high_cardinality_columns(
+            table, layout.categorical, layout.max_bins - 1
+        )
+        return layout._replace(high_cardinality=high_cardinality, n_levels=n_levels)
     columns = table._columns
     if columns.centres.dtype != float_dtype():
         raise ValueError(
@@ -53,10 +53,12 @@ def layout_for(table: Any, layout: Layout) -> Layout:
     layout = binned_as(columns, layout, "bin_table")
     # Only now are the categorical columns known.
     as_monotone(layout.monotone, table.shape[1], layout.categorical)
-    return layout._replace(wide=columns.wide, n_levels=columns.all_levels.shape[1])
+    return layout._replace(
+        high_cardinality=columns.high_cardinality, n_levels=columns.all_levels.shape[1]
+    )
 
 
-def binned_as(columns: Columns, layout: Layout, source: str) -> Layout:
+def binned_as(columns: Binning, layout: Layout, source: str) -> Layout:
     """`layout` with the categories and `max_bins` of `columns`, unless it asks for others."""
     if layout.categorical not in ((), columns.categorical):
         raise ValueError(f"categorical must be that of {source}, {list(columns.categorical)}.")
@@ -83,12 +85,14 @@ def _stays_by_row(table: Any, layout: Layout) -> bool:
     return is_large and not table._is_whole and layout.mesh is None and _is_native_cpu()
 
 
-def as_columns(table: Any, rows: Batch, layout: Layout) -> Columns:
+def as_columns(table: Any, rows: Rows, layout: Layout) -> Binning:
     """The table's columns. Of dense ones only the centres are known until `as_tables`."""
     if isinstance(table, BinnedTable):
         return table._columns
     checks.require_no_underflow(table, "X")
-    columns = Columns(None, None, None, None, layout.categorical, wide=layout.wide)
+    columns = Binning(
+        None, None, None, None, layout.categorical, high_cardinality=layout.high_cardinality
+    )
     if is_sparse(table):
         return sparse_columns(table, rows.sizes, columns, layout.max_bins, layout.n_levels)
     centres = choose_centres(table, rows.weights)
@@ -99,13 +103,13 @@ def as_columns(table: Any, rows: Batch, layout: Layout) -> Columns:
 def as_tables(
     training: tuple[Any, Array],
     validation: tuple[Any, Array] | None,
-    columns: Columns,
+    columns: Binning,
     layout: Layout,
-) -> tuple[Tables, Columns, list[Array]]:
+) -> tuple[Tables, Binning, list[Array]]:
     """The bins of tables with their placed weights, the completed `columns`, and whether each
     table's categories are codes."""
 
-    def binned(table: Any, weights: Array, columns: Columns, is_fitted: bool) -> tuple:
+    def binned(table: Any, weights: Array, columns: Binning, is_fitted: bool) -> tuple:
         if isinstance(table, BinnedTable):
             return *_placed(table, len(weights), columns, layout), columns, np.True_
         if is_sparse(table):
@@ -120,7 +124,7 @@ def as_tables(
 
 
 def _placed(
-    table: BinnedTable, n_rows: int, columns: Columns, layout: Layout
+    table: BinnedTable, n_rows: int, columns: Binning, layout: Layout
 ) -> tuple[Array | None, Binned]:
     if not columns.equals(table._columns):
         raise ValueError(
@@ -136,9 +140,9 @@ def _placed(
         with jax.core.eval_context():
             by_row, places = jax.device_put((by_row, places), may_alias=True)
     if _stays_by_row(table, layout):
-        return None, Binned(RowBins(by_row, p), places, columns.wide, columns.max_bins)
+        return None, Binned(RowBins(by_row, p), places, columns.high_cardinality, columns.max_bins)
     by_column = _by_column(by_row, p, layout.mesh)
-    return by_row, Binned(by_column, places, columns.wide, columns.max_bins)
+    return by_row, Binned(by_column, places, columns.high_cardinality, columns.max_bins)
 
 
 @program("p", "mesh")

@@ -8,8 +8,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxfit._boosting.leaves import Leaves
 from jaxfit._boosting.steps import SEARCHED, Penalty, first_sums, stopping_slopes
 from jaxfit._data.precision import rounding_level
-from jaxfit._numerics.implicit import known, with_value
-from jaxfit._numerics.search import Probe, find_minimum
+from jaxfit._numerics import Probe, find_minimum, known, with_value
 
 _LEAST_HESSIAN = 0.01
 """In units of the typical one. A flat leaf would otherwise set the length of every other's step."""

@@ -11,21 +11,20 @@ from jax.sharding import Mesh
 from jaxfit._boosting import stopping
 from jaxfit._boosting.metrics import Metric
 from jaxfit._boosting.state import Problem, State
-from jaxfit._data.batch import Batch
+from jaxfit._data.rows import Rows
 from jaxfit._data.weights import relative_weights
-from jaxfit._jax.mesh import ROWS, ROWS_SECOND, WHOLE, over_rows
-from jaxfit._jax.programs import program
 from jaxfit._kernels.rows import from_each, sum_rows
-from jaxfit._numerics.norm import norm
+from jaxfit._numerics import norm
+from jaxfit._parallel.mesh import ROWS, ROWS_SECOND, WHOLE, over_rows
+from jaxfit._parallel.programs import program
 from jaxfit.losses import Loss
-from jaxfit.losses._columns import of_one_column
 
 
 class Fold(NamedTuple):
     """The training rows twice, with their weights shared out between the two."""
 
-    fitted: Batch
-    held: Batch
+    fitted: Rows
+    held: Rows
     metric: Metric | None
 
 
@@ -52,12 +51,12 @@ def improves(
 
 @program("mesh")
 def _changes(
-    loss: Loss, scales: tuple, raws: tuple, held: Batch, metric: Metric | None, mesh: Mesh | None
+    loss: Loss, scales: tuple, raws: tuple, held: Rows, metric: Metric | None, mesh: Mesh | None
 ) -> tuple[Array, Array, Array]:
     """From the first `(K, n)` predictions to the second: in the metric, in the loss, and the
     standard error of that. `scales` are the first and the latest."""
 
-    def core(loss: Loss, scales: tuple, raws: tuple, held: Batch, metric: Metric | None) -> tuple:
+    def core(loss: Loss, scales: tuple, raws: tuple, held: Rows, metric: Metric | None) -> tuple:
         by_metric = metric.worsening(*(metric(loss, raw, held) for raw in raws)) if metric else 0.0
         first, scale = scales
         if _has_no_units(loss):
@@ -78,6 +77,6 @@ def _changes(
 
 def _has_no_units(loss: Loss) -> bool:
     """Whether scaling the residuals and their scale only multiplies the loss."""
-    each = of_one_column(loss)
+    each = loss.column_loss
     is_power = not each.is_users and (each.is_least_squares or each.is_kinked)
     return each.is_residual and (each.needs_scale or is_power)

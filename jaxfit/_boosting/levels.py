@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit._boosting.options import Layout
-from jaxfit._data.batch import Batch
+from jaxfit._data.rows import Rows
 from jaxfit._data.weights import relative_weights
 from jaxfit._kernels.rows import max_rows, total
 
@@ -12,7 +12,7 @@ _STANDARD_ERRORS = 3
 
 
 def group_levels(
-    places: Array, rows: Batch, gradients: Array, hessians: Array | None, layout: Layout
+    places: Array, rows: Rows, gradients: Array, hessians: Array | None, layout: Layout
 ) -> Array:
     """The `(w, L)` bins of the levels, from the rows' `(w, n)` places among them.
 

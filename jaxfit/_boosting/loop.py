@@ -16,11 +16,11 @@ from jaxfit._boosting.round import boost_once
 from jaxfit._boosting.state import SPECS, Outcome, Problem, Record, State, Tables
 from jaxfit._boosting.steps import SEARCHED
 from jaxfit._data.precision import float_dtype
-from jaxfit._jax.mesh import WHOLE, over_rows
-from jaxfit._jax.programs import program
 from jaxfit._kernels.rows import from_each
-from jaxfit._results.status import Status
-from jaxfit._trees.table import Trees, shared_room
+from jaxfit._parallel.mesh import WHOLE, over_rows
+from jaxfit._parallel.programs import program
+from jaxfit._status import Status
+from jaxfit._trees.table import Trees, shared_capacity
 
 _CHUNK_LEAVES = 2**14
 
@@ -73,7 +73,7 @@ def _run_some(
 ) -> tuple[State, Record, Outcome, Array]:
     state = rest._replace(predictions=rows[0], strides=rows[1])
     n_outputs = problem.loss.n_outputs
-    size = n_outputs * (layout.room.n_leaves + len(layout.wide) * layout.n_levels // 32)
+    size = n_outputs * (layout.room.n_leaves + len(layout.high_cardinality) * layout.n_levels // 32)
     room = max(1, min(256, _CHUNK_LEAVES // size))
 
     def core(problem: Problem, tables: Tables, state: State, count: Array) -> tuple:
@@ -110,7 +110,7 @@ def extended(
 
     `xp` is the module of the arrays. NumPy compiles nothing for a new number of rounds.
     """
-    room, n_old = shared_room(start._trees.room, layout.room), len(start.train_loss)
+    room, n_old = shared_capacity(start._trees.capacity, layout.room), len(start.train_loss)
     histories: Any = start.train_loss, start.validation_loss, start.validation_metric
     parts = [Record(start._trees, *histories), *records]
     parts.append(_blank((1,), start.loss.n_outputs, layout, xp))

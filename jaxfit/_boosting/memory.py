@@ -8,9 +8,9 @@ import jax
 from jaxfit._boosting import inputs
 from jaxfit._boosting.options import Layout
 from jaxfit._data.precision import float_dtype
-from jaxfit._jax.devices import device_bytes
-from jaxfit._jax.pytree import is_traced
-from jaxfit._trees.table import n_histograms, shared_room, tree_bytes
+from jaxfit._parallel.devices import device_bytes
+from jaxfit._parallel.pytree import is_traced
+from jaxfit._trees.table import n_histograms, shared_capacity, tree_bytes
 from jaxfit.losses import Loss
 
 _ROW_VECTORS = 10
@@ -23,9 +23,9 @@ def require_memory(
     """For `n` rows like the `table`'s. A derivative for any array in `given` needs more."""
     row_bytes, n_cells = inputs.sizes(table, layout)
     p, size, outputs = table.shape[1], float_dtype().itemsize, loss.n_outputs
-    rounds, room, n_levels = n_trees, layout.room, len(layout.wide) * layout.n_levels
+    rounds, room, n_levels = n_trees, layout.room, len(layout.high_cardinality) * layout.n_levels
     if init is not None:
-        rounds, room = rounds + len(init.train_loss), shared_room(room, init._trees.room)
+        rounds, room = rounds + len(init.train_loss), shared_capacity(room, init._trees.capacity)
     own = n // (1 if layout.mesh is None else layout.mesh.size)
     parts = {
         "rows": own * (math.ceil(row_bytes) + _ROW_VECTORS * size),

@@ -13,13 +13,13 @@ from jax import Array, lax
 
 from jaxfit._boosting.offsets import by_output
 from jaxfit._boosting.output import has_labels
-from jaxfit._data.batch import Batch
 from jaxfit._data.precision import float_dtype
+from jaxfit._data.rows import Rows
 from jaxfit._data.targets import is_structure, is_vector, narrowed
-from jaxfit._jax.exchange import own_numbers, own_span
-from jaxfit._jax.programs import fingerprint, program
-from jaxfit._jax.pytree import Pytree, static
 from jaxfit._kernels.rows import from_each, sum_rows
+from jaxfit._parallel.hosts import own_numbers, own_span
+from jaxfit._parallel.programs import fingerprint, program
+from jaxfit._parallel.pytree import Pytree, static
 from jaxfit.losses import Loss
 from jaxfit.losses._likelihoods import LocationScale
 from jaxfit.losses._user import required_arguments
@@ -209,7 +209,7 @@ class Metric(Pytree):
     numbers: Any = None
     """The rows' `own_numbers`, if padding lies between those of several processes."""
 
-    def __call__(self, loss: Loss, raw: Array, rows: Batch) -> Array:
+    def __call__(self, loss: Loss, raw: Array, rows: Rows) -> Array:
         """The score of the `(K, m)` centred raw predictions for the validation `rows`."""
         raw, rows, labels = lax.stop_gradient((raw, rows, self.labels))
         weights, named = rows.weights, _named(self.given) if isinstance(self.given, str) else None

@@ -12,23 +12,20 @@ from jax.typing import ArrayLike
 from jaxfit import _kernels
 from jaxfit._boosting import offsets
 from jaxfit._boosting.stages import Stage, by_stage
-from jaxfit._data.batch import in_blocks, on_host
-from jaxfit._data.bins import Binned, Columns
-from jaxfit._data.categories import require_codes
+from jaxfit._data.arrays import as_scalar, like
+from jaxfit._data.bins import Binned, Binning, require_codes
 from jaxfit._data.checks import NON_NEGATIVE_FINITE
-from jaxfit._data.entries import Entries, with_full_columns
-from jaxfit._data.offsets import as_new_offset
-from jaxfit._data.options import as_scalar, like
-from jaxfit._data.precision import Data, Wide, is_blurred, owned, widen
+from jaxfit._data.dataset import as_new_offset
+from jaxfit._data.frames import as_fitted_table
+from jaxfit._data.precision import Data, FloatPair, as_float_pair, is_blurred, owned
+from jaxfit._data.rows import Entries, in_blocks, on_host, with_full_columns
 from jaxfit._data.sparse import is_sparse
-from jaxfit._data.tables import as_fitted_table
-from jaxfit._jax.devices import is_hidden
-from jaxfit._jax.mesh import on_mesh_of, row_by_row
-from jaxfit._jax.modes import in_standard_modes
-from jaxfit._jax.programs import program
-from jaxfit._jax.pytree import is_traced, static
-from jaxfit._results.model import Model, at_own_precision
-from jaxfit._results.status import describe
+from jaxfit._model import Model, at_own_precision
+from jaxfit._parallel.devices import is_hidden
+from jaxfit._parallel.mesh import on_mesh_of, row_by_row
+from jaxfit._parallel.programs import in_standard_modes, program
+from jaxfit._parallel.pytree import is_traced, static
+from jaxfit._status import describe
 from jaxfit._trees.predict import round_values, smoothed_value, total_value
 from jaxfit._trees.table import Trees
 from jaxfit.losses import Loss
@@ -73,7 +70,7 @@ class Ensemble(Model):
     _base_remainder: Array
     """What rounding took from the base when the median was added. Only further rounds use it."""
     _origin: Origin
-    _columns: Columns
+    _columns: Binning
     _first_scale: Array
     _scale: Array
     _seed: Array
@@ -155,7 +152,7 @@ class Ensemble(Model):
     def _stages(self) -> tuple[Stage, ...]:
         return (*self._earlier, Stage(self._columns, self._trees.level_bins, self.n_trees))
 
-    def _by_stage(self) -> Iterator[tuple[Columns, Trees, Any]]:
+    def _by_stage(self) -> Iterator[tuple[Binning, Trees, Any]]:
         return by_stage(self._trees, self._stages)
 
     @property
@@ -177,8 +174,10 @@ class Ensemble(Model):
         self._require_one_fit()
         table = on_host(as_fitted_table(X, self._n_columns, self._column_names))
         require_codes(table, self._columns.categorical)
-        wide = tuple({j for stage in self._stages for j in stage.columns.wide})
-        return with_full_columns(table, wide) if is_sparse(table) else table
+        high_cardinality = tuple(
+            {j for stage in self._stages for j in stage.columns.high_cardinality}
+        )
+        return with_full_columns(table, high_cardinality) if is_sparse(table) else table
 
     def _offsets(self, offset: ArrayLike | None, table: Data) -> Data | None:
         """`(n, K)`, with all their digits."""
@@ -202,7 +201,7 @@ class Ensemble(Model):
         def at_once() -> Array:
             is_dense = not is_sparse(table)
             X = (
-                widen(owned(table))
+                as_float_pair(owned(table))
                 if is_dense
                 else Entries.of(table, table.shape[0], table.nnz + 1)
             )
@@ -231,7 +230,7 @@ class Ensemble(Model):
         return np.asarray(by_block(relative, rest), np.float64) + centre
 
 
-_Rows = tuple[Wide | Entries, Array | None]
+_Rows = tuple[FloatPair | Entries, Array | None]
 """The `(n, p)` table, and any `(n, K)` offsets."""
 
 
@@ -242,7 +241,7 @@ def _as_smoothing(smoothing: ArrayLike | None) -> Data | None:
 def _raw(model: Ensemble, rows: _Rows, smoothing: Array | None) -> Array:
     X, known = rows
 
-    def of_stage(columns: Columns, trees: Trees) -> Array:
+    def of_stage(columns: Binning, trees: Trees) -> Array:
         if smoothing is None:
             return total_value(trees, columns.bins(X))
         if isinstance(X, Entries):
@@ -268,7 +267,9 @@ def _predict(model: Ensemble, rows: _Rows, smoothing: Array | None) -> Array:
 def predict_binned(model: Ensemble, by_row: Array, places: Array) -> Array:
     """`predict`, for the padded bins of the `BinnedTable` that alone the model was fitted on."""
     columns = model._columns
-    bins = Binned(by_row[:, : model._n_columns].T, places, columns.wide, columns.max_bins)
+    bins = Binned(
+        by_row[:, : model._n_columns].T, places, columns.high_cardinality, columns.max_bins
+    )
     return model.loss.inverse_link(_add_start(model, total_value(model._trees, bins), None))
 
 

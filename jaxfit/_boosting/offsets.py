@@ -5,8 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfit._data.batch import Batch
 from jaxfit._data.precision import Data
+from jaxfit._data.rows import Rows
 from jaxfit.losses import Loss
 from jaxfit.losses._columns import PerColumn
 
@@ -31,7 +31,7 @@ def split(offsets: Data | None, loss: Loss) -> tuple[Data | None, Data | None]:
         return shift, offsets - by_output(shift, loss) if loss.output_shape else None
 
 
-def absorbed(rows: Batch, loss: Loss) -> Batch:
+def absorbed(rows: Rows, loss: Loss) -> Rows:
     """The same problem with the targets less their offsets, whose difference keeps its digits."""
     shift, rest = split(rows.offsets, loss)
     with np.errstate(invalid="ignore", over="ignore"):

@@ -5,23 +5,23 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxfit._data.arrays import as_scalar
 from jaxfit._data.checks import NON_NEGATIVE_FINITE, Range
-from jaxfit._data.options import as_scalar
-from jaxfit._jax.pytree import is_traced
-from jaxfit._kernels import Room, n_words
+from jaxfit._kernels import TreeCapacity, n_words
+from jaxfit._parallel.pytree import is_traced
 from jaxfit._trees.options import Groups
 
 
 class Layout(NamedTuple):
     """The options that decide shapes and code paths. Changing one compiles again."""
 
-    room: Room
+    room: TreeCapacity
     max_depth: int
     interactions: Groups | None
     max_bins: int
     line_search: str
     categorical: tuple[int, ...]
-    wide: tuple[int, ...]
+    high_cardinality: tuple[int, ...]
     n_levels: int
     """The categorical columns that may have more levels than bins, and the room for those."""
     monotone: tuple[int, ...]
@@ -44,7 +44,7 @@ class Layout(NamedTuple):
 
     @property
     def level_shape(self) -> tuple[int, int]:
-        return len(self.wide), self.n_levels
+        return len(self.high_cardinality), self.n_levels
 
     @property
     def n_words(self) -> int:

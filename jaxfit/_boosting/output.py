@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxfit._data.batch import Batch
+from jaxfit._data.rows import Rows
 from jaxfit._data.targets import is_vector
 from jaxfit._kernels.rows import sum_rows
-from jaxfit._numerics.implicit import with_value
+from jaxfit._numerics import with_value
 from jaxfit.losses import Loss
 from jaxfit.losses._base import overrides
 from jaxfit.losses._columns import PerColumn
@@ -47,7 +47,7 @@ class Output(NamedTuple):
     """If rows interact, the `derivatives`, which are then known only with no shift."""
 
     @classmethod
-    def of(cls, loss: Loss, raw: Array, rows: Batch, index: Array) -> Self:
+    def of(cls, loss: Loss, raw: Array, rows: Rows, index: Array) -> Self:
         """For row `index` of the `(K, n)` predictions."""
         output = cls(*loss.one_output(raw, rows.targets, index), rows.weights, rows.counts)
         if not loss.rows_interact:

@@ -14,7 +14,7 @@ from jaxfit._boosting.output import Output
 from jaxfit._boosting.scale import residual_scales
 from jaxfit._boosting.state import Checkpoint, Problem, Record, State, Tables
 from jaxfit._boosting.steps import leaf_steps
-from jaxfit._data.batch import Batch
+from jaxfit._data.rows import Rows
 from jaxfit._kernels.rows import row_numbers
 from jaxfit._trees.monotone import make_monotone
 from jaxfit._trees.predict import round_values
@@ -95,12 +95,12 @@ def _in_style(
     return goal._replace(
         gain_factors=goal.gain_factors * style.gain_factors[None],
         max_depth=automatic.depth(problem, n_rounds, layout),
-        is_symmetric=style.is_symmetric,
+        is_oblivious=style.is_oblivious,
         thinning=Thinning.drawn(style.kept_cuts, seed, layout.max_bins),
     )
 
 
-def _sample_rows(problem: Problem, key: Array) -> Batch:
+def _sample_rows(problem: Problem, key: Array) -> Rows:
     rows, share = problem.training, problem.settings.subsample
     if share is None:
         return rows

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit._data.batch import Batch
+from jaxfit._data.rows import Rows
 from jaxfit._kernels import NORMAL_MAD, select_median
 from jaxfit._kernels.rows import sum_rows
 
@@ -15,7 +15,7 @@ def medians(values: Array, weights: Array) -> Array:
     return lax.map(lambda column: select_median(column, weights), values.T)
 
 
-def residual_scales(rows: Batch, raw: Array, min_weight: Array, previous: Array) -> Array:
+def residual_scales(rows: Rows, raw: Array, min_weight: Array, previous: Array) -> Array:
     """`residual_scale` at `(K, n)` predictions: one, or `(K,)` for as many columns of targets."""
     if rows.targets.ndim == 1:
         return residual_scale(rows, raw[0], min_weight, previous)
@@ -26,7 +26,7 @@ def residual_scales(rows: Batch, raw: Array, min_weight: Array, previous: Array)
     return lax.map(of_column, (rows.targets.T, raw, previous))
 
 
-def residual_scale(rows: Batch, predictions: Array, min_weight: Array, previous: Array) -> Array:
+def residual_scale(rows: Rows, predictions: Array, min_weight: Array, previous: Array) -> Array:
     """`median(|r|) / 0.6745` over `(n,)` rows, an estimate of the noise's standard deviation.
 
     With over half the rows exact that would be zero, and the others could never be learned. The

@@ -7,20 +7,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit._data.bins import Columns
+from jaxfit._data.bins import Binning
 from jaxfit._trees.table import Trees
 
 
 class Stage(NamedTuple):
     """What a model had when a fit on other bins continued it, or has now."""
 
-    columns: Columns
+    columns: Binning
     level_bins: Array
     """That field of its trees, whose first axis is the model's capacity at the time."""
     n_trees: Array
 
 
-def by_stage(trees: Trees, stages: Sequence[Stage]) -> Iterator[tuple[Columns, Trees, Any]]:
+def by_stage(trees: Trees, stages: Sequence[Stage]) -> Iterator[tuple[Binning, Trees, Any]]:
     """Each stage's columns, the rounds that it had room for, and how many of those it kept.
 
     The others add nothing, even if an optimiser has moved them.

@@ -15,14 +15,14 @@ from jaxfit._boosting.model import Ensemble, Origin
 from jaxfit._boosting.options import RANGES, Layout, Settings
 from jaxfit._boosting.state import SPECS, Checkpoint, Problem, State, Tables
 from jaxfit._boosting.strides import after_round
-from jaxfit._data.batch import Batch, padded_size
 from jaxfit._data.precision import Data, float_dtype
+from jaxfit._data.rows import Rows, padded_size
 from jaxfit._data.weights import in_typical_weights
-from jaxfit._jax.mesh import ROWS, WHOLE, over_rows, place_rows
-from jaxfit._jax.programs import program
-from jaxfit._jax.pytree import is_traced
 from jaxfit._kernels.rows import all_rows, sum_rows
-from jaxfit._results.status import Status
+from jaxfit._parallel.mesh import ROWS, WHOLE, over_rows, place_rows
+from jaxfit._parallel.programs import program
+from jaxfit._parallel.pytree import is_traced
+from jaxfit._status import Status
 from jaxfit._trees.predict import round_values, with_rounds
 from jaxfit._trees.table import Trees
 from jaxfit.losses import Loss
@@ -45,8 +45,8 @@ class _Start(NamedTuple):
 
 
 def begin(
-    training: tuple[Data, Batch],
-    validation: tuple[Data, Batch] | None,
+    training: tuple[Data, Rows],
+    validation: tuple[Data, Rows] | None,
     metric: Metric | None,
     weight_factor: Data,
     loss: Loss,
@@ -65,7 +65,7 @@ def begin(
     if key is not None:
         start = start._replace(seed=jax.random.bits(key, (2,), jnp.uint32))
 
-    def placed(table: Any, rows: Batch) -> Batch:
+    def placed(table: Any, rows: Rows) -> Rows:
         # Under a transform the shapes are the caller's. And a user's loss may hold an array with
         # an entry for each row.
         is_exact = isinstance(table, Array) or layout.is_traced or loss.is_users
@@ -122,8 +122,8 @@ def set_up(given: tuple, mesh: Mesh | None, is_traced: bool) -> tuple[Problem, S
 
 
 def _set_up(
-    training: Batch,
-    validation: Batch | None,
+    training: Rows,
+    validation: Rows | None,
     weight_factor: Array,
     loss: Loss,
     settings: Settings,

@@ -10,9 +10,9 @@ from jax import Array
 from jaxfit._boosting.metrics import Metric
 from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.options import Layout, Settings
-from jaxfit._data.batch import Batch
 from jaxfit._data.bins import Binned
-from jaxfit._jax.mesh import ROWS, ROWS_SECOND, WHOLE
+from jaxfit._data.rows import Rows
+from jaxfit._parallel.mesh import ROWS, ROWS_SECOND, WHOLE
 from jaxfit._trees.table import Trees
 from jaxfit.losses import Loss
 
@@ -20,7 +20,7 @@ from jaxfit.losses import Loss
 class Style(NamedTuple):
     """How the trees grow in a fit that pilots have planned."""
 
-    is_symmetric: Any
+    is_oblivious: Any
     """A flag, or None where they cannot be."""
     kept_cuts: Any
     """`(p,)` uint16: how many of every 256 cuts a tree is offered."""
@@ -32,9 +32,9 @@ class Style(NamedTuple):
 class Problem(NamedTuple):
     """What every round reads and none changes, apart from the bins."""
 
-    training: Batch
+    training: Rows
     """Centred. Rows of weight zero hold a harmless target."""
-    validation: Batch | None
+    validation: Rows | None
     loss: Loss
     settings: Settings
     """In the units of the rows' weights."""

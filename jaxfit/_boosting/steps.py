@@ -16,8 +16,7 @@ from jaxfit._boosting.leaves import Leaves
 from jaxfit._data.precision import rounding_level
 from jaxfit._data.weights import relative_weights
 from jaxfit._kernels.rows import sum_rows
-from jaxfit._numerics.implicit import known, with_value
-from jaxfit._numerics.search import Probe, find_minimum
+from jaxfit._numerics import Probe, find_minimum, known, with_value
 
 SEARCHED = "searched"
 """Names what a search found, so that a gradient keeps it and need not search again."""

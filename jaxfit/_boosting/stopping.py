@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxfit._boosting.state import Checkpoint, Outcome, Problem, State
-from jaxfit._data.batch import Batch
+from jaxfit._data.rows import Rows
 from jaxfit._kernels.rows import all_rows, sum_rows
-from jaxfit._results.status import Status
+from jaxfit._status import Status
 from jaxfit.losses import Loss
 
 
@@ -44,7 +44,7 @@ def better(problem: Problem, kept: Checkpoint, now: Checkpoint) -> Checkpoint:
     return jax.tree.map(lambda new, old: jnp.where(has_improved, new, old), now, kept)
 
 
-def change(loss: Loss, before: Array, after: Array, rows: Batch) -> tuple[Array, Array]:
+def change(loss: Loss, before: Array, after: Array, rows: Rows) -> tuple[Array, Array]:
     """In the mean loss between two `(K, m)` predictions, and in each row's if it has its own."""
     old, new = (_row_losses(loss, raw, rows) for raw in (before, after))
     # A huge row's losses cancel to rounding error, but its slope is exact. Wherever the slope
@@ -74,7 +74,7 @@ def outcome(problem: Problem, state: State) -> Outcome:
     return Outcome(state.now.n_rounds, n_kept, scale, problem.loss.with_scale(scale), status)
 
 
-def _row_losses(loss: Loss, raw: Array, rows: Batch) -> Array:
+def _row_losses(loss: Loss, raw: Array, rows: Rows) -> Array:
     """The `(n,)` losses, or if the rows interact, their weighted total."""
     predictions = raw.T if loss.output_shape else raw[0]
     if loss.rows_interact:

@@ -11,7 +11,6 @@ from jaxfit._boosting.automatic import FAR_SCALES, STRIDE_FADING, STRIDE_SHARE, 
 from jaxfit._boosting.leaves import Leaves
 from jaxfit._boosting.output import Output
 from jaxfit._boosting.state import Problem, State
-from jaxfit.losses._columns import of_one_column
 
 
 def after_round(state: State, predictions: Array, rate: Array) -> Array | None:
@@ -29,13 +28,13 @@ def widths(strides: Array, scale: Array) -> Array:
 
 def at_scales(problem: Problem, output: Output, scales: Array) -> Output:
     """With each row at its own entry of the `(n,)` scales."""
-    loss = of_one_column(problem.loss)
+    loss = problem.loss.column_loss
     return output._replace(loss=loss.with_scale(scales))
 
 
 def by_leaf(problem: Problem, leaves: Leaves, scale: Array, strides: Array) -> tuple[Leaves, Array]:
     """With each leaf's rows at their mean width, so that none outvotes the rest, and the means."""
-    loss = of_one_column(problem.loss)
+    loss = problem.loss.column_loss
     # The rows' own scales would keep them from being summed in blocks.
     leaves = leaves._replace(output=leaves.output._replace(loss=loss))
     total, weight = leaves.in_blocks(lambda own, strides: own.sums(widths(strides, scale)), strides)

@@ -12,14 +12,14 @@ from jax import Array, lax
 
 from jaxfit._boosting.output import Output, has_labels
 from jaxfit._boosting.state import Problem
-from jaxfit._data.batch import Batch
+from jaxfit._data.rows import Rows
 from jaxfit._kernels.rows import sum_rows
 from jaxfit.losses import Loss, Softmax
 from jaxfit.losses._base import LINKS
 from jaxfit.losses._columns import PerColumn
 
 
-def mean_links(loss: Loss, constants: Array, rows: Batch, direct: Array) -> Array | None:
+def mean_links(loss: Loss, constants: Array, rows: Rows, direct: Array) -> Array | None:
     """`(K,)`: the place among `_links` by which each output predicts the mean, or else -1.
 
     An output does so if its gradient is in proportion to that mean less the target.

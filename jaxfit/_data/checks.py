@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxfit._data.precision import Data, float_dtype, loses_digits, spaced_rows
 from jaxfit._data.sparse import entry_rows, is_sparse
-from jaxfit._jax.devices import eagerly, is_resident, is_spread
-from jaxfit._jax.exchange import pooled
-from jaxfit._jax.programs import program
-from jaxfit._jax.pytree import is_traced
+from jaxfit._parallel.devices import eagerly, is_resident, is_spread
+from jaxfit._parallel.hosts import pooled
+from jaxfit._parallel.programs import program
+from jaxfit._parallel.pytree import is_traced
 
 _MOST_ROWS = 2**31 - 2**27
 """The last padded size below 2**31."""

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit._jax.devices import eagerly, is_resident, is_spread
-from jaxfit._jax.exchange import own_span, pooled
-from jaxfit._jax.programs import program
-from jaxfit._jax.pytree import is_traced
 from jaxfit._kernels import rounding_level as rounding_level
+from jaxfit._parallel.devices import eagerly, is_resident, is_spread
+from jaxfit._parallel.hosts import own_span, pooled
+from jaxfit._parallel.programs import program
+from jaxfit._parallel.pytree import is_traced
 
 Data = np.ndarray | Array
 """Input as it arrives: on the host at its full width, or already in JAX."""
@@ -47,7 +47,7 @@ def as_floating(values: Any) -> Array:
     return jnp.asarray(owned(values)) if floating else narrow(values)
 
 
-class Wide(NamedTuple):
+class FloatPair(NamedTuple):
     """Values held as `high + low`: about 48 bits in two float32 arrays."""
 
     high: Any
@@ -84,13 +84,13 @@ def is_blurred(centre: Any, spread: Any) -> bool:
     return centre.dtype == np.float32 and (resolution > np.where(spread > 0, spread, 1) / 1e3).any()
 
 
-def widen(values: Data) -> Wide:
+def as_float_pair(values: Data) -> FloatPair:
     """`values` at the working precision, with the digits that plain rounding would drop.
 
     Host arrays stay on the host and may not be `owned`, for the caller to pad or to share out.
     """
     if not loses_digits(values):
-        return Wide(values.astype(float_dtype(), copy=False), None)
+        return FloatPair(values.astype(float_dtype(), copy=False), None)
     if is_resident(values):
         return _widen_integers(values)
     values = np.asarray(values)
@@ -98,14 +98,14 @@ def widen(values: Data) -> Wide:
         high = values.astype(np.float32)
         low = np.subtract(values, high, out=np.empty_like(high), casting="unsafe")
     low[~np.isfinite(high)] = 0
-    return Wide(high, low)
+    return FloatPair(high, low)
 
 
 @program()
-def _widen_integers(values: Data) -> Wide:
+def _widen_integers(values: Data) -> FloatPair:
     # float32 holds the upper 24 bits exactly, and the lowest 8.
     high, upper, lowest = (v.astype(np.float32) for v in (values, values >> 8 << 8, values & 255))
-    return Wide(high, (upper - high) + lowest)
+    return FloatPair(high, (upper - high) + lowest)
 
 
 def centred(table: Data, centres: np.ndarray) -> Data:
@@ -113,7 +113,7 @@ def centred(table: Data, centres: np.ndarray) -> Data:
     if not loses_digits(table):
         return table.astype(float_dtype(), copy=False)
     if is_resident(table):
-        return widen(table).minus(centres)
+        return as_float_pair(table).minus(centres)
     rounded = np.empty(table.shape, np.float32)
     with np.errstate(over="ignore", invalid="ignore"):
         return np.subtract(np.asarray(table), centres, out=rounded, casting="unsafe")

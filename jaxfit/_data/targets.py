@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxfit._data import checks
 from jaxfit._data.arrays import as_numbers, as_vector, n_rows
-from jaxfit._data.batch import on_host
 from jaxfit._data.checks import Range
 from jaxfit._data.precision import Data, float_dtype, loses_digits, owned
-from jaxfit._jax.devices import is_hidden
+from jaxfit._data.rows import on_host
+from jaxfit._parallel.devices import is_hidden
 
 _PRESENT = Range(lambda values: values == values, "free of NaN")
 

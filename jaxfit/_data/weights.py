@@ -17,11 +17,11 @@ from jaxfit._data.checks import (
 )
 from jaxfit._data.precision import Data, float_dtype
 from jaxfit._data.sparse import is_sparse
-from jaxfit._jax.devices import crosses_whole, is_resident, is_spread
-from jaxfit._jax.exchange import holders, pooled
-from jaxfit._jax.mesh import place_rows
-from jaxfit._jax.programs import program
-from jaxfit._jax.pytree import is_traced
+from jaxfit._parallel.devices import crosses_whole, is_resident, is_spread
+from jaxfit._parallel.hosts import holders, pooled
+from jaxfit._parallel.mesh import place_rows
+from jaxfit._parallel.programs import program
+from jaxfit._parallel.pytree import is_traced
 
 _WHOLE = Range(
     lambda v: (v >= 0) & (v < np.inf) & (v == v.round()),
@@ -52,11 +52,11 @@ class Weights(NamedTuple):
 def as_weights(sample_weight: Any, frequency: Any, rows_of: tuple[str, Data]) -> Weights:
     """The checked weights of one problem."""
     if holders() is None and not is_sparse(rows_of[1]):
-        sample_weight, frequency = _sent_ahead(sample_weight), _sent_ahead(frequency)
+        sample_weight, frequency = sent_ahead(sample_weight), sent_ahead(frequency)
     return weigh(*read_weights(sample_weight, frequency, rows_of))
 
 
-def _sent_ahead(weights: Any) -> Any:
+def sent_ahead(weights: Any) -> Any:
     """Long NumPy weights on the accelerator, which checks and scales them in far less time."""
     is_long = type(weights) is np.ndarray and weights.dtype.kind in "iuf" and crosses_whole(weights)
     if not (is_long and holds_everywhere(weights, _MODERATE)):
@@ -80,9 +80,14 @@ def read_weights(
             if not is_traced(counts):
                 require_representable(np.asarray(counts.sum()), "the total of frequency")
         return relative, counts
+    return relative, one_each(table)
+
+
+def one_each(table: Any) -> Data:
+    """`(n,)` ones, which take no memory on the host."""
     if is_spread(table):
-        return relative, jnp.ones_like(table.reshape(len(table), -1)[:, 0], float_dtype())
-    return relative, np.broadcast_to(np.ones((), float_dtype()), n_rows(table))
+        return jnp.ones_like(table.reshape(len(table), -1)[:, 0], float_dtype())
+    return np.broadcast_to(np.ones((), float_dtype()), n_rows(table))
 
 
 def _checked(value: Any, name: str, allowed: Range, rows_of: tuple[str, Data]) -> Data:

@@ -13,8 +13,8 @@ from jaxfit._data.arrays import as_numbers
 from jaxfit._data.checks import FINITE, require, require_representable
 from jaxfit._data.precision import as_floating
 from jaxfit._descent.loop import Descent, as_stop, minimise
-from jaxfit._jax.pytree import is_traced
-from jaxfit._results.status import Status, warn_on_failure
+from jaxfit._parallel.pytree import is_traced
+from jaxfit._status import Status, warn_on_failure
 
 
 def descend(

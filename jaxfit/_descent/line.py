@@ -13,22 +13,19 @@ from jax.typing import ArrayLike
 
 from jaxfit import losses
 from jaxfit._data import checks
-from jaxfit._data.arrays import as_numbers, as_vector
-from jaxfit._data.options import as_scalar, like
-from jaxfit._data.own_rows import holding_own_rows, own_rows
-from jaxfit._data.precision import Data, Wide, float_dtype, narrow, widen
-from jaxfit._data.tables import as_fitted_table
+from jaxfit._data.arrays import as_numbers, as_scalar, as_vector, like
+from jaxfit._data.dataset import holding_own_rows, own_rows
+from jaxfit._data.frames import as_fitted_table
+from jaxfit._data.precision import Data, FloatPair, as_float_pair, float_dtype, narrow
 from jaxfit._descent.loop import Stop, as_stop, minimise
 from jaxfit._descent.watch import NOISE_ULPS, is_stationary
-from jaxfit._jax.exchange import own_numbers, own_span
-from jaxfit._jax.hosts import require_agreement
-from jaxfit._jax.mesh import as_mesh, outside_mesh, place_rows, released, retyped, typed_mesh
-from jaxfit._jax.modes import in_standard_modes
-from jaxfit._jax.programs import program
 from jaxfit._kernels import by_platform
-from jaxfit._numerics.norm import norm
-from jaxfit._results.model import Model, at_own_precision
-from jaxfit._results.status import describe, is_converged, warn_on_failure
+from jaxfit._model import Model, at_own_precision
+from jaxfit._numerics import norm
+from jaxfit._parallel.hosts import own_numbers, own_span, require_agreement
+from jaxfit._parallel.mesh import as_mesh, outside_mesh, place_rows, released, retyped, typed_mesh
+from jaxfit._parallel.programs import in_standard_modes, program
+from jaxfit._status import describe, is_converged, warn_on_failure
 
 
 class Line(Model):
@@ -136,10 +133,10 @@ def train_huber(
             "stop": as_stop(iters, "iters", tol, path, n_params=2),
         }
         if devices is None:
-            line = _train(_Rows(widen(x), narrow(y), None), **options)
+            line = _train(_Rows(as_float_pair(x), narrow(y), None), **options)
         else:
             require_agreement(devices, x, **options)
-            rows = widen(x), y.astype(float_dtype()), own_numbers(len(x))
+            rows = as_float_pair(x), y.astype(float_dtype()), own_numbers(len(x))
             placed = jax.tree.map(lambda own: place_rows(own, devices), rows)
             line = released(_train_split(placed, own_span(len(x))[1], options, devices))
     warn_on_failure(line.status, "train_huber")
@@ -147,7 +144,7 @@ def train_huber(
 
 
 class _Rows(NamedTuple):
-    x: Wide
+    x: FloatPair
     y: Array
     shares: Array | None
     """`(n,)`, and zero for the rows that pad a mesh's devices. None on one device."""

@@ -9,14 +9,13 @@ import optax
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from jaxfit._data.arrays import as_scalar, as_size
 from jaxfit._data.checks import NON_NEGATIVE
-from jaxfit._data.options import as_scalar, as_size
 from jaxfit._data.precision import Data
 from jaxfit._descent import watch
-from jaxfit._jax.pytree import Pytree, is_traced, static
-from jaxfit._numerics.implicit import differentiable_minimum
-from jaxfit._numerics.norm import norm
-from jaxfit._results.status import Status, describe, is_converged
+from jaxfit._numerics import differentiable_minimum, norm
+from jaxfit._parallel.pytree import Pytree, is_traced, static
+from jaxfit._status import Status, describe, is_converged
 
 _RUNNING = -1
 _MAX_STEPS = 2**31 - 1

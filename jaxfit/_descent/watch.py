@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.sparse.linalg import cg
 
-from jaxfit._numerics.norm import norm
+from jaxfit._numerics import norm
 
 NOISE_ULPS = 64
 """Rounding in a gradient can move a parameter by about this many units in the last place."""

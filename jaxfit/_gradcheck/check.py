@@ -14,7 +14,7 @@ from jaxfit._data.arrays import as_numbers
 from jaxfit._data.precision import as_floating
 from jaxfit._gradcheck.neighbourhood import Neighbourhood
 from jaxfit._gradcheck.probe import FORWARD, REVERSE, explore
-from jaxfit._jax.pytree import is_traced
+from jaxfit._parallel.pytree import is_traced
 
 _DIFFERENCES = "finite differences"
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxfit import sklearn
 from jaxfit._boosting.model import Ensemble
-from jaxfit._data.cells import KINDS
+from jaxfit._data.frames import KINDS
 from jaxfit._io import models, values
 from jaxfit._io.archive import Arrays
 from jaxfit._io.models import require

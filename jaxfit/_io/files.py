@@ -10,8 +10,8 @@ from typing import Any, BinaryIO
 
 from jaxfit._io import archive, models
 from jaxfit._io.migrations import migrate
-from jaxfit._jax.pytree import is_traced
-from jaxfit._results.wrapped import is_estimator
+from jaxfit._model import is_estimator
+from jaxfit._parallel.pytree import is_traced
 
 # Whatever the readers of zip, .npy and JSON, or a look into their results, raise on a bad file.
 _FAULTS = (

@@ -11,8 +11,7 @@ import numpy as np
 
 from jaxfit._boosting.model import Ensemble, Origin
 from jaxfit._boosting.stages import Stage
-from jaxfit._data.bins import Columns
-from jaxfit._data.ragged import Ragged
+from jaxfit._data.bins import Binning, Ragged
 from jaxfit._descent.line import Line
 from jaxfit._io import values
 from jaxfit._io.archive import Arrays
@@ -21,8 +20,8 @@ from jaxfit._linear.curves.model import CurveFit
 from jaxfit._linear.inference import Method
 from jaxfit._linear.labels import Labels
 from jaxfit._linear.model import LinearFit
-from jaxfit._results.model import Model, on_device
-from jaxfit._results.status import Status
+from jaxfit._model import Model, on_device
+from jaxfit._status import Status
 from jaxfit._trees.table import Trees
 from jaxfit.losses import Loss
 from jaxfit.losses._columns import PerColumn
@@ -140,7 +139,7 @@ def encode(model: Any, arrays: Arrays, prefix: str = "") -> dict[str, Any]:
     if isinstance(model, Ensemble):
         extras |= {"categorical": model._columns.categorical, "monotone": model._monotone}
         extras["has_offset"] = model._has_offset
-        extras["wide"] = [stage.columns.wide for stage in model._stages]
+        extras["wide"] = [stage.columns.high_cardinality for stage in model._stages]
         extras["ragged"] = [isinstance(stage.columns.edges, Ragged) for stage in model._stages]
         for i, stage in enumerate(model._earlier):
             for name, (place, *_) in _of_stage(extras["ragged"][i]).items():
@@ -281,7 +280,7 @@ def _ensemble(
         require(_is_index(n_trees - n_before, own["t"] - capacity + 1), "n_trees exceeds the trees")
         centres, levels, spreads = (arrays[name] for name in ("x_centres", "levels", "spreads"))
         all_levels = arrays["all_levels"]
-        columns = Columns(centres, levels, edges, spreads, categorical, all_levels, tuple(wide))
+        columns = Binning(centres, levels, edges, spreads, categorical, all_levels, tuple(wide))
         stages.append(Stage(columns, arrays["level_bins"], n_trees))
         n_before, capacity = n_trees, own["t"]
     fields |= {"_trees": trees, "_columns": columns, "_origin": Origin(**fields["_origin"])}

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxfit import losses
 from jaxfit._io.archive import Arrays
-from jaxfit._jax.pytree import static
+from jaxfit._parallel.pytree import static
 from jaxfit.losses._base import LINKS, overrides
 from jaxfit.losses._columns import PerColumn
 

@@ -16,7 +16,7 @@ from jaxfit._kernels.gpu import sums as gpu_sums
 from jaxfit._kernels.layouts import Compact
 from jaxfit._kernels.reference import binning, grower, median, predictor, sums, symmetric
 from jaxfit._kernels.rows import total
-from jaxfit._kernels.tables import Bins, Features, Grown, Room, Splits
+from jaxfit._kernels.tables import Bins, Features, Grown, Splits, TreeCapacity
 
 _STAGES = grower.Stages(native.histogram, native.best_split, native.partition)
 _EDGES = Kernel(binning.bin_edges, native.bin_edges, gpu_columns.bin_edges, binning.bin_edges)
@@ -70,41 +70,46 @@ def grow_tree(
     features: Features,
     min_leaf_weight: Array,
     max_depth: ArrayLike,
-    is_symmetric: Array | None = None,
+    is_oblivious: Array | None = None,
     *,
-    room: Room,
+    capacity: TreeCapacity,
     **sizes: int,
 ) -> Grown:
     """Fit `-gradients / hessians` by least squares, with the weights `weights * hessians`.
 
     All three are `(n,)`, and None stands for hessians of 1. No branch has more splits than the
-    scalar `max_depth`, or than the `room` allows. If that is `best_first`, the leaf that gains most
+    scalar `max_depth`, or than the `capacity` allows. If that is `best_first`, the leaf that gains most
     splits next, until the room is full. Gains that differ by rounding alone tie, and the lowest
     feature, then the lowest bin, wins. `sizes` are the table's `n_bins`, and the `n_words` of a set
     of levels.
 
-    If the scalar `is_symmetric`, each level takes the one feature and cut that gain most over all
+    If the scalar `is_oblivious`, each level takes the one feature and cut that gain most over all
     its nodes. Each node has its own side for missing values, and its own set of a category's
     levels. One that gains nothing waits for a later level. The room must not be `best_first`,
     nor the bins `Compact`, and the `features` must have no groups. It holds the histograms of a
     whole level at once.
     """
     arguments = lax.stop_gradient((bins, gradients, hessians, weights, features, min_leaf_weight))
-    kernel = _TREE._replace(cuda=gpu_grower.grow_best_first) if room.best_first else _TREE
+    kernel = _TREE._replace(cuda=gpu_grower.grow_best_first) if capacity.best_first else _TREE
     if isinstance(bins, Compact):
         kernel = _TREE._replace(cuda=None)
     given = *arguments, jnp.asarray(max_depth, jnp.int32)
 
     def free() -> Grown:
-        return kernel(*given, room=room, **sizes)
+        return kernel(*given, capacity=capacity, **sizes)
 
-    if is_symmetric is None:
+    if is_oblivious is None:
         return free()
-    return lax.cond(is_symmetric, lambda: _SYMMETRIC_TREE(*given, room=room, **sizes), free)
+    return lax.cond(is_oblivious, lambda: _SYMMETRIC_TREE(*given, capacity=capacity, **sizes), free)
 
 
 def predict(
-    bins: Array | Compact, splits: Splits, children: Array, values: Array, n_bins: int, room: Room
+    bins: Array | Compact,
+    splits: Splits,
+    children: Array,
+    values: Array,
+    n_bins: int,
+    capacity: TreeCapacity,
 ) -> Array:
     """The `(K, n)` sums of the leaves that `(p, n)` bins reach in `(rounds, K)` trees.
 
@@ -112,7 +117,7 @@ def predict(
     derivatives for the `values`.
     """
     kernel = _PREDICTIONS._replace(cuda=None) if isinstance(bins, Compact) else _PREDICTIONS
-    return kernel(bins, splits, children, values, n_bins=n_bins, room=room)
+    return kernel(bins, splits, children, values, n_bins=n_bins, capacity=capacity)
 
 
 def segment_sum(segments: Array, weights: Array, values: Sequence[Array], n: int) -> list[Array]:

@@ -9,7 +9,16 @@ from jax import Array
 from jax import ShapeDtypeStruct as Shape
 
 from jaxfit._kernels.layouts import Compact, RowBins, SparseBins
-from jaxfit._kernels.tables import Bins, Constraints, Features, Grown, Limits, Metric, Room, Splits
+from jaxfit._kernels.tables import (
+    Bins,
+    Constraints,
+    Features,
+    Grown,
+    Limits,
+    Metric,
+    Splits,
+    TreeCapacity,
+)
 
 
 def _call(name: str, results: Any, *arguments: Any, **attributes: int) -> Any:
@@ -64,15 +73,15 @@ def _grow(
     min_leaf_weight: Array,
     max_depth: Array,
     *,
-    room: Room,
+    capacity: TreeCapacity,
     **sizes: int,
 ) -> Grown:
-    m = room.n_leaves - 1
+    m = capacity.n_leaves - 1
     nodes = _splits(m, sizes["n_words"]), Shape((m, 2), np.int32), Shape((m,), weights.dtype)
     arguments = gradients, hessians, weights, features, min_leaf_weight, max_depth
     grown = *nodes, Shape(weights.shape, np.uint16)
     flags = {"has_hessians": hessians is not None, "has_groups": features.groups is not None}
-    return Grown(*_call_on(bins, name, grown, arguments, **flags, **vars(room), **sizes))
+    return Grown(*_call_on(bins, name, grown, arguments, **flags, **vars(capacity), **sizes))
 
 
 grow_tree = functools.partial(_grow, "grow_tree")
@@ -107,7 +116,7 @@ def predict(
     values: Array,
     *,
     n_bins: int,
-    room: Room,
+    capacity: TreeCapacity,
 ) -> Array:
     sums = Shape((values.shape[1], bins.shape[1]), values.dtype)
     sizes = {"n_bins": n_bins, "n_words": splits.left_levels.shape[-1]}

@@ -79,7 +79,7 @@ class Features(NamedTuple):
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Room:
+class TreeCapacity:
     """The size of a tree's arrays, and the shapes of tree that they may hold."""
 
     n_leaves: int

@@ -8,13 +8,13 @@ from jax.sharding import Mesh
 
 from jaxfit._data.precision import Data, loses_digits, spaced_rows
 from jaxfit._data.sparse import is_sparse
-from jaxfit._jax.devices import is_spread
-from jaxfit._jax.mesh import place_rows
-from jaxfit._jax.pytree import is_traced
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.sparse import layout
 from jaxfit._linear.summary import ADVICE
-from jaxfit._results.status import Status, is_converged
+from jaxfit._parallel.devices import is_spread
+from jaxfit._parallel.mesh import place_rows
+from jaxfit._parallel.pytree import is_traced
+from jaxfit._status import Status, is_converged
 
 _SAMPLE_ROWS = 20_000
 _LOST_RANK = (

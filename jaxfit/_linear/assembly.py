@@ -12,15 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxfit._jax.programs import program
-from jaxfit._jax.pytree import is_traced
 from jaxfit._kernels import Metric
 from jaxfit._linear.findings import Findings
 from jaxfit._linear.inference import Covariance
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.penalties import Penalty
 from jaxfit._linear.problem import Form, Frame
-from jaxfit._results.status import Status, is_converged
+from jaxfit._parallel.programs import program
+from jaxfit._parallel.pytree import is_traced
+from jaxfit._status import Status, is_converged
 
 
 def on_either(function: Callable) -> Callable:

@@ -8,15 +8,15 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit._data.arrays import as_vector, n_rows
-from jaxfit._data.batch import padded_size
 from jaxfit._data.precision import Data
-from jaxfit._jax.devices import is_spread
-from jaxfit._jax.exchange import holders, own_span, pooled
-from jaxfit._jax.pytree import Pytree, is_traced, static
+from jaxfit._data.rows import padded_size
 from jaxfit._kernels import Metric, dot, weighted_sum
 from jaxfit._kernels.rows import total
 from jaxfit._linear import labels
 from jaxfit._linear.design import Design
+from jaxfit._parallel.devices import is_spread
+from jaxfit._parallel.hosts import holders, own_span, pooled
+from jaxfit._parallel.pytree import Pytree, is_traced, static
 
 _MOST_CELLS = 2**26
 _MOST_LEVERAGE = 0.9

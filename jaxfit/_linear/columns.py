@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit._data.batch import aligned_zeros
 from jaxfit._data.precision import Data, centred, float_dtype
-from jaxfit._jax.programs import program
+from jaxfit._data.rows import aligned_zeros
 from jaxfit._kernels.rows import from_each, is_split, max_rows
+from jaxfit._parallel.programs import program
 
 _BLOCK_CELLS = 2**18
 

@@ -11,11 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxfit._data.batch import on_host
 from jaxfit._data.precision import rounding_level
-from jaxfit._jax.mesh import WHOLE, over_rows
-from jaxfit._jax.programs import program
-from jaxfit._jax.pytree import is_traced
+from jaxfit._data.rows import on_host
 from jaxfit._kernels import NORMAL_MAD, select_median
 from jaxfit._kernels.rows import all_rows, sum_rows
 from jaxfit._linear.assembly import assemble
@@ -26,7 +23,10 @@ from jaxfit._linear.objective import Objective, as_objective
 from jaxfit._linear.penalties import Penalty
 from jaxfit._linear.problem import TRAINING_SPECS, Form, Frame, Training, prepare
 from jaxfit._linear.solver import Limits, Solution, solve
-from jaxfit._results.status import Status
+from jaxfit._parallel.mesh import WHOLE, over_rows
+from jaxfit._parallel.programs import program
+from jaxfit._parallel.pytree import is_traced
+from jaxfit._status import Status
 from jaxfit.losses import Huber, Loss
 from jaxfit.losses._user import as_loss
 

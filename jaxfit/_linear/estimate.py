@@ -6,15 +6,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxfit._data.options import as_scalar
-from jaxfit._jax.programs import program
-from jaxfit._jax.pytree import static
+from jaxfit._data.arrays import as_scalar
 from jaxfit._linear import summary
 from jaxfit._linear.design import MOST_COLUMNS
 from jaxfit._linear.inference import Method
 from jaxfit._linear.student import student_quantile
-from jaxfit._results.model import Model, at_own_precision
-from jaxfit._results.status import is_converged, warn
+from jaxfit._model import Model, at_own_precision
+from jaxfit._parallel.programs import program
+from jaxfit._parallel.pytree import static
+from jaxfit._status import is_converged, warn
 from jaxfit.losses import Loss
 from jaxfit.losses._functions import PROBABILITY
 

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxfit._jax.programs import program
 from jaxfit._linear import quality
 from jaxfit._linear.clusters import Clusters
 from jaxfit._linear.design import Design
@@ -14,7 +13,8 @@ from jaxfit._linear.inference import Covariance, Method, covariance_of, method_o
 from jaxfit._linear.objective import Objective, Point, as_objective
 from jaxfit._linear.problem import Form, Frame
 from jaxfit._linear.solver import Solution
-from jaxfit._results.status import Status
+from jaxfit._parallel.programs import program
+from jaxfit._status import Status
 from jaxfit.losses import Loss
 
 

@@ -9,22 +9,21 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxfit._data.options import as_key
-from jaxfit._data.own_rows import holding_own_rows, own_rows
-from jaxfit._data.tables import column_names
+from jaxfit._data.arrays import as_key
+from jaxfit._data.dataset import holding_own_rows, own_rows
+from jaxfit._data.frames import column_names
 from jaxfit._data.weights import read_weights
-from jaxfit._jax.exchange import pooled
-from jaxfit._jax.hosts import require_agreement
-from jaxfit._jax.mesh import as_mesh, outside_mesh, released, retyped, typed_mesh
-from jaxfit._jax.modes import in_standard_modes
-from jaxfit._jax.pytree import is_traced
 from jaxfit._linear import alerts, core, labels, mm, shell
 from jaxfit._linear.clusters import as_clusters
 from jaxfit._linear.groups import fit_buckets, lay_out
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.path import as_steps, fit_along
 from jaxfit._linear.summary import ADVICE, MM_ADVICE
-from jaxfit._results.status import ConvergenceWarning, warn
+from jaxfit._parallel.hosts import pooled, require_agreement
+from jaxfit._parallel.mesh import as_mesh, outside_mesh, released, retyped, typed_mesh
+from jaxfit._parallel.programs import in_standard_modes
+from jaxfit._parallel.pytree import is_traced
+from jaxfit._status import ConvergenceWarning, warn
 from jaxfit.losses import Huber, Loss
 from jaxfit.losses._user import as_loss, as_split_loss
 

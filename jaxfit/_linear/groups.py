@@ -10,16 +10,16 @@ from jax.sharding import Mesh
 
 from jaxfit._data.precision import Data, centred, float_dtype, loses_digits
 from jaxfit._data.weights import weigh
-from jaxfit._jax.devices import array_module, has_accelerator
-from jaxfit._jax.mesh import ROWS, WHOLE, over_rows, place_rows
-from jaxfit._jax.programs import program
-from jaxfit._jax.pytree import is_traced
 from jaxfit._kernels.rows import holds_all_rows
 from jaxfit._linear.core import fit_one
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.penalties import Penalty
 from jaxfit._linear.problem import Form, Training
 from jaxfit._linear.solver import Limits
+from jaxfit._parallel.devices import array_module, has_accelerator
+from jaxfit._parallel.mesh import ROWS, WHOLE, over_rows, place_rows
+from jaxfit._parallel.programs import program
+from jaxfit._parallel.pytree import is_traced
 from jaxfit.losses import Loss
 
 _BATCH_ROWS = 2**17

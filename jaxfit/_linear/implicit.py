@@ -13,7 +13,7 @@ from jaxfit._linear.design import Design
 from jaxfit._linear.objective import Objective, Role
 from jaxfit._linear.solver import Solution
 from jaxfit._linear.wide import as_curvature
-from jaxfit._results.status import is_converged
+from jaxfit._status import is_converged
 
 _MOST_PRODUCTS = 5000
 

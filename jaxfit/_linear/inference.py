@@ -8,7 +8,6 @@ from jax import Array, lax
 from jax.scipy.stats import norm
 
 from jaxfit._data.weights import relative_weights
-from jaxfit._jax.pytree import Pytree, static
 from jaxfit._kernels import Metric, dot, weighted_sum
 from jaxfit._kernels.rows import max_rows
 from jaxfit._linear.clusters import Clusters
@@ -16,7 +15,8 @@ from jaxfit._linear.design import Design
 from jaxfit._linear.objective import Objective, Point, in_scales, select_share, slopes_at_kink
 from jaxfit._linear.problem import Frame
 from jaxfit._linear.solver import Solution
-from jaxfit._numerics.implicit import known
+from jaxfit._numerics import known
+from jaxfit._parallel.pytree import Pytree, static
 from jaxfit.losses import Loss
 
 _MOST_LEVERAGE = 0.95

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxfit._data import spelling
 from jaxfit._data.precision import Data
-from jaxfit._jax.pytree import is_traced
-from jaxfit._results import spelling
+from jaxfit._parallel.pytree import is_traced
 
 
 class Labels:

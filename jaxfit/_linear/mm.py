@@ -11,9 +11,6 @@ from jax.sharding import Mesh
 
 from jaxfit._data.precision import float_dtype
 from jaxfit._data.weights import relative_weights
-from jaxfit._jax.mesh import WHOLE, over_rows
-from jaxfit._jax.programs import program
-from jaxfit._jax.pytree import is_traced
 from jaxfit._kernels import dot, factorise, gram, select_median
 from jaxfit._kernels.rows import all_rows, sum_rows
 from jaxfit._linear.assembly import assemble
@@ -30,7 +27,10 @@ from jaxfit._linear.problem import TRAINING_SPECS, Form, Frame, Training, prepar
 from jaxfit._linear.quality import robust_r_squared
 from jaxfit._linear.solver import Limits, Solution, solve
 from jaxfit._linear.subsets import S_THRESHOLD, best_candidate, bounded_loss, m_scale
-from jaxfit._results.status import is_converged
+from jaxfit._parallel.mesh import WHOLE, over_rows
+from jaxfit._parallel.programs import program
+from jaxfit._parallel.pytree import is_traced
+from jaxfit._status import is_converged
 from jaxfit.losses import Tukey
 
 _M_THRESHOLD = 4.685061

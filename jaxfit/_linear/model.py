@@ -11,35 +11,33 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxfit._data.arrays import as_vector
-from jaxfit._data.batch import in_blocks, on_host
-from jaxfit._data.offsets import as_new_offset
-from jaxfit._data.options import like
+from jaxfit._data.arrays import as_vector, like
+from jaxfit._data.dataset import as_new_offset
+from jaxfit._data.frames import as_fitted_table
 from jaxfit._data.precision import (
     Data,
+    as_float_pair,
     centred,
     choose_centres,
     combine_in_jax,
     is_blurred,
     narrow,
     owned,
-    widen,
 )
+from jaxfit._data.rows import in_blocks, on_host
 from jaxfit._data.sparse import is_sparse
-from jaxfit._data.tables import as_fitted_table
 from jaxfit._data.weights import read_weights
-from jaxfit._jax.devices import is_hidden, is_spread
-from jaxfit._jax.mesh import on_mesh_of
-from jaxfit._jax.pytree import is_traced, static
 from jaxfit._linear import predictions, summary
 from jaxfit._linear.design import MOST_COLUMNS
 from jaxfit._linear.diagnostics import Diagnostics
 from jaxfit._linear.estimate import Estimate
 from jaxfit._linear.labels import Labels
 from jaxfit._linear.sparse.rows import SparseRows, filled_columns, in_one_block
-from jaxfit._results.model import at_own_precision
-from jaxfit._results.status import describe
-from jaxfit._results.wrapped import column_labels
+from jaxfit._model import at_own_precision, column_labels
+from jaxfit._parallel.devices import is_hidden, is_spread
+from jaxfit._parallel.mesh import on_mesh_of
+from jaxfit._parallel.pytree import is_traced, static
+from jaxfit._status import describe
 
 
 class LinearFit(Estimate):
@@ -239,7 +237,7 @@ class LinearFit(Estimate):
         targets = as_vector(y, "y", ("X", table))
         if offset is not None and self.loss.is_residual and not combine_in_jax(targets, offset):
             targets, offset = np.asarray(targets, np.float64) - np.asarray(offset), None
-        return widen(targets), None if offset is None else narrow(offset)
+        return as_float_pair(targets), None if offset is None else narrow(offset)
 
     def _on_rows(self, method: Callable, X: ArrayLike, groups: Any, offset: Any) -> Any:
         table, index, shift = self._rows(X, groups, offset)
@@ -261,4 +259,4 @@ class LinearFit(Estimate):
 
 
 def _whole(table: Any) -> predictions.Rows:
-    return SparseRows.of(table, table.shape[0]) if is_sparse(table) else widen(owned(table))
+    return SparseRows.of(table, table.shape[0]) if is_sparse(table) else as_float_pair(owned(table))

@@ -16,8 +16,7 @@ from jaxfit._kernels import (
 from jaxfit._linear.design import Design
 from jaxfit._linear.objective import Objective, Point
 from jaxfit._linear.wide import Curvature, as_curvature, minimise_wide
-from jaxfit._numerics.norm import norm
-from jaxfit._numerics.search import Probe, find_minimum
+from jaxfit._numerics import Probe, find_minimum, norm
 
 
 class Quadratic(NamedTuple):

@@ -8,13 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit._data.arrays import as_vector
-from jaxfit._data.batch import on_host
+from jaxfit._data.arrays import as_scalar, as_size, as_vector
 from jaxfit._data.checks import POSITIVE_FINITE, require
-from jaxfit._data.options import as_scalar, as_size
 from jaxfit._data.precision import float_dtype, narrow
-from jaxfit._jax.programs import program
-from jaxfit._jax.pytree import is_traced
+from jaxfit._data.rows import on_host
 from jaxfit._linear.assembly import assemble
 from jaxfit._linear.core import checked, find_solution, generous_scale
 from jaxfit._linear.design import Design
@@ -26,7 +23,9 @@ from jaxfit._linear.objective import Role, as_objective
 from jaxfit._linear.penalties import Penalty
 from jaxfit._linear.problem import Form, Frame, Training, as_constraints, prepare
 from jaxfit._linear.solver import Limits, Solution, solve
-from jaxfit._results.status import Status
+from jaxfit._parallel.programs import program
+from jaxfit._parallel.pytree import is_traced
+from jaxfit._status import Status
 from jaxfit.losses import Loss
 from jaxfit.losses._functions import PROBABILITY
 

@@ -7,12 +7,11 @@ import numpy as np
 from jax import Array
 
 from jaxfit._data import checks
-from jaxfit._data.arrays import as_numbers
+from jaxfit._data.arrays import as_numbers, as_scalar
 from jaxfit._data.checks import NON_NEGATIVE_FINITE, Range
-from jaxfit._data.options import as_scalar
 from jaxfit._data.precision import Data, float_dtype
-from jaxfit._jax.pytree import is_traced
 from jaxfit._linear.design import MOST_COLUMNS
+from jaxfit._parallel.pytree import is_traced
 from jaxfit.losses import Loss
 
 _LOWER = Range(lambda v: v < np.inf, "a number or -inf")

@@ -9,17 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxfit._data.precision import Data, Wide
-from jaxfit._jax.mesh import retyped
-from jaxfit._jax.programs import program
+from jaxfit._data.precision import Data, FloatPair
 from jaxfit._linear.diagnostics import Diagnostics, robust_distances
 from jaxfit._linear.sparse.rows import SparseRows
+from jaxfit._parallel.mesh import retyped
+from jaxfit._parallel.programs import program
 from jaxfit.losses import Loss
 
 if TYPE_CHECKING:
     from jaxfit._linear.model import LinearFit
 
-Rows = Wide | SparseRows
+Rows = FloatPair | SparseRows
 
 
 def _of_rows(values: Array, index: Data | None) -> Array:
@@ -52,7 +52,7 @@ def linked(fit: "LinearFit", X: Rows, index: Data | None, offset: Data | None) -
 
 
 def _residuals(
-    fit: "LinearFit", X: Rows, y: Wide, index: Data | None, offset: Data | None
+    fit: "LinearFit", X: Rows, y: FloatPair, index: Data | None, offset: Data | None
 ) -> tuple[Array, Array]:
     """`(n,)` residuals, and the scale to judge them by."""
     residuals = y.minus(_of_rows(fit._y_centre, index)) - _relative(fit, X, index)
@@ -63,11 +63,11 @@ def _residuals(
 
 @program()
 def diagnose(
-    fit: "LinearFit", X: Rows, y: Wide, offset: Data | None, weights: Any, spread: Any
+    fit: "LinearFit", X: Rows, y: FloatPair, offset: Data | None, weights: Any, spread: Any
 ) -> Diagnostics:
     """Of sparse rows, `spread` holds the centred columns that can have a robust spread."""
     distances = robust_distances(
-        X.minus(fit._x_centres[0]) if isinstance(X, Wide) else spread, weights
+        X.minus(fit._x_centres[0]) if isinstance(X, FloatPair) else spread, weights
     )
     if fit.loss.has_identity_link:
         residuals, scale = _residuals(fit, X, y, None, offset)
@@ -82,7 +82,7 @@ def diagnose(
 
 @program()
 def outlier_weights(
-    fit: "LinearFit", X: Rows, y: Wide, index: Data | None, offset: Data | None
+    fit: "LinearFit", X: Rows, y: FloatPair, index: Data | None, offset: Data | None
 ) -> Array:
     fit = retyped(fit, jax.typeof(X.high).sharding.mesh)
     if fit._n_outputs:

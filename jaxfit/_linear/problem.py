@@ -10,9 +10,6 @@ from jax import Array, lax
 from jaxfit._data.checks import NON_NEGATIVE, NON_NEGATIVE_FINITE, POSITIVE_FINITE
 from jaxfit._data.precision import Data
 from jaxfit._data.weights import in_typical_weights, relative_weights
-from jaxfit._jax.mesh import ROWS, WHOLE
-from jaxfit._jax.programs import program
-from jaxfit._jax.pytree import is_traced
 from jaxfit._kernels import NORMAL_MAD, Constraints, select_median, weighted_sum
 from jaxfit._kernels.rows import all_rows, min_rows
 from jaxfit._linear.clusters import Clusters
@@ -20,6 +17,9 @@ from jaxfit._linear.columns import Columns, on_device
 from jaxfit._linear.design import Design
 from jaxfit._linear.penalties import Penalty
 from jaxfit._linear.solver import Limits
+from jaxfit._parallel.mesh import ROWS, WHOLE
+from jaxfit._parallel.programs import program
+from jaxfit._parallel.pytree import is_traced
 from jaxfit.losses import Loss
 
 _MOST_PARTS = 64

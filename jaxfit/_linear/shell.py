@@ -9,19 +9,14 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxfit._data import checks, tables
-from jaxfit._data.arrays import as_vector
-from jaxfit._data.batch import on_host, padded_size
-from jaxfit._data.offsets import FINITE_OFFSET as FINITE_OFFSET
-from jaxfit._data.offsets import as_offset, require_offset
-from jaxfit._data.options import as_flag, as_scalar, as_size
+from jaxfit._data import checks, frames
+from jaxfit._data.arrays import as_flag, as_scalar, as_size, as_vector
+from jaxfit._data.dataset import FINITE_OFFSET as FINITE_OFFSET
+from jaxfit._data.dataset import as_offset, require_offset
 from jaxfit._data.precision import Data, centred, choose_centres, combine_in_jax, float_dtype
+from jaxfit._data.rows import on_host, padded_size
 from jaxfit._data.sparse import is_sparse
 from jaxfit._data.weights import as_weights
-from jaxfit._jax.devices import crosses_whole, eagerly, is_hidden, is_resident, is_spread
-from jaxfit._jax.mesh import place_rows
-from jaxfit._jax.programs import program
-from jaxfit._jax.pytree import is_traced
 from jaxfit._linear import columns
 from jaxfit._linear.clusters import as_clusters
 from jaxfit._linear.design import MOST_COLUMNS
@@ -29,12 +24,16 @@ from jaxfit._linear.penalties import Penalty, as_penalty
 from jaxfit._linear.problem import Form, Training
 from jaxfit._linear.solver import Limits
 from jaxfit._linear.sparse import layout
+from jaxfit._parallel.devices import crosses_whole, eagerly, is_hidden, is_resident, is_spread
+from jaxfit._parallel.mesh import place_rows
+from jaxfit._parallel.programs import program
+from jaxfit._parallel.pytree import is_traced
 from jaxfit.losses import Loss, Quantile
 
 
 def as_table(X: Any) -> Any:
     """`X` with shape `(n, p)`, if it has rows. What is sparse stays so."""
-    table = on_host(tables.as_any_table(X, "X"))
+    table = on_host(frames.as_any_table(X, "X"))
     checks.require_rows(table, "X")
     checks.require_no_underflow(table, "X")
     return table
@@ -132,7 +131,7 @@ def require_finite(X: Any, table: Data, weights: Data) -> None:
         bad = _is_unusable(values, counts)
     if bad.any():
         row, column = checks.first_place(bad)
-        name = (tables.column_names(X) or range(values.shape[1]))[column]
+        name = (frames.column_names(X) or range(values.shape[1]))[column]
         value = checks.entry(values, [row, column])
         raise ValueError(
             f"X must be finite, but column {name!r} holds {value} in row {row}. "

@@ -18,7 +18,7 @@ from jaxfit._linear.moves import Move, Quadratic, as_metric, follow, newton_move
 from jaxfit._linear.objective import LEAST_DAMPING, Objective, Point, Role
 from jaxfit._linear.scale import Gap, Progress, Rescaled, change_of_psi, rescale
 from jaxfit._linear.wide import Curvature
-from jaxfit._results.status import Status
+from jaxfit._status import Status
 
 RUNNING = -1
 _SMALL_GRAM = 2**22

@@ -16,7 +16,7 @@ from jaxfit._kernels import Metric, dot, gram, select_median
 from jaxfit._kernels.rows import from_each, holds_all_rows, n_devices, sum_rows
 from jaxfit._linear.design import Design
 from jaxfit._linear.objective import in_scales
-from jaxfit._numerics.search import Probe, find_minimum
+from jaxfit._numerics import Probe, find_minimum
 
 S_THRESHOLD = 1.54764
 """With this bisquare, a mean loss of 1/2 gives the standard deviation of normal noise."""

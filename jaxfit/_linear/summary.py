@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jax import Array
 
-from jaxfit._jax.pytree import is_traced
 from jaxfit._linear.inference import Method
-from jaxfit._results.status import Status
+from jaxfit._parallel.pytree import is_traced
+from jaxfit._status import Status
 
 if TYPE_CHECKING:
     from jaxfit._linear.estimate import Estimate

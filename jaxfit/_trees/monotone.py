@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit._numerics.implicit import with_value
-from jaxfit._trees.branches import outermost_leaves
-from jaxfit._trees.table import Trees
+from jaxfit._numerics import with_value
+from jaxfit._trees.table import Trees, outermost_leaves
 
 _REFINEMENTS = 4
 
@@ -22,7 +21,7 @@ def make_monotone(tree: Trees, monotone: Array, max_bins: int) -> Trees:
     leaves = jnp.arange(len(tree.value), dtype=jnp.int32)
     # Missing values have no place in the order, so a split that sets them apart is free.
     directions = jnp.where(tree.splits.cut < max_bins - 2, monotone[tree.splits.feature], 0)
-    first_on_right = outermost_leaves(tree.children, 0, tree.room)[:, 1]
+    first_on_right = outermost_leaves(tree.children, 0, tree.capacity)[:, 1]
 
     # Clipping keeps the order of values and stays within their range, so no level undoes another.
     def one_level(steps: Array, nodes: Array) -> tuple[Array, Array]:
@@ -40,9 +39,9 @@ def make_monotone(tree: Trees, monotone: Array, max_bins: int) -> Trees:
     def any_level(steps: Array, nodes: Array) -> tuple[Array, Array]:
         return lax.cond((nodes >= 0).any(), one_level, lambda *same: same, steps, nodes)
 
-    advance = any_level if tree.room.best_first else one_level
+    advance = any_level if tree.capacity.best_first else one_level
     root = tree.value, jnp.zeros_like(leaves)
-    steps, _ = lax.fori_loop(0, tree.room.depth, lambda _, state: advance(*state), root)
+    steps, _ = lax.fori_loop(0, tree.capacity.depth, lambda _, state: advance(*state), root)
     return tree._replace(value=steps)
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxfit._data.options import as_size
-from jaxfit._jax.pytree import is_traced
-from jaxfit._kernels import Room
+from jaxfit._data.arrays import as_size
+from jaxfit._kernels import TreeCapacity
+from jaxfit._parallel.pytree import is_traced
 
 _DEFAULT_DEPTH = 6
 _MOST_LEVELS = 16
@@ -16,15 +16,15 @@ _MOST_LEVELS = 16
 Groups = tuple[tuple[int, ...], ...]
 
 
-def as_room(max_depth: Any, max_leaves: Any) -> tuple[Room, int]:
+def as_room(max_depth: Any, max_leaves: Any) -> tuple[TreeCapacity, int]:
     """The room for a tree, and the depth that it may reach there."""
     if max_leaves is None:
         depth = _DEFAULT_DEPTH if max_depth is None else max_depth
-        room = Room(2 ** as_size(depth, "max_depth", 1, _MOST_LEVELS))
-        return room, room.depth
-    room = Room(as_size(max_leaves, "max_leaves", 2, 2**_MOST_LEVELS), best_first=True)
-    depth = room.depth if max_depth is None else as_size(max_depth, "max_depth", 1)
-    return room, min(depth, room.depth)
+        capacity = TreeCapacity(2 ** as_size(depth, "max_depth", 1, _MOST_LEVELS))
+        return capacity, capacity.depth
+    capacity = TreeCapacity(as_size(max_leaves, "max_leaves", 2, 2**_MOST_LEVELS), best_first=True)
+    depth = capacity.depth if max_depth is None else as_size(max_depth, "max_depth", 1)
+    return capacity, min(depth, capacity.depth)
 
 
 def as_interactions(interactions: Any, n_columns: int) -> Groups | None:

@@ -7,20 +7,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit import _kernels
-from jaxfit._data.bins import Binned, Columns
-from jaxfit._data.precision import Wide
+from jaxfit._data.bins import Binned, Binning
+from jaxfit._data.precision import FloatPair
 from jaxfit._kernels.reference.predictor import goes_right
-from jaxfit._trees.branches import along_branches
-from jaxfit._trees.table import Trees
+from jaxfit._trees.table import Trees, along_branches
 
 _BLOCK_CELLS = 2**20
 
 
 def total_value(trees: Trees, rows: Binned) -> Array:
     """The `(K, n)` sums over `(rounds, K)` trees."""
-    if not rows.wide:
+    if not rows.high_cardinality:
         return _kernels.predict(
-            rows.by_column, trees.splits, trees.children, trees.value, rows.max_bins, trees.room
+            rows.by_column, trees.splits, trees.children, trees.value, rows.max_bins, trees.capacity
         )
     zeros = jnp.zeros((trees.value.shape[1], rows.places.shape[1]), trees.value.dtype)
     return with_rounds(zeros, trees, rows)
@@ -43,7 +42,7 @@ def round_values(trees: Trees, rows: Binned) -> Array:
         numbers = jnp.arange(len(tree.value), dtype=tree.value.dtype)
         splits, children, values = jax.tree.map(lambda a: a[None, None], (*tree[:2], numbers))
         bins = rows.for_tree(tree.level_bins)
-        (leaves,) = _kernels.predict(bins, splits, children, values, rows.max_bins, tree.room)
+        (leaves,) = _kernels.predict(bins, splits, children, values, rows.max_bins, tree.capacity)
         return tree.value.at[leaves.astype(jnp.int32)].get(mode="promise_in_bounds")
 
     return lax.map(one_tree, trees)
@@ -56,7 +55,7 @@ def turns(tree: Trees, rows: Binned) -> Array:
     return jax.vmap(lambda own: goes_right(bins, tree.splits, own, rows.max_bins))(nodes)
 
 
-def smoothed_value(trees: Trees, X: Wide, columns: Columns, widths: Array) -> Array:
+def smoothed_value(trees: Trees, X: FloatPair, columns: Binning, widths: Array) -> Array:
     """`total_value`, with each numeric split a logistic curve of its column's `(p,)` width."""
     values, bins = columns.read(X), columns.bins(X)
 
@@ -81,19 +80,19 @@ def smoothed_value(trees: Trees, X: Wide, columns: Columns, widths: Array) -> Ar
 
         return lax.map(one_round, trees).sum(axis=0)
 
-    size = max(1, _BLOCK_CELLS // (trees.value.shape[1] * trees.room.n_leaves))
+    size = max(1, _BLOCK_CELLS // (trees.value.shape[1] * trees.capacity.n_leaves))
     return lax.map(one_row, (values, jax.tree.map(jnp.transpose, bins)), batch_size=size).T
 
 
 def _mean_value(tree: Trees, left_shares: Array) -> Array:
     """One tree's `(n,)` values for rows that go left at each node in these `(nodes, n)` shares."""
-    if tree.room.best_first:
+    if tree.capacity.best_first:
         shares = jnp.stack([left_shares, 1 - left_shares], axis=1)
         reached = along_branches(tree.children, shares, jnp.multiply, 1)
         return (reached * tree.value[jnp.maximum(~tree.children, 0), None]).sum(axis=(0, 1))
     # A complete tree folds up in one pass over its nodes. A leaf stands for all that are under it.
     levels = [jnp.zeros(1, jnp.int32)]
-    for _ in range(tree.room.depth):
+    for _ in range(tree.capacity.depth):
         nodes = levels[-1]
         levels.append(jnp.where(nodes[:, None] < 0, nodes[:, None], tree.children[nodes]).ravel())
     below = tree.value[~levels.pop(), None]

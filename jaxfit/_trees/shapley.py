@@ -7,18 +7,129 @@ rule gives exactly.
 """
 
 import functools
+import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
 from jaxfit._data.bins import Binned
-from jaxfit._jax.programs import program
-from jaxfit._trees import explainer
-from jaxfit._trees.nodes import Nodes, some_trees
+from jaxfit._extras import needing
+from jaxfit._kernels import Splits
+from jaxfit._parallel.programs import program
 from jaxfit._trees.predict import turns
 from jaxfit._trees.table import Trees
+
+
+class Nodes(NamedTuple):
+    """The `N` nodes and `M` leaves of `T` trees, tree after tree, in NumPy arrays.
+
+    A tree that does not split has one node, whose two leaves are alike.
+    """
+
+    roots: np.ndarray
+    """`(T,)`."""
+    tree: np.ndarray
+    """`(N,)`, the tree that each node is in."""
+    splits: Splits
+    children: np.ndarray
+    """`(N, 2)`, left and right: a later node, or `~leaf`."""
+    leaf_tree: np.ndarray
+    """`(M,)`."""
+    value: np.ndarray
+    weight: np.ndarray
+    """Each is `(M,)` float64."""
+
+    @classmethod
+    def of(cls, trees: Any) -> Self:
+        """From `Trees` of NumPy arrays that begin with one axis of trees."""
+        # In breadth-first order the nodes in use come first, and all but the root are children.
+        sizes = 1 + (trees.children >= 0).sum(axis=(1, 2))
+        tree, node = np.nonzero(np.arange(trees.children.shape[1]) < sizes[:, None])
+        roots, children = sizes.cumsum() - sizes, trees.children[tree, node]
+        is_leaf = children < 0
+        leaves = tree[is_leaf.nonzero()[0]], ~children[is_leaf]
+        numbers = is_leaf.cumsum().reshape(is_leaf.shape) - 1
+        children = np.where(is_leaf, ~numbers, roots[tree, None] + children)
+        splits = jax.tree.map(lambda field: field[tree, node], trees.splits)
+        value, weight = (own[leaves].astype(np.float64) for own in (trees.value, trees.weight))
+        return cls(roots, tree, splits, children, leaves[0], value, weight)
+
+    def by_depth(self) -> list[np.ndarray]:
+        """The roots, then the nodes just below those, and so on."""
+        levels = [self.roots]
+        while len(level := (below := self.children[levels[-1]])[below >= 0]):
+            levels.append(level)
+        return levels
+
+    def node_weights(self) -> np.ndarray:
+        """`(N,)`, the training weight that reached each node."""
+        # With the leaves' weights reversed at the end, a child of either kind is an index.
+        weights = np.concatenate([np.zeros(len(self.tree)), self.weight[::-1]])
+        for level in reversed(self.by_depth()):
+            weights[level] = weights[self.children[level]].sum(axis=1)
+        return weights[: len(self.tree)]
+
+
+def kept_trees(trees: Trees, n_rounds: int) -> Trees:
+    """The first rounds of `(rounds, K)` trees on the host, in a row. Tree `i` adds to `i % K`."""
+    n_trees = n_rounds * trees.value.shape[1]
+    return jax.tree.map(lambda a: np.asarray(a)[:n_rounds].reshape(n_trees, *a.shape[2:]), trees)
+
+
+def some_trees(trees: Trees, chosen: np.ndarray | slice | int) -> Trees:
+    """An index into the first axis."""
+    return jax.tree.map(lambda field: field[chosen], trees)
+
+
+_DEEPEST = 16
+"""TreeSHAP's recurrence loses digits along a branch: as a share of a leaf's value, its error can be
+1e-14 at this depth, 1e-8 at 60 and over 1 at 150."""
+
+
+def are_exact(nodes: Nodes) -> np.ndarray:
+    """`(T,)` flags. TreeExplainer takes no set of levels, and divides by each branch's weight."""
+    faults = [nodes.tree[level] for level in nodes.by_depth()[_DEEPEST:]]
+    faults += [nodes.tree[nodes.splits.cut < 0], nodes.leaf_tree[nodes.weight <= 0]]
+    return ~np.isin(np.arange(len(nodes.roots)), np.concatenate(faults))
+
+
+def add_contributions(values: np.ndarray, nodes: Nodes, rows: Binned) -> float:
+    """Add the rows' shares in these trees to the `(p, n)` values, and give the trees' mean sum."""
+    with needing("shap"):
+        import shap
+
+    # It compares bins with cuts, so every row turns as it does in `predict`.
+    used, features = np.unique(nodes.splits.feature, return_inverse=True)
+    bins = rows.by_column[used].T
+    explainer = shap.TreeExplainer({"trees": list(_as_dicts(nodes, features))})
+    table = np.where(bins == rows.max_bins - 1, np.nan, bins)
+    values[used] += explainer.shap_values(table, check_additivity=False).T
+    return float(np.sum(explainer.expected_value))
+
+
+def _as_dicts(nodes: Nodes, features: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
+    """Each tree's nodes and then its leaves, in one numbering."""
+    weights = nodes.node_weights()
+    for i, (first, end) in enumerate(itertools.pairwise([*nodes.roots, len(nodes.tree)])):
+        # Each tree has one more leaf than it has nodes.
+        own, leaves, size = slice(first, end), slice(first + i, end + i + 1), end - first
+        children = nodes.children[own]
+        left, right = np.where(children < 0, size + ~children - leaves.start, children - first).T
+        of_nodes = {
+            "children_left": left,
+            "children_right": right,
+            "children_default": np.where(nodes.splits.missing_left[own], left, right),
+            "features": features[own],
+            "thresholds": nodes.splits.cut[own].astype(np.float64),
+        }
+        none = np.full(size + 1, -1)
+        yield {name: np.concatenate([field, none]) for name, field in of_nodes.items()} | {
+            "values": np.concatenate([np.zeros(size), nodes.value[leaves]])[:, None],
+            "node_sample_weight": np.concatenate([weights[own], nodes.weight[leaves]]),
+        }
+
 
 _BLOCK_CELLS = 2**22
 _turns = program()(turns)
@@ -29,10 +140,10 @@ def contributions(trees: Trees, rows: Binned, n_outputs: int) -> tuple[np.ndarra
     means, values = np.zeros(n_outputs), np.zeros((n_outputs, *rows.by_column.shape))
     for output in range(n_outputs):
         own = some_trees(trees, slice(output, None, n_outputs))
-        is_exact = explainer.are_exact(Nodes.of(own))
+        is_exact = are_exact(Nodes.of(own))
         if is_exact.any():
             nodes = Nodes.of(some_trees(own, is_exact))
-            means[output] += explainer.add_contributions(values[output], nodes, rows)
+            means[output] += add_contributions(values[output], nodes, rows)
         for index in np.flatnonzero(~is_exact).tolist():
             means[output] += _add_integrals(values[output], some_trees(own, index), rows)
     return means, values.T
@@ -40,7 +151,7 @@ def contributions(trees: Trees, rows: Binned, n_outputs: int) -> tuple[np.ndarra
 
 def _add_integrals(values: np.ndarray, tree: Trees, rows: Binned) -> float:
     """Add the rows' shares in one tree to the `(p, n)` values, and give the tree's mean."""
-    leaves, n_rows = list(_leaves(tree)), max(1, _BLOCK_CELLS // tree.room.n_leaves)
+    leaves, n_rows = list(_leaves(tree)), max(1, _BLOCK_CELLS // tree.capacity.n_leaves)
     for first in range(0, values.shape[1] if leaves[0].features else 0, n_rows):
         block = slice(first, first + n_rows)
         goes_right = np.asarray(_turns(tree, jax.tree.map(lambda a, b=block: a[:, b], rows)))

@@ -1,6 +1,7 @@
 """The node table. Only this package and the kernels know its layout."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -9,9 +10,55 @@ import numpy as np
 from jax import Array
 
 from jaxfit._data.precision import float_dtype
-from jaxfit._jax.programs import program
-from jaxfit._kernels import Room, Splits
-from jaxfit._trees.branches import outermost_leaves
+from jaxfit._kernels import Splits, TreeCapacity
+from jaxfit._parallel.programs import program
+from jaxfit._parallel.pytree import is_traced
+
+
+def outermost_leaves(children: Any, side: int, capacity: TreeCapacity, xp: Any = jnp) -> Any:
+    """The leftmost leaf under each of `(..., m, 2)` children, or with `side=1` the rightmost."""
+
+    def followed(at: Any, ends: Any) -> Any:
+        return xp.where(at < 0, at, xp.take_along_axis(ends, xp.maximum(at, 0), axis=-1))
+
+    ends = children[..., side]
+    for _ in range((capacity.depth - 1).bit_length()):
+        ends = followed(ends, ends)
+    return ~xp.stack([followed(children[..., own], ends) for own in (0, 1)], axis=-1)
+
+
+def along_branches(children: Array, terms: Array, combine: Callable, unit: int) -> Array:
+    """The `(m, 2, n)` terms of one tree's children, combined from the root down to each leaf.
+
+    `unit` is what `combine` takes for no term. The other children, nodes and spare ones, get zero.
+    """
+    m, flat = len(children), children.ravel()
+    places = jnp.arange(2 * m, dtype=jnp.int32)
+    named_at = jnp.full(m, -1, jnp.int32).at[jnp.where(flat < 0, m, flat)].set(places, mode="drop")
+    totals = jnp.where(named_at[:, None] < 0, unit, terms.reshape(2 * m, -1)[named_at])
+    above = jnp.maximum(named_at, 0) // 2
+    for _ in range((m - 1).bit_length()):
+        totals, above = combine(totals, totals[above]), above[above]
+    is_leaf = (children < 0) & (named_at >= 0).at[0].set(True)[:, None]
+    return jnp.where(is_leaf[..., None], combine(totals[:, None], terms), 0)
+
+
+def has_stopped_short(
+    children: Array, weights: Array, least: Array, max_depth: Array | int, capacity: TreeCapacity
+) -> Array:
+    """Whether a tree had room to make four of a leaf whose weight is `least` or more."""
+    if not capacity.best_first:
+        if is_traced(max_depth) or max_depth < capacity.depth:
+            leaves = jnp.arange(capacity.n_leaves) << jnp.maximum(capacity.depth - max_depth, 0)
+            weights = weights.at[leaves].get(mode="fill", fill_value=0)
+        # Numbered as in a complete tree of `max_depth`, such a leaf is followed by three gaps.
+        first, *others = weights.reshape(-1, 4).T
+        return ((sum(others) == 0) & (first >= least)).any() & (max_depth >= 2)
+    levels = along_branches(children, jnp.ones((*children.shape, 1), jnp.int32), jnp.add, 0)[..., 0]
+    is_split = children[0, 0] != children[0, 1]
+    can_grow = (levels > 0) & (levels * is_split + 2 <= max_depth) & (weights[~children] >= least)
+    return can_grow.any() & ((~children).max() + 3 < capacity.n_leaves)
+
 
 _HELD_HISTOGRAMS = 64
 
@@ -35,45 +82,53 @@ class Trees(NamedTuple):
     """`(L,)`, with the learning rate applied. Leaves that no row can reach hold zero."""
     level_bins: Array
     """`(w, levels)` uint8: the bin that this tree gives to each level of each wide column."""
-    room: Room
+    capacity: TreeCapacity
 
     @classmethod
     def blank(
-        cls, shape: tuple[int, ...], room: Room, n_words: int, level_shape: tuple, xp: Any
+        cls,
+        shape: tuple[int, ...],
+        capacity: TreeCapacity,
+        n_words: int,
+        level_shape: tuple,
+        xp: Any,
     ) -> Self:
         """Trees that do not split and add nothing, as arrays of the module `xp`."""
-        nodes, zeros = (*shape, room.n_leaves - 1), xp.zeros((*shape, room.n_leaves), float_dtype())
+        nodes, zeros = (
+            (*shape, capacity.n_leaves - 1),
+            xp.zeros((*shape, capacity.n_leaves), float_dtype()),
+        )
         children, gains = xp.full((*nodes, 2), ~0, np.int32), xp.zeros(nodes, float_dtype())
         splits, level_bins = (
             Splits.blank(nodes, n_words, xp),
             xp.zeros(shape + level_shape, "uint8"),
         )
-        return cls(splits, children, gains, zeros, zeros, level_bins, room)
+        return cls(splits, children, gains, zeros, zeros, level_bins, capacity)
 
     @classmethod
     def read(cls, splits: Splits, **arrays: Any) -> Self:
         """From NumPy arrays, which may not be sound, with the room that their branches need."""
-        children, room = arrays["children"], Room(arrays["value"].shape[-1])
+        children, capacity = arrays["children"], TreeCapacity(arrays["value"].shape[-1])
         # In breadth-first order, the nodes down to one level name those down to the next.
         n_named = np.insert((children >= 0).sum(axis=-1).cumsum(axis=-1), 0, 0, axis=-1)
         n_above = np.zeros_like(n_named[..., :1])
-        for _ in range(room.depth):
+        for _ in range(capacity.depth):
             n_above = 1 + np.take_along_axis(n_named, n_above.clip(max=children.shape[-2]), -1)
-        fits = room.n_leaves == 2**room.depth and (n_above > n_named[..., -1:]).all()
-        return cls(splits, **arrays, room=Room(room.n_leaves, best_first=not fits))
+        fits = capacity.n_leaves == 2**capacity.depth and (n_above > n_named[..., -1:]).all()
+        return cls(splits, **arrays, capacity=TreeCapacity(capacity.n_leaves, best_first=not fits))
 
     @property
     def n_words(self) -> int:
         return self.splits.left_levels.shape[-1]
 
-    def enlarged(self, room: Room, xp: Any) -> Self:
-        """The same trees, in a room that `shared_room` gave."""
-        if room == self.room:
+    def enlarged(self, capacity: TreeCapacity, xp: Any) -> Self:
+        """The same trees, in a room that `shared_capacity` gave."""
+        if capacity == self.capacity:
             return self
-        shape, old = self.value.shape[:-1], self.room.n_leaves
+        shape, old = self.value.shape[:-1], self.capacity.n_leaves
         # A deeper complete tree has as many leaves under each of the old ones.
-        stride = 1 if room.best_first else room.n_leaves // old
-        blank = self.blank(shape, room, self.n_words, (), xp)
+        stride = 1 if capacity.best_first else capacity.n_leaves // old
+        blank = self.blank(shape, capacity, self.n_words, (), xp)
         spare = (slice(None),) * len(shape) + (slice(old - 1, None),)
         children = xp.where(self.children < 0, ~(~self.children * stride), self.children)
         splits, children, gains = jax.tree.map(
@@ -81,10 +136,10 @@ class Trees(NamedTuple):
             (self.splits, children, self.root_gain),
             blank[:3],
         )
-        source, gap = np.divmod(np.arange(room.n_leaves), stride)
+        source, gap = np.divmod(np.arange(capacity.n_leaves), stride)
         is_old = ((gap == 0) & (source < old)).reshape(*[1] * len(shape), -1)
         weight, value = (xp.where(is_old, own[..., source % old], 0) for own in self[3:5])
-        return type(self)(splits, children, gains, weight, value, self.level_bins, room)
+        return type(self)(splits, children, gains, weight, value, self.level_bins, capacity)
 
     def is_sound(self) -> bool:
         """Whether NumPy arrays hold what this class describes, so that every descent ends."""
@@ -99,7 +154,7 @@ class Trees(NamedTuple):
         if not (np.where(is_node, is_next, ~flat <= m).all()):
             return False
         children = children.reshape(-1, m, 2)
-        first, last = (outermost_leaves(children, side, self.room, np) for side in (0, 1))
+        first, last = (outermost_leaves(children, side, self.capacity, np) for side in (0, 1))
         n_used = is_node.sum(axis=1) + (children[:, 0] != ~0).any(axis=1)
         is_used = np.arange(m) < n_used[:, None]
         in_order = np.where(is_used, last[..., 0] < first[..., 1], (children == ~0).all(axis=2))
@@ -113,19 +168,19 @@ class Trees(NamedTuple):
         return shares(self.splits.feature, self.root_gain)
 
 
-def shared_room(first: Room, second: Room) -> Room:
+def shared_capacity(first: TreeCapacity, second: TreeCapacity) -> TreeCapacity:
     """The least that holds the trees of both."""
-    return Room(max(first.n_leaves, second.n_leaves), first.best_first or second.best_first)
+    return TreeCapacity(max(first.n_leaves, second.n_leaves), first.best_first or second.best_first)
 
 
-def n_histograms(room: Room) -> int:
+def n_histograms(capacity: TreeCapacity) -> int:
     """How many are held at once on a wide table: for each level of a branch, or each large leaf."""
-    return min(room.n_leaves // 2, _HELD_HISTOGRAMS) if room.best_first else room.depth
+    return min(capacity.n_leaves // 2, _HELD_HISTOGRAMS) if capacity.best_first else capacity.depth
 
 
-def tree_bytes(room: Room, n_words: int, n_levels: int) -> int:
+def tree_bytes(capacity: TreeCapacity, n_words: int, n_levels: int) -> int:
     """The memory that one tree takes."""
-    return room.n_leaves * (17 + 4 * n_words + 3 * float_dtype().itemsize) + n_levels
+    return capacity.n_leaves * (17 + 4 * n_words + 3 * float_dtype().itemsize) + n_levels
 
 
 @program("p")

@@ -11,15 +11,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxfit._data.arrays import as_numbers
+from jaxfit._data.arrays import as_numbers, as_scalar
 from jaxfit._data.checks import FINITE, NON_NEGATIVE, Range, require
-from jaxfit._data.options import as_scalar
-from jaxfit._data.precision import as_floating, owned
+from jaxfit._data.precision import Data, as_floating, owned
 from jaxfit._data.targets import is_structure, narrowed, read_structure
-from jaxfit._jax.pytree import Pytree, is_traced
 from jaxfit._kernels.rows import all_rows
-from jaxfit._numerics.scramble import scrambled
-from jaxfit._results.status import describe
+from jaxfit._numerics import scrambled
+from jaxfit._parallel.pytree import Pytree, is_traced
+from jaxfit._status import describe
 
 LINKS: dict[str, tuple[Callable, Callable]] = {
     "identity": (lambda mean: mean, lambda raw: raw),
@@ -46,6 +45,9 @@ class Loss(Pytree):
         is_likelihood: whether it is a negative log-likelihood that has no free dispersion.
         predicts_mean: whether a built-in loss predicts the mean. Boosting probes the user's.
         is_self_concordant: whether its third derivative is never larger in size than its second.
+        default_metric: the name of the metric that an estimator's `score` gives, or None for
+            R-squared.
+        variance_power: under the log link, the power of the mean that the variance grows with.
     """
 
     is_residual: ClassVar[bool] = False
@@ -53,6 +55,7 @@ class Loss(Pytree):
     is_likelihood: ClassVar[bool] = False
     predicts_mean: ClassVar[bool] = False
     is_self_concordant: ClassVar[bool] = False
+    default_metric: ClassVar[str | None] = None
     _constants: ClassVar[dict[str, Range]] = {}
     _fingerprint: object = dataclasses.field(default=None, init=False, metadata={"static": True})
     is_kinked: bool = dataclasses.field(default=False, init=False, metadata={"static": True})
@@ -318,6 +321,84 @@ class Loss(Pytree):
     def with_scale(self, scale: ArrayLike) -> Self:
         """This loss at the residuals' robust scale, if it has a use for one."""
         return self
+
+    @property
+    def variance_power(self) -> ArrayLike:
+        return 1.0
+
+    @property
+    def point_shape(self) -> tuple[int, ...]:
+        """The shape of one row's `point_prediction`."""
+        return self.output_shape
+
+    def point_prediction(self, predictions: Data) -> Data:
+        """The part of a model's `(..., *output_shape)` predictions that estimates the target.
+
+        It is what an estimator's `predict` returns, such as the mean of a mean and a spread.
+        """
+        return predictions
+
+    @property
+    def quantiles(self) -> ArrayLike | None:
+        """The level that each output is the quantile of, or None if they are no quantiles."""
+        return None
+
+    def fold_groups(self, targets: Any) -> Data | None:
+        """`(n,)` labels of the rows that cross-validation must keep in one fold, or None."""
+        return None
+
+    def fold_strata(self, targets: Any) -> Data | None:
+        """`(n,)` values of which every fold should have its share, or None."""
+        if is_structure(targets):
+            return None
+        return targets if targets.ndim == 1 else targets[:, 0]
+
+    @property
+    def needs_calibration(self) -> bool:
+        """Whether the loss defines `calibration`."""
+        return overrides(self, "calibration")
+
+    def calibration(
+        self, raw: np.ndarray, targets: np.ndarray, quantile: Callable[[np.ndarray, float], float]
+    ) -> np.ndarray:
+        """The `(K,)` constants to add to the raw predictions, so that they hold for new rows.
+
+        A quantile or a spread is learned from training residuals, which overfitting shrinks.
+
+        Args:
+            raw: `(m, K)` raw predictions for rows that were held out.
+            targets: `(m,)` or `(m, K)`, their targets.
+            quantile: `quantile(values, level)` is the weighted quantile of `(m,)` values.
+        """
+        return np.zeros(self.n_outputs)
+
+    @property
+    def is_per_column(self) -> bool:
+        """Whether each output has a column of the targets to itself."""
+        return False
+
+    @property
+    def column_loss(self) -> "Loss":
+        """The loss of one column of the targets, which is this one unless it `is_per_column`."""
+        return self
+
+    def _offsets_by_output(self, offset: Data) -> Data:
+        """`(n, K)`. An `(n,)` offset moves the outputs that shift with the targets, or else all."""
+        if offset.ndim == 2:
+            return offset
+        shifts, xp = self.shifts_with_targets, np if isinstance(offset, np.ndarray) else jnp
+        return xp.where((shifts | ~shifts.any())[None], offset[:, None], 0)
+
+    def _split_offsets(self, offsets: Data | None) -> tuple[Data | None, Data | None]:
+        """Of `(n, K)` offsets, the part that amounts to a shift of the targets, and the rest."""
+        shifts = self.shifts_with_targets
+        if offsets is None or not shifts.any():
+            return None, offsets
+        if self.is_per_column:
+            return offsets, None
+        shift = offsets[:, shifts.argmax()]
+        with np.errstate(invalid="ignore"):
+            return shift, offsets - self._offsets_by_output(shift) if self.output_shape else None
 
     def _given(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in self._constants if vars(self)[name] is not None}

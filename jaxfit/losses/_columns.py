@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxfit._jax.pytree import static
+from jaxfit._parallel.pytree import static
 from jaxfit.losses._base import Loss
 
 
@@ -33,6 +33,19 @@ class PerColumn(Loss):
     valid_targets = _of_each("valid_targets")
     rises_with_each_output = _of_each("rises_with_each_output")
     link = _of_each("link")
+    needs_calibration = _of_each("needs_calibration")
+    variance_power = _of_each("variance_power")
+    is_per_column = True
+
+    @property
+    def column_loss(self) -> Loss:
+        return self.each
+
+    def calibration(
+        self, raw: np.ndarray, targets: np.ndarray, quantile: Callable[[np.ndarray, float], float]
+    ) -> np.ndarray:
+        columns = zip(raw.T, targets.T, strict=True)
+        return np.concatenate([self.each.calibration(F[:, None], y, quantile) for F, y in columns])
 
     def __repr__(self) -> str:
         return f"{self.each!r} on {self.n_columns} columns"
@@ -78,8 +91,3 @@ class PerColumn(Loss):
 
     def _column(self, index: Array) -> Loss:
         return self.each if self.scale is None else self.each.with_scale(self.scale[index])
-
-
-def of_one_column(loss: Loss) -> Loss:
-    """The loss that each column of the targets has, whether they are one or several."""
-    return loss.each if isinstance(loss, PerColumn) else loss

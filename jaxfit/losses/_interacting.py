@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit._data.checks import FINITE, Range
+from jaxfit._data.precision import Data
 from jaxfit._data.targets import ranks
 from jaxfit.losses._base import Loss
 
@@ -51,10 +52,14 @@ class Cox(_Competition):
     """
 
     link: ClassVar[str] = "log"
+    default_metric: ClassVar[str] = "concordance"
     valid_targets: ClassVar[Any] = (
         Range(FINITE.holds, "a finite time"),
         Range(lambda event: (event == 0) | (event == 1), "1 for an event, or 0 if censored"),
     )
+
+    def fold_strata(self, targets: tuple[Data, Data]) -> Data:
+        return targets[1]
 
     def prepare(self, targets: tuple[Array, Array]) -> _RiskSets:
         time, events = targets[0], targets[1] != 0
@@ -105,10 +110,14 @@ class Ranking(_Competition):
     gain, `2**relevance - 1`. Predictions are scores, of which the highest ranks first.
     """
 
+    default_metric: ClassVar[str] = "ndcg"
     valid_targets: ClassVar[Any] = (
         Range(lambda relevance: (relevance >= 0) & (relevance <= 31), "a relevance from 0 to 31"),
         Range(lambda query: query % 1 == 0, "a query's integer id"),
     )
+
+    def fold_groups(self, targets: tuple[Data, Data]) -> Data:
+        return targets[1]
 
     def prepare(self, targets: tuple[Array, Array]) -> tuple[Array, Array]:
         relevance, query = targets

@@ -11,10 +11,12 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import gammaln
 from jax.typing import ArrayLike
+from scipy import special
 
+from jaxfit._data.arrays import as_size
 from jaxfit._data.checks import NON_NEGATIVE_FINITE, POSITIVE_FINITE, Range, class_codes
-from jaxfit._data.options import as_size
-from jaxfit._jax.pytree import static
+from jaxfit._data.precision import Data
+from jaxfit._parallel.pytree import static
 from jaxfit.losses import _functions
 from jaxfit.losses._base import Loss
 
@@ -116,6 +118,7 @@ class Gamma(_LogOfMean):
     """`y*exp(-F) + F`, for positive amounts. Predictions `F` are logarithms of the mean."""
 
     valid_targets: ClassVar[Range] = Range(POSITIVE_FINITE.holds, "in (0, inf) for Gamma")
+    variance_power: ClassVar[float] = 2.0
 
     def formula(self, predictions: Array, targets: Array) -> Array:
         return targets * jnp.exp(-predictions) + predictions
@@ -137,6 +140,10 @@ class Tweedie(_LogOfMean):
         )
     }
 
+    @property
+    def variance_power(self) -> ArrayLike:
+        return self.power
+
     def formula(self, predictions: Array, targets: Array) -> Array:
         rise, fall = 2 - self.power, self.power - 1
         # A group of zeros drives its prediction down until this would overflow.
@@ -150,7 +157,22 @@ class LocationScale(Loss):
     _floor: ArrayLike = dataclasses.field(default=0.0, init=False)
     """Noise that every row is taken to have. Exact rows would drive the loss to minus infinity."""
     output_shape: ClassVar[tuple[int, ...]] = (2,)
+    point_shape: ClassVar[tuple[int, ...]] = ()
     shifts_with_targets: ClassVar[np.ndarray] = np.array([True, False])
+
+    def point_prediction(self, predictions: Data) -> Data:
+        return predictions[..., 0]
+
+    def calibration(
+        self, raw: np.ndarray, targets: np.ndarray, quantile: Callable[[np.ndarray, float], float]
+    ) -> np.ndarray:
+        # The central 90% is matched, since outliers would decide a variance.
+        sizes = np.abs(targets - raw[:, 0]) / np.exp(raw[:, 1].astype(np.float64))
+        return np.array([0, np.log(quantile(sizes, 0.9) / self._unit_quantile(0.95) or 1)])
+
+    def _unit_quantile(self, level: float) -> float:
+        """The quantile of the distribution at location 0 and scale 1."""
+        raise NotImplementedError
 
     def formula(self, predictions: Array, targets: Array) -> Array:
         return self._of_pair(predictions[..., 0], predictions[..., 1], targets)
@@ -197,6 +219,9 @@ class Normal(LocationScale):
 
     predicts_mean: ClassVar[bool] = True
 
+    def _unit_quantile(self, level: float) -> float:
+        return special.ndtri(level)
+
     def _at_unit_scale(self, residuals: Array) -> Array:
         return jnp.square(residuals) / 2 + math.log(2 * math.pi) / 2
 
@@ -212,6 +237,9 @@ class StudentT(LocationScale):
 
     df: ArrayLike = 4.0
     _constants: ClassVar[dict[str, Range]] = {"df": POSITIVE_FINITE}
+
+    def _unit_quantile(self, level: float) -> float:
+        return special.stdtrit(np.asarray(self.df, float), level)
 
     def _at_unit_scale(self, residuals: Array) -> Array:
         df = jnp.asarray(self.df, residuals.dtype)

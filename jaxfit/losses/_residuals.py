@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 from jaxfit._data.arrays import as_numbers
 from jaxfit._data.checks import POSITIVE_FINITE, Range
 from jaxfit._data.precision import float_dtype
-from jaxfit._jax.pytree import is_traced
-from jaxfit._results.status import describe
+from jaxfit._parallel.pytree import is_traced
+from jaxfit._status import describe
 from jaxfit.losses import _functions
 from jaxfit.losses._base import Loss
 
@@ -76,6 +76,16 @@ class Quantile(_Residual):
     @property
     def rises_with_each_output(self) -> bool:
         return True
+
+    @property
+    def quantiles(self) -> ArrayLike:
+        return self.q
+
+    def calibration(
+        self, raw: np.ndarray, targets: np.ndarray, quantile: Callable[[np.ndarray, float], float]
+    ) -> np.ndarray:
+        levels = np.asarray(self.q, float).ravel()
+        return np.array(list(map(quantile, (targets[:, None] - raw).T, levels)))
 
     def one_output(self, raw: Array, targets: Array, index: Array) -> tuple[Loss, Array, Array]:
         return self._replace(q=jnp.ravel(self.q)[index], _fitted_shape=()), raw[index], targets

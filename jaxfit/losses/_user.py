@@ -11,13 +11,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxfit._data.arrays import as_numbers
+from jaxfit._data.arrays import as_numbers, as_size
 from jaxfit._data.checks import FINITE, Range, class_codes
-from jaxfit._data.options import as_size
 from jaxfit._data.precision import float_dtype, owned, rounding_level
 from jaxfit._data.targets import is_structure, is_vector, with_ranges, working_dtype
-from jaxfit._jax.programs import fingerprint, program
-from jaxfit._jax.pytree import is_traced, static
+from jaxfit._parallel.programs import fingerprint, program
+from jaxfit._parallel.pytree import is_traced, static
 from jaxfit.losses import _functions
 from jaxfit.losses._base import LINKS, Loss, overrides
 from jaxfit.losses._columns import PerColumn

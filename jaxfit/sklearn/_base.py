@@ -11,15 +11,15 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_array, check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted
 
-from jaxfit._data import arrays, cells, checks, options
-from jaxfit._data.categories import as_categorical
-from jaxfit._data.offsets import FINITE_OFFSET, as_offset
+from jaxfit._data import arrays, checks, frames
+from jaxfit._data.bins import as_categorical
+from jaxfit._data.dataset import FINITE_OFFSET, as_offset
+from jaxfit._data.frames import SparseTable, Table, is_frame, require_whole
 from jaxfit._data.sparse import as_sparse, is_sparse
-from jaxfit._data.tables import SparseTable, Table, is_frame, require_whole
 from jaxfit._data.targets import is_structure, read_targets
 from jaxfit._data.weights import read_weights
-from jaxfit._jax.devices import is_resident, is_spread
-from jaxfit._results.status import warn
+from jaxfit._parallel.devices import is_resident, is_spread
+from jaxfit._status import warn
 from jaxfit.losses._functions import PROBABILITY
 from jaxfit.sklearn._encoding import Encoding
 
@@ -206,7 +206,7 @@ class Estimator(BaseEstimator):
 
     def _draw(self, candidates: np.ndarray, name: str, kind: str = "samples") -> np.ndarray:
         """`(n,)` flags for a random share of the `candidates`. The option `name` says how many."""
-        share = float(options.as_scalar(getattr(self, name), name, PROBABILITY))
+        share = float(arrays.as_scalar(getattr(self, name), name, PROBABILITY))
         rows = np.flatnonzero(candidates)
         if not 0 < (count := round(share * len(rows))) < len(rows):
             raise ValueError(
@@ -264,7 +264,7 @@ def as_estimator_table(X: Any, estimator: Estimator | None) -> Table:
         X = X.astype(np.float32)
     elif isinstance(X, list | tuple) or (isinstance(X, np.ndarray) and X.dtype.hasobject):
         objects = np.asarray(X, object)
-        if objects.ndim == 2 and any(isinstance(v, str | cells.TIME) for v in objects.flat):
+        if objects.ndim == 2 and any(isinstance(v, str | frames.TIME) for v in objects.flat):
             return Table(objects)
     if is_resident(X) and not is_spread(X) and X.ndim == 2 and X.size:
         return Table(arrays.as_numbers(X, "X"))

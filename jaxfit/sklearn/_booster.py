@@ -13,8 +13,8 @@ from jaxfit._boosting.metrics import metric_of_some
 from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.options import RANGES
 from jaxfit._boosting.pilots import Pilots
-from jaxfit._data.categories import as_categorical
-from jaxfit._data.options import as_flag, as_scalar, as_size
+from jaxfit._data.arrays import as_flag, as_scalar, as_size
+from jaxfit._data.bins import as_categorical
 from jaxfit.losses import Loss
 from jaxfit.sklearn._base import Dataset, Estimator, Given, place_of
 from jaxfit.sklearn._encoding import Encoding

@@ -14,14 +14,14 @@ from sklearn.metrics import accuracy_score
 from jaxfit._boosting.keywords import naming_our_keywords
 from jaxfit._boosting.metrics import named_score
 from jaxfit._boosting.model import Ensemble
+from jaxfit._data.arrays import as_size
 from jaxfit._data.binned_table import bin_whole
 from jaxfit._data.bins import MAX_BINS
-from jaxfit._data.options import as_size
 from jaxfit._data.samples import FEW_ROWS
 from jaxfit._data.sparse import is_sparse
 from jaxfit._data.targets import is_structure, is_vector
 from jaxfit.losses import Cox, Loss, Ranking
-from jaxfit.losses._columns import PerColumn, of_one_column
+from jaxfit.losses._columns import PerColumn
 from jaxfit.sklearn import _classes
 from jaxfit.sklearn._auto import choose_loss
 from jaxfit.sklearn._base import Given, require_one_process
@@ -137,7 +137,7 @@ class BoostingRegressor(Regressor, Booster):
             shared = {"max_bins": self.max_bins, "categorical": encoding.categorical, "mesh": mesh}
             loss, outliers, validation = choose_loss(fitted, validation, **shared)
             if self._continues:
-                loss = type(of_one_column(self.loss_))()
+                loss = type(self.loss_.column_loss)()
         options = {"callback": callback, "checkpoint": checkpoint, "mesh": mesh}
         model, rate = self._boost(fitted.without(outliers), validation, loss, encoding, **options)
         intervals = None

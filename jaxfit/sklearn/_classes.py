@@ -6,11 +6,10 @@ import numpy as np
 from sklearn.utils.multiclass import check_classification_targets
 
 from jaxfit import losses
-from jaxfit._data import checks
+from jaxfit._data import checks, spelling
 from jaxfit._data.arrays import as_numbers
 from jaxfit._data.targets import is_structure
-from jaxfit._results import spelling
-from jaxfit._results.status import warn
+from jaxfit._status import warn
 from jaxfit.sklearn._base import Dataset
 
 _FLAG = checks.Range(lambda y: (y == 0) | (y == 1), "0 or 1 where it has several columns")

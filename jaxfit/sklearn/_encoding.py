@@ -7,13 +7,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
-from jaxfit._data.cells import KINDS, Cells
+from jaxfit._data import spelling
 from jaxfit._data.checks import FINITE, holds_everywhere
+from jaxfit._data.frames import KINDS, Cells, Table
 from jaxfit._data.sparse import as_sparse, is_sparse
-from jaxfit._data.tables import Table
-from jaxfit._jax.devices import array_module
-from jaxfit._results import spelling
-from jaxfit._results.status import warn
+from jaxfit._parallel.devices import array_module
+from jaxfit._status import warn
 from jaxfit.sklearn._text import refuse_quantities
 
 _MAX_INDICATORS = 1000

@@ -8,7 +8,7 @@ from jaxfit._boosting.automatic import N_FOLDS
 from jaxfit._data.samples import FEW_ROWS
 from jaxfit._data.sparse import is_sparse
 from jaxfit._data.targets import is_structure
-from jaxfit._jax.devices import array_module
+from jaxfit._parallel.devices import array_module
 from jaxfit.losses import Cox, Ranking
 from jaxfit.sklearn._base import Dataset
 

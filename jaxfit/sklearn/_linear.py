@@ -7,18 +7,18 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxfit._data.arrays import as_flag
 from jaxfit._data.checks import FINITE, first_place, holds_everywhere
-from jaxfit._data.options import as_flag
+from jaxfit._data.frames import Table
 from jaxfit._data.precision import loses_digits
 from jaxfit._data.sparse import entry_rows, is_sparse
-from jaxfit._data.tables import Table
-from jaxfit._jax.devices import array_module, crosses_whole
-from jaxfit._jax.mesh import place_rows
 from jaxfit._linear.clusters import as_clusters
 from jaxfit._linear.diagnostics import Diagnostics
 from jaxfit._linear.fit import fit_linear, fit_mm
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.penalties import as_sides, in_order
+from jaxfit._parallel.devices import array_module, crosses_whole
+from jaxfit._parallel.mesh import place_rows
 from jaxfit.losses import Quantile
 from jaxfit.sklearn._base import Dataset, Given, require_one_process
 from jaxfit.sklearn._encoding import Encoding

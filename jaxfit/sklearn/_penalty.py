@@ -7,12 +7,12 @@ import numpy as np
 
 from jaxfit._data.samples import Sample, quantile
 from jaxfit._data.sparse import is_sparse
-from jaxfit._jax.devices import array_module
-from jaxfit._jax.programs import program
 from jaxfit._kernels import NORMAL_MAD
 from jaxfit._linear.fit import fit_path
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.sparse.layout import less_medians
+from jaxfit._parallel.devices import array_module
+from jaxfit._parallel.programs import program
 from jaxfit.losses import Huber, Loss
 from jaxfit.sklearn._base import Dataset
 

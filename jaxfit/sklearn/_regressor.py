@@ -8,9 +8,9 @@ from sklearn.metrics import d2_pinball_score, r2_score
 
 from jaxfit import losses
 from jaxfit._boosting.model import Ensemble, predict_binned
-from jaxfit._data import arrays, checks, options
+from jaxfit._data import arrays, checks
 from jaxfit._data.binned_table import BinnedTable
-from jaxfit._data.offsets import as_offset
+from jaxfit._data.dataset import as_offset
 from jaxfit._data.targets import is_vector
 from jaxfit.losses._functions import PROBABILITY
 from jaxfit.losses._likelihoods import LocationScale
@@ -50,7 +50,7 @@ class Regressor(RegressorMixin, Estimator):
                 "predict_interval needs rows that the fit did not see. Set "
                 "calibration_fraction=0.2, or pass X_cal and y_cal, and fit again."
             )
-        options.as_scalar(level, "level", PROBABILITY)
+        arrays.as_scalar(level, "level", PROBABILITY)
         table = self._numbers(X)
         means = predictions(model, table, offset=offset)[:, None]
         limits = means + _exposure_spreads(model, means) * self._calibration.margins(

@@ -8,10 +8,10 @@ import numpy as np
 from jaxfit._data.precision import Data, narrow
 from jaxfit._data.samples import Sample, quantile
 from jaxfit._data.sparse import is_sparse
-from jaxfit._jax.devices import array_module
 from jaxfit._kernels import NORMAL_MAD
 from jaxfit._linear.design import MOST_COLUMNS
 from jaxfit._linear.model import LinearFit
+from jaxfit._parallel.devices import array_module
 from jaxfit.sklearn._base import Dataset
 from jaxfit.sklearn._detached import detached
 from jaxfit.sklearn._regressor import predictions

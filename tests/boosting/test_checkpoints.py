@@ -14,7 +14,7 @@ from scipy import sparse
 import jaxfit
 from jaxfit import FitInterrupted, Status, fit_boosting, losses
 from jaxfit._boosting import checkpoints
-from jaxfit._jax import programs
+from jaxfit._parallel import programs
 from jaxfit.sklearn import BoostingRegressor
 
 

@@ -10,9 +10,8 @@ from sklearn.ensemble import GradientBoostingRegressor
 
 import jaxfit
 from jaxfit import fit_boosting, losses
-from jaxfit._kernels import Room
-from jaxfit._trees.branches import has_stopped_short
-from jaxfit._trees.table import Trees, shared_room
+from jaxfit._kernels import TreeCapacity
+from jaxfit._trees.table import Trees, has_stopped_short, shared_capacity
 
 P, LEAVES = 18, 19
 PLAIN = {"loss": losses.Squared(), "l2": 0, "min_leaf_weight": 3, "max_leaves": LEAVES}
@@ -58,23 +57,23 @@ def test_a_balanced_interaction_is_learned():
 
 
 @pytest.mark.parametrize(
-    ("room", "children", "max_depth", "expected"),
+    ("capacity", "children", "max_depth", "expected"),
     [
-        (Room(8), [[~0, ~4]], 3, True),
-        (Room(8), [[~0, ~4]], 2, False),
-        (Room(8), [[~0, ~0]], 2, True),
-        (Room(8), [[~0, ~0]], 1, False),
-        (Room(5, best_first=True), [[~0, ~1]], 3, True),
-        (Room(5, best_first=True), [[~0, ~1]], 2, False),
-        (Room(5, best_first=True), [[~0, ~0]], 2, True),
-        (Room(5, best_first=True), [[~0, 1], [~1, ~2]], 4, False),
+        (TreeCapacity(8), [[~0, ~4]], 3, True),
+        (TreeCapacity(8), [[~0, ~4]], 2, False),
+        (TreeCapacity(8), [[~0, ~0]], 2, True),
+        (TreeCapacity(8), [[~0, ~0]], 1, False),
+        (TreeCapacity(5, best_first=True), [[~0, ~1]], 3, True),
+        (TreeCapacity(5, best_first=True), [[~0, ~1]], 2, False),
+        (TreeCapacity(5, best_first=True), [[~0, ~0]], 2, True),
+        (TreeCapacity(5, best_first=True), [[~0, 1], [~1, ~2]], 4, False),
     ],
 )
-def test_a_second_try_needs_room_for_two_more_levels(room, children, max_depth, expected):
-    children = np.int32(children + [[~0, ~0]] * (room.n_leaves - 1 - len(children)))
-    weights = np.float32(np.isin(np.arange(room.n_leaves), ~children))
+def test_a_second_try_needs_room_for_two_more_levels(capacity, children, max_depth, expected):
+    children = np.int32(children + [[~0, ~0]] * (capacity.n_leaves - 1 - len(children)))
+    weights = np.float32(np.isin(np.arange(capacity.n_leaves), ~children))
     stopped = jax.jit(has_stopped_short, static_argnums=4)
-    assert stopped(children, weights, 1.0, max_depth, room) == expected
+    assert stopped(children, weights, 1.0, max_depth, capacity) == expected
 
 
 @slow
@@ -146,17 +145,20 @@ def test_shapley_values_keep_their_digits_on_a_branch_of_a_hundred_columns():
 
 def test_trees_of_two_rooms_share_one_and_files_show_which(chain):
     deep = jax.tree.map(np.asarray, chain[0]._trees)
-    stump = Trees.blank((1, 1), Room(2), 0, (0, 0), np)
+    stump = Trees.blank((1, 1), TreeCapacity(2), 0, (0, 0), np)
     stump = stump._replace(children=np.int32([[[[~0, ~1]]]]), value=np.float32([[[1, 2]]]))
-    assert stump.enlarged(Room(8), np).value.tolist() == [[[1, 0, 0, 0, 2, 0, 0, 0]]]
-    assert stump.enlarged(Room(3, best_first=True), np).value.tolist() == [[[1, 2, 0]]]
+    assert stump.enlarged(TreeCapacity(8), np).value.tolist() == [[[1, 0, 0, 0, 2, 0, 0, 0]]]
+    assert stump.enlarged(TreeCapacity(3, best_first=True), np).value.tolist() == [[[1, 2, 0]]]
 
     def reread(trees, **changes):
         arrays = trees._asdict() | changes
-        return Trees.read(**{name: own for name, own in arrays.items() if name != "room"})
+        return Trees.read(**{name: own for name, own in arrays.items() if name != "capacity"})
 
-    for trees in deep.enlarged(shared_room(deep.room, Room(32)), np), stump.enlarged(Room(8), np):
-        assert reread(trees).room == trees.room
+    for trees in (
+        deep.enlarged(shared_capacity(deep.capacity, TreeCapacity(32)), np),
+        stump.enlarged(TreeCapacity(8), np),
+    ):
+        assert reread(trees).capacity == trees.capacity
         assert reread(trees).is_sound()
         swapped = np.where(trees.children < 0, ~(~trees.children ^ 5), trees.children)
         assert not reread(trees, children=swapped).is_sound()

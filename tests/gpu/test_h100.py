@@ -9,10 +9,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import jaxfit
 from jaxfit._boosting.model import _predict
 from jaxfit._data.binning import bin_dense
-from jaxfit._data.bins import Columns
-from jaxfit._data.precision import widen
-from jaxfit._jax.mesh import as_mesh
+from jaxfit._data.bins import Binning
+from jaxfit._data.precision import as_float_pair
 from jaxfit._kernels import plain_jax
+from jaxfit._parallel.mesh import as_mesh
 
 pytestmark = pytest.mark.h100
 N, P = 10**7, 28
@@ -67,7 +67,7 @@ def test_deep_trees(cards):
 
 def test_binning(cards):
     def binned(X, weights):
-        columns = Columns(np.zeros(P, np.float32), None, None, None, ())
+        columns = Binning(np.zeros(P, np.float32), None, None, None, ())
         return bin_dense(X, weights, columns, 256, 0, as_mesh(cards.mesh, None))
 
     program = h100.compiled(binned, cards.X, cards.y)
@@ -81,7 +81,7 @@ def test_predictions(cards, is_traced):
     model = jax.tree.map(lambda own: cards.shape(own.shape, dtype=own.dtype), model)
 
     def on_own_rows(model, X):
-        return model.predict(X) if is_traced else _predict(model, (widen(X), None), None)
+        return model.predict(X) if is_traced else _predict(model, (as_float_pair(X), None), None)
 
     specs = {
         "in_specs": (PartitionSpec(), PartitionSpec("data")),

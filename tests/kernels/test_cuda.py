@@ -15,7 +15,14 @@ from kernel_tools import (
 )
 
 from jaxfit import fit_boosting
-from jaxfit._kernels import Room, bin_edges, grow_tree, plain_jax, segment_sum, select_median
+from jaxfit._kernels import (
+    TreeCapacity,
+    bin_edges,
+    grow_tree,
+    plain_jax,
+    segment_sum,
+    select_median,
+)
 from jaxfit._kernels.gpu import columns, grower, levels, products, sums
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cuda")]
@@ -24,15 +31,18 @@ KERNELS = {
     "bin_values": (columns.bin_values, {}),
     "select_median": (sums.select_median, {}),
     "segment_sum": (sums.segment_sum, {"n": 5}),
-    "grow_tree": (grower.grow_tree, {"room": Room(8), "n_bins": 40, "n_words": 2}),
-    "grow_symmetric": (grower.grow_symmetric, {"room": Room(8), "n_bins": 40, "n_words": 2}),
+    "grow_tree": (grower.grow_tree, {"capacity": TreeCapacity(8), "n_bins": 40, "n_words": 2}),
+    "grow_symmetric": (
+        grower.grow_symmetric,
+        {"capacity": TreeCapacity(8), "n_bins": 40, "n_words": 2},
+    ),
     "grow_best_first": (
         grower.grow_best_first,
-        {"room": Room(7, best_first=True), "n_bins": 40, "n_words": 2},
+        {"capacity": TreeCapacity(7, best_first=True), "n_bins": 40, "n_words": 2},
     ),
     "gram": (products.gram, {}),
     "row_lengths": (products.row_lengths, {}),
-    "predict": (columns.predict, {"room": Room(8), "n_bins": 40}),
+    "predict": (columns.predict, {"capacity": TreeCapacity(8), "n_bins": 40}),
 }
 
 
@@ -54,20 +64,20 @@ def test_no_values_lead_outside_an_array(dtype, name, seed):
 
 
 @pytest.mark.parametrize(
-    ("n_bytes", "room", "n_groups"),
+    ("n_bytes", "capacity", "n_groups"),
     [
-        (0, Room(128), None),
-        (2**14, Room(128), 3),
-        (2**16, Room(128), None),
-        (2**14, Room(30, best_first=True), 3),
+        (0, TreeCapacity(128), None),
+        (2**14, TreeCapacity(128), 3),
+        (2**16, TreeCapacity(128), None),
+        (2**14, TreeCapacity(30, best_first=True), 3),
     ],
 )
 def test_levels_that_do_not_fit_are_grown_in_batches(
-    float64, rng, monkeypatch, n_bytes, room, n_groups
+    float64, rng, monkeypatch, n_bytes, capacity, n_groups
 ):
     monkeypatch.setattr(levels, "_LEAST_ROOM", n_bytes)
     grow = jax.jit(
-        lambda *own: grow_tree(*own, room=room, n_bins=40, n_words=2)._replace(root_gain=0)
+        lambda *own: grow_tree(*own, capacity=capacity, n_bins=40, n_words=2)._replace(root_gain=0)
     )
     for _ in range(10):
         arguments = random_growth(rng, 900, 5, 40, np.float64, has_hessians=True)
@@ -142,13 +152,13 @@ def test_lanes_may_share_an_array_along_one_axis_alone(rng):
     np.testing.assert_allclose(found, expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("room", [0, 2**24], ids=["batches", "levels"])
-def test_a_mesh_gives_the_model_of_one_device(float64, rng, monkeypatch, room):
-    monkeypatch.setattr(levels, "_LEAST_ROOM", room)
+@pytest.mark.parametrize("capacity", [0, 2**24], ids=["batches", "levels"])
+def test_a_mesh_gives_the_model_of_one_device(float64, rng, monkeypatch, capacity):
+    monkeypatch.setattr(levels, "_LEAST_ROOM", capacity)
     X, mesh = rng.normal(size=(601, 3)), jax.make_mesh((jax.device_count(),), ("data",))
     y, weights = X[:, 0] * X[:, 1] + rng.standard_t(3, 601), rng.uniform(0, 2, 601)
     # The depth tells the two programs apart, since `jit` cannot see the room.
-    options = {"n_trees": 5, "max_depth": 3 + (room > 0), "sample_weight": weights}
+    options = {"n_trees": 5, "max_depth": 3 + (capacity > 0), "sample_weight": weights}
     found = fit_boosting(X, y, **options, mesh=mesh).predict(X)
     with plain_jax():
         expected = fit_boosting(X, y, **options).predict(X)
@@ -158,7 +168,9 @@ def test_a_mesh_gives_the_model_of_one_device(float64, rng, monkeypatch, room):
 def test_the_lanes_of_a_vmap_share_the_room_for_histograms(rng):
     bins, gradients, _, *rest = random_growth(rng, 100, 28, 256, np.float32, has_hessians=False)
     grow = jax.vmap(
-        lambda own: grow_tree(bins, own, None, *rest, room=Room(64), n_bins=256, n_words=8)
+        lambda own: grow_tree(
+            bins, own, None, *rest, capacity=TreeCapacity(64), n_bins=256, n_words=8
+        )
     )
     lanes = jax.ShapeDtypeStruct((10_000, len(gradients)), np.float32)
     memory = jax.jit(grow).lower(lanes).compile().memory_analysis()

@@ -17,7 +17,7 @@ from kernel_tools import (
     with_limits,
 )
 
-from jaxfit._kernels import Room, grow_tree, n_words, native, plain_jax, rounding_level
+from jaxfit._kernels import TreeCapacity, grow_tree, n_words, native, plain_jax, rounding_level
 from jaxfit._kernels.choice import is_native
 from jaxfit._kernels.reference import grower, search
 from jaxfit._kernels.tables import Limits
@@ -26,8 +26,8 @@ slow = pytest.mark.slow
 
 
 @jax.jit(static_argnums=(1, 2))
-def grow(arguments, room, n_bins):
-    return grow_tree(*arguments, room=room, n_bins=n_bins, n_words=n_words(n_bins))
+def grow(arguments, capacity, n_bins):
+    return grow_tree(*arguments, capacity=capacity, n_bins=n_bins, n_words=n_words(n_bins))
 
 
 @jax.jit
@@ -103,10 +103,10 @@ def exact_root_gains(tree, gradients, hessians, weights):
     return gains
 
 
-def assert_same_tree(arguments, room, n_bins):
-    found = jax.device_get(grow(arguments, room, n_bins))
+def assert_same_tree(arguments, capacity, n_bins):
+    found = jax.device_get(grow(arguments, capacity, n_bins))
     with plain_jax():
-        expected = jax.device_get(grow(arguments, room, n_bins))
+        expected = jax.device_get(grow(arguments, capacity, n_bins))
     exact = (tree._replace(root_gain=None) for tree in (found, expected))
     jax.tree.map(np.testing.assert_array_equal, *exact)
     gains = exact_root_gains(expected, *arguments[1:4])
@@ -128,7 +128,7 @@ def assert_same_tree(arguments, room, n_bins):
 @for_seeds(25)
 def test_trees_equal_the_reference(dtype, compiled, n, p, n_bins, depth, has_hessians, seed):
     arguments = random_growth(np.random.default_rng(seed), n, p, n_bins, dtype, has_hessians)
-    tree = assert_same_tree(arguments, Room(2**depth), n_bins)
+    tree = assert_same_tree(arguments, TreeCapacity(2**depth), n_bins)
     reached = [leaf_of(tree.splits, tree.children, row, n_bins) for row in arguments[0].by_row]
     assert tree.leaves.tolist() == reached
 
@@ -139,29 +139,33 @@ def test_trees_equal_the_reference(dtype, compiled, n, p, n_bins, depth, has_hes
 def test_trees_equal_the_reference_when_threads_share_a_node(compiled, has_hessians, seed):
     """One bin then also holds more rows than a packed cell can count."""
     rng = np.random.default_rng(seed)
-    assert_same_tree(random_growth(rng, 600_000, 9, 8, np.float32, has_hessians), Room(8), 8)
+    assert_same_tree(
+        random_growth(rng, 600_000, 9, 8, np.float32, has_hessians), TreeCapacity(8), 8
+    )
 
 
 @slow
 def test_native_trees_equal_the_reference_when_a_node_is_parted_in_pieces(on_cpu, rng):
     *rows, features, _, depth = random_growth(rng, 9_000_000, 2, 8, np.float32, False)
     features = features._replace(gain_factors=np.ones((1, 2), "f"), monotone=np.zeros(2, "i"))
-    tree = assert_same_tree((*rows, features, np.float32(1), depth), Room(4), 8)
+    tree = assert_same_tree((*rows, features, np.float32(1), depth), TreeCapacity(4), 8)
     assert len(np.unique(tree.leaves)) == 4
 
 
 @for_seeds(25)
 def test_trees_equal_the_reference_with_factors_by_level_and_any_depth(dtype, compiled, seed):
     rng = np.random.default_rng(seed)
-    assert_same_tree(with_limits(rng, random_growth(rng, 300, 5, 40, dtype, False)), Room(16), 40)
+    assert_same_tree(
+        with_limits(rng, random_growth(rng, 300, 5, 40, dtype, False)), TreeCapacity(16), 40
+    )
 
 
-@pytest.mark.parametrize("room", [Room(16), Room(13, best_first=True)], ids=str)
+@pytest.mark.parametrize("capacity", [TreeCapacity(16), TreeCapacity(13, best_first=True)], ids=str)
 @for_seeds(25)
-def test_trees_equal_the_reference_with_groups(dtype, compiled, room, seed):
+def test_trees_equal_the_reference_with_groups(dtype, compiled, capacity, seed):
     rng = np.random.default_rng(seed)
     arguments = with_limits(rng, random_growth(rng, 300, 5, 40, dtype, True), n_groups=3)
-    assert_same_tree(arguments, room, 40)
+    assert_same_tree(arguments, capacity, 40)
 
 
 @slow
@@ -169,7 +173,7 @@ def test_trees_equal_the_reference_with_groups(dtype, compiled, room, seed):
 @for_seeds(25)
 def test_leaf_wise_trees_equal_the_reference(dtype, compiled, n_leaves, seed):
     arguments = random_growth(np.random.default_rng(seed), 300, 5, 40, dtype, False)
-    assert_same_tree(arguments, Room(n_leaves, best_first=True), 40)
+    assert_same_tree(arguments, TreeCapacity(n_leaves, best_first=True), 40)
 
 
 def grown_greedily(table, gradients, features, max_depth, n_leaves):
@@ -194,18 +198,18 @@ def grown_greedily(table, gradients, features, max_depth, n_leaves):
     return sum(i * np.isin(np.arange(len(table)), leaf[3]) for i, leaf in enumerate(leaves))
 
 
-@pytest.mark.parametrize("room", [Room(16), Room(13, best_first=True)], ids=str)
+@pytest.mark.parametrize("capacity", [TreeCapacity(16), TreeCapacity(13, best_first=True)], ids=str)
 @for_seeds(12)
-def test_trees_equal_a_greedy_search(dtype, compiled, room, seed):
+def test_trees_equal_a_greedy_search(dtype, compiled, capacity, seed):
     rng, ones = np.random.default_rng(seed), np.ones(300, dtype)
     table = rng.integers(0, 7, (300, 5))
     gradients = dtype(np.exp(table / 3).prod(axis=1) ** 0.5 + 9 * rng.normal(size=300))
     plain = as_bins(table), gradients, ones, ones, plain_features(5, dtype), dtype(1), None
     *_, features, _, max_depth = arguments = with_limits(rng, plain, n_groups=3)
-    limits = min(max_depth, room.depth), room.n_leaves
+    limits = min(max_depth, capacity.depth), capacity.n_leaves
     expected = grown_greedily(table, np.float64(gradients), features, *limits)
-    found = np.asarray(grow(arguments, room, 40).leaves)
-    without_gaps = found if room.best_first else np.unique(found, return_inverse=True)[1]
+    found = np.asarray(grow(arguments, capacity, 40).leaves)
+    without_gaps = found if capacity.best_first else np.unique(found, return_inverse=True)[1]
     np.testing.assert_array_equal(without_gaps, expected)
 
 
@@ -214,7 +218,7 @@ def test_more_leaves_than_can_hold_a_histogram_grow_alike(rng, float64, compiled
     table, ones = rng.integers(0, 7, (3000, 130)), np.ones(3000)
     rows = np.sin(table[:, :9]).sum(axis=1) + rng.normal(size=3000), ones, ones
     arguments = as_bins(table), *rows, plain_features(130, np.float64), 5.0, 99
-    assert_same_tree(arguments, Room(150, best_first=True), 8)
+    assert_same_tree(arguments, TreeCapacity(150, best_first=True), 8)
 
 
 def test_of_leaves_that_tie_the_one_with_the_lowest_feature_splits(kernels):
@@ -222,7 +226,7 @@ def test_of_leaves_that_tie_the_one_with_the_lowest_feature_splits(kernels):
     table, ones = np.indices((2, 2, 2, 5)).reshape(4, -1).T, np.ones(40, dtype)
     gradients = dtype(9 * table[:, 0] + np.where(table[:, 0], table[:, 1], table[:, 2]))
     arguments = as_bins(table), gradients, None, ones, plain_features(4, dtype), dtype(1), 9
-    tree = grow(arguments, Room(3, best_first=True), 40)
+    tree = grow(arguments, TreeCapacity(3, best_first=True), 40)
     assert (tree.splits.feature.tolist(), tree.children.tolist()) == ([0, 1], [[~0, 1], [~1, ~2]])
 
 
@@ -231,20 +235,22 @@ def test_ties_go_to_the_lowest_feature_and_then_the_lowest_bin(dtype, kernels):
     table[:, [1, 3]] = np.arange(300)[:, None] // 100 * 7
     gradients, weights = dtype(table[:, 1] == 7), np.ones(300, dtype)
     arguments = as_bins(table), gradients, None, weights, plain_features(5, dtype), dtype(1), 4
-    splits = grow(arguments, Room(16), 40).splits
+    splits = grow(arguments, TreeCapacity(16), 40).splits
     assert (splits.feature[:2].tolist(), splits.cut[:2].tolist()) == ([1, 1], [0, 7])
 
 
 @pytest.mark.parametrize(
-    "room", [Room(16), pytest.param(Room(13, best_first=True), marks=slow)], ids=str
+    "capacity",
+    [TreeCapacity(16), pytest.param(TreeCapacity(13, best_first=True), marks=slow)],
+    ids=str,
 )
-def test_lanes_of_a_vmap_equal_single_trees(rng, compiled, room):
+def test_lanes_of_a_vmap_equal_single_trees(rng, compiled, capacity):
     bins, gradients, _, *rest = random_growth(rng, 300, 5, 40, np.float32, False)
     scrambled = np.nan_to_num(gradients) * rng.normal(size=(3, 7, 300)).astype(np.float32)
     scrambled[1, 2] = np.nan
 
     def one(gradients):
-        return grow((bins, gradients, None, *rest), room, 40)
+        return grow((bins, gradients, None, *rest), capacity, 40)
 
     together = jax.device_get(jax.vmap(jax.vmap(one))(scrambled))
     for lane in np.ndindex(3, 7):

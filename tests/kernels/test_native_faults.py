@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from kernel_tools import N_BINS, N, P, for_seeds, sound_arguments, spoiled, with_limits
 
-from jaxfit._kernels import Room, native
+from jaxfit._kernels import TreeCapacity, native
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 REFUSAL = jax.errors.JaxRuntimeError, ValueError
@@ -15,12 +15,12 @@ REFUSAL = jax.errors.JaxRuntimeError, ValueError
 SIZES = {
     "bin_edges": {"n_bins": N_BINS},
     "segment_sum": {"n": 5},
-    "grow_tree": {"room": Room(8), "n_bins": N_BINS, "n_words": 2},
-    "grow_symmetric": {"room": Room(8), "n_bins": N_BINS, "n_words": 2},
+    "grow_tree": {"capacity": TreeCapacity(8), "n_bins": N_BINS, "n_words": 2},
+    "grow_symmetric": {"capacity": TreeCapacity(8), "n_bins": N_BINS, "n_words": 2},
     "histogram": {"n_slots": 3, "n_bins": N_BINS},
     "best_split": {"n_words": 2},
     "partition": {"n_bins": N_BINS},
-    "predict": {"room": Room(8), "n_bins": N_BINS},
+    "predict": {"capacity": TreeCapacity(8), "n_bins": N_BINS},
 }
 
 KERNELS = list(sound_arguments(np.random.default_rng(0), np.float32))
@@ -33,7 +33,9 @@ def run(name, arguments):
 
 @jax.jit
 def grow_best_first(*arguments):
-    return native.grow_tree(*arguments, room=Room(11, best_first=True), n_bins=N_BINS, n_words=2)
+    return native.grow_tree(
+        *arguments, capacity=TreeCapacity(11, best_first=True), n_bins=N_BINS, n_words=2
+    )
 
 
 @pytest.mark.parametrize("n", [N, pytest.param(40_000, marks=pytest.mark.slow)])
@@ -82,7 +84,9 @@ def test_a_node_that_points_astray_is_refused(rng, field, value):
         jax.block_until_ready(run("predict", arguments))
 
 
-@pytest.mark.parametrize("wrong", [{"room": Room(2**17)}, {"n_bins": 257}, {"n_words": 9}], ids=str)
+@pytest.mark.parametrize(
+    "wrong", [{"capacity": TreeCapacity(2**17)}, {"n_bins": 257}, {"n_words": 9}], ids=str
+)
 def test_sizes_out_of_range_are_refused(rng, wrong):
     arguments = sound_arguments(rng, np.float32)["grow_tree"]
     with pytest.raises(REFUSAL, match="an attribute is out of range"):

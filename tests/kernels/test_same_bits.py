@@ -21,18 +21,18 @@ def results():
     for seed, (n, p) in enumerate([(150_000, 9), (150_000, 9), (9000, 150), (9000, 150)] * 2):
         rng, dtype = np.random.default_rng(seed), np.float64 if seed == 7 else np.float32
         bins, _, _, weights, *_ = growth = random_growth(rng, n, p, 256, dtype, seed % 2)
-        room = _kernels.Room(64, best_first=seed in (2, 4, 5))
+        capacity = _kernels.TreeCapacity(64, best_first=seed in (2, 4, 5))
         growth = (*with_limits(rng, growth, 3)[:-1], 99) if seed == 5 else growth
         X = rng.standard_cauchy((n, p)).astype(dtype)
         with jax.enable_x64(dtype is np.float64):
-            tree = _kernels.grow_tree(*growth, room=room, n_bins=256, n_words=8)
+            tree = _kernels.grow_tree(*growth, capacity=capacity, n_bins=256, n_words=8)
             sums = _kernels.segment_sum(tree.leaves, weights, [X[:, 0], X[:, 1]], 64)
             forest = jax.tree.map(lambda a: np.asarray(a)[None, None], (*tree[:2], sums[0]))
             edges = _kernels.bin_edges(X, weights, 256)
             yield tree, sums, edges, _kernels.bin_values(X, edges[0])
-            yield _kernels.predict(bins.by_column, *forest, 256, room)
+            yield _kernels.predict(bins.by_column, *forest, 256, capacity)
             entries = as_sparse_bins(rng, bins, 256)
-            yield _kernels.grow_tree(entries, *growth[1:], room=room, n_bins=256, n_words=8)
+            yield _kernels.grow_tree(entries, *growth[1:], capacity=capacity, n_bins=256, n_words=8)
             yield _kernels.select_median(X[:, 0], weights)
             columns, basis = X.T[:8], X[:8, :8]
             yield _kernels.gram(columns, weights, basis), _kernels.combine_rows(columns, weights)

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from kernel_tools import as_bins, for_seeds, leaf_of, plain_features, random_growth, with_limits
 
-from jaxfit._kernels import Room, grow_tree, n_words, plain_jax
+from jaxfit._kernels import TreeCapacity, grow_tree, n_words, plain_jax
 from jaxfit._trees.table import Trees
 
 
 @jax.jit(static_argnums=(1, 2))
-def grow(arguments, room, n_bins):
-    return grow_tree(*arguments, True, room=room, n_bins=n_bins, n_words=n_words(n_bins))
+def grow(arguments, capacity, n_bins):
+    return grow_tree(*arguments, True, capacity=capacity, n_bins=n_bins, n_words=n_words(n_bins))
 
 
 def by_brute_force(table, gradients, least, depth):
@@ -42,7 +42,7 @@ def test_each_level_takes_the_split_that_gains_most_in_all(dtype, kernels, seed)
     rng, ones = np.random.default_rng(seed), np.ones(80, dtype)
     table, gradients = rng.integers(0, [3, 7, 10], (80, 3)), rng.normal(size=80).astype(dtype)
     arguments = as_bins(table), gradients, None, ones, plain_features(3, dtype), dtype(4), 4
-    grown = jax.device_get(grow(arguments, Room(16), 12))
+    grown = jax.device_get(grow(arguments, TreeCapacity(16), 12))
     np.testing.assert_array_equal(grown.leaves, by_brute_force(table, np.float64(gradients), 4, 4))
     assert [leaf_of(*grown[:2], row, 12) for row in table] == grown.leaves.tolist()
 
@@ -52,10 +52,10 @@ def test_each_level_takes_the_split_that_gains_most_in_all(dtype, kernels, seed)
 def test_the_tree_is_the_references(dtype, compiled, has_hessians, seed):
     rng = np.random.default_rng(seed)
     arguments = with_limits(rng, random_growth(rng, 300, 4, 40, dtype, has_hessians))
-    found = jax.device_get(grow(arguments, Room(16), 40))
+    found = jax.device_get(grow(arguments, TreeCapacity(16), 40))
     with plain_jax():
-        expected = jax.device_get(grow(arguments, Room(16), 40))
+        expected = jax.device_get(grow(arguments, TreeCapacity(16), 40))
     for name in "splits", "children", "leaves":
         jax.tree.map(np.testing.assert_array_equal, getattr(found, name), getattr(expected, name))
     np.testing.assert_allclose(found.root_gain, expected.root_gain, rtol=2e-3)
-    assert Trees(*found[:3], np.ones(16), np.ones(16), None, Room(16)).is_sound()
+    assert Trees(*found[:3], np.ones(16), np.ones(16), None, TreeCapacity(16)).is_sound()

@@ -11,7 +11,7 @@ from scipy import sparse
 
 import jaxfit
 from jaxfit import fit_boosting, losses
-from jaxfit._data.ragged import Ragged
+from jaxfit._data.bins import Ragged
 from jaxfit.sklearn import BoostingClassifier, BoostingRegressor
 
 N, P = 700, 600
@@ -62,7 +62,7 @@ def test_with_categories_weights_constraints_and_validation():
         fit_boosting(own, y > 4, losses.Logistic(), validation=(new, NEW_y > 4), **options)
         for own, new in ((S, NEW_S), (X, NEW))
     )
-    assert model._columns.wide == (5,)
+    assert model._columns.high_cardinality == (5,)
     assert model.feature_importances[5] > 0
     assert_same(model, dense)
     np.testing.assert_allclose(model.validation_loss, dense.validation_loss, rtol=1e-5)

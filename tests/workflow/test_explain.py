@@ -11,8 +11,8 @@ from scipy import sparse
 
 import jaxfit
 from jaxfit._kernels import Splits
-from jaxfit._trees import explainer, shapley
-from jaxfit._trees.nodes import Nodes, kept_trees
+from jaxfit._trees import shapley
+from jaxfit._trees.shapley import Nodes, kept_trees
 from jaxfit._trees.table import Trees
 
 slow = pytest.mark.slow
@@ -53,7 +53,7 @@ def shapley_values(model, row):
 
 
 def by_tree_explainer(model):
-    return explainer.are_exact(Nodes.of(kept_trees(model._trees, int(model.n_trees))))
+    return shapley.are_exact(Nodes.of(kept_trees(model._trees, int(model.n_trees))))
 
 
 @slow
@@ -68,7 +68,7 @@ def test_contributions_are_shapley_values_with_categories_and_gaps(n_rows):
 @slow
 @pytest.mark.parametrize(("deepest", "routes"), [(16, {True}), (0, {False})])
 def test_either_route_gives_shapley_values(monkeypatch, deepest, routes):
-    monkeypatch.setattr(explainer, "_DEEPEST", deepest)
+    monkeypatch.setattr(shapley, "_DEEPEST", deepest)
     model = opened("boosting_cox")
     assert set(by_tree_explainer(model)) == routes
     found = jaxfit.explain(model, GAPS[:10])
@@ -144,7 +144,7 @@ def test_an_explanation_shows_levels_dates_and_classes_in_plots():
 @slow
 @pytest.mark.parametrize("deepest", [16, 0], ids=["TreeExplainer", "integrals"])
 def test_deep_trees_in_blocks_with_values_on_thresholds_and_infinities(monkeypatch, deepest):
-    monkeypatch.setattr(explainer, "_DEEPEST", deepest)
+    monkeypatch.setattr(shapley, "_DEEPEST", deepest)
     monkeypatch.setattr(shapley, "_BLOCK_CELLS", 2**16)
     model = jaxfit.fit_boosting(X, y, n_trees=2, max_depth=10, min_leaf_weight=1, l2=0)
     rows = X.copy()

@@ -11,7 +11,7 @@ import pytest
 from released import FRAME, opened, y
 
 import jaxfit
-from jaxfit._data.tables import Table, as_fitted_table, as_table, column_names
+from jaxfit._data.frames import Table, as_fitted_table, as_table, column_names
 from jaxfit.sklearn import BoostingClassifier, BoostingRegressor, RobustRegressor
 from jaxfit.sklearn._base import as_estimator_table
 from jaxfit.sklearn._encoding import Encoding

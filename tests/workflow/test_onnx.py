@@ -153,7 +153,7 @@ def test_wide_categories_with_several_outputs_and_unseen_codes(serve, monkeypatc
     targets = np.c_[codes @ [1, 9, 0] % 7, codes[:, 2] % 5 + codes[:, 1]]
     codes = np.where(rng.random((N, 3)) < 0.1, np.nan, codes)
     model = jaxfit.fit_boosting(codes, targets, categorical=[0, 1, 2], **SMALL)
-    assert model._columns.wide == (0, 2)
+    assert model._columns.high_cardinality == (0, 2)
     assert np.asarray(model.feature_importances).all()
     check(serve, model, np.r_[codes[:120], codes[120:] + 1])
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from jaxfit._boosting.model import Ensemble
 from jaxfit._descent.line import Line
-from jaxfit._jax.pytree import is_traced
 from jaxfit._linear.curves.model import CurveFit
 from jaxfit._linear.model import LinearFit
-from jaxfit._results.wrapped import is_estimator
+from jaxfit._model import is_estimator
+from jaxfit._parallel.pytree import is_traced
 
 if TYPE_CHECKING:
     import onnx

@@ -10,10 +10,9 @@ from jaxfit._descent.line import Line
 from jaxfit._io.onnx.graph import Graph
 from jaxfit._io.onnx.trees import tree_sums
 from jaxfit._linear.model import LinearFit
-from jaxfit._results.model import at_own_precision
-from jaxfit._trees.nodes import kept_trees
+from jaxfit._model import at_own_precision
+from jaxfit._trees.shapley import kept_trees
 from jaxfit.losses import Loss, Quantile
-from jaxfit.losses._columns import of_one_column
 from jaxfit.losses._likelihoods import LocationScale
 
 _INVERSE_LINKS = {"identity": "Identity", "log": "Exp", "logit": "Sigmoid", "softmax": "Softmax"}
@@ -39,7 +38,7 @@ def predictions(graph: Graph, model: Any, raw: str) -> str:
         return raw
     if isinstance(model, LinearFit) and model._n_outputs:
         return _sorted(graph, raw, model._n_outputs)
-    loss = of_one_column(model.loss)
+    loss = model.loss.column_loss
     match type(loss).inverse_link:
         case Loss.inverse_link:
             return graph.apply(_INVERSE_LINKS[loss.link], raw)

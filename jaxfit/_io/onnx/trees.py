@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxfit._data.bins import Columns
+from jaxfit._data.bins import Binning
 from jaxfit._io.onnx.graph import Graph
-from jaxfit._trees.nodes import Nodes, some_trees
+from jaxfit._trees.shapley import Nodes, some_trees
 from jaxfit._trees.table import Trees
 
 _BRANCH_LEQ, _BRANCH_MEMBER = 0, 6
@@ -37,7 +37,7 @@ class _Features(NamedTuple):
 
 
 def tree_sums(
-    graph: Graph, X: str, columns: Columns, trees: Trees, n_outputs: int
+    graph: Graph, X: str, columns: Binning, trees: Trees, n_outputs: int
 ) -> Iterator[str]:
     """`(n, K)` parts of the sum of a stage's `kept_trees`, given the `(n, p)` doubles `X`."""
     if not (n_trees := len(trees.value)):
@@ -71,7 +71,7 @@ def tree_sums(
         )
 
 
-def _features(graph: Graph, X: str, columns: Columns, used: np.ndarray) -> _Features:
+def _features(graph: Graph, X: str, columns: Binning, used: np.ndarray) -> _Features:
     is_category = np.isin(used, columns.categorical)
     numeric, categorical = used[~is_category], used[is_category]
     used, blocks, places = np.r_[numeric, categorical], [], {}
@@ -82,8 +82,8 @@ def _features(graph: Graph, X: str, columns: Columns, used: np.ndarray) -> _Feat
         levels = _finite(columns.levels[columns.categorical.index(j)])
         bins = np.searchsorted(own, np.arange(len(levels))).astype(np.float64)
         blocks.append(graph.look_up(graph.columns(X, [j]), levels, bins, columns.max_bins - 1))
-        if j in columns.wide:
-            levels = _finite(columns.all_levels[columns.wide.index(j)])
+        if j in columns.high_cardinality:
+            levels = _finite(columns.all_levels[columns.high_cardinality.index(j)])
             numbers = np.arange(len(levels), dtype=np.int64)
             places[j] = graph.look_up(graph.columns(X, j), levels, numbers, len(levels))
     return _Features(graph.side_by_side(blocks), used, edges, places)
@@ -94,7 +94,7 @@ def _finite(levels: np.ndarray) -> np.ndarray:
 
 
 def _centred(graph: Graph, values: str, centres: np.ndarray) -> str:
-    """`widen` and `Wide.minus`, rounding for rounding.
+    """`as_float_pair` and `FloatPair.minus`, rounding for rounding.
 
     In float32 they do not quite keep the order of doubles, so no threshold could stand for them.
     """
@@ -116,7 +116,7 @@ def _centred(graph: Graph, values: str, centres: np.ndarray) -> str:
 
 
 def _with_wide_bins(
-    graph: Graph, features: _Features, columns: Columns, nodes: Nodes, level_bins: Any
+    graph: Graph, features: _Features, columns: Binning, nodes: Nodes, level_bins: Any
 ) -> tuple[str, np.ndarray]:
     """The table with each tree's own bins of the wide columns, and the column each node reads."""
     blocks, width = [features.table], len(features.columns)
@@ -124,7 +124,7 @@ def _with_wide_bins(
     for j, places in features.places.items():
         if (reads := nodes.splits.feature == j).any():
             readers, index = np.unique(nodes.tree[reads], return_inverse=True)
-            n_levels = len(_finite(columns.all_levels[w := columns.wide.index(j)]))
+            n_levels = len(_finite(columns.all_levels[w := columns.high_cardinality.index(j)]))
             bins = level_bins[readers, w, :n_levels].T
             bins = np.pad(bins, ((0, 1), (0, 0)), constant_values=columns.max_bins - 1)
             blocks.append(graph.cast(graph.apply("Gather", bins, places), np.float64))

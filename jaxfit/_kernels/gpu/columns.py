@@ -6,7 +6,7 @@ from jax import ShapeDtypeStruct as Shape
 
 from jaxfit._kernels.gpu.launch import blocks_for, launch, records, zeros
 from jaxfit._kernels.rows import from_each, total_weight
-from jaxfit._kernels.tables import Room, Splits
+from jaxfit._kernels.tables import Splits, TreeCapacity
 
 _COLUMN_BYTES = 10264
 _MOST_SPANS, _LEAST_SPAN = 128, 4096
@@ -63,7 +63,13 @@ def bin_values(values: Array, edges: Array) -> Array:
 
 
 def predict(
-    bins: Array, splits: Splits, children: Array, values: Array, *, n_bins: int, room: Room
+    bins: Array,
+    splits: Splits,
+    children: Array,
+    values: Array,
+    *,
+    n_bins: int,
+    capacity: TreeCapacity,
 ) -> Array:
     (p, n), dtype = bins.shape, values.dtype
     reads, sums = (bins, splits, children, values), Shape((values.shape[1], n), dtype)

@@ -11,16 +11,16 @@ from jax import ShapeDtypeStruct as Shape
 from jaxfit._kernels.gpu.launch import launch, records, zeros
 from jaxfit._kernels.gpu.levels import Heap, Levels
 from jaxfit._kernels.reference.symmetric import from_heap
-from jaxfit._kernels.tables import Grown, Room, Splits
+from jaxfit._kernels.tables import Grown, Splits, TreeCapacity
 
 
-def grow_tree(*arguments: Any, room: Room, **sizes: Any) -> Grown:
+def grow_tree(*arguments: Any, capacity: TreeCapacity, **sizes: Any) -> Grown:
     levels, heap = Levels.planted(
-        *arguments, **sizes, root=1, n_nodes=room.n_leaves, n_splits=room.n_leaves
+        *arguments, **sizes, root=1, n_nodes=capacity.n_leaves, n_splits=capacity.n_leaves
     )
     histograms = None
-    for count in (2**level for level in range(room.depth)):
-        next_count = 2 * count if 2 * count < room.n_leaves else 0
+    for count in (2**level for level in range(capacity.depth)):
+        next_count = 2 * count if 2 * count < capacity.n_leaves else 0
         heap, histograms = levels.split(heap, count, histograms, next_count)
         if next_count:
             heap = levels.partition(heap, count)
@@ -28,7 +28,7 @@ def grow_tree(*arguments: Any, room: Room, **sizes: Any) -> Grown:
 
 
 def grow_symmetric(*arguments: Any, **sizes: Any) -> Grown:
-    return grow_tree(*arguments, **sizes, is_symmetric=True)
+    return grow_tree(*arguments, **sizes, is_oblivious=True)
 
 
 class _Kept(NamedTuple):
@@ -53,16 +53,16 @@ class _Growth(NamedTuple):
     """How many of the level's nodes are not blank. They come first."""
 
 
-def grow_best_first(*arguments: Any, room: Room, **sizes: Any) -> Grown:
+def grow_best_first(*arguments: Any, capacity: TreeCapacity, **sizes: Any) -> Grown:
     """Search a whole level at once, and prune the splits that leaf-wise growth would not reach.
 
     More splits can only put off a node's turn, so one that is pruned never comes back, and only the
     children of those that are kept need searching. The result is the tree of leaf-wise growth, in
     as many passes over the rows as it has levels.
     """
-    m = room.n_leaves - 1
+    m = capacity.n_leaves - 1
     # The widest level that a tree can have, as a power of two. Every level has this much room.
-    width = 1 << (room.n_leaves // 2 * 2 - 1).bit_length()
+    width = 1 << (capacity.n_leaves // 2 * 2 - 1).bit_length()
     levels, heap = Levels.planted(
         *arguments, **sizes, root=width, n_nodes=4 * width, n_splits=2 * width
     )

@@ -55,7 +55,7 @@ class Levels(NamedTuple):
     shape: tuple[int, int, int]
     """Of one node's histograms: terms, bins and columns."""
     n_words: int
-    is_symmetric: bool
+    is_oblivious: bool
     rules: Array
     """The `Rules` of nodes.h."""
 
@@ -75,7 +75,7 @@ class Levels(NamedTuple):
         n_splits: int,
         n_bins: int,
         n_words: int,
-        is_symmetric: bool = False,
+        is_oblivious: bool = False,
     ) -> tuple[Self, Heap]:
         """From the arguments of `grow_tree`. The heap's node `root` holds all the rows, and the
         first `n_splits` of its `n_nodes` may split."""
@@ -88,7 +88,7 @@ class Levels(NamedTuple):
         extremes = jnp.where(weights > 0, weights, jnp.inf).min(), weights.max()
         rows = scaled, weights if hessians is None else usable, weights
         shape = 2 if hessians is None else 3, n_bins, len(bins.by_column)
-        levels = cls(bins, rows, largest, features, shape, n_words, is_symmetric, _NOTHING)
+        levels = cls(bins, rows, largest, features, shape, n_words, is_oblivious, _NOTHING)
         heap = (
             records(_NODE_BYTES, n_nodes),
             jax.eval_shape(lambda: Splits.blank((n_splits,), n_words)),
@@ -115,7 +115,7 @@ class Levels(NamedTuple):
     def batch_size(self, count: int) -> int:
         """How many of a level's `count` nodes are searched at once."""
         # The nodes of a symmetric tree choose their split together.
-        if self.is_symmetric:
+        if self.is_oblivious:
             return count
         n_bytes = max(_LEAST_ROOM // n_devices(), self.bins.by_column.size // 2)
         n_fitting = n_bytes // (8 * math.prod(self.shape) * max(n_lanes.get(), 1))
@@ -217,8 +217,8 @@ class Levels(NamedTuple):
             shared_bytes=_HISTOGRAM_SHARED_BYTES,
         )
         search = self.rules, first, factors, self.features.monotone, self.features.is_categorical
-        sizes = count, *self.shape, heap.branches is not None, self.is_symmetric
-        n_merits = n_bins - 1 if self.is_symmetric else 1
+        sizes = count, *self.shape, heap.branches is not None, self.is_oblivious
+        n_merits = n_bins - 1 if self.is_oblivious else 1
         histograms, merits = launch(
             "compare_features",
             self.dtype,
@@ -233,7 +233,7 @@ class Levels(NamedTuple):
             sizes=sizes,
         )
         shared_cuts = _NOTHING
-        if self.is_symmetric:
+        if self.is_oblivious:
             merits, shared_cuts = launch(
                 "pool_cuts",
                 np.float64,

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxfit._kernels.gpu import columns, grower, products, sums
-from jaxfit._kernels.tables import Bins, Features, Room, Splits
+from jaxfit._kernels.tables import Bins, Features, Splits, TreeCapacity
 
 _ROWS, _COLUMNS, _BINS = 9000, 34, 256
 """Enough for several blocks, for two groups of columns, and for all of a histogram's table."""
@@ -74,7 +74,7 @@ def _bins() -> Bins:
     return Bins(by_row, by_column)
 
 
-def _tree(grow: Callable, room: Room, dtype: np.dtype) -> Trial:
+def _tree(grow: Callable, capacity: TreeCapacity, dtype: np.dtype) -> Trial:
     """Three effects, the largest of them a category's, in a `vmap` of equal and unequal weights.
 
     The same is then grown with hessians. A tree that grows best first also finds a fourth, small
@@ -94,7 +94,14 @@ def _tree(grow: Callable, room: Room, dtype: np.dtype) -> Trial:
     def run(bins: Bins, weights: Any, cases: list, *rest: Any) -> list:
         def lane(gradients: Any, hessians: Any, weights: Any) -> tuple:
             tree = grow(
-                bins, gradients, hessians, weights, *rest, room=room, n_bins=_BINS, n_words=8
+                bins,
+                gradients,
+                hessians,
+                weights,
+                *rest,
+                capacity=capacity,
+                n_bins=_BINS,
+                n_words=8,
             )
             return tree.leaves, tree.root_gain[0]
 
@@ -123,7 +130,7 @@ def _predict(dtype: np.dtype) -> Trial:
     met = bins[feature[..., 0]]
     goes_left = np.where(met == _BINS - 1, cut > 1, met <= cut)
     expected = np.where(goes_left, values[..., :1], values[..., 1:]).sum(axis=0)
-    run = functools.partial(columns.predict, n_bins=_BINS, room=Room(2))
+    run = functools.partial(columns.predict, n_bins=_BINS, capacity=TreeCapacity(2))
     return Trial(run, (bins, splits, children, values), expected)
 
 
@@ -147,9 +154,11 @@ TRIALS: dict[str, Callable[[np.dtype], Trial]] = {
     "bin_values": _bin_values,
     "select_median": _select_median,
     "segment_sum": _segment_sum,
-    "grow_tree": functools.partial(_tree, grower.grow_tree, Room(8)),
-    "grow_symmetric": functools.partial(_tree, grower.grow_symmetric, Room(8)),
-    "grow_best_first": functools.partial(_tree, grower.grow_best_first, Room(8, best_first=True)),
+    "grow_tree": functools.partial(_tree, grower.grow_tree, TreeCapacity(8)),
+    "grow_symmetric": functools.partial(_tree, grower.grow_symmetric, TreeCapacity(8)),
+    "grow_best_first": functools.partial(
+        _tree, grower.grow_best_first, TreeCapacity(8, best_first=True)
+    ),
     "predict": _predict,
     "gram": _gram,
     "row_lengths": _row_lengths,

@@ -15,7 +15,15 @@ from jaxfit._kernels.reference.predictor import goes_right
 from jaxfit._kernels.reference.search import best_split
 from jaxfit._kernels.reference.sums import cell_sums
 from jaxfit._kernels.rows import max_rows, sum_rows, total, total_weight
-from jaxfit._kernels.tables import Bins, Features, Grown, Limits, Room, Splits, rounding_level
+from jaxfit._kernels.tables import (
+    Bins,
+    Features,
+    Grown,
+    Limits,
+    Splits,
+    TreeCapacity,
+    rounding_level,
+)
 
 _MOST_CELLS = 2**25
 
@@ -102,7 +110,7 @@ def grow_tree(
     min_leaf_weight: Array,
     max_depth: Array,
     *,
-    room: Room,
+    capacity: TreeCapacity,
     n_bins: int,
     n_words: int,
     stages: Stages = Stages(),  # noqa: B008
@@ -110,14 +118,20 @@ def grow_tree(
     if isinstance(bins, RowBins):
         bins = Bins(bins.by_row, bins.by_row[:, : bins.p].T)
     gradients, hessians, size, limits = in_unit_size(gradients, hessians, weights, min_leaf_weight)
-    rows, m = (gradients, hessians, weights), room.n_leaves - 1
+    rows, m = (gradients, hessians, weights), capacity.n_leaves - 1
 
     def search(slots: Array, branches: Branches) -> tuple[Splits, Array]:
         sums = stages.histogram(bins, rows, slots, n_slots=len(branches.level), n_bins=n_bins)
         return stages.best_split(total(sums), branches.narrowed(features), limits, n_words=n_words)
 
-    n_slots = min(room.n_leaves // 2, 64, max(1, _MOST_CELLS // (len(features.monotone) * n_bins)))
-    grow = grow_best_first if room.best_first else functools.partial(grow_by_level, n_slots=n_slots)
+    n_slots = min(
+        capacity.n_leaves // 2, 64, max(1, _MOST_CELLS // (len(features.monotone) * n_bins))
+    )
+    grow = (
+        grow_best_first
+        if capacity.best_first
+        else functools.partial(grow_by_level, n_slots=n_slots)
+    )
     blank = Splits.blank((m,), n_words), jnp.zeros(m, size.dtype), jnp.zeros_like(weights, "int32")
     divide = functools.partial(stages.partition, bins, n_bins=n_bins)
     splits, children, gains, leaves = grow(search, divide, features, max_depth, blank)

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxfit._kernels.layouts import Compact
 from jaxfit._kernels.reference.platforms import by_platform
-from jaxfit._kernels.tables import Room, Splits
+from jaxfit._kernels.tables import Splits, TreeCapacity
 
 _MANY_ROWS, _FEW_LEVELS, _GROUP_BYTES = 4096, 6, 40
 
@@ -32,33 +32,38 @@ def predict(
     values: Array,
     *,
     n_bins: int,
-    room: Room,
+    capacity: TreeCapacity,
 ) -> Array:
     cpu, gpu = (
-        functools.partial(method, n_bins=n_bins, room=room)
+        functools.partial(method, n_bins=n_bins, capacity=capacity)
         for method in (_tree_by_tree, _in_groups)
     )
     return by_platform(bins, splits, children, values, cpu=cpu, gpu=gpu)
 
 
-def _leaves(descend: Callable, roots: Array, room: Room, unroll: bool) -> Array:
+def _leaves(descend: Callable, roots: Array, capacity: TreeCapacity, unroll: bool) -> Array:
     """Where rows end up, if `descend` takes each that is at a node to its child."""
 
     def advance(at: Array) -> Array:
         return jnp.where(at < 0, at, descend(jnp.maximum(at, 0)))
 
-    if not room.best_first:
-        return ~lax.fori_loop(0, room.depth, lambda _, at: advance(at), roots, unroll=unroll)
+    if not capacity.best_first:
+        return ~lax.fori_loop(0, capacity.depth, lambda _, at: advance(at), roots, unroll=unroll)
     # Few trees come near the depth that there is room for.
     return ~lax.while_loop(
-        lambda state: (state[0] < room.depth) & (state[1] >= 0).any(),
+        lambda state: (state[0] < capacity.depth) & (state[1] >= 0).any(),
         lambda state: (state[0] + 1, advance(state[1])),
         (0, roots),
     )[1]
 
 
 def _in_groups(
-    bins: Array | Compact, splits: Splits, children: Array, values: Array, n_bins: int, room: Room
+    bins: Array | Compact,
+    splits: Splits,
+    children: Array,
+    values: Array,
+    n_bins: int,
+    capacity: TreeCapacity,
 ) -> Array:
     """Dozens of trees at once, since an accelerator pays for each pass that it launches."""
     (n_rounds, n_outputs, n_leaves), n = values.shape, bins.shape[1]
@@ -77,7 +82,7 @@ def _in_groups(
             side = goes_right(bins, splits, node, n_bins).astype(jnp.int32)
             return children.ravel()[2 * node + side]
 
-        leaves = _leaves(descend, jnp.zeros(n, children.dtype), room, unroll=True)
+        leaves = _leaves(descend, jnp.zeros(n, children.dtype), capacity, unroll=True)
         return values.ravel()[tree * n_leaves + leaves]
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -91,9 +96,14 @@ def _in_groups(
 
 
 def _tree_by_tree(
-    bins: Array | Compact, splits: Splits, children: Array, values: Array, n_bins: int, room: Room
+    bins: Array | Compact,
+    splits: Splits,
+    children: Array,
+    values: Array,
+    n_bins: int,
+    capacity: TreeCapacity,
 ) -> Array:
-    n, is_shallow = bins.shape[1], not room.best_first and room.depth <= _FEW_LEVELS
+    n, is_shallow = bins.shape[1], not capacity.best_first and capacity.depth <= _FEW_LEVELS
     is_long = not jax.export.is_symbolic_dim(n) and n >= _MANY_ROWS
 
     def one_tree(tree: tuple[Splits, Array, Array]) -> Array:
@@ -104,7 +114,7 @@ def _tree_by_tree(
         def descend(at: Array) -> Array:
             return children[at, goes_right(bins, splits, at, n_bins).astype(jnp.int32)]
 
-        return values[_leaves(descend, jnp.zeros(n, jnp.int32), room, unroll=False)]
+        return values[_leaves(descend, jnp.zeros(n, jnp.int32), capacity, unroll=False)]
 
     # A gradient would otherwise keep every row's leaf in every tree.
     @functools.partial(jax.checkpoint, prevent_cse=False)

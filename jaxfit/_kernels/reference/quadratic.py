@@ -34,9 +34,9 @@ def minimise_quadratic(matrix: Array, pull: Array, start: Array, limits: Constra
         move = unit * cho_solve((factor, True), jnp.where(free, unit * (pull - l1 * sign), 0))
         stop = jnp.where(move > 0, upper, lower)
         stop = jnp.where((l1 > 0) & (move * sign < 0) & (stop * sign < 0), 0, stop)
-        room = jnp.where(move == 0, 1, (stop - x) / move)
-        share = jnp.clip(room.min(), 0, 1)
-        blocked = (room <= share) & (share < 1)
+        capacity = jnp.where(move == 0, 1, (stop - x) / move)
+        share = jnp.clip(capacity.min(), 0, 1)
+        blocked = (capacity <= share) & (share < 1)
         x, pull = jnp.where(blocked, stop, x + share * move), pull - dot(matrix, share * move)
 
         up = jnp.where(x < upper, pull - jnp.where(x >= 0, l1, -l1), 0)

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxfit._kernels.reference.grower import histogram, in_unit_size, partition
 from jaxfit._kernels.reference.search import shared_split
 from jaxfit._kernels.rows import total
-from jaxfit._kernels.tables import Bins, Features, Grown, Room, Splits
+from jaxfit._kernels.tables import Bins, Features, Grown, Splits, TreeCapacity
 
 
 def grow_symmetric(
@@ -24,12 +24,12 @@ def grow_symmetric(
     min_leaf_weight: Array,
     max_depth: Array,
     *,
-    room: Room,
+    capacity: TreeCapacity,
     n_bins: int,
     n_words: int,
 ) -> Grown:
     gradients, hessians, size, limits = in_unit_size(gradients, hessians, weights, min_leaf_weight)
-    slots = jnp.arange(room.n_leaves // 2, dtype=jnp.int32)
+    slots = jnp.arange(capacity.n_leaves // 2, dtype=jnp.int32)
 
     def split_level(state: tuple) -> tuple:
         level, _, table, rows = state
@@ -37,19 +37,19 @@ def grow_symmetric(
         sums = total(histogram(bins, terms, rows, n_slots=len(slots), n_bins=n_bins))
         factors = features.gain_factors[level % len(features.gain_factors)]
         found = shared_split(sums, features._replace(gain_factors=factors), limits, n_words)
-        places = jnp.where(slots < 1 << level, (1 << level) + slots, room.n_leaves)
+        places = jnp.where(slots < 1 << level, (1 << level) + slots, capacity.n_leaves)
         table = jax.tree.map(lambda old, own: old.at[places].set(own, mode="drop"), table, found)
         rows = 2 * rows + partition(bins, found[0], rows, n_bins=n_bins)
         return level + 1, found[1].any(), table, rows
 
-    blank = Splits.blank((room.n_leaves,), n_words), jnp.zeros(room.n_leaves, weights.dtype)
+    blank = Splits.blank((capacity.n_leaves,), n_words), jnp.zeros(capacity.n_leaves, weights.dtype)
     level, _, (splits, gains), rows = lax.while_loop(
-        lambda state: state[1] & (state[0] < jnp.minimum(max_depth, room.depth)),
+        lambda state: state[1] & (state[0] < jnp.minimum(max_depth, capacity.depth)),
         split_level,
         (jnp.int32(0), jnp.bool(True), blank, jnp.zeros(len(weights), jnp.int32)),
     )
     splits, children, gains = from_heap(splits, gains)
-    leaves = rows << (room.depth - level)
+    leaves = rows << (capacity.depth - level)
     return Grown(splits, children, size * jnp.sqrt(gains), leaves.astype(jnp.uint16))
 
 

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit._jax.programs import program
 from jaxfit._linear.assembly import estimate_fields, on_either, within_bounds
 from jaxfit._linear.columns import Columns
 from jaxfit._linear.core import needs_convex_start, rough_limits
@@ -21,6 +20,7 @@ from jaxfit._linear.objective import as_objective
 from jaxfit._linear.penalties import Penalty
 from jaxfit._linear.problem import Form, Frame, Training, prepare
 from jaxfit._linear.solver import Limits, Solution
+from jaxfit._parallel.programs import program
 from jaxfit.losses import Huber, Loss
 from jaxfit.losses._user import as_loss
 

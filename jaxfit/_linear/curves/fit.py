@@ -13,9 +13,6 @@ from jaxfit._data import checks
 from jaxfit._data.arrays import as_vector
 from jaxfit._data.precision import Data, float_dtype
 from jaxfit._data.weights import as_weights
-from jaxfit._jax.mesh import place_rows
-from jaxfit._jax.modes import in_standard_modes
-from jaxfit._jax.pytree import is_traced
 from jaxfit._linear import shell
 from jaxfit._linear.clusters import as_clusters
 from jaxfit._linear.curves import core
@@ -24,7 +21,10 @@ from jaxfit._linear.curves.model import CurveFit
 from jaxfit._linear.penalties import as_sides
 from jaxfit._linear.problem import Training
 from jaxfit._linear.summary import CURVE_ADVICE
-from jaxfit._results.status import ConvergenceWarning, Status, warn, warn_on_failure
+from jaxfit._parallel.mesh import place_rows
+from jaxfit._parallel.programs import in_standard_modes
+from jaxfit._parallel.pytree import is_traced
+from jaxfit._status import ConvergenceWarning, Status, warn, warn_on_failure
 from jaxfit.losses import Huber, Loss
 from jaxfit.losses._user import as_loss
 

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit._data import checks, tables
+from jaxfit._data import checks, frames
 from jaxfit._data.arrays import as_numbers
 from jaxfit._data.precision import Data, float_dtype, owned
-from jaxfit._jax.programs import fingerprint
-from jaxfit._jax.pytree import is_traced
+from jaxfit._parallel.programs import fingerprint
+from jaxfit._parallel.pytree import is_traced
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,8 +91,8 @@ def as_params(params: Any) -> Any:
 
 def as_input(model: Callable, params: Any, X: Any) -> Any:
     """`X` as a pytree of arrays in their own shapes. A dataframe becomes a dict of its numbers."""
-    if tables.is_frame(X):
-        table = tables.Table(X)
+    if frames.is_frame(X):
+        table = frames.Table(X)
         X = {
             name: X[name]
             for name, is_plain in zip(table.names, table.is_plain, strict=True)

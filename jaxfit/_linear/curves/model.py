@@ -9,15 +9,15 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxfit._data import options
-from jaxfit._data.offsets import as_new_offset
+from jaxfit._data import arrays
+from jaxfit._data.dataset import as_new_offset
 from jaxfit._data.precision import narrow
-from jaxfit._jax.pytree import static
 from jaxfit._linear import summary
 from jaxfit._linear.curves.formula import as_input, names_of, unravel
 from jaxfit._linear.estimate import Estimate
-from jaxfit._results.model import at_own_precision
-from jaxfit._results.status import describe
+from jaxfit._model import at_own_precision
+from jaxfit._parallel.pytree import static
+from jaxfit._status import describe
 
 
 class CurveFit(Estimate):
@@ -69,7 +69,7 @@ class CurveFit(Estimate):
     @at_own_precision
     def with_params(self, params: Any) -> Self:
         """This model with other `params`. The scale and the errors stay those of the fit."""
-        return self._replace(params=options.like(params, self.params))
+        return self._replace(params=arrays.like(params, self.params))
 
     def with_model(self, model: Callable[[Any, Any], Array], like: Any = None) -> Self:
         """This fit with the function `model(params, X)`, which a loaded one lacks.

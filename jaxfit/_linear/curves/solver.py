@@ -16,8 +16,8 @@ from jaxfit._linear.moves import as_metric, newton_move
 from jaxfit._linear.objective import LEAST_DAMPING, Objective, Point, Role
 from jaxfit._linear.scale import Gap, Progress, Rescaled, change_of_psi, rescale
 from jaxfit._linear.solver import RUNNING, Limits, Solution, judge, measure, should_reweight
-from jaxfit._numerics.norm import norm
-from jaxfit._results.status import Status
+from jaxfit._numerics import norm
+from jaxfit._status import Status
 
 _FIRST_DAMPING, _MOST_DAMPING = 1e-2, 1e15
 _LEAST_RATIO = 1e-3

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit._jax.pytree import Pytree, static
 from jaxfit._kernels import dot
-from jaxfit._numerics.implicit import known
+from jaxfit._numerics import known
+from jaxfit._parallel.pytree import Pytree, static
 
 WIDTH = 4
 

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from jaxfit._data.batch import padded_size
 from jaxfit._data.precision import Data, float_dtype
+from jaxfit._data.rows import padded_size
 from jaxfit._data.sparse import entry_rows
-from jaxfit._jax.pytree import is_traced
 from jaxfit._linear.columns import Columns
 from jaxfit._linear.design import MOST_COLUMNS
 from jaxfit._linear.sparse.columns import WIDTH, Chunks, SparseColumns
+from jaxfit._parallel.pytree import is_traced
 
 _RUN_CHUNKS = 256
 _LEAST_BLOCK = 2048

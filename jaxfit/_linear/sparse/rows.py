@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array, lax
 from scipy import sparse
 
-from jaxfit._data.batch import padded_size
-from jaxfit._data.precision import Wide, widen
+from jaxfit._data.precision import FloatPair, as_float_pair
+from jaxfit._data.rows import padded_size
 from jaxfit._data.sparse import entry_rows
-from jaxfit._jax.pytree import Pytree, static
 from jaxfit._kernels import by_platform
 from jaxfit._linear.sparse.layout import column_counts
+from jaxfit._parallel.pytree import Pytree, static
 
 
 class SparseRows(Pytree):
@@ -22,7 +22,7 @@ class SparseRows(Pytree):
 
     high: Any
     low: Any
-    """The values, as in `Wide`."""
+    """The values, as in `FloatPair`."""
     rows: Any
     columns: Any
     is_full: Any
@@ -39,7 +39,7 @@ class SparseRows(Pytree):
         size = is_rare.sum() + block.size
         spare = 0, padded_size(int(size)) - size
         return cls(
-            *widen(np.pad(np.append(table.data[is_rare], block), spare)),
+            *as_float_pair(np.pad(np.append(table.data[is_rare], block), spare)),
             np.pad(np.append(entry_rows(table)[is_rare], rows), spare, constant_values=n_rows),
             np.pad(np.append(table.indices[is_rare], full[places]), spare).astype(np.int32),
             is_full,
@@ -55,7 +55,7 @@ class SparseRows(Pytree):
             centres, coef, index = centres[None], coef[None], jnp.zeros(self.n_rows, jnp.int32)
         fits = jnp.asarray(index).at[self.rows].get(mode="clip")
         own = jnp.where(self.is_full[None, None], centres, 0)
-        values = Wide(self.high, self.low).minus(own[fits, 0, self.columns])
+        values = FloatPair(self.high, self.low).minus(own[fits, 0, self.columns])
         terms = (values - own[fits, 1, self.columns]) * coef[fits, self.columns]
         others = ((centres - own) * coef[:, None]).sum(axis=(1, 2))
         terms = by_platform(terms, cpu=lambda terms: terms, gpu=self._run_totals)

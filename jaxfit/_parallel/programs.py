@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 
-from jaxfit._jax.pytree import is_traced
+from jaxfit._parallel.pytree import is_traced
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -125,3 +125,14 @@ def _release_if_crowded() -> None:
             jitted.clear_cache()
         gc.collect()
         _others_mappings = _n_mappings()
+
+
+def in_standard_modes(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Here NaN stands for a missing value, inf for an unused edge, and masks are multiplied."""
+
+    @functools.wraps(function)
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        with jax.debug_nans(False), jax.debug_infs(False), jax.numpy_dtype_promotion("standard"):
+            return function(*args, **kwargs)
+
+    return call

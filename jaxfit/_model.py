@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from jaxfit._data.precision import float_dtype
-from jaxfit._jax.modes import in_standard_modes
-from jaxfit._jax.pytree import Pytree, is_traced
+from jaxfit._parallel.programs import in_standard_modes
+from jaxfit._parallel.pytree import Pytree, is_traced
 
 _Model = TypeVar("_Model", bound="Model")
 _Arguments = ParamSpec("_Arguments")
@@ -88,3 +88,36 @@ def at_own_precision(
 
 def _widened(leaf: Any) -> Any:
     return leaf.astype(np.float64) if getattr(leaf, "dtype", None) == np.float32 else leaf
+
+
+def is_estimator(model: Any) -> bool:
+    """Whether `model` comes from `jaxfit.sklearn`."""
+    return hasattr(model, "_fitted_model")
+
+
+def inner_model(model: Any, kinds: tuple[type, ...], caller: str) -> Any:
+    """`model`, or the one inside a fitted estimator, if it is a single fit of one of `kinds`."""
+    inner = model._fitted_model() if is_estimator(model) else model
+    if not isinstance(inner, kinds):
+        names = " or ".join(kind.__name__ for kind in kinds)
+        raise TypeError(
+            f"{caller} takes a fitted {names}, or an estimator that holds one, not "
+            f"{type(model).__name__}."
+        )
+    if inner.status.ndim:  # type: ignore[attr-defined]
+        raise ValueError(
+            f"{caller} takes one fit, and this is a batch. Take fit i with "
+            "jax.tree.map(lambda leaf: leaf[i], fits)."
+        )
+    return inner
+
+
+def inner_table(model: Any, X: Any) -> Any:
+    """`X` as the `inner_model` takes it."""
+    return model.encode(X) if is_estimator(model) else X
+
+
+def column_labels(model: Any, n_columns: int) -> list[str]:
+    """The names of an `inner_model`'s columns, as text."""
+    names = getattr(model, "column_names", None)
+    return [str(name) for name in names] if names else [f"x{j}" for j in range(n_columns)]

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxfit._jax.pytree import is_traced
+from jaxfit._parallel.pytree import is_traced
 
 
 class Status(enum.IntEnum):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxfit._results.status import warn
+from jaxfit._status import warn
 
 
 def tidied(level: Any) -> Any:

@@ -1,10 +1,35 @@
-"""A safeguarded line search that looks only at derivatives."""
+"""The mathematics that fitters share: norms, hashing, a line search and implicit derivatives."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+from jax.scipy.sparse.linalg import cg
+from jax.typing import ArrayLike
+
+
+def norm(vector: Array) -> Array:
+    """The Euclidean norm, where the squares would overflow or vanish too."""
+    size = jnp.abs(vector).max()
+    return size * jnp.sqrt(jnp.square(vector / jnp.where(size > 0, size, 1)).sum())
+
+
+def scrambled(first: Array, second: ArrayLike, dtype: np.dtype) -> Array:
+    """A number in [0, 1) from two integers, elementwise."""
+    bits = first.astype(jnp.uint32) * 65_537 + jnp.asarray(second, jnp.uint32) + 1
+    return (mixed(bits) >> 8).astype(dtype) / 2**24
+
+
+def mixed(bits: Array) -> Array:
+    """A one-to-one map of uint32 values, under which close ones end far apart."""
+    for _ in range(2):
+        bits = (bits ^ (bits >> 15)) * np.uint32(0x9E3779B1)
+    return bits
+
 
 _MAX_PROBES = 200
 
@@ -84,3 +109,48 @@ def find_minimum(
     steps = downhill * jnp.where(is_level(state.at_position), polished, state.low)
     bounded = state.done | jnp.isfinite(state.high)
     return jnp.where(jnp.isfinite(start.slope) & bounded, steps, jnp.nan)
+
+
+def differentiable_minimum(objective: Callable[[Any], Array], solution: Any, found: Array) -> Any:
+    """Return `solution`, with derivatives for whatever `objective` closes over.
+
+    They are NaN unless a minimum was `found` and its Hessian can be solved with.
+    """
+    flat, unravel = ravel_pytree(lax.stop_gradient(solution))
+
+    def solve(hessian: Callable[[Array], Array], vector: Array) -> Array:
+        # Conjugate gradients need no matrix, so a pytree of any size works. They square the
+        # vector, hence the scaling, and fail without notice, hence the residual.
+        eps = float(jnp.finfo(vector.dtype).eps)
+        size = jnp.abs(vector).max()
+        unit = vector / jnp.where(size > 0, size, 1)
+        answer, _ = cg(hessian, unit, tol=eps, maxiter=10 * unit.size + 20)
+        solved = jnp.abs(hessian(answer) - unit).max() <= eps**0.25
+        return jnp.where(found & solved, answer * size, jnp.nan)
+
+    return unravel(
+        lax.custom_root(
+            jax.grad(lambda point: objective(unravel(point))),
+            flat,
+            lambda _, point: point,
+            lambda hessian, vector: lax.custom_linear_solve(hessian, vector, solve, symmetric=True),
+        )
+    )
+
+
+def with_value(value: Array, formula: Array) -> Array:
+    """Exactly `value`, with the derivatives of a finite `formula` that equals it up to rounding."""
+    return lax.stop_gradient(value) + (formula - lax.stop_gradient(formula))
+
+
+@jax.custom_jvp
+def known(value: Array, formula: Array) -> Array:
+    """`value`, which `formula` equals. Only a derivative then pays for the formula."""
+    # JAX 0.10 needs the result batched wherever its tangent is. XLA drops the unused side.
+    return jnp.where(True, value, formula)
+
+
+@known.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    # Not `known` again: in a scan, JAX 0.10 forgets this rule before a second derivative.
+    return primals[1], tangents[1]

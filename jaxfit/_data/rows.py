@@ -1,33 +1,62 @@
-"""Labelled rows, and the padding that lets tables of nearly one size share a compiled program."""
+"""Rows as compiled programs take them, padded so that tables of nearly one size share a program."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
+from scipy import sparse
 
-from jaxfit._data.entries import Entries
-from jaxfit._data.precision import Data, Wide, widen
-from jaxfit._data.sparse import is_sparse
-from jaxfit._jax.devices import has_accelerator, is_hidden
-from jaxfit._jax.mesh import place_rows
+from jaxfit._data.precision import Data, FloatPair, as_float_pair
+from jaxfit._data.sparse import entry_rows, is_sparse
+from jaxfit._kernels import Pattern
+from jaxfit._parallel.devices import has_accelerator, is_hidden
+from jaxfit._parallel.mesh import place_rows
+from jaxfit._parallel.pytree import Pytree
+
+if TYPE_CHECKING:
+    from jaxfit.losses import Loss
+
+
+class Entries(Pytree):
+    pattern: Pattern
+    values: FloatPair
+    """`(m,)`."""
+
+    @classmethod
+    def of(cls, table: sparse.csr_array, n_rows: int, n_entries: int) -> Self:
+        """A copy, padded to these sizes."""
+        starts = np.pad(table.indptr.astype(np.int32), (0, n_rows - table.shape[0]), "edge")
+        spare = 0, n_entries - table.nnz
+        columns = np.pad(table.indices.astype(np.int32, copy=False), spare)
+        return cls(Pattern(starts, columns), as_float_pair(np.pad(table.data, spare)))  # type: ignore[arg-type]
+
+
+def with_full_columns(table: sparse.csr_array, columns: tuple[int, ...]) -> sparse.csr_array:
+    """The same table, in which these columns store their zeros."""
+    if not columns:
+        return table
+    rows, places = np.meshgrid(np.arange(table.shape[0], dtype=np.int32), np.int32(columns))
+    cells = np.append(entry_rows(table), rows), np.append(table.indices, places)
+    return sparse.csr_array((np.pad(table.data, (0, rows.size)), cells), table.shape)
+
 
 _BLOCK_CELLS = 2**21
 _ACCELERATOR_BLOCK_CELLS = 2**24
 """Enough that a transfer outlasts the calls around it. The host pads the last block."""
 
 
-class Batch(NamedTuple):
+class Rows(NamedTuple):
     """The labels of `n` rows: training rows, validation rows, or one device's share of either.
 
     A row of weight zero is absent, which is how rows are padded, sampled and held out.
     """
 
     targets: Any
-    """`(n,)` or `(n, K)`, which are `Wide` once placed and plain again once centred. Or a tuple or
+    """`(n,)` or `(n, K)`, which are `FloatPair` once placed and plain again once centred. Or a tuple or
     a dict of arrays with `n` rows."""
     weights: Any
     counts: Any = None
@@ -52,8 +81,20 @@ class Batch(NamedTuple):
 
     def placed(self, mesh: Mesh | None, n_rows: int) -> Self:
         """Padded to `n_rows` or more, and shared out over `mesh`."""
-        rows = self._replace(targets=widen(self.targets)) if hasattr(self.targets, "ndim") else self
+        rows = (
+            self._replace(targets=as_float_pair(self.targets))
+            if hasattr(self.targets, "ndim")
+            else self
+        )
         return jax.tree.map(lambda own: place_rows(own, mesh, n_rows), rows)
+
+    def less_offsets(self, loss: "Loss") -> Self:
+        """The same problem, in which offsets that only shift the targets are taken from them."""
+        shift, rest = loss._split_offsets(self.offsets)
+        if shift is None:
+            return self
+        with np.errstate(invalid="ignore", over="ignore"):
+            return self._replace(targets=self.targets - shift, offsets=rest)
 
     def at(self, constants: Array) -> Array:
         """The `(K, n)` raw predictions of a model of `(K,)` constants."""
@@ -61,9 +102,9 @@ class Batch(NamedTuple):
         return raw if self.offsets is None else raw + self.offsets.T
 
 
-def place_wide(values: Data, mesh: Mesh | None, n_rows: int) -> Wide:
+def place_pair(values: Data, mesh: Mesh | None, n_rows: int) -> FloatPair:
     """Rows with all their digits, padded to `n_rows` or more and shared out over `mesh`."""
-    return jax.tree.map(lambda part: place_rows(part, mesh, n_rows), widen(values))
+    return jax.tree.map(lambda part: place_rows(part, mesh, n_rows), as_float_pair(values))
 
 
 def on_host(values: Data) -> Data:
@@ -106,9 +147,9 @@ def in_blocks(function: Callable, X: Any, *more: Any, axis: int = 0) -> Array:
         return jax.device_put(np.concatenate(parts, axis))
 
 
-def _rows(X: Any, first: int, size: int) -> Wide | Entries:
+def _rows(X: Any, first: int, size: int) -> FloatPair | Entries:
     if not is_sparse(X):
-        return widen(_block(X, first, size))
+        return as_float_pair(_block(X, first, size))
     block = X[first : first + size]
     return Entries.of(block, size, max(256, 1 << block.nnz.bit_length()))
 

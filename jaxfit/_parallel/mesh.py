@@ -14,11 +14,11 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxfit._jax.devices import crosses_whole, is_spread
-from jaxfit._jax.exchange import holders
-from jaxfit._jax.programs import program
-from jaxfit._jax.pytree import is_traced
 from jaxfit._kernels.rows import AXIS
+from jaxfit._parallel.devices import crosses_whole, is_spread
+from jaxfit._parallel.hosts import holders
+from jaxfit._parallel.programs import program
+from jaxfit._parallel.pytree import is_traced
 
 ROWS: Any = PartitionSpec(AXIS)
 """For arrays whose first axis is the rows. `over_rows` extends it to all axes of the mesh."""

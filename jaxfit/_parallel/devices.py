@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit._jax.pytree import is_traced, is_tracing
 from jaxfit._kernels import default_device
+from jaxfit._parallel.pytree import is_traced, is_tracing
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

@@ -1,0 +1,322 @@
+"""The one door through which every fitter's data comes in.
+
+`Dataset.read` turns the user's arguments into arrays of known shapes. `Dataset.rows` checks them
+against a loss, and gives the `Rows` that compiled code works on. Dense, sparse, binned, traced and
+sharded tables are all read here, and so are the rows that each of several processes holds.
+"""
+
+import contextlib
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxfit._data import checks, frames
+from jaxfit._data.arrays import as_numbers, as_vector, n_rows
+from jaxfit._data.binned_table import BinnedTable
+from jaxfit._data.frames import as_table
+from jaxfit._data.precision import Data, combine_in_jax, float_dtype, owned
+from jaxfit._data.rows import Rows, on_host, padded_size
+from jaxfit._data.sparse import is_sparse
+from jaxfit._data.targets import is_structure, narrowed, read_structure, read_targets, with_ranges
+from jaxfit._data.weights import one_each, read_weights, sent_ahead, weigh
+from jaxfit._parallel.devices import is_hidden, is_resident, is_spread
+from jaxfit._parallel.hosts import holders, pooled, together
+from jaxfit._parallel.programs import digest
+from jaxfit._parallel.pytree import is_traced, is_tracing
+
+if TYPE_CHECKING:
+    from jaxfit.losses import Loss
+
+FINITE_OFFSET = checks.FINITE._replace(
+    words="finite (the log of an exposure of 0 is not: give such a row weight 0)"
+)
+
+
+class Dataset(NamedTuple):
+    """A table of `n` rows and `p` columns, with all that the user said about each row.
+
+    The arrays keep the width that they came in, so 64-bit values still have all their digits.
+
+    Attributes:
+        X: `(n, p)`: an array, a CSR matrix or a `BinnedTable`.
+        y: `(n,)`, `(n, K)`, or a tuple or dict of arrays with `n` rows.
+        sample_weight: `(n,)`, or None for equal weights.
+        frequency: `(n,)`, how many identical rows each row stands for, or None for one each.
+        offset: `(n,)` or `(n, K)`, the known part of each raw prediction, or None.
+        groups: `(n,)` labels of the rows that depend on one another, or None.
+        column_names: the labels of a dataframe's columns, or None.
+    """
+
+    X: Any
+    y: Any
+    sample_weight: Data | None = None
+    frequency: Data | None = None
+    offset: Data | None = None
+    groups: Any = None
+    column_names: tuple[Any, ...] | None = None
+
+    @classmethod
+    def read(
+        cls,
+        X: object,
+        y: object,
+        sample_weight: object = None,
+        frequency: object = None,
+        offset: object = None,
+        groups: object = None,
+        *,
+        n_columns: int | None = None,
+        column_names: tuple[Any, ...] | None = None,
+        groups_name: str = "groups",
+    ) -> Self:
+        """Read a fitter's arguments, or raise an error that names the one at fault.
+
+        `n_columns` and `column_names` are those of an earlier table, which `X` must match.
+        `groups_name` is the fitter's name for `groups`.
+        """
+        table, names = read_table(X, n_columns, column_names)
+        given = {"X": table, "y": y, "sample_weight": sample_weight, "frequency": frequency}
+        table, *others = own_rows(given | {"offset": offset, groups_name: groups}, names)
+        return cls.of_table(table, *others)._replace(column_names=names)
+
+    @classmethod
+    def of_table(
+        cls,
+        table: Any,
+        y: object,
+        sample_weight: object = None,
+        frequency: object = None,
+        offset: object = None,
+        groups: object = None,
+    ) -> Self:
+        """As `read`, for a table that has been read already."""
+        rows_of = "X", table
+        targets = read_targets(y, rows_of)
+        if holders() is None and not is_sparse(table):
+            sample_weight, frequency = sent_ahead(sample_weight), sent_ahead(frequency)
+        relative, counts = read_weights(sample_weight, frequency, rows_of)
+        offsets = as_offset(offset, rows_of, n_outputs=None)
+        return cls(table, targets, relative, None if frequency is None else counts, offsets, groups)
+
+    @property
+    def n_rows(self) -> int:
+        """The number of rows that this process holds."""
+        return n_rows(self.X)
+
+    def rows(self, loss: "Loss", can_centre: bool = True) -> tuple[Rows, Data]:
+        """The rows as `loss` takes them, still on the host if they came from it.
+
+        Concrete values that the loss cannot fit raise an error. `can_centre` says whether the
+        model has a constant that can take up the centre of the targets.
+
+        Returns:
+            The rows, and the factor that takes a number from the units of `sample_weight` to those
+            of the rows' weights.
+        """
+        counts = one_each(self.X) if self.frequency is None else self.frequency
+        weights = weigh(self.sample_weight, counts)
+        targets = _checked_targets(self.y, weights.total, loss, can_centre)
+        rows = Rows(targets, weights.total, weights.counts)
+        if self.offset is not None:
+            rows = _with_offset(rows, self.offset, loss)
+        return rows, weights.factor
+
+    def padded_size(self, loss: "Loss", is_traced: bool) -> int:
+        """How many rows to fit, so that tables of nearly one size share their compiled programs."""
+        # Under a transform or on a device the shapes are the caller's. And a user's loss may hold
+        # an array with an entry for each row.
+        is_exact = is_traced or isinstance(self.X, jax.Array) or loss.is_users
+        return self.n_rows if is_exact else padded_size(self.n_rows)
+
+
+def read_table(
+    X: object, n_columns: int | None = None, names: tuple[Any, ...] | None = None
+) -> tuple[Any, tuple[Any, ...] | None]:
+    """`X` with shape `(n, p)`, and the names of its columns.
+
+    `n_columns` and `names` are those of an earlier table. A dataframe's columns take their order.
+    """
+    if isinstance(X, BinnedTable):
+        if n_columns not in (None, X.shape[1]):
+            raise ValueError(f"X has {X.shape[1]} columns, but the model has {n_columns}.")
+        if names and X.column_names not in (None, names):
+            raise ValueError(
+                f"X was binned with the columns {list(X.column_names or ())}, but the model has "
+                f"{list(names)}. Bin them in that order."
+            )
+        return X, names or X.column_names
+    names = names or frames.column_names(X)
+    if n_columns is None:
+        table = frames.as_any_table(X, "X")
+    else:
+        table = frames.as_fitted_table(X, n_columns, names)
+    checks.require_rows(table, "X")
+    return on_host(table), names
+
+
+def _checked_targets(targets: Any, weights: Data, loss: "Loss", can_centre: bool) -> Any:
+    is_centred = can_centre and loss.shifts_with_targets.any()
+    may_lose_digits = loss.has_identity_link and not is_centred
+    if not is_structure(targets):
+        checks.require_targets(targets, loss.valid_targets, weights)
+        if may_lose_digits:
+            checks.require_resolved(targets, weights)
+        return targets
+    for name, array, allowed in with_ranges(targets, loss.valid_targets):
+        checks.require(array, name, allowed, weights)
+        if may_lose_digits and loss.is_users and array.dtype.kind == "f":
+            checks.require_resolved(array, weights, name)
+    return narrowed(loss._exact(targets), weights)
+
+
+def _with_offset(rows: Rows, offset: Data, loss: "Loss") -> Rows:
+    """`rows` with `(n, K)` offsets. The host takes them from 64-bit targets before rounding."""
+    n = len(offset)
+    if offset.shape not in ((n,), (n, loss.n_outputs)):
+        wanted = f"({n},) or ({n}, {loss.n_outputs})"
+        raise ValueError(f"offset must have shape {wanted}, not {offset.shape}.")
+    require_offset(offset, rows.weights)
+    if offset.ndim == 1 and loss.link == "softmax" and not is_traced(offset) and n:
+        with jax.core.eval_context():
+            if offset.min() != offset.max():
+                raise ValueError(
+                    "One offset for all classes changes no probability. Give it shape (n, K)."
+                )
+    is_shift = loss.shifts_with_targets.any()
+    if combine_in_jax(rows.targets, offset) if is_shift else is_hidden((rows.targets, offset)):
+        rows = rows._replace(offsets=loss._offsets_by_output(offset))
+    else:
+        offsets = loss._offsets_by_output(np.asarray(offset, np.float64))
+        rows = rows._replace(targets=jax.device_get(rows.targets), offsets=offsets)
+        rows = rows.less_offsets(loss)
+    with np.errstate(over="ignore"):
+        return rows._replace(offsets=jax.tree.map(lambda a: a.astype(float_dtype()), rows.offsets))
+
+
+def as_offset(offset: Any, rows_of: tuple[str, Data], n_outputs: int | None = 1) -> Data | None:
+    """`offset` with shape `(n,)`, or `(n, K)` for `K > 1` outputs. One number serves all rows.
+
+    `n_outputs` is None if any `K` will do.
+    """
+    if offset is None:
+        return None
+    values, n = as_numbers(offset, "offset"), n_rows(rows_of[1])
+    if not values.ndim:
+        is_for_jax = is_traced(values) or is_resident(rows_of[1]) or not isinstance(n, int)
+        values = jnp.full(n, values.astype(float)) if is_for_jax else np.full(n, values)
+    if n_outputs == 1 or values.shape[1:] in ((), (1,)):
+        return on_host(as_vector(values, "offset", rows_of))
+    n_outputs = n_outputs or values.shape[1]
+    if values.shape != (n, n_outputs):
+        raise ValueError(f"offset must have shape {(n,)} or {(n, n_outputs)}, not {values.shape}.")
+    return on_host(owned(values))
+
+
+def require_offset(offset: Data, weights: Data) -> None:
+    """Refuse an offset that cannot be fitted with."""
+    checks.require(offset, "offset", FINITE_OFFSET, weights)
+    checks.require_representable(offset, "offset", weights)
+
+
+def as_new_offset(offset: Any, is_needed: bool, table: Data, n_outputs: int = 1) -> Data | None:
+    """`as_offset` for a prediction."""
+    if offset is None and is_needed:
+        raise ValueError(
+            "This model was fitted with an offset, so it needs each row's: pass offset=. For the "
+            "prediction without one, such as the rate at an exposure of 1, pass offset=0."
+        )
+    if (values := as_offset(offset, ("X", table), n_outputs)) is not None:
+        checks.require_representable(values, "offset")
+    return values
+
+
+_GLOBAL = "Join each process's rows with jax.make_array_from_process_local_data"
+
+
+def holding_own_rows(mesh: Mesh | None, X: Any, others: Any) -> contextlib.AbstractContextManager:
+    """The context of a fit. `X` alone decides: beside a global one, host arrays hold all rows."""
+    if mesh is None or not mesh.is_multi_process or is_traced([X]) or is_spread([X]):
+        return contextlib.nullcontext()
+    # Only some processes may be tracing, and they would wait for the others for ever.
+    if is_traced(others) or is_tracing():
+        raise ValueError(
+            "mesh spans several processes, which cannot compare their rows under jit, vmap or "
+            f"grad. {_GLOBAL}, and pass the global arrays as arguments."
+        )
+    return together(mesh, has_own_rows=True)
+
+
+def own_rows(rows: dict[str, Any], columns: tuple[Any, ...] | None) -> list[Any]:
+    """The arguments that describe one set of rows, in forms and dtypes common to all processes.
+
+    The first is the table, whose `columns` may have names. If every process was given the same
+    rows, they are one copy, of which each takes a share.
+    """
+    if (hosts := holders()) is None:
+        return list(rows.values())
+    (name, X), *others = rows.items()
+    if spread := [name for name, value in rows.items() if is_spread(value)]:
+        raise ValueError(
+            f"{spread[0]} is a global array, but the table holds this process's own rows. Pass "
+            f"host arrays throughout. Or: {_GLOBAL}, for the table too."
+        )
+    if is_sparse(X):
+        raise TypeError(f"On a mesh of several processes {name} must be dense: {name}.toarray().")
+    table = np.asarray(as_table(X, name))
+    rows = {name: table} | {name: _read(value, name) for name, value in others}
+    forms = {name: jax.tree.map(_form, value) for name, value in rows.items()}
+    forms[name] = f"the columns {list(columns)}" if columns else f"{table.shape[1]} column(s)"
+    _require_alike(pooled(forms), hosts.indices)
+
+    leaves, structure = jax.tree.flatten(list(rows.values()))
+    every = pooled((len(table), [leaf.dtype for leaf in leaves]))
+    # An empty array's dtype is mostly an accident.
+    dtypes = zip(*([own for n, own in every if n] or [every[0][1]]), strict=True)
+    leaves = [_as_common(leaf, own) for leaf, own in zip(leaves, dtypes, strict=True)]
+    # The table comes last, so that it is read only if all else is the same.
+    in_order = sorted(leaves, key=lambda leaf: leaf.ndim)
+    if len({n for n, _ in every}) == 1 and all(map(_is_same_everywhere, in_order)):
+        first, end = (len(table) * (hosts.place + i) // len(every) for i in (0, 1))
+        # An array of another length must stay so, to be refused.
+        share = slice(first, None if end == len(table) else end)
+        leaves = [leaf[share] if leaf.ndim else leaf for leaf in leaves]
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _read(value: Any, name: str) -> Any:
+    if value is None:
+        return None
+    if name in ("clusters", "groups"):
+        # NumPy would turn a NaN or a number among text into more text.
+        return np.asarray(value, object if isinstance(value, list | tuple) else None)
+    is_structured = name == "y" and is_structure(value)
+    arrays = read_structure(value) if is_structured else as_numbers(value, name)
+    return jax.tree.map(np.asarray, arrays)
+
+
+def _form(leaf: np.ndarray) -> str:
+    return f"shape {leaf.shape[1:]} for each row" if leaf.ndim > 1 else "one value for each row"
+
+
+def _require_alike(forms: list[dict[str, Any]], indices: list[int]) -> None:
+    for index, own in zip(indices, forms, strict=True):
+        for name, form in own.items():
+            if form != forms[0][name]:
+                raise ValueError(
+                    f"{name} has {forms[0][name]} on process {indices[0]}, but {form} on process "
+                    f"{index}. Only the rows may differ. A process without any passes arrays of "
+                    "the same form with 0 rows."
+                )
+
+
+def _as_common(leaf: np.ndarray, dtypes: tuple[np.dtype, ...]) -> np.ndarray:
+    """Where one process holds integers and another floats, they would compile other programs."""
+    is_labels = any(dtype.kind in "OUSTMm" for dtype in dtypes)
+    return leaf if is_labels else leaf.astype(np.result_type(*dtypes), copy=False)
+
+
+def _is_same_everywhere(leaf: np.ndarray) -> bool:
+    return len(set(pooled(digest(repr(leaf.tolist()) if leaf.dtype.hasobject else leaf)))) == 1

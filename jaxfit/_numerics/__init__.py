@@ -1,1 +1,0 @@
-"""The mathematics that fitters share: line searches, norms and implicit derivatives."""

@@ -1,1 +1,0 @@
-"""What every fitted model shares: its precision, its status and its repr."""
