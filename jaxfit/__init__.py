@@ -8,14 +8,13 @@ from jaxfit._boosting.driver import FitInterrupted
 from jaxfit._boosting.fit import fit_boosting
 from jaxfit._boosting.model import Ensemble
 from jaxfit._data.binned_table import BinnedTable, bin_table
-from jaxfit._descent.descend import descend
+from jaxfit._descent.descend import Descent, descend
 from jaxfit._descent.line import Line, train_huber
-from jaxfit._descent.loop import Descent
 from jaxfit._explain import explain
 from jaxfit._gradcheck.check import GradientReport, check_gradients
 from jaxfit._io import checkpoints as _checkpoints  # noqa: F401
 from jaxfit._io.files import load, save
-from jaxfit._io.onnx.export import to_onnx
+from jaxfit._io.onnx_export import to_onnx
 from jaxfit._kernels import Kernels, kernels
 from jaxfit._linear.curves.fit import fit_curve
 from jaxfit._linear.curves.model import CurveFit

@@ -17,8 +17,7 @@ from jaxfit._data.arrays import as_numbers, as_scalar, as_vector, like
 from jaxfit._data.dataset import holding_own_rows, own_rows
 from jaxfit._data.frames import as_fitted_table
 from jaxfit._data.precision import Data, FloatPair, as_float_pair, float_dtype, narrow
-from jaxfit._descent.loop import Stop, as_stop, minimise
-from jaxfit._descent.watch import NOISE_ULPS, is_stationary
+from jaxfit._descent.descend import NOISE_ULPS, Stop, as_stop, is_stationary, minimise
 from jaxfit._kernels import by_platform
 from jaxfit._model import Model, at_own_precision
 from jaxfit._numerics import norm

@@ -12,8 +12,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxfit._data.arrays import as_numbers
 from jaxfit._data.precision import as_floating
-from jaxfit._gradcheck.neighbourhood import Neighbourhood
-from jaxfit._gradcheck.probe import FORWARD, REVERSE, explore
+from jaxfit._gradcheck.probe import FORWARD, REVERSE, Neighbourhood, explore
 from jaxfit._parallel.pytree import is_traced
 
 _DIFFERENCES = "finite differences"

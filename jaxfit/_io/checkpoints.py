@@ -8,8 +8,8 @@ from typing import Any
 
 from jaxfit._boosting.checkpoints import Saved, as_file
 from jaxfit._boosting.model import Ensemble
-from jaxfit._io import archive, models, values
-from jaxfit._io.files import _FAULTS, NO_MODEL
+from jaxfit._io import models, values
+from jaxfit._io.files import _FAULTS, NO_MODEL, read_archive, write_archive
 
 
 class CheckpointFile:
@@ -28,7 +28,7 @@ class CheckpointFile:
             raise IsADirectoryError(f"checkpoint must name a file, but {self} is a folder.")
         with self._path.open("rb") as file:
             try:
-                metadata, arrays = archive.read(file, sys.maxsize)
+                metadata, arrays = read_archive(file, sys.maxsize)
                 return Saved(*values.decode(metadata["checkpoint"], arrays))
             except _FAULTS as error:
                 raise ValueError(
@@ -45,7 +45,7 @@ class CheckpointFile:
             ) from None
 
     def write(self, saved: Saved, model: Ensemble | None) -> None:
-        arrays: archive.Arrays = {}
+        arrays: values.Arrays = {}
         metadata: dict[str, Any] = {"kind": NO_MODEL}
         try:
             metadata = metadata if model is None else models.encode(model, arrays)
@@ -53,7 +53,7 @@ class CheckpointFile:
             # A model that `save` refuses, as for a loss with its own inverse link, still resumes.
             arrays = {}
         metadata["checkpoint"] = values.encode(list(saved), arrays)
-        archive.write(self._path, metadata, arrays)
+        write_archive(self._path, metadata, arrays)
 
 
 as_file.register(str | os.PathLike, CheckpointFile)

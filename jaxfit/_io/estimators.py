@@ -8,8 +8,8 @@ from jaxfit import sklearn
 from jaxfit._boosting.model import Ensemble
 from jaxfit._data.frames import KINDS
 from jaxfit._io import models, values
-from jaxfit._io.archive import Arrays
 from jaxfit._io.models import require
+from jaxfit._io.values import Arrays
 from jaxfit._linear.model import LinearFit
 from jaxfit.sklearn._encoding import Column, Encoding
 from jaxfit.sklearn._intervals import Calibration

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from jaxfit._io import values
-from jaxfit._io.archive import Arrays
 from jaxfit._io.models import require
+from jaxfit._io.values import Arrays
 
 
 def migrate(metadata: dict[str, Any], arrays: Arrays) -> Arrays:

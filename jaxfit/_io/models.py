@@ -14,7 +14,7 @@ from jaxfit._boosting.stages import Stage
 from jaxfit._data.bins import Binning, Ragged
 from jaxfit._descent.line import Line
 from jaxfit._io import values
-from jaxfit._io.archive import Arrays
+from jaxfit._io.values import Arrays
 from jaxfit._kernels import Splits, n_words
 from jaxfit._linear.curves.model import CurveFit
 from jaxfit._linear.inference import Method

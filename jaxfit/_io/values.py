@@ -10,10 +10,11 @@ import jax
 import numpy as np
 
 from jaxfit import losses
-from jaxfit._io.archive import Arrays
 from jaxfit._parallel.pytree import static
 from jaxfit.losses._base import LINKS, overrides
 from jaxfit.losses._columns import PerColumn
+
+Arrays = dict[str, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)

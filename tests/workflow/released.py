@@ -14,7 +14,7 @@ from scipy import sparse
 
 import jaxfit
 from jaxfit import losses
-from jaxfit._io.archive import VERSION
+from jaxfit._io.files import VERSION
 from jaxfit.sklearn import BoostingClassifier, BoostingRegressor, RobustRegressor
 
 HERE = Path(__file__).parent

@@ -16,7 +16,7 @@ from released import FRAME, GAPS, HERE, MODELS, SMALL, X, answers, opened, x, y
 import jaxfit
 from jaxfit import losses
 from jaxfit._io import values
-from jaxfit._io.archive import VERSION
+from jaxfit._io.files import VERSION
 from jaxfit.sklearn import BoostingRegressor, RobustRegressor
 
 slow = pytest.mark.slow

@@ -15,7 +15,7 @@ from scipy import sparse
 
 import jaxfit
 from jaxfit import losses
-from jaxfit._io.onnx import trees
+from jaxfit._io import onnx_trees as trees
 from jaxfit.sklearn import BoostingClassifier, BoostingRegressor, RobustRegressor
 
 slow = pytest.mark.slow

@@ -1,15 +1,19 @@
 """A booster's trees as `TreeEnsemble` operators, which send each row where `predict` does."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxfit._data.bins import Binning
-from jaxfit._io.onnx.graph import Graph
 from jaxfit._trees.shapley import Nodes, some_trees
 from jaxfit._trees.table import Trees
+
+if TYPE_CHECKING:
+    from jaxfit._io.onnx_graph import Graph
 
 _BRANCH_LEQ, _BRANCH_MEMBER = 0, 6
 _MOST_WIDE_BINS = 64
