@@ -16,8 +16,8 @@ from jaxfit._io import checkpoints as _checkpoints  # noqa: F401
 from jaxfit._io.files import load, save
 from jaxfit._io.onnx_export import to_onnx
 from jaxfit._kernels import Kernels, kernels
-from jaxfit._linear.curves.fit import fit_curve
-from jaxfit._linear.curves.model import CurveFit
+from jaxfit._linear.curve_model import CurveFit
+from jaxfit._linear.curves import fit_curve
 from jaxfit._linear.diagnostics import Diagnostics
 from jaxfit._linear.fit import fit_groups, fit_linear, fit_mm, fit_path
 from jaxfit._linear.model import LinearFit

@@ -16,7 +16,7 @@ from jaxfit._descent.line import Line
 from jaxfit._io import values
 from jaxfit._io.values import Arrays
 from jaxfit._kernels import Splits, n_words
-from jaxfit._linear.curves.model import CurveFit
+from jaxfit._linear.curve_model import CurveFit
 from jaxfit._linear.inference import Method
 from jaxfit._linear.labels import Labels
 from jaxfit._linear.model import LinearFit

@@ -12,7 +12,7 @@ from jaxfit._boosting import offsets
 from jaxfit._boosting.model import Ensemble
 from jaxfit._descent.line import Line
 from jaxfit._io.onnx_trees import tree_sums
-from jaxfit._linear.curves.model import CurveFit
+from jaxfit._linear.curve_model import CurveFit
 from jaxfit._linear.model import LinearFit
 from jaxfit._model import at_own_precision, is_estimator
 from jaxfit._parallel.pytree import is_traced

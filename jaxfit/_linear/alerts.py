@@ -8,8 +8,8 @@ from jax.sharding import Mesh
 
 from jaxfit._data.precision import Data, loses_digits, spaced_rows
 from jaxfit._data.sparse import is_sparse
+from jaxfit._linear import sparse as layout
 from jaxfit._linear.model import LinearFit
-from jaxfit._linear.sparse import layout
 from jaxfit._linear.summary import ADVICE
 from jaxfit._parallel.devices import is_spread
 from jaxfit._parallel.mesh import place_rows

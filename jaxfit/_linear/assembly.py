@@ -13,10 +13,10 @@ import numpy as np
 from jax import lax
 
 from jaxfit._kernels import Metric
+from jaxfit._linear.arguments import Penalty
 from jaxfit._linear.findings import Findings
 from jaxfit._linear.inference import Covariance
 from jaxfit._linear.model import LinearFit
-from jaxfit._linear.penalties import Penalty
 from jaxfit._linear.problem import Form, Frame
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced

@@ -15,12 +15,12 @@ from jaxfit._data.precision import rounding_level
 from jaxfit._data.rows import on_host
 from jaxfit._kernels import NORMAL_MAD, select_median
 from jaxfit._kernels.rows import all_rows, sum_rows
+from jaxfit._linear.arguments import Penalty
 from jaxfit._linear.assembly import assemble
 from jaxfit._linear.design import Design
 from jaxfit._linear.findings import conclude
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.objective import Objective, as_objective
-from jaxfit._linear.penalties import Penalty
 from jaxfit._linear.problem import TRAINING_SPECS, Form, Frame, Training, prepare
 from jaxfit._linear.solver import Limits, Solution, solve
 from jaxfit._parallel.mesh import WHOLE, over_rows

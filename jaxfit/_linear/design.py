@@ -17,10 +17,7 @@ from jaxfit._kernels import (
     weighted_sum,
 )
 from jaxfit._kernels.rows import sum_rows
-from jaxfit._linear.sparse.columns import SparseColumns
-
-MOST_COLUMNS = 4096
-"""For a Gram matrix. A wider fit must be penalised."""
+from jaxfit._linear.sparse import MOST_COLUMNS, SparseColumns
 
 
 class Design(NamedTuple):

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxfit._linear import quality
-from jaxfit._linear.clusters import Clusters
 from jaxfit._linear.design import Design
 from jaxfit._linear.implicit import with_derivatives
 from jaxfit._linear.inference import Covariance, Method, covariance_of, method_of, root_sum_square
+from jaxfit._linear.labels import Clusters
 from jaxfit._linear.objective import Objective, Point, as_objective
 from jaxfit._linear.problem import Form, Frame
 from jaxfit._linear.solver import Solution

@@ -14,8 +14,8 @@ from jaxfit._data.dataset import holding_own_rows, own_rows
 from jaxfit._data.frames import column_names
 from jaxfit._data.weights import read_weights
 from jaxfit._linear import alerts, core, labels, mm, shell
-from jaxfit._linear.clusters import as_clusters
 from jaxfit._linear.groups import fit_buckets, lay_out
+from jaxfit._linear.labels import as_clusters
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.path import as_steps, fit_along
 from jaxfit._linear.summary import ADVICE, MM_ADVICE

@@ -11,9 +11,9 @@ from jax.sharding import Mesh
 from jaxfit._data.precision import Data, centred, float_dtype, loses_digits
 from jaxfit._data.weights import weigh
 from jaxfit._kernels.rows import holds_all_rows
+from jaxfit._linear.arguments import Penalty
 from jaxfit._linear.core import fit_one
 from jaxfit._linear.model import LinearFit
-from jaxfit._linear.penalties import Penalty
 from jaxfit._linear.problem import Form, Training
 from jaxfit._linear.solver import Limits
 from jaxfit._parallel.devices import array_module, has_accelerator

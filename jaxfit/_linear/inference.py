@@ -10,8 +10,8 @@ from jax.scipy.stats import norm
 from jaxfit._data.weights import relative_weights
 from jaxfit._kernels import Metric, dot, weighted_sum
 from jaxfit._kernels.rows import max_rows
-from jaxfit._linear.clusters import Clusters
 from jaxfit._linear.design import Design
+from jaxfit._linear.labels import Clusters
 from jaxfit._linear.objective import Objective, Point, in_scales, select_share, slopes_at_kink
 from jaxfit._linear.problem import Frame
 from jaxfit._linear.solver import Solution

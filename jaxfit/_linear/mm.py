@@ -13,16 +13,16 @@ from jaxfit._data.precision import float_dtype
 from jaxfit._data.weights import relative_weights
 from jaxfit._kernels import dot, factorise, gram, select_median
 from jaxfit._kernels.rows import all_rows, sum_rows
+from jaxfit._linear.arguments import Penalty
 from jaxfit._linear.assembly import assemble
-from jaxfit._linear.clusters import Clusters
 from jaxfit._linear.columns import Columns, on_device
 from jaxfit._linear.design import Design
 from jaxfit._linear.findings import Findings, fitted_scale, has_collapsed
 from jaxfit._linear.implicit import with_derivatives
 from jaxfit._linear.inference import Covariance, Method, left_out
+from jaxfit._linear.labels import Clusters
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.objective import Objective, Role, as_objective, in_scales
-from jaxfit._linear.penalties import Penalty
 from jaxfit._linear.problem import TRAINING_SPECS, Form, Frame, Training, prepare
 from jaxfit._linear.quality import robust_r_squared
 from jaxfit._linear.solver import Limits, Solution, solve

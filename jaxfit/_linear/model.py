@@ -30,9 +30,9 @@ from jaxfit._data.weights import read_weights
 from jaxfit._linear import predictions, summary
 from jaxfit._linear.design import MOST_COLUMNS
 from jaxfit._linear.diagnostics import Diagnostics
-from jaxfit._linear.estimate import Estimate
 from jaxfit._linear.labels import Labels
-from jaxfit._linear.sparse.rows import SparseRows, filled_columns, in_one_block
+from jaxfit._linear.sparse import SparseRows, filled_columns, in_one_block
+from jaxfit._linear.summary import Estimate
 from jaxfit._model import at_own_precision, column_labels
 from jaxfit._parallel.devices import is_hidden, is_spread
 from jaxfit._parallel.mesh import on_mesh_of

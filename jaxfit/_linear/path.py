@@ -12,6 +12,7 @@ from jaxfit._data.arrays import as_scalar, as_size, as_vector
 from jaxfit._data.checks import POSITIVE_FINITE, require
 from jaxfit._data.precision import float_dtype, narrow
 from jaxfit._data.rows import on_host
+from jaxfit._linear.arguments import Penalty
 from jaxfit._linear.assembly import assemble
 from jaxfit._linear.core import checked, find_solution, generous_scale
 from jaxfit._linear.design import Design
@@ -20,7 +21,6 @@ from jaxfit._linear.implicit import with_derivatives
 from jaxfit._linear.inference import root_sum_square
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.objective import Role, as_objective
-from jaxfit._linear.penalties import Penalty
 from jaxfit._linear.problem import Form, Frame, Training, as_constraints, prepare
 from jaxfit._linear.solver import Limits, Solution, solve
 from jaxfit._parallel.programs import program

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxfit._data.precision import Data, FloatPair
 from jaxfit._linear.diagnostics import Diagnostics, robust_distances
-from jaxfit._linear.sparse.rows import SparseRows
+from jaxfit._linear.sparse import SparseRows
 from jaxfit._parallel.mesh import retyped
 from jaxfit._parallel.programs import program
 from jaxfit.losses import Loss

@@ -12,10 +12,10 @@ from jaxfit._data.precision import Data
 from jaxfit._data.weights import in_typical_weights, relative_weights
 from jaxfit._kernels import NORMAL_MAD, Constraints, select_median, weighted_sum
 from jaxfit._kernels.rows import all_rows, min_rows
-from jaxfit._linear.clusters import Clusters
+from jaxfit._linear.arguments import Penalty
 from jaxfit._linear.columns import Columns, on_device
 from jaxfit._linear.design import Design
-from jaxfit._linear.penalties import Penalty
+from jaxfit._linear.labels import Clusters
 from jaxfit._linear.solver import Limits
 from jaxfit._parallel.mesh import ROWS, WHOLE
 from jaxfit._parallel.programs import program

@@ -18,12 +18,12 @@ from jaxfit._data.rows import on_host, padded_size
 from jaxfit._data.sparse import is_sparse
 from jaxfit._data.weights import as_weights
 from jaxfit._linear import columns
-from jaxfit._linear.clusters import as_clusters
+from jaxfit._linear import sparse as layout
+from jaxfit._linear.arguments import Penalty, as_penalty
 from jaxfit._linear.design import MOST_COLUMNS
-from jaxfit._linear.penalties import Penalty, as_penalty
+from jaxfit._linear.labels import as_clusters
 from jaxfit._linear.problem import Form, Training
 from jaxfit._linear.solver import Limits
-from jaxfit._linear.sparse import layout
 from jaxfit._parallel.devices import crosses_whole, eagerly, is_hidden, is_resident, is_spread
 from jaxfit._parallel.mesh import place_rows
 from jaxfit._parallel.programs import program

@@ -12,11 +12,11 @@ from jaxfit._data.checks import FINITE, first_place, holds_everywhere
 from jaxfit._data.frames import Table
 from jaxfit._data.precision import loses_digits
 from jaxfit._data.sparse import entry_rows, is_sparse
-from jaxfit._linear.clusters import as_clusters
+from jaxfit._linear.arguments import as_sides, in_order
 from jaxfit._linear.diagnostics import Diagnostics
 from jaxfit._linear.fit import fit_linear, fit_mm
+from jaxfit._linear.labels import as_clusters
 from jaxfit._linear.model import LinearFit
-from jaxfit._linear.penalties import as_sides, in_order
 from jaxfit._parallel.devices import array_module, crosses_whole
 from jaxfit._parallel.mesh import place_rows
 from jaxfit.losses import Quantile

@@ -10,7 +10,7 @@ from jaxfit._data.sparse import is_sparse
 from jaxfit._kernels import NORMAL_MAD
 from jaxfit._linear.fit import fit_path
 from jaxfit._linear.model import LinearFit
-from jaxfit._linear.sparse.layout import less_medians
+from jaxfit._linear.sparse import less_medians
 from jaxfit._parallel.devices import array_module
 from jaxfit._parallel.programs import program
 from jaxfit.losses import Huber, Loss

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from jaxfit import Status, fit_groups, fit_linear, fit_mm, losses
 from jaxfit._linear.labels import Labels
-from jaxfit._linear.sparse.layout import as_columns
+from jaxfit._linear.sparse import as_columns
 from jaxfit.sklearn import RobustRegressor
 from jaxfit.sklearn._remote import _remote_sparse_rows, remote_rows
 

@@ -1,1 +1,0 @@
-"""Non-linear regression, which shares the scale and the inference of the linear fits."""

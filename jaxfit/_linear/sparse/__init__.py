@@ -1,1 +1,0 @@
-"""Sparse tables in linear fits, in memory proportional to their entries."""
