@@ -10,9 +10,9 @@ from jaxfit._boosting.checkpoints import Checkpointer, scalars
 from jaxfit._boosting.loop import extended, run_some
 from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.state import Fit, Outcome, Record, State
-from jaxfit._data.progress import progress_bar
 from jaxfit._model import on_device
 from jaxfit._parallel.hosts import together
+from jaxfit._status import progress_bar
 
 _CHUNK_SECONDS = 1.5
 """As long as Ctrl-C may wait, since each chunk pays for fresh pages of XLA's working memory."""

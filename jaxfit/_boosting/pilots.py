@@ -24,9 +24,9 @@ from jaxfit._boosting.metrics import Metric
 from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.state import Fit, Problem
 from jaxfit._data.precision import float_dtype
-from jaxfit._data.progress import progress_bar
 from jaxfit._parallel.mesh import place_rows
 from jaxfit._parallel.programs import program
+from jaxfit._status import progress_bar
 from jaxfit.losses import Loss
 
 _NEVER = 2**30

@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import jax
 import narwhals.stable.v2 as nw
@@ -26,15 +26,15 @@ from jaxfit._data.bins import (
 )
 from jaxfit._data.frames import as_table
 from jaxfit._data.precision import Data, FloatPair, as_float_pair, choose_centres, float_dtype
-from jaxfit._data.progress import progress_bar
 from jaxfit._data.rows import aligned_zeros, padded_size
-from jaxfit._data.sparse import is_sparse
+from jaxfit._data.sparse import Matrix, is_sparse
 from jaxfit._data.weights import as_weights
 from jaxfit._kernels import Bins
 from jaxfit._parallel.devices import eagerly, is_resident, is_spread
 from jaxfit._parallel.mesh import place_rows
 from jaxfit._parallel.programs import in_standard_modes, program
 from jaxfit._parallel.pytree import Pytree, is_traced, static
+from jaxfit._status import progress_bar
 
 _SLAB_CELLS = 2**20
 
@@ -251,6 +251,10 @@ class BinnedTable(Pytree):
 
     def __repr__(self) -> str:
         return f"BinnedTable(shape={self.shape})"
+
+
+AnyTable: TypeAlias = Matrix | BinnedTable
+"""Any `X` that has been read: a dense array, a CSR array or a `BinnedTable`."""
 
 
 @in_standard_modes

@@ -1,9 +1,14 @@
 """The one reader of SciPy's sparse matrices, in which an absent entry is zero."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from scipy import sparse
+
+from jaxfit._data.precision import Data
+
+Matrix: TypeAlias = Data | sparse.csr_array
+"""An `(n, p)` table of numbers that has been read: a dense array, or a canonical CSR array."""
 
 _MOST_ENTRIES = 2**31 - 2**27
 """Entries are numbered in 32 bits, with room for padding."""

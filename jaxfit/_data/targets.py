@@ -1,6 +1,6 @@
 """Reading `y`: a vector, a table of several columns, or a structure of arrays."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,11 @@ from jaxfit._data.checks import Range
 from jaxfit._data.precision import Data, float_dtype, loses_digits, owned
 from jaxfit._data.rows import on_host
 from jaxfit._parallel.devices import is_hidden
+
+Structure: TypeAlias = tuple[Any, ...] | dict[Any, Any]
+"""A tuple or a dict of arrays with `n` rows each, such as `(time, event)`. It may be nested."""
+Targets: TypeAlias = Data | Structure
+"""`y` once it has been read: an `(n,)` array, an `(n, K)` array or a `Structure`."""
 
 _PRESENT = Range(lambda values: values == values, "free of NaN")
 

@@ -12,8 +12,17 @@ from jaxfit.losses._functions import (
     squared,
     tukey,
 )
-from jaxfit.losses._interacting import Cox, Ranking
-from jaxfit.losses._likelihoods import Gamma, Logistic, Normal, Poisson, Softmax, StudentT, Tweedie
+from jaxfit.losses._likelihoods import (
+    Cox,
+    Gamma,
+    Logistic,
+    Normal,
+    Poisson,
+    Ranking,
+    Softmax,
+    StudentT,
+    Tweedie,
+)
 from jaxfit.losses._residuals import (
     Absolute,
     Cauchy,

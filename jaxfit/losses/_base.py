@@ -45,9 +45,9 @@ class Loss(Pytree):
         is_likelihood: whether it is a negative log-likelihood that has no free dispersion.
         predicts_mean: whether a built-in loss predicts the mean. Boosting probes the user's.
         is_self_concordant: whether its third derivative is never larger in size than its second.
-        default_metric: the name of the metric that an estimator's `score` gives, or None for
+        default_score_metric: the name of the metric that an estimator's `score` gives, or None for
             R-squared.
-        variance_power: under the log link, the power of the mean that the variance grows with.
+        log_link_variance_power: under the log link, the power of the mean that the variance grows with.
     """
 
     is_residual: ClassVar[bool] = False
@@ -55,7 +55,7 @@ class Loss(Pytree):
     is_likelihood: ClassVar[bool] = False
     predicts_mean: ClassVar[bool] = False
     is_self_concordant: ClassVar[bool] = False
-    default_metric: ClassVar[str | None] = None
+    default_score_metric: ClassVar[str | None] = None
     _constants: ClassVar[dict[str, Range]] = {}
     _fingerprint: object = dataclasses.field(default=None, init=False, metadata={"static": True})
     is_kinked: bool = dataclasses.field(default=False, init=False, metadata={"static": True})
@@ -323,7 +323,7 @@ class Loss(Pytree):
         return self
 
     @property
-    def variance_power(self) -> ArrayLike:
+    def log_link_variance_power(self) -> ArrayLike:
         return 1.0
 
     @property
@@ -339,7 +339,7 @@ class Loss(Pytree):
         return predictions
 
     @property
-    def quantiles(self) -> ArrayLike | None:
+    def output_quantile_levels(self) -> ArrayLike | None:
         """The level that each output is the quantile of, or None if they are no quantiles."""
         return None
 

@@ -34,7 +34,7 @@ class PerColumn(Loss):
     rises_with_each_output = _of_each("rises_with_each_output")
     link = _of_each("link")
     needs_calibration = _of_each("needs_calibration")
-    variance_power = _of_each("variance_power")
+    log_link_variance_power = _of_each("log_link_variance_power")
     is_per_column = True
 
     @property

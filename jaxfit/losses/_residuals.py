@@ -78,7 +78,7 @@ class Quantile(_Residual):
         return True
 
     @property
-    def quantiles(self) -> ArrayLike:
+    def output_quantile_levels(self) -> ArrayLike:
         return self.q
 
     def calibration(

@@ -156,7 +156,7 @@ def as_loss(loss: Any, n_rows: int, targets: Any = None, n_probed: int | None = 
     A user's loss is checked on `n_rows` rows, and probed on as many or `n_probed`. A fitter that
     takes more than a vector of targets passes them, for their form.
     """
-    loss = loss if isinstance(loss, Loss) else _wrapped(loss)
+    loss = as_loss_object(loss)
     if isinstance(loss, PerColumn):
         return _per_column(loss, n_rows, targets, n_probed)
     if loss.is_users:
@@ -229,7 +229,10 @@ def _rows_like(loss: Loss, targets: Any) -> tuple[Any, Any]:
     return raw, jax.ShapeDtypeStruct((n_rows,), dtype)
 
 
-def _wrapped(loss: Any) -> Custom:
+def as_loss_object(loss: object) -> Loss:
+    """Return a `Loss` unchanged, and wrap a plain function in `Custom`. Refuse anything else."""
+    if isinstance(loss, Loss):
+        return loss
     name = getattr(loss, "__name__", repr(loss))
     if isinstance(loss, type):
         raise TypeError(f"loss must be an instance. Write {name}() for {name}.")

@@ -12,8 +12,7 @@ import numpy as np
 import pytest
 from boosting_tools import assert_close, fit, slow
 
-from jaxfit import FitInterrupted, Status, fit_boosting
-from jaxfit._data import progress
+from jaxfit import FitInterrupted, Status, _status, fit_boosting
 
 
 def test_a_callback_sees_every_tenth_round(X, y):
@@ -96,7 +95,7 @@ class Notebook(io.StringIO):
 )
 def test_the_bar_is_drawn_for_someone_waiting(X, y, monkeypatch, stream, wanted, is_long, drawn):
     monkeypatch.setattr(sys, "stderr", stream())
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0 if is_long else np.inf)
+    monkeypatch.setattr(_status, "_QUIET_SECONDS", 0 if is_long else np.inf)
     fit(X, y, progress=wanted)
     last_line = sys.stderr.getvalue().split("\r")[-1]
     assert re.fullmatch(r"fit_boosting: 100%.* 100/100 .*rounds.*\n" if drawn else "", last_line)
@@ -108,7 +107,7 @@ def test_the_bar_neither_warns_in_a_notebook_without_widgets_nor_changes_the_pro
         import multiprocessing, sys, threading, types
         notebook = types.SimpleNamespace(get_ipython=object)
         sys.modules.update({"ipykernel.zmqshell": notebook}, IPython=notebook, ipywidgets=None)
-        from jaxfit._data.progress import progress_bar
+        from jaxfit._status import progress_bar
         with progress_bar("reading", None, True, "rows") as bar:
             bar.update(1_500_000)
         assert "tqdm.notebook" in sys.modules and threading.active_count() == 1
