@@ -115,7 +115,7 @@ def driver(tmp_path_factory):
 def cuda(request, monkeypatch):
     """Run a test on the CUDA kernels: on a GPU if there is one, and otherwise on the stand-in."""
     # Most tests have so few rows that their medians would all be found in one block.
-    monkeypatch.setattr("jaxfit._kernels.gpu.sums._FEW_ROWS", 0)
+    monkeypatch.setattr("jaxfit._kernels.gpu.passes._FEW_ROWS", 0)
     is_stood_in = jax.default_backend() == "cpu"
     if is_stood_in:
         request.getfixturevalue("driver")

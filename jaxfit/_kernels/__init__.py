@@ -23,16 +23,19 @@ from jaxfit._kernels.interface import (
     segment_sum,
     select_median,
 )
-from jaxfit._kernels.layouts import Compact, Pattern, RowBins, SparseBins
-from jaxfit._kernels.reference.platforms import by_platform, default_device
-from jaxfit._kernels.reference.products import dot
+from jaxfit._kernels.platforms import by_platform, default_device
+from jaxfit._kernels.reference.algebra import dot
 from jaxfit._kernels.tables import (
     NORMAL_MAD,
     Bins,
+    Compact,
     Constraints,
     Features,
     Grown,
     Metric,
+    Pattern,
+    RowBins,
+    SparseBins,
     Splits,
     TreeCapacity,
     flush_subnormals,

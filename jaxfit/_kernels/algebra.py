@@ -13,8 +13,8 @@ from jax import Array, lax
 
 from jaxfit._kernels import native
 from jaxfit._kernels.choice import Kernel, is_native
-from jaxfit._kernels.gpu import products as gpu_products
-from jaxfit._kernels.reference import factors, products, quadratic
+from jaxfit._kernels.gpu import passes as gpu_passes
+from jaxfit._kernels.reference import algebra
 from jaxfit._kernels.rows import is_split, total
 from jaxfit._kernels.tables import Constraints, Metric, rounding_level
 
@@ -35,14 +35,14 @@ def _differentiable(
     return call
 
 
-_combine_columns = _differentiable(products.combine_columns, native.combine_columns)
-_combine_rows = _differentiable(products.combine_rows, native.combine_rows)
-_gram = _differentiable(products.gram, native.gram, _MOST_MULTIPLIED, gpu_products.gram)
+_combine_columns = _differentiable(algebra.combine_columns, native.combine_columns)
+_combine_rows = _differentiable(algebra.combine_rows, native.combine_rows)
+_gram = _differentiable(algebra.gram, native.gram, _MOST_MULTIPLIED, gpu_passes.gram)
 _row_lengths = _differentiable(
-    products.row_lengths, native.row_lengths, _MOST_MULTIPLIED, gpu_products.row_lengths
+    algebra.row_lengths, native.row_lengths, _MOST_MULTIPLIED, gpu_passes.row_lengths
 )
 _invert = _differentiable(jnp.linalg.inv, native.invert, _MOST_FACTORED)
-_QUADRATIC = Kernel(quadratic.minimise_quadratic, native.minimise_quadratic)
+_QUADRATIC = Kernel(algebra.minimise_quadratic, native.minimise_quadratic)
 
 
 def combine_columns(columns: Array, coef: Array) -> Array:
@@ -86,7 +86,7 @@ def factorise(columns: Any, weights: Array, ridge: Array, gram_of: Callable = gr
     A table that is no array brings its own `gram_of`.
     """
     tolerance = jnp.asarray(4 * rounding_level(columns.dtype), columns.dtype)
-    kernel: Any = functools.partial(factors.factorise, gram=gram_of)
+    kernel: Any = functools.partial(algebra.factorise, gram=gram_of)
     if gram_of is gram and len(columns) <= _MOST_FACTORED and not is_split():
         kernel = Kernel(kernel, native.factorise)
     return kernel(*lax.stop_gradient((columns, weights, ridge)), tolerance)

@@ -11,11 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.backend import backends
 
-from jaxfit._kernels import library, variants
+from jaxfit._kernels import library, platforms
 from jaxfit._kernels.gpu import check
-from jaxfit._kernels.reference.platforms import default_device, reference_of
+from jaxfit._kernels.platforms import Variants, default_device, reference_of
 from jaxfit._kernels.rows import is_split
-from jaxfit._kernels.variants import Variants
 
 cuda_on_cpu = jax.make_user_context(default_value=False)
 """`with cuda_on_cpu(True)` takes the CPU's devices for CUDA's. A stand-in driver must be loaded."""
@@ -63,7 +62,7 @@ def cuda_faults(on_all_devices: bool) -> list[str | None]:
     if not is_native() or not (_platform() == "cuda" or cuda_on_cpu.value):
         return []
     dtype = jnp.result_type(float)
-    return check.faults(check.NAMES, dtype, _platform(), on_all_devices)
+    return check.faults(tuple(check.TRIALS), dtype, _platform(), on_all_devices)
 
 
 @functools.cache
@@ -120,4 +119,4 @@ class Kernel(NamedTuple):
 
         cpu = functools.partial(checked, "cpu") if cuda_on_cpu.value else cpu
         each = Variants(shapes, cpu, functools.partial(checked, "cuda"), reference, reference)
-        return variants.call(each, *arguments)
+        return platforms.call(each, *arguments)

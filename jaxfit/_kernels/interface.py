@@ -10,17 +10,15 @@ from jax.typing import ArrayLike
 
 from jaxfit._kernels import native
 from jaxfit._kernels.choice import Kernel, is_native
-from jaxfit._kernels.gpu import columns as gpu_columns
 from jaxfit._kernels.gpu import grower as gpu_grower
-from jaxfit._kernels.gpu import sums as gpu_sums
-from jaxfit._kernels.layouts import Compact
-from jaxfit._kernels.reference import binning, grower, median, predictor, sums, symmetric
+from jaxfit._kernels.gpu import passes as gpu_passes
+from jaxfit._kernels.reference import grower, predictor, quantiles, sums
 from jaxfit._kernels.rows import total
-from jaxfit._kernels.tables import Bins, Features, Grown, Splits, TreeCapacity
+from jaxfit._kernels.tables import Bins, Compact, Features, Grown, Splits, TreeCapacity
 
 _STAGES = grower.Stages(native.histogram, native.best_split, native.partition)
-_EDGES = Kernel(binning.bin_edges, native.bin_edges, gpu_columns.bin_edges, binning.bin_edges)
-_BINS = Kernel(binning.bin_values, native.bin_values, gpu_columns.bin_values)
+_EDGES = Kernel(quantiles.bin_edges, native.bin_edges, gpu_passes.bin_edges, quantiles.bin_edges)
+_BINS = Kernel(quantiles.bin_values, native.bin_values, gpu_passes.bin_values)
 _TREE = Kernel(
     grower.grow_tree,
     native.grow_tree,
@@ -28,15 +26,15 @@ _TREE = Kernel(
     functools.partial(grower.grow_tree, stages=_STAGES),
 )
 _SYMMETRIC_TREE = Kernel(
-    symmetric.grow_symmetric,
+    grower.grow_symmetric,
     native.grow_symmetric,
     gpu_grower.grow_symmetric,
-    symmetric.grow_symmetric,
+    grower.grow_symmetric,
 )
-_PREDICTIONS = Kernel(predictor.predict, native.predict, gpu_columns.predict)
-_SUMS = Kernel(sums.segment_sum, native.segment_sum, gpu_sums.segment_sum)
+_PREDICTIONS = Kernel(predictor.predict, native.predict, gpu_passes.predict)
+_SUMS = Kernel(sums.segment_sum, native.segment_sum, gpu_passes.segment_sum)
 _MEDIAN = Kernel(
-    median.select_median, native.select_median, gpu_sums.select_median, median.select_median
+    quantiles.select_median, native.select_median, gpu_passes.select_median, quantiles.select_median
 )
 
 
@@ -148,7 +146,7 @@ def select_median(values: Array, weights: Array) -> Array:
     """
     weights = weights.astype(values.dtype)
     if not is_native():
-        return median.select_median(values, weights)[0]
+        return quantiles.select_median(values, weights)[0]
     return _select_median(values, weights)
 
 
@@ -160,4 +158,4 @@ def _select_median(values: Array, weights: Array) -> Array:
 @_select_median.defjvp
 def _(primals: tuple, tangents: tuple) -> tuple:
     _, cuts = _MEDIAN(*lax.stop_gradient(primals))
-    return jax.jvp(functools.partial(median.median_between, cuts=cuts), primals, tangents)
+    return jax.jvp(functools.partial(quantiles.median_between, cuts=cuts), primals, tangents)

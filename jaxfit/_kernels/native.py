@@ -8,14 +8,16 @@ import numpy as np
 from jax import Array
 from jax import ShapeDtypeStruct as Shape
 
-from jaxfit._kernels.layouts import Compact, RowBins, SparseBins
 from jaxfit._kernels.tables import (
     Bins,
+    Compact,
     Constraints,
     Features,
     Grown,
     Limits,
     Metric,
+    RowBins,
+    SparseBins,
     Splits,
     TreeCapacity,
 )

@@ -10,7 +10,7 @@ import pytest
 import jaxfit
 from jaxfit._kernels.choice import cuda_on_cpu
 from jaxfit._kernels.gpu import check, levels
-from jaxfit._kernels.gpu.trials import TRIALS
+from jaxfit._kernels.gpu.check import TRIALS
 
 pytestmark = pytest.mark.slow
 

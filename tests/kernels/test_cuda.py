@@ -23,14 +23,14 @@ from jaxfit._kernels import (
     segment_sum,
     select_median,
 )
-from jaxfit._kernels.gpu import columns, grower, levels, products, sums
+from jaxfit._kernels.gpu import grower, levels, passes
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cuda")]
 KERNELS = {
-    "bin_edges": (columns.bin_edges, {"n_bins": 40}),
-    "bin_values": (columns.bin_values, {}),
-    "select_median": (sums.select_median, {}),
-    "segment_sum": (sums.segment_sum, {"n": 5}),
+    "bin_edges": (passes.bin_edges, {"n_bins": 40}),
+    "bin_values": (passes.bin_values, {}),
+    "select_median": (passes.select_median, {}),
+    "segment_sum": (passes.segment_sum, {"n": 5}),
     "grow_tree": (grower.grow_tree, {"capacity": TreeCapacity(8), "n_bins": 40, "n_words": 2}),
     "grow_symmetric": (
         grower.grow_symmetric,
@@ -40,9 +40,9 @@ KERNELS = {
         grower.grow_best_first,
         {"capacity": TreeCapacity(7, best_first=True), "n_bins": 40, "n_words": 2},
     ),
-    "gram": (products.gram, {}),
-    "row_lengths": (products.row_lengths, {}),
-    "predict": (columns.predict, {"capacity": TreeCapacity(8), "n_bins": 40}),
+    "gram": (passes.gram, {}),
+    "row_lengths": (passes.row_lengths, {}),
+    "predict": (passes.predict, {"capacity": TreeCapacity(8), "n_bins": 40}),
 }
 
 
@@ -130,7 +130,7 @@ def test_one_block_finds_the_median_that_many_do(dtype, n, seed):
 
 @jax.jit
 def both_selections(*arguments):
-    return sums._ends_in_one_block(*arguments), sums._ends_in_passes(*arguments)
+    return passes._ends_in_one_block(*arguments), passes._ends_in_passes(*arguments)
 
 
 @pytest.mark.parametrize("options", [{"max_leaves": 9}, {"interactions": [[0, 1]]}, None], ids=str)

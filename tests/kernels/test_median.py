@@ -6,7 +6,7 @@ import pytest
 from kernel_tools import for_seeds, random_weights
 
 from jaxfit._kernels import select_median
-from jaxfit._kernels.reference.median import ordered_bits
+from jaxfit._kernels.reference.quantiles import ordered_bits
 
 SHAPE = (300, 12)
 medians = jax.jit(jax.vmap(select_median))

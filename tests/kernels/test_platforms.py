@@ -109,7 +109,7 @@ def test_float64_on_a_tpu_is_refused_with_the_cause(float64, name):
 
 @slow
 def test_linear_fits_agree_with_an_accelerators_blocks(float64, rng, monkeypatch):
-    monkeypatch.setattr("jaxfit._kernels.reference.products._LEAST_SLAB_CELLS", 2 * 4 * 4096)
+    monkeypatch.setattr("jaxfit._kernels.reference.algebra._LEAST_SLAB_CELLS", 2 * 4 * 4096)
     X = rng.normal(size=(5 * 4096 + 7, 3))
     y = X.sum(axis=1) + rng.standard_t(3, len(X))
 

@@ -2,19 +2,18 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend.backend import backends
 
-from jaxfit._kernels.gpu.trials import TRIALS
-from jaxfit._kernels.reference.platforms import default_device
-from jaxfit._kernels.tables import rounding_level
+from jaxfit._kernels.gpu import grower, passes
+from jaxfit._kernels.platforms import default_device
+from jaxfit._kernels.tables import Bins, Features, Splits, TreeCapacity, rounding_level
 
-NAMES = tuple(TRIALS)
 _NEEDED_NEXT = {"bin_edges": ("bin_values", "select_median", "segment_sum", "grow_tree")}
 """A fit that cuts bins goes on to these. Checking them all at once takes half as long."""
 _COMPILER_OPTIONS = {
@@ -89,3 +88,159 @@ def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
         return np.array_equal(found, expected)
     size = np.abs(expected[np.isfinite(expected)]).max()
     return np.allclose(found, expected, rtol=0, atol=rounding_level(found.dtype) * size)
+
+
+_ROWS, _COLUMNS, _BINS = 9000, 34, 256
+"""Enough for several blocks, for two groups of columns, and for all of a histogram's table."""
+
+
+class Trial(NamedTuple):
+    """`run(*arguments)` must give the `expected` arrays, apart from rounding."""
+
+    run: Callable
+    arguments: tuple
+    expected: Any
+
+
+def _draws(dtype: np.dtype, *shape: int) -> np.ndarray:
+    """Normal values, with many ties."""
+    return np.random.default_rng(shape).normal(size=shape).round(2).astype(dtype)
+
+
+def _weights(dtype: np.dtype) -> np.ndarray:
+    """Whole ones, so that rounding decides nothing."""
+    return np.random.default_rng(0).integers(0, 3, _ROWS).astype(dtype)
+
+
+def _bin_edges(dtype: np.dtype) -> Trial:
+    """Distinct values; the same with one that is frequent; and few values with some missing."""
+    ranks, share = np.random.default_rng(0).permutation(_ROWS), _ROWS // 15
+    frequent = np.maximum(ranks, _ROWS - 14 * 100 - 1)
+    values = np.stack([ranks, frequent, np.where(ranks % 4, ranks % 4, np.nan)], axis=1)
+    closing = share * np.arange(1, 15) - 1, frequent.min() + 100 * np.arange(14), np.arange(1, 3)
+    edges = [np.pad(tops + 0.5, (0, 15 - len(tops)), constant_values=np.inf) for tops in closing]
+    arguments = values.astype(dtype), np.ones(_ROWS, dtype)
+    return Trial(lambda *given: passes.bin_edges(*given, n_bins=16)[0], arguments, np.array(edges))
+
+
+def _bin_values(dtype: np.dtype) -> Trial:
+    values, edges = _draws(dtype, _ROWS, 3), np.sort(_draws(dtype, 3, 15))
+    values[::9, 2] = np.nan
+    expected = np.array([*map(np.searchsorted, edges, values.T)])
+    return Trial(passes.bin_values, (values, edges), expected)
+
+
+def _select_median(dtype: np.dtype) -> Trial:
+    """Of many rows and of few, which have different kernels."""
+    values, weights = _draws(dtype, _ROWS), _weights(dtype)
+    cases = [(values, weights), (values[:300], weights[:300])]
+    expected = [np.median(rows.repeat(counts.astype(int))) for rows, counts in cases]
+    return Trial(
+        lambda cases: [passes.select_median(*case)[0] for case in cases], (cases,), expected
+    )
+
+
+def _segment_sum(dtype: np.dtype) -> Trial:
+    segments, weights = np.arange(_ROWS, dtype=np.uint16) % 5, _weights(dtype)
+    values = list(_draws(dtype, 3, _ROWS))
+    expected = [np.bincount(segments, weights * quantity)[:4] for quantity in (*values, 1)]
+    return Trial(functools.partial(passes.segment_sum, n=4), (segments, weights, values), expected)
+
+
+def _bins() -> Bins:
+    table = np.random.default_rng(0).choice(
+        np.array([0, 1, 2, 3, 100, 255], np.uint8), (_ROWS, _COLUMNS)
+    )
+    by_row: Any = np.pad(table, ((0, 0), (0, -_COLUMNS % 8)))
+    by_column: Any = table.T.copy()
+    return Bins(by_row, by_column)
+
+
+def _tree(grow: Callable, capacity: TreeCapacity, dtype: np.dtype) -> Trial:
+    """Three effects, the largest of them a category's, in a `vmap` of equal and unequal weights.
+
+    The same is then grown with hessians. A tree that grows best first also finds a fourth, small
+    effect, which it must prune.
+    """
+    bins, uneven = _bins(), _weights(dtype)
+    table: Any = bins.by_column
+    sides = table[-1] % 2 == 0, table[0] > 1, table[5] > 2
+    targets = (-27 * sides[0] + 9 * sides[1] + 3 * sides[2] + (table[20] > 1) / 4).astype(dtype)
+    flags: Any = (
+        np.ones((1, _COLUMNS), dtype),
+        np.zeros(_COLUMNS, np.int32),
+        np.arange(_COLUMNS) == _COLUMNS - 1,
+    )
+    weights, hessians = np.stack([uneven.clip(max=1), uneven]), 1 + uneven / 4
+
+    def run(bins: Bins, weights: Any, cases: list, *rest: Any) -> list:
+        def lane(gradients: Any, hessians: Any, weights: Any) -> tuple:
+            tree = grow(
+                bins,
+                gradients,
+                hessians,
+                weights,
+                *rest,
+                capacity=capacity,
+                n_bins=_BINS,
+                n_words=8,
+            )
+            return tree.leaves, tree.root_gain[0]
+
+        return [jax.vmap(functools.partial(lane, case[0], case[1]))(weights) for case in cases]
+
+    def root_gain(masses: np.ndarray) -> float:
+        mass, total = np.bincount(sides[0], masses), np.bincount(sides[0], masses * targets)
+        return np.sqrt(mass.prod() / mass.sum()) * np.ptp(total / mass)
+
+    leaves = np.stack([4 * sides[0] + 2 * sides[1] + sides[2]] * 2)
+    expected = [
+        (leaves, np.array([*map(root_gain, masses)])) for masses in (weights, weights * hessians)
+    ]
+    cases = [(targets, None), (targets * hessians, hessians)]
+    return Trial(
+        run, (bins, weights, cases, Features(*flags), dtype.type(5), np.int32(4)), expected
+    )
+
+
+def _predict(dtype: np.dtype) -> Trial:
+    """Three rounds of two stumps."""
+    bins, values, shape = _bins().by_column, _draws(dtype, 3, 2, 2), (3, 2, 1)
+    feature, cut = np.random.default_rng(0).integers(0, 4, (2, *shape), np.int32)
+    splits = Splits.blank(shape, 0, np)._replace(feature=feature, cut=cut, missing_left=cut > 1)
+    children = np.broadcast_to(np.array([~0, ~1], np.int32), (*shape, 2))
+    met = bins[feature[..., 0]]
+    goes_left = np.where(met == _BINS - 1, cut > 1, met <= cut)
+    expected = np.where(goes_left, values[..., :1], values[..., 1:]).sum(axis=0)
+    run = functools.partial(passes.predict, n_bins=_BINS, capacity=TreeCapacity(2))
+    return Trial(run, (bins, splits, children, values), expected)
+
+
+def _gram(dtype: np.dtype) -> Trial:
+    """The widest table, which takes the most shared memory."""
+    table, weights, basis = _draws(dtype, 32, _ROWS), _weights(dtype), _draws(dtype, 32, 32)
+    turned = basis.T.astype(float) @ table
+    return Trial(passes.gram, (table, weights, basis), turned * weights @ turned.T)
+
+
+def _row_lengths(dtype: np.dtype) -> Trial:
+    table, (basis, middle) = _draws(dtype, 9, _ROWS), _draws(dtype, 2, 9, 9)
+    turned = basis.T.astype(float) @ table
+    return Trial(passes.row_lengths, (table, basis, middle), (middle @ turned * turned).sum(axis=0))
+
+
+TRIALS: dict[str, Callable[[np.dtype], Trial]] = {
+    "bin_edges": _bin_edges,
+    "bin_values": _bin_values,
+    "select_median": _select_median,
+    "segment_sum": _segment_sum,
+    "grow_tree": functools.partial(_tree, grower.grow_tree, TreeCapacity(8)),
+    "grow_symmetric": functools.partial(_tree, grower.grow_symmetric, TreeCapacity(8)),
+    "grow_best_first": functools.partial(
+        _tree, grower.grow_best_first, TreeCapacity(8, best_first=True)
+    ),
+    "predict": _predict,
+    "gram": _gram,
+    "row_lengths": _row_lengths,
+}
+"""By the name of the function that launches the kernels."""

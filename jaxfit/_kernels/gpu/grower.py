@@ -10,7 +10,7 @@ from jax import ShapeDtypeStruct as Shape
 
 from jaxfit._kernels.gpu.launch import launch, records, zeros
 from jaxfit._kernels.gpu.levels import Heap, Levels
-from jaxfit._kernels.reference.symmetric import from_heap
+from jaxfit._kernels.reference.grower import from_heap
 from jaxfit._kernels.tables import Grown, Splits, TreeCapacity
 
 

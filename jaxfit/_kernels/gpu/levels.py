@@ -14,11 +14,11 @@ from jax import Array, lax
 from jax import ShapeDtypeStruct as Shape
 
 from jaxfit._kernels.gpu.launch import blocks_for, launch, records
-from jaxfit._kernels.reference.branches import Branches
+from jaxfit._kernels.platforms import n_lanes
 from jaxfit._kernels.reference.grower import in_unit_size
+from jaxfit._kernels.reference.search import Branches
 from jaxfit._kernels.rows import is_split, n_devices, total, total_weight
 from jaxfit._kernels.tables import Bins, Features, Grown, Splits
-from jaxfit._kernels.variants import n_lanes
 
 _NODE_BYTES, _RULES_BYTES, _HISTOGRAM_SHARED_BYTES = 16, 72, 2**16
 _LEAST_ROOM = 2**27

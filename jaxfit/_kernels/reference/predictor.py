@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit._kernels.layouts import Compact
-from jaxfit._kernels.reference.platforms import by_platform
-from jaxfit._kernels.tables import Splits, TreeCapacity
+from jaxfit._kernels.platforms import by_platform
+from jaxfit._kernels.tables import Compact, Splits, TreeCapacity
 
 _MANY_ROWS, _FEW_LEVELS, _GROUP_BYTES = 4096, 6, 40
 

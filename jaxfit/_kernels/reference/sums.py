@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit._kernels.reference.platforms import by_platform
+from jaxfit._kernels.platforms import by_platform
 
 _LIMB_BITS = 15
 _ROWS_PER_COPY = 2**15

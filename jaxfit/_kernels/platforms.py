@@ -1,8 +1,4 @@
-"""An operation with a function for each platform, of which only the one in use is ever traced.
-
-`lax.platform_dependent` traces all its branches. That would slow every first fit, and a CUDA kernel
-could not wait for its check until a program is really lowered for CUDA.
-"""
+"""Choosing among methods in plain JAX, by the platform that a program is compiled for."""
 
 import contextvars
 import functools
@@ -10,11 +6,30 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jaxfit._kernels.rows import holds_all_rows
+
+reference_of = jax.make_user_context(default_value=None)
+"""`with reference_of("gpu")` runs the reference with that platform's methods on any device, and
+`"any"` with the device's own. `jit` compiles anew for each value."""
+
+
+def by_platform(*arguments: Any, cpu: Callable, gpu: Callable, tpu: Callable | None = None) -> Any:
+    """Call the platform's method. Only that one is compiled. A TPU's is by default the GPU's."""
+    methods = {"cpu": cpu, "gpu": gpu, "tpu": tpu or gpu}
+    if reference_of.value in methods:
+        return methods[reference_of.value](*arguments)
+    own = {"tpu": tpu} if tpu else {}
+    return lax.platform_dependent(*arguments, cpu=cpu, **own, default=gpu)
+
+
+def default_device() -> Any:
+    """The device that JAX puts new arrays on."""
+    chosen = jax.config.jax_default_device
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
 class Variants(NamedTuple):
