@@ -30,6 +30,10 @@ CPU_FILES = {
     "test_same_bits.py",
 }
 """These tests start processes whose subject is the CPU, or an install that needs the network."""
+QUICK_EMITTERS = (
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters,xla_cpu_disable_tiled_emitter"
+)
+"""XLA's older code generator compiles 3 to 5 times as fast. JAX 0.12 ignores the first option."""
 
 
 def pytest_addoption(parser, pluginmanager):
@@ -47,6 +51,11 @@ def pytest_addoption(parser, pluginmanager):
 def pytest_configure(config):
     # The tables are small, so XLA's optimisations would take far longer than they save.
     jax.config.update("jax_disable_most_optimizations", not config.getoption("optimize"))
+    flags = os.environ.get("XLA_FLAGS", "")
+    if not config.getoption("optimize") and QUICK_EMITTERS not in flags:
+        os.environ["XLA_FLAGS"] = f"{QUICK_EMITTERS} {flags}".strip()
+    # Tracing makes millions of objects that live long, and each full collection visits them all.
+    gc.set_threshold(100_000, 20, 100)
 
 
 @pytest.hookimpl(tryfirst=True)
