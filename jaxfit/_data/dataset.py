@@ -3,6 +3,9 @@
 `Dataset.read` turns the user's arguments into arrays of known shapes. `Dataset.rows` checks them
 against a loss, and gives the `Rows` that compiled code works on. Dense, sparse, binned, traced and
 sharded tables are all read here, and so are the rows that each of several processes holds.
+
+Code that fits several times, such as the estimators and cross-validation, first calls
+`Dataset.on_host`. It can then `take` some rows, or fit `without` them.
 """
 
 import contextlib
@@ -101,6 +104,35 @@ class Dataset(NamedTuple):
         offsets = as_offset(offset, rows_of, n_outputs=None)
         return cls(table, targets, relative, None if frequency is None else counts, offsets, groups)
 
+    @classmethod
+    def of_labels(
+        cls,
+        table: Any,
+        labels: object,
+        sample_weight: object = None,
+        frequency: object = None,
+        offset: object = None,
+        *,
+        n_outputs: int | None = None,
+    ) -> Self:
+        """An estimator's rows, `on_host`. It has read `labels` itself, since they may be text.
+
+        `n_outputs` is the number of columns that `offset` may have, or None for any.
+        """
+        rows_of = "X", table
+        relative, counts = read_weights(sample_weight, frequency, rows_of)
+        dataset = cls(
+            X=table,
+            y=labels,
+            sample_weight=relative,
+            frequency=None if frequency is None else counts,
+            offset=as_offset(offset, rows_of, n_outputs),
+        ).on_host()
+        if dataset.offset is not None:
+            # A fit would check only its own rows, and not those that are held out from it.
+            checks.require(dataset.offset, "offset", FINITE_OFFSET, dataset.counts)
+        return dataset
+
     @property
     def n_rows(self) -> int:
         """The number of rows that this process holds."""
@@ -130,6 +162,70 @@ class Dataset(NamedTuple):
         # an array with an entry for each row.
         is_exact = is_traced or isinstance(self.X, jax.Array) or loss.is_users
         return self.n_rows if is_exact else padded_size(self.n_rows)
+
+    def on_host(self) -> Self:
+        """This dataset in the form that the methods below need. `X` and `y` stay where they are.
+
+        The weights, frequencies and offsets become NumPy float64 arrays. A row of weight 0 gets
+        frequency 0, and weights or frequencies that are all 1 become None.
+        """
+        weights, frequency = _unless_ones(self.sample_weight), _unless_ones(self.frequency)
+        offset = None if self.offset is None else np.asarray(self.offset, np.float64)
+        dataset = self._replace(sample_weight=weights, frequency=frequency, offset=offset)
+        return dataset if weights is None else dataset.without(weights == 0)
+
+    @property
+    def counts(self) -> np.ndarray:
+        """`(n,)`: `frequency`, or ones that take no memory. A row of count 0 is not fitted."""
+        return self._or_ones(self.frequency)
+
+    @property
+    def relative_weights(self) -> np.ndarray:
+        """`(n,)`: `sample_weight`, or ones that take no memory."""
+        return self._or_ones(self.sample_weight)
+
+    @property
+    def total_weights(self) -> np.ndarray:
+        """`(n,)`: `relative_weights * counts`. It may be one of those, so never write to it."""
+        if self.sample_weight is None:
+            return self.counts
+        if self.frequency is None:
+            return self.relative_weights
+        return self.relative_weights * self.counts
+
+    @property
+    def weighting(self) -> dict[str, Any]:
+        """`sample_weight` and `frequency` as the keyword arguments of a fitter."""
+        return {"sample_weight": self.sample_weight, "frequency": self.frequency}
+
+    def take(self, chosen: np.ndarray) -> Self:
+        """A copy of some rows, which are `chosen` by `(n,)` flags or by their numbers.
+
+        `X` must be an array or a sparse matrix.
+        """
+        numbers = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
+        groups = None if self.groups is None else np.asarray(self.groups)
+        by_row = self._replace(groups=groups, column_names=None)
+        taken = jax.tree.map(lambda array: array[numbers], by_row)
+        return taken._replace(column_names=self.column_names).on_host()
+
+    def without(self, flags: np.ndarray) -> Self:
+        """This dataset with frequency 0 in the rows of the `(n,)` flags.
+
+        The table is not copied and keeps its shape, so a fit reuses its compiled programs.
+        """
+        return self._replace(frequency=self.counts * ~flags) if flags.any() else self
+
+    def _or_ones(self, values: Data | None) -> np.ndarray:
+        return np.broadcast_to(1.0, self.n_rows) if values is None else np.asarray(values)
+
+
+def _unless_ones(values: Data | None) -> np.ndarray | None:
+    """`values` in float64, or None if all are 1, since a fitter then need not check or copy any."""
+    if values is None:
+        return None
+    floats = np.asarray(values, np.float64)
+    return None if (floats == 1).all() else floats
 
 
 def read_table(

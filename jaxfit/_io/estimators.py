@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxfit import sklearn
+from jaxfit._auto.intervals import Calibration
 from jaxfit._boosting.model import Ensemble
 from jaxfit._data.frames import KINDS
 from jaxfit._io import models, values
@@ -12,7 +13,6 @@ from jaxfit._io.models import require
 from jaxfit._io.values import Arrays
 from jaxfit._linear.model import LinearFit
 from jaxfit.sklearn._encoding import Column, Encoding
-from jaxfit.sklearn._intervals import Calibration
 
 _KINDS = {name: getattr(sklearn, name) for name in sklearn.__all__}
 

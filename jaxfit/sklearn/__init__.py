@@ -1,4 +1,8 @@
-"""scikit-learn estimators that take pandas and polars frames as they come."""
+"""scikit-learn estimators that take pandas and polars frames as they come.
+
+An estimator is a thin layer. Its `fit` encodes the frame as numbers, lets `jaxfit._auto` make any
+automatic choices, and calls an ordinary fitter, whose result it keeps as `model_`.
+"""
 
 from jaxfit._extras import needing
 

@@ -1,233 +1,357 @@
-"""What the estimators share."""
+"""The estimators' base classes.
 
-import numbers
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+`Estimator` reads the arguments of `fit` into a `Dataset`, holds rows out, and encodes new tables
+as it did the training one. `Regressor` adds what the two regressors share: losses by name,
+predictions in float64, their intervals and their score.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from sklearn.base import BaseEstimator
-from sklearn.utils import check_array, check_random_state, column_or_1d
+from jax.sharding import Mesh
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.metrics import d2_pinball_score, r2_score
+from sklearn.utils import Tags, check_array, check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted
 
-from jaxfit._data import arrays, checks, frames
+from jaxfit import losses
+from jaxfit._auto.intervals import Calibration, predict_limits
+from jaxfit._auto.predictions import RegressionModel, point_predictions
+from jaxfit._boosting.metrics import higher_is_better, named_score
+from jaxfit._data import checks, frames
+from jaxfit._data.arrays import as_numbers, as_scalar
 from jaxfit._data.bins import as_categorical
-from jaxfit._data.dataset import FINITE_OFFSET, as_offset
+from jaxfit._data.dataset import Dataset
 from jaxfit._data.frames import SparseTable, Table, is_frame, require_whole
-from jaxfit._data.sparse import as_sparse, is_sparse
-from jaxfit._data.targets import is_structure, read_targets
-from jaxfit._data.weights import read_weights
+from jaxfit._data.sparse import Matrix, as_sparse, is_sparse
+from jaxfit._data.targets import Structure, is_structure, is_vector, read_targets
 from jaxfit._parallel.devices import is_resident, is_spread
 from jaxfit._status import warn
+from jaxfit.losses import Loss
 from jaxfit.losses._functions import PROBABILITY
 from jaxfit.sklearn._encoding import Encoding
 
+_Model = TypeVar("_Model", bound=RegressionModel)
 
-class Dataset(NamedTuple):
-    """Rows, with `(n,)` targets, relative weights and counts."""
-
-    X: Any
-    """A `Table` at first, and then its encoded numbers."""
-    y: Any
-    """For a booster also `(n, K)`, or a tuple or dict of arrays."""
-    weights: np.ndarray
-    counts: np.ndarray
-    """Zero for a row that is not to be fitted."""
-    offset: Any = None
-    clusters: Any = None
-    """Each has `n` rows, or is None. Clusters are numbered from 0."""
-
-    @property
-    def total(self) -> np.ndarray:
-        return self.counts if _are_ones(self.weights) else self.weights * self.counts
-
-    @property
-    def frequency(self) -> np.ndarray | None:
-        """The counts, or None if a fitter need neither check nor copy them."""
-        return None if _are_ones(self.counts) else self.counts
-
-    @property
-    def weighting(self) -> dict[str, Any]:
-        """As a fitter's arguments."""
-        weights = None if _are_ones(self.weights) else self.weights
-        return {"sample_weight": weights, "frequency": self.frequency}
-
-    def where(self, chosen: np.ndarray) -> "Dataset":
-        """The rows that `(n,)` flags, or their numbers, pick out."""
-        rows = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
-        return jax.tree.map(lambda part: part[rows], self)
-
-    def without(self, flags: np.ndarray) -> "Dataset":
-        """The same shapes, in which the flagged rows count for nothing."""
-        return self._replace(counts=self.counts * ~flags) if flags.any() else self
+Labels = np.ndarray | Structure
+"""`y` on the host: `(n,)` numbers or text, `(n, K)` numbers, or a tuple or dict of arrays."""
+LossOption = str | Loss | Callable[..., jax.Array]
+"""A loss as the user gives it: a name, an object or a function."""
 
 
-def _are_ones(values: np.ndarray) -> bool:
-    # The defaults are one number, broadcast.
-    return bool(((values[:1] if values.strides == (0,) else values) == 1).all())
-
-
-class Given(NamedTuple):
-    """Held-out rows as `fit` takes them, such as `X_val`, `y_val` and `sample_weight_val`."""
+class HeldOutArguments(NamedTuple):
+    """Held-out rows as `fit` was given them, such as `X_val`, `y_val` and `sample_weight_val`."""
 
     suffix: str
-    X: Any
-    y: Any
-    weights: Any
-    offset: Any = None
+    """The ending of the arguments' names: `"val"` or `"cal"`."""
+    X: object
+    y: object
+    sample_weight: object
+    offset: object
 
-    def __bool__(self) -> bool:
-        if self.X is None and (self.y is not None or self.weights is not None):
-            raise ValueError(f"X_{self.suffix} must be given with its labels and weights.")
-        return self.X is not None
+    @classmethod
+    def of(
+        cls, suffix: str, *, X: object, y: object, sample_weight: object, offset: object
+    ) -> Self | None:
+        """The arguments together, or None if no rows were given."""
+        if X is not None:
+            return cls(suffix=suffix, X=X, y=y, sample_weight=sample_weight, offset=offset)
+        if y is not None or sample_weight is not None:
+            raise ValueError(f"X_{suffix} must be given with its labels and weights.")
+        return None
 
 
-class Estimator(BaseEstimator):
-    """All that is fitted is `model_` and `_encoding`, which a fit sets once it has succeeded."""
+class Estimator(BaseEstimator, Generic[_Model]):
+    """The base of all three estimators.
 
-    model_: Any
+    `fit` sets `model_` and `_encoding` as its last step, so a fit that fails changes nothing.
+    """
+
+    model_: _Model
     _encoding: Encoding
     categorical: Any
-    random_state: Any
+    random_state: int | np.random.RandomState | None
 
-    def encode(self, X: Any) -> np.ndarray:
+    def encode(self, X: object) -> Matrix:
         """`X` as the `(n, p)` numbers that `model_` takes, for use in JAX code.
 
         A sparse `X` gives a CSR array.
         """
-        numbers = self._numbers(X)
-        return numbers if is_sparse(numbers) else np.require(numbers, requirements=["WRITEABLE"])
+        encoded = self._numbers(X)
+        return encoded if is_sparse(encoded) else np.require(encoded, requirements=["WRITEABLE"])
 
     @property
     def n_features_in_(self) -> int:
-        """The number of columns that were fitted."""
+        """The number of columns in the `X` that was fitted."""
         check_is_fitted(self)
         return len(self._encoding.columns)
 
     @property
     def feature_names_in_(self) -> np.ndarray:
-        """Their labels, if `X` was a dataframe whose labels are all text."""
+        """The labels of the fitted columns, if `X` was a dataframe whose labels are all text."""
         check_is_fitted(self)
         names = [column.name for column in self._encoding.columns]
         if not all(isinstance(name, str) for name in names):
             raise AttributeError("feature_names_in_ needs a dataframe whose labels are all text.")
         return np.array(names, object)
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
 
-    def _fitted_model(self) -> Any:
-        if not hasattr(self, "model_"):  # The check itself takes as long as reading a row.
+    def _fitted_model(self) -> _Model:
+        """`model_`, or scikit-learn's `NotFittedError`."""
+        # scikit-learn's check takes as long as reading a row, so it runs only to raise its error.
+        if not hasattr(self, "model_"):
             check_is_fitted(self)
         return self.model_
 
-    def _numbers(self, X: Any) -> np.ndarray:
+    def _numbers(self, X: object) -> Matrix:
+        """The `X` of a prediction, encoded as the training table was."""
         self._fitted_model()
-        numbers = self._encode(table := as_estimator_table(X, self), self._encoding)
+        table = as_estimator_table(X, self)
+        encoded = self._encode(table, self._encoding)
         self._encoding.warn_if_names_are_lost(table, type(self).__name__)
-        return numbers
+        return encoded
 
-    def _encode(
-        self, table: Table, encoding: Encoding, weights: np.ndarray | None = None
-    ) -> np.ndarray:
-        """`weights` are given during a fit, and None for a prediction."""
-        return encoding.encode(table, type(self).__name__, warns=weights is None)
+    def _encode(self, table: Table, encoding: Encoding, counts: np.ndarray | None = None) -> Matrix:
+        """`table` as numbers. A fit passes its rows' `counts`, and a prediction passes None."""
+        return encoding.encode(table, type(self).__name__, warns=counts is None)
 
     def _read(
-        self, X: Any, y: Any, sample_weight: Any, frequency: Any = None, offset: Any = None
+        self,
+        X: object,
+        y: object,
+        sample_weight: object,
+        frequency: object = None,
+        offset: object = None,
     ) -> Dataset:
-        """The table and its labels as they are, with their checked weights."""
+        """The arguments of `fit` as a `Dataset`, whose `X` is a `Table` that is not yet encoded."""
         table: Any = as_estimator_table(X, self)
         checks.require_rows(table, "X")
         if y is None:
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
-        labels = self._labels(y, table)
-        relative, counts = read_weights(sample_weight, frequency, ("X", table))
-        weights = ones = np.broadcast_to(1.0, len(table))
-        counts = ones if frequency is None else np.asarray(counts, np.float64)
-        if relative is not None:
-            weights = np.asarray(relative, np.float64)
-            counts = counts if weights.all() else counts * (weights > 0)
-        if offset is not None:
-            n_outputs = (*np.shape(offset), 1, 1)[1] if self._takes_columns else 1
-            offset = np.asarray(as_offset(offset, ("X", table), n_outputs), np.float64)
-            checks.require(offset, "offset", FINITE_OFFSET, counts)
-        return Dataset(table, labels, weights, counts, offset)
+        labels, n_outputs = self._read_labels(y, table), None if self._is_multi_output else 1
+        return Dataset.of_labels(
+            table, labels, sample_weight, frequency, offset, n_outputs=n_outputs
+        )
 
     @property
-    def _takes_columns(self) -> bool:
+    def _is_multi_output(self) -> bool:
+        """Whether `y` may have several columns, or be a tuple or dict of arrays."""
         return self.__sklearn_tags__().target_tags.multi_output
 
-    def _labels(self, y: Any, table: Any) -> Any:
-        if self._takes_columns and is_structure(y):
+    def _read_labels(self, y: Any, table: Any) -> Labels:
+        """`y` on the host, with a row for each of the table's. Text is kept, and a gap is NaN."""
+        if self._is_multi_output and is_structure(y):
             return jax.tree.map(np.asarray, read_targets(y, ("X", table)))
         if isinstance(y, np.ma.MaskedArray) and y.mask.any():
-            y = arrays.as_numbers(y, "y")
+            y = as_numbers(y, "y")
         labels = np.asarray(y)
         if labels.dtype.kind == "U" and isinstance(y, list | tuple):
             # NumPy would turn a NaN among the text into more text.
             labels = np.asarray(y, object)
         if labels.dtype.kind == "O" and hasattr(y, "isna"):
             labels = np.where(np.asarray(y.isna()), np.nan, labels)
-        if not (self._takes_columns and labels.ndim == 2 and labels.shape[1] > 1):
+        if not (self._is_multi_output and labels.ndim == 2 and labels.shape[1] > 1):
             labels = column_or_1d(labels, warn=True)
         if len(labels) != len(table):
             raise ValueError(f"y has {len(labels)} rows, but X has {len(table)}.")
         return labels
 
     def _categorical(self, table: Table) -> tuple[int, ...]:
-        named = [self.categorical] if isinstance(self.categorical, str) else self.categorical
-        if np.iterable(named):
-            named = [place_of(column, table.names, "categorical") for column in named]
-        return as_categorical(named, len(table.names))
+        """The positions of the columns that the option `categorical` names."""
+        columns = [self.categorical] if isinstance(self.categorical, str) else self.categorical
+        if np.iterable(columns):
+            columns = [place_of(column, table.names, "categorical") for column in columns]
+        return as_categorical(columns, len(table.names))
 
-    def _held_out(self, rows: Dataset, drawn: np.ndarray, given: Given, encoding: Encoding) -> Any:
-        """The `given` rows of positive weight, or else those `drawn` from `rows`, or else None."""
-        if not given:
-            return rows.where(drawn) if drawn.any() else None
-        if (rows.offset is None) != (given.offset is None):
-            raise ValueError(
-                f"offset and offset_{given.suffix} must be given together, or not at all."
-            )
+    def _held_out(
+        self,
+        rows: Dataset,
+        is_drawn: np.ndarray,
+        arguments: HeldOutArguments | None,
+        encoding: Encoding,
+    ) -> Dataset | None:
+        """The held-out rows: the user's `arguments`, or else those drawn from `rows`, if any."""
+        if arguments is not None:
+            return self._read_held_out(arguments, rows, encoding)
+        return rows.take(is_drawn) if is_drawn.any() else None
+
+    def _read_held_out(
+        self, arguments: HeldOutArguments, training: Dataset, encoding: Encoding
+    ) -> Dataset:
+        """The user's held-out rows of positive weight, encoded as the `training` rows are."""
+        suffix = arguments.suffix
+        if (training.offset is None) != (arguments.offset is None):
+            raise ValueError(f"offset and offset_{suffix} must be given together, or not at all.")
         try:
-            held = self._read(given.X, given.y, given.weights, offset=given.offset)
-            held = held._replace(X=self._encode(held.X, encoding, held.counts))
-        except (TypeError, ValueError) as error:
-            error.args = (f"With X_{given.suffix} as X and y_{given.suffix} as y: {error}",)
-            raise
-        held = held.where(held.counts > 0)
-        _warn_if_untransformed(held.X, rows.X, f"X_{given.suffix}")
-        return held
-
-    def _draw(self, candidates: np.ndarray, name: str, kind: str = "samples") -> np.ndarray:
-        """`(n,)` flags for a random share of the `candidates`. The option `name` says how many."""
-        share = float(arrays.as_scalar(getattr(self, name), name, PROBABILITY))
-        rows = np.flatnonzero(candidates)
-        if not 0 < (count := round(share * len(rows))) < len(rows):
-            raise ValueError(
-                f"{name}={share:g} of {len(rows)} {kind} leaves none to hold out or none to fit."
+            rows = self._read(
+                arguments.X, arguments.y, arguments.sample_weight, offset=arguments.offset
             )
-        chosen = np.zeros(len(candidates), bool)
-        chosen[self._generator().permutation(rows)[:count]] = True
-        return chosen
+            rows = rows._replace(X=self._encode(rows.X, encoding, rows.counts))
+        except (TypeError, ValueError) as error:
+            error.args = (f"With X_{suffix} as X and y_{suffix} as y: {error}",)
+            raise
+        rows = rows.take(rows.counts > 0)
+        _warn_if_untransformed(rows.X, training.X, f"X_{suffix}")
+        return rows
+
+    def _draw(self, candidates: np.ndarray, option: str, unit: str = "samples") -> np.ndarray:
+        """Flags for a random share of the flagged `candidates`. The named `option` is the share."""
+        share = float(as_scalar(getattr(self, option), option, PROBABILITY))
+        places = np.flatnonzero(candidates)
+        count = round(share * len(places))
+        if not 0 < count < len(places):
+            raise ValueError(
+                f"{option}={share:g} of {len(places)} {unit} leaves none to hold out or none to "
+                "fit."
+            )
+        is_drawn = np.zeros(len(candidates), bool)
+        is_drawn[self._generator().permutation(places)[:count]] = True
+        return is_drawn
 
     def _generator(self) -> np.random.RandomState:
+        """`random_state` as a NumPy generator. None is the seed 0, so that every fit repeats."""
         return check_random_state(0 if self.random_state is None else self.random_state)
 
     def _key(self) -> jax.Array | None:
-        seed = self.random_state
-        if seed is not None and not isinstance(seed, numbers.Integral):
-            seed = check_random_state(seed).randint(2**31)
-        return None if seed is None else jax.random.key(seed)
+        """`random_state` as a JAX key, or None for a fitter's default."""
+        if self.random_state is None:
+            return None
+        if isinstance(self.random_state, int | np.integer):
+            return jax.random.key(self.random_state)
+        return jax.random.key(self._generator().randint(2**31))
 
 
-def require_one_process(mesh: Any) -> None:
-    """Refuse a mesh of several hosts, on which the same code could mean different levels."""
+_NAMED_LOSSES: dict[str, Callable[..., Loss]] = {
+    "huber": losses.Huber,
+    "pseudo_huber": losses.PseudoHuber,
+    "log_cosh": losses.LogCosh,
+    "cauchy": losses.Cauchy,
+    "tukey": losses.Tukey,
+    "squared": losses.Squared,
+    "absolute": losses.Absolute,
+    "quantile": losses.Quantile,
+    "poisson": losses.Poisson,
+    "gamma": losses.Gamma,
+    "tweedie": losses.Tweedie,
+    "normal": losses.Normal,
+    "student_t": losses.StudentT,
+    "cox": losses.Cox,
+    "ranking": losses.Ranking,
+    "squared_error": losses.Squared,
+    "absolute_error": losses.Absolute,
+}
+_LOSS_CONSTANTS = {"quantile": ("quantile", 0.5), "tweedie": ("power", 1.5)}
+"""For each named loss that has a constant: the option that gives the constant, and its default."""
+
+
+class Regressor(RegressorMixin, Estimator[_Model]):
+    """The base of `BoostingRegressor` and `RobustRegressor`."""
+
+    loss: LossOption
+    calibration_fraction: float | None
+    outliers_: np.ndarray
+    _calibration: Calibration | None
+
+    def predict(self, X: object, *, offset: object = None) -> np.ndarray:
+        """`(n,)` float64 predictions, or `(n, K)` for `K` quantiles or targets."""
+        return point_predictions(self._fitted_model(), self._numbers(X), offset)
+
+    def predict_interval(
+        self, X: object, level: float = 0.9, *, offset: object = None
+    ) -> np.ndarray:
+        """`(n, 2)` lower and upper limits that hold a share `level` of new targets.
+
+        The fit must have held rows out, by `calibration_fraction` or `X_cal`. The share is an
+        average over rows that are drawn like those. The other targets fall equally on each side.
+        """
+        model = self._fitted_model()
+        if self._calibration is None:
+            raise ValueError(
+                "predict_interval needs rows that the fit did not see. Set "
+                "calibration_fraction=0.2, or pass X_cal and y_cal, and fit again."
+            )
+        as_scalar(level, "level", PROBABILITY)
+        return predict_limits(model, self._calibration, self._numbers(X), float(level), offset)
+
+    def score(
+        self, X: object, y: object, sample_weight: object = None, *, offset: object = None
+    ) -> float:
+        """How well `y` is predicted. Higher is better.
+
+        It is R-squared, or for several quantiles the mean of their pinball D-squared. A loss may
+        name a metric instead, as its `default_score_metric`: `Cox` names the concordance, and
+        `Ranking` the NDCG. A metric for which lower is better is negated.
+        """
+        predicted, loss = self.predict(X, offset=offset), self._fitted_model().loss
+        metric, levels = loss.default_score_metric, np.asarray(loss.output_quantile_levels)
+        if metric is not None:
+            rows = self._read(X, y, sample_weight)
+            targets = self._as_targets(rows.y, rows.counts)
+            value = named_score(metric, loss, predicted, targets, rows.total_weights)
+            return value if higher_is_better(metric) else -value
+        if predicted.ndim == 1 or levels.ndim == 0:
+            return float(r2_score(y, predicted, sample_weight=sample_weight))
+        scores = [
+            d2_pinball_score(y, column, sample_weight=sample_weight, alpha=level)
+            for column, level in zip(predicted.T, levels.tolist(), strict=True)
+        ]
+        return float(np.mean(scores))
+
+    def _loss(self, *other_names: str) -> Any:
+        """The option `loss` with a name turned into its object, unless it is in `other_names`."""
+        constants = []
+        for name, (option, default) in _LOSS_CONSTANTS.items():
+            value = getattr(self, option)
+            if isinstance(self.loss, str) and self.loss == name:
+                constants.append(default if value is None else value)
+            elif value is not None:
+                raise ValueError(f"{option} belongs to loss={name!r}, but loss is {self.loss!r}.")
+        if not isinstance(self.loss, str) or self.loss in other_names:
+            return self.loss
+        if self.loss not in _NAMED_LOSSES:
+            raise ValueError(
+                f"loss must be one of {[*other_names, *_NAMED_LOSSES]}, an object such as "
+                f"jaxfit.losses.Huber(2.0), or a function, not {self.loss!r}."
+            )
+        return _NAMED_LOSSES[self.loss](*constants)
+
+    def _as_targets(self, labels: Labels, counts: np.ndarray, name: str = "y") -> Labels:
+        """`labels` as finite numbers. A fitter would not check the rows that are held out."""
+        targets = np.asarray(as_numbers(labels, name))
+        checks.require(targets, name, checks.FINITE, counts)
+        return targets
+
+    def _read_held_out(
+        self, arguments: HeldOutArguments, training: Dataset, encoding: Encoding
+    ) -> Dataset:
+        rows = super()._read_held_out(arguments, training, encoding)
+        return rows._replace(y=self._as_targets(rows.y, rows.counts, f"y_{arguments.suffix}"))
+
+    def _calibration_rows(self, rows: Dataset, arguments: HeldOutArguments | None) -> np.ndarray:
+        """`(n,)` flags for the rows that `calibration_fraction` holds out, if `X_cal` is absent."""
+        if arguments is not None or self.calibration_fraction is not None:
+            loss = self._loss("auto")
+            if (isinstance(loss, Loss) and loss.point_shape) or not is_vector(rows.y):
+                raise ValueError(
+                    "Intervals need one label and one prediction for each row, which "
+                    f"loss={loss!r} with this y lacks."
+                )
+            if arguments is None:
+                return self._draw(rows.counts > 0, "calibration_fraction")
+        return np.zeros(rows.n_rows, bool)
+
+
+def require_one_process(mesh: Mesh | None) -> None:
+    """Refuse a mesh of several hosts, each of which would number the levels in its own way."""
     if getattr(mesh, "is_multi_process", False):
         raise ValueError(
             "mesh spans several processes, each of which would learn its own encoding of X and y. "
@@ -235,8 +359,11 @@ def require_one_process(mesh: Any) -> None:
         )
 
 
-def place_of(column: Any, names: Sequence[Any], option: str) -> Any:
-    """The position of a column that an option gives by label, or else by position."""
+def place_of(column: Any, names: Sequence[Hashable], option: str) -> Any:
+    """The position of a `column` that the named `option` gives by label, or else by position.
+
+    A value that is neither is returned as it is, for the fitter to refuse.
+    """
     if not isinstance(column, bool | np.bool) and column in names:
         return names.index(column)
     if isinstance(column, str) or (option == "monotone" and column not in range(len(names))):
@@ -245,9 +372,13 @@ def place_of(column: Any, names: Sequence[Any], option: str) -> Any:
 
 
 def as_estimator_table(X: Any, estimator: Estimator | None) -> Table:
-    """A frame or a sparse matrix as it is. Else `(n, p)` numbers, or objects for text or times."""
+    """`X` as a `Table`. A dataframe or a sparse matrix is kept as it is.
+
+    Anything else becomes an `(n, p)` array of numbers, or of objects if it holds text or times.
+    """
     if is_frame(X):
-        if not (table := Table(X)).names or not table.has_distinct_names:
+        table = Table(X)
+        if not table.names or not table.has_distinct_names:
             raise ValueError(f"X must have columns with distinct labels, not {table.names}.")
         return table
     if is_sparse(X):
@@ -259,7 +390,7 @@ def as_estimator_table(X: Any, estimator: Estimator | None) -> Table:
             "column as frame[[name]]."
         )
     if isinstance(X, np.ma.MaskedArray):
-        X = arrays.as_numbers(X, "X")
+        X = as_numbers(X, "X")
     elif isinstance(X, np.ndarray | jax.Array) and X.dtype == jax.dtypes.bfloat16:
         X = X.astype(np.float32)
     elif isinstance(X, list | tuple) or (isinstance(X, np.ndarray) and X.dtype.hasobject):
@@ -267,24 +398,26 @@ def as_estimator_table(X: Any, estimator: Estimator | None) -> Table:
         if objects.ndim == 2 and any(isinstance(v, str | frames.TIME) for v in objects.flat):
             return Table(objects)
     if is_resident(X) and not is_spread(X) and X.ndim == 2 and X.size:
-        return Table(arrays.as_numbers(X, "X"))
-    # check_array would take longer than predicting a row, and find nothing.
+        return Table(as_numbers(X, "X"))
+    # On a NumPy array of numbers, check_array would find nothing and take longer than a prediction.
     if not (type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "biuf"):
         X = check_array(X, ensure_all_finite=False, estimator=estimator, input_name="X")
     return Table(X.astype(np.float64) if X.dtype.hasobject else X)
 
 
-def _warn_if_untransformed(held_out: np.ndarray, fitted: np.ndarray, name: str) -> None:
-    """A `Pipeline` passes held-out rows round its transformers, unless it is told otherwise."""
-    # Most entries are zero in both.
-    if is_sparse(held_out) or is_sparse(fitted):
-        return
-    ends: Any = (
-        (jnp.nanmin, jnp.nanmax) if is_resident(fitted) else (np.fmin.reduce, np.fmax.reduce)
-    )
-    low, high = (np.asarray(end(fitted, axis=0))[None] for end in ends)
-    outside = (held_out < low) | (held_out > high)
-    if outside.mean() > 0.5:
+def _warn_if_untransformed(held_out: Matrix, training: Matrix, name: str) -> None:
+    """Warn if most held-out values lie outside the range of their training columns.
+
+    By default a `Pipeline` passes `X_val` straight to its last step, without scaling it like `X`.
+    """
+    if is_sparse(held_out) or is_sparse(training):
+        return  # Most values are zero in both.
+    if is_resident(training):
+        low = np.asarray(jnp.nanmin(training, axis=0))
+        high = np.asarray(jnp.nanmax(training, axis=0))
+    else:
+        low, high = np.fmin.reduce(training, axis=0), np.fmax.reduce(training, axis=0)
+    if ((held_out < low[None]) | (held_out > high[None])).mean() > 0.5:
         warn(
             f"Most of {name} lies outside the range of X, so it says little about the fit. In a "
             f"Pipeline, route it through the transformers with transform_input=['{name}']."

@@ -15,8 +15,9 @@ from jaxfit._boosting.options import RANGES
 from jaxfit._boosting.pilots import Pilots
 from jaxfit._data.arrays import as_flag, as_scalar, as_size
 from jaxfit._data.bins import as_categorical
+from jaxfit._data.dataset import Dataset
 from jaxfit.losses import Loss
-from jaxfit.sklearn._base import Dataset, Estimator, Given, place_of
+from jaxfit.sklearn._base import Estimator, HeldOutArguments, place_of
 from jaxfit.sklearn._encoding import Encoding
 from jaxfit.sklearn._folds import fold_shares
 
@@ -27,7 +28,7 @@ _AS_THEY_ARE = (
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class Booster(Estimator):
+class BoostingEstimator(Estimator[Ensemble]):
     n_trees: int | None = None
     learning_rate: float | None = None
     max_depth: int | None = None
@@ -90,7 +91,9 @@ class Booster(Estimator):
     def _continues(self) -> bool:
         return as_flag(self.warm_start, "warm_start") and hasattr(self, "model_")
 
-    def _validation_rows(self, candidates: np.ndarray, given: Given, units: Any) -> np.ndarray:
+    def _validation_rows(
+        self, candidates: np.ndarray, given: HeldOutArguments | None, units: Any
+    ) -> np.ndarray:
         """`(n,)` flags for the rows that `validation_fraction` holds out, in whole `units`."""
         if given or self.patience is None:
             return np.zeros(len(candidates), bool)
@@ -103,7 +106,7 @@ class Booster(Estimator):
     def _encoding_of(self, rows: Dataset) -> Encoding:
         if self._continues:
             return self._encoding
-        return Encoding.learn(rows.X, rows.total, self._categorical(rows.X))
+        return Encoding.learn(rows.X, rows.total_weights, self._categorical(rows.X))
 
     def _boost(
         self,
@@ -181,4 +184,4 @@ def _is_list(value: Any) -> bool:
 
 
 def _uneven(rows: Dataset) -> np.ndarray | None:
-    return None if ((total := rows.total) == 1).all() else total
+    return None if ((total := rows.total_weights) == 1).all() else total

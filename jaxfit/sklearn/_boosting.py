@@ -1,44 +1,59 @@
-"""The boosting estimators."""
+"""`BoostingRegressor` and `BoostingClassifier`, followed by the handling of class labels.
+
+Each `fit` reads and encodes its rows, holds some out and settles the loss. The options that they
+share, and the call of `fit_boosting`, are in `_booster.py`.
+"""
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 from jax.sharding import Mesh
 from scipy.special import expit, softmax
 from sklearn.base import ClassifierMixin
 from sklearn.metrics import accuracy_score
+from sklearn.utils import Tags
+from sklearn.utils.multiclass import check_classification_targets
 
+from jaxfit import losses
+from jaxfit._auto.gross_errors import screen_targets
+from jaxfit._auto.intervals import calibrate, fit_spread, scaled_residuals
+from jaxfit._auto.predictions import staged_point_predictions
 from jaxfit._boosting.keywords import naming_our_keywords
-from jaxfit._boosting.metrics import named_score
 from jaxfit._boosting.model import Ensemble
-from jaxfit._data.arrays import as_size
+from jaxfit._data import checks, spelling
+from jaxfit._data.arrays import as_numbers, as_size
 from jaxfit._data.binned_table import bin_whole
 from jaxfit._data.bins import MAX_BINS
+from jaxfit._data.dataset import Dataset
 from jaxfit._data.samples import FEW_ROWS
 from jaxfit._data.sparse import is_sparse
 from jaxfit._data.targets import is_structure, is_vector
-from jaxfit.losses import Cox, Loss, Ranking
-from jaxfit.losses._columns import PerColumn
-from jaxfit.sklearn import _classes
-from jaxfit.sklearn._auto import choose_loss
-from jaxfit.sklearn._base import Given, require_one_process
-from jaxfit.sklearn._booster import Booster
-from jaxfit.sklearn._intervals import fit_spread
-from jaxfit.sklearn._regressor import Regressor, predictions, scaled_residuals
+from jaxfit._status import warn
+from jaxfit.losses import Loss
+from jaxfit.sklearn._base import (
+    HeldOutArguments,
+    Labels,
+    LossOption,
+    Regressor,
+    require_one_process,
+)
+from jaxfit.sklearn._booster import BoostingEstimator
+from jaxfit.sklearn._encoding import Encoding
 
 
-def _with_named_keywords(kind: Any) -> Any:
-    kind.__init__ = naming_our_keywords(kind.__init__)
-    return kind
+def _with_named_keywords(estimator_class: Any) -> Any:
+    """Make a constructor answer a keyword of XGBoost or LightGBM with jaxfit's name for it."""
+    estimator_class.__init__ = naming_our_keywords(estimator_class.__init__)
+    return estimator_class
 
 
 @_with_named_keywords
 @dataclasses.dataclass(eq=False, repr=False)
-class BoostingRegressor(Regressor, Booster):
-    """Gradient-boosted trees for amounts: `fit_boosting`.
+class BoostingRegressor(Regressor[Ensemble], BoostingEstimator):
+    """Gradient-boosted trees for numeric targets, fitted by `fit_boosting`.
 
     Text and categories are split as sets of levels, dates and durations become seconds, and missing
     values need no filling in.
@@ -49,53 +64,54 @@ class BoostingRegressor(Regressor, Booster):
             `"student_t"`, `predict` gives the location. `"auto"` sets gross errors aside and
             predicts the mean of the other rows.
         quantile: the level or levels of `loss="quantile"`. None means the median.
-        power: that of `loss="tweedie"`. None means 1.5.
-        n_trees: the number of rounds. None lets quick fits on folds choose it, and how the trees
-            grow. All rows are then fitted.
-        learning_rate: None means 0.1 beside a given `n_trees`, and is otherwise chosen with it.
-        max_depth: None means 6 beside a given `n_trees`. Without one, trees deepen as the fit goes,
-            up to this or an automatic depth.
+        power: the variance power of `loss="tweedie"`. None means 1.5.
+        n_trees: the number of rounds. With None, cross-validation chooses it, and also how the
+            trees grow. The final model is then fitted to all rows.
+        learning_rate: with None, it is 0.1 if `n_trees` is given, and is otherwise chosen too.
+        max_depth: with None, it is 6 if `n_trees` is given. If that is not given, the trees get
+            deeper as the fit goes on, up to `max_depth` or an automatic depth.
         max_leaves, line_search, min_leaf_weight, l2: as in `fit_boosting`.
-        max_bins, subsample, colsample, progress: likewise.
+        max_bins, subsample, colsample, progress: as in `fit_boosting`.
         categorical: the labels or positions of columns whose numbers are really categories.
-        monotone: 1, -1 or 0 for each column, or a dict of those by label.
+        monotone: 1 (rising), -1 (falling) or 0 for each column, or a dict of those by label.
         interactions: lists of the labels or positions of columns that may share a branch.
-        metric: as in `fit_boosting`. Held-out rows are judged by it in place of the loss.
-        patience: stop once this many rounds have not improved on the best, and keep the best.
-        validation_fraction: the share of the rows that `patience` holds out to judge by.
+        metric: as in `fit_boosting`. It scores the held-out rows in place of the loss.
+        patience: stop after this many rounds without a better validation score, and keep the
+            model of the best round.
+        validation_fraction: the share of the rows that `patience` holds out for validation.
         calibration_fraction: the share of the rows to hold out for `predict_interval`.
         warm_start: whether `fit` continues the last model. `n_trees` then counts its rounds too.
         random_state: seeds every random choice. None is a fixed seed.
 
     Attributes:
-        model_: the `Ensemble`.
-        learning_rate_: the rate that was given, or chosen.
+        model_: the fitted `Ensemble`.
+        learning_rate_: the learning rate that was given, or chosen.
         outliers_: `(n,)` flags for the training rows that `"auto"` set aside.
     """
 
-    loss: Any = "auto"
+    loss: LossOption = "auto"
     _: dataclasses.KW_ONLY
-    quantile: Any = None
+    quantile: float | Sequence[float] | None = None
     power: float | None = None
     calibration_fraction: float | None = None
 
     @naming_our_keywords
     def fit(
         self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
+        X: object,
+        y: object,
+        sample_weight: object = None,
         *,
-        frequency: Any = None,
-        offset: Any = None,
-        X_val: Any = None,
-        y_val: Any = None,
-        sample_weight_val: Any = None,
-        offset_val: Any = None,
-        X_cal: Any = None,
-        y_cal: Any = None,
-        sample_weight_cal: Any = None,
-        offset_cal: Any = None,
+        frequency: object = None,
+        offset: object = None,
+        X_val: object = None,
+        y_val: object = None,
+        sample_weight_val: object = None,
+        offset_val: object = None,
+        X_cal: object = None,
+        y_cal: object = None,
+        sample_weight_cal: object = None,
+        offset_cal: object = None,
         callback: Callable[[Ensemble], object] | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         mesh: Mesh | None = None,
@@ -104,48 +120,60 @@ class BoostingRegressor(Regressor, Booster):
 
         Args:
             y: `(n,)`, `(n, K)` for `K` targets, or a tuple or dict of arrays with `n` rows. The
-                pair that `"cox"` or `"ranking"` takes may be two columns, as a search needs.
+                pair that `"cox"` or `"ranking"` takes may also be an `(n, 2)` array, which
+                scikit-learn's searches can split.
             sample_weight, frequency, offset, callback, mesh: as in `fit_boosting`.
-            checkpoint: likewise, but it holds no model to load. Any pilot fits are run again, and
-                then the final fit resumes.
-            X_val, y_val, sample_weight_val, offset_val: held-out rows, in place of
+            checkpoint: as in `fit_boosting`, but the file cannot be loaded as a model. To resume,
+                call `fit` again: it repeats any cross-validation, and continues the final fit.
+            X_val, y_val, sample_weight_val, offset_val: validation rows, in place of
                 `validation_fraction`. Without `n_trees`, the fit ends once they stop improving.
-            X_cal, y_cal, sample_weight_cal, offset_cal: other such rows, in place of
-                `calibration_fraction`.
+            X_cal, y_cal, sample_weight_cal, offset_cal: held-out rows for `predict_interval`, in
+                place of `calibration_fraction`.
         """
         require_one_process(mesh)
-        calibration = Given("cal", X_cal, y_cal, sample_weight_cal, offset_cal)
-        given = Given("val", X_val, y_val, sample_weight_val, offset_val)
+        val_arguments = HeldOutArguments.of(
+            "val", X=X_val, y=y_val, sample_weight=sample_weight_val, offset=offset_val
+        )
+        cal_arguments = HeldOutArguments.of(
+            "cal", X=X_cal, y=y_cal, sample_weight=sample_weight_cal, offset=offset_cal
+        )
         loss, rows = self._loss("auto"), self._read(X, y, sample_weight, frequency, offset)
-        rows = rows._replace(y=self._amounts(rows.y, rows.counts))
-        held = self._calibration_rows(rows, calibration)
-        queries = rows.y[1] if isinstance(loss, Ranking) and isinstance(rows.y, tuple) else None
-        watched = self._validation_rows((rows.counts > 0) & ~held, given, queries)
-        encoding = self._encoding_of(rows.without(held | watched))
-        rows = rows._replace(X=self._encode(rows.X, encoding, rows.counts))
-        held_out = self._held_out(rows, held, calibration, encoding)
-        validation = self._held_out(rows, watched, given, encoding)
+        rows = rows._replace(y=self._as_targets(rows.y, rows.counts))
 
-        fitted = rows = rows.without(held | watched)
-        outliers = np.zeros(len(held), bool)
+        is_calibration = self._calibration_rows(rows, cal_arguments)
+        groups = None if self.patience is None else _fold_groups(loss, rows.y)
+        candidates = (rows.counts > 0) & ~is_calibration
+        is_validation = self._validation_rows(candidates, val_arguments, groups)
+        is_held_out = is_calibration | is_validation
+        encoding = self._encoding_of(rows.without(is_held_out))
+        rows = rows._replace(X=self._encode(rows.X, encoding, rows.counts))
+        calibration_rows = self._held_out(rows, is_calibration, cal_arguments, encoding)
+        validation = self._held_out(rows, is_validation, val_arguments, encoding)
+
+        training = rows = rows.without(is_held_out)
+        outliers = np.zeros(rows.n_rows, bool)
         if loss == "auto":
-            if len(held) > FEW_ROWS and mesh is None and not (is_sparse(rows.X) or self._continues):
-                # The search and the fit share one binning, and so one transfer of the table.
-                max_bins = as_size(self.max_bins, "max_bins", 3, MAX_BINS)
-                table = bin_whole(rows.X, rows.frequency, encoding.categorical, max_bins)
-                fitted = rows._replace(X=table)
-            shared = {"max_bins": self.max_bins, "categorical": encoding.categorical, "mesh": mesh}
-            loss, outliers, validation = choose_loss(fitted, validation, **shared)
-            if self._continues:
-                loss = type(self.loss_.column_loss)()
+            training = self._binned_if_long(rows, encoding, mesh)
+            screening = screen_targets(
+                training,
+                validation,
+                max_bins=self.max_bins,
+                categorical=encoding.categorical,
+                mesh=mesh,
+            )
+            outliers, validation = screening.outliers, screening.validation
+            # A warm start keeps the earlier kind of loss, without the threshold that it estimated.
+            loss = type(self.loss_.column_loss)() if self._continues else screening.loss
         options = {"callback": callback, "checkpoint": checkpoint, "mesh": mesh}
-        model, rate = self._boost(fitted.without(outliers), validation, loss, encoding, **options)
-        intervals = None
-        if held_out is not None:
-            residuals = scaled_residuals(model, fitted if rows.offset is None else rows)
-            spread = fit_spread(fitted.X, residuals, rows.counts, encoding.categorical)
-            intervals = self._calibrated(model, rows, held_out, spread)
-        self.model_, self._encoding, self._calibration = model, encoding, intervals
+        model, rate = self._boost(training.without(outliers), validation, loss, encoding, **options)
+
+        calibration = None
+        if calibration_rows is not None:
+            # Binned rows are predicted faster, but cannot take an offset.
+            residuals = scaled_residuals(model, training if rows.offset is None else rows)
+            spread = fit_spread(training.X, residuals, rows.counts, encoding.categorical)
+            calibration = calibrate(model, rows, calibration_rows, spread)
+        self.model_, self._encoding, self._calibration = model, encoding, calibration
         self.learning_rate_, self.outliers_ = rate, outliers
         return self
 
@@ -154,66 +182,77 @@ class BoostingRegressor(Regressor, Booster):
         """The loss that was fitted, which is how `"auto"` reports its choice."""
         return self._fitted_model().loss
 
-    def staged_predict(self, X: Any, *, offset: Any = None) -> Iterator[np.ndarray]:
-        """`predict` after each of the `n_iter_` rounds."""
-        stages = predictions(self._fitted_model(), self._numbers(X), staged=True, offset=offset)
+    def staged_predict(self, X: object, *, offset: object = None) -> Iterator[np.ndarray]:
+        """Yield the result of `predict` after each of the `n_iter_` rounds."""
+        stages = staged_point_predictions(self._fitted_model(), self._numbers(X), offset)
         return iter(stages[: self.n_iter_])
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
-        """As in `RobustRegressor`, but the concordance for `Cox`, and the NDCG for `Ranking`."""
-        if not isinstance(self.loss_, Cox | Ranking):
-            return super().score(X, y, sample_weight, offset=offset)
-        rows = self._read(X, y, sample_weight)
-        name = "concordance" if isinstance(self.loss_, Cox) else "ndcg"
-        labels, found = self._amounts(rows.y, rows.counts), self.predict(X, offset=offset)
-        return named_score(name, self.loss_, found, labels, rows.total)
-
-    def _amounts(self, labels: Any, weights: np.ndarray, name: str = "y") -> Any:
+    def _as_targets(self, labels: Any, counts: np.ndarray, name: str = "y") -> Labels:
+        """For a loss that takes a tuple of `K` arrays, `K` columns are split into that tuple."""
         if is_structure(labels):
             return labels
-        if isinstance(self._loss("auto"), Cox | Ranking) and labels.shape[1:] == (2,):
-            return tuple(super()._amounts(labels, weights, name).T)
-        return super()._amounts(labels, weights, name)
+        targets, loss = np.asarray(super()._as_targets(labels, counts, name)), self._loss("auto")
+        ranges = loss.valid_targets if isinstance(loss, Loss) else None
+        # A single `Range` is a named tuple, and must not pass for a tuple of ranges.
+        takes_columns = type(ranges) is tuple and targets.shape[1:] == (len(ranges),)
+        return tuple(targets.T) if takes_columns else targets
+
+    def _binned_if_long(self, rows: Dataset, encoding: Encoding, mesh: Mesh | None) -> Dataset:
+        """`rows` with a long dense table binned, so that several fits bin and transfer it once."""
+        if rows.n_rows <= FEW_ROWS or mesh is not None or is_sparse(rows.X) or self._continues:
+            return rows
+        max_bins = as_size(self.max_bins, "max_bins", 3, MAX_BINS)
+        return rows._replace(X=bin_whole(rows.X, rows.frequency, encoding.categorical, max_bins))
+
+
+def _fold_groups(loss: LossOption, targets: Labels) -> np.ndarray | None:
+    """`(n,)` labels of the rows that must be held out together, such as a query's, or None."""
+    if not isinstance(loss, Loss):
+        return None
+    loss._require_form(targets)
+    groups = loss.fold_groups(targets)
+    return None if groups is None else np.asarray(groups)
 
 
 @_with_named_keywords
 @dataclasses.dataclass(eq=False, repr=False)
-class BoostingClassifier(ClassifierMixin, Booster):
+class BoostingClassifier(ClassifierMixin, BoostingEstimator):
     """Gradient-boosted trees for classes, whose labels may be text, booleans or whole numbers.
 
     The other options are those of `BoostingRegressor`.
 
     Args:
         loss: `"log_loss"`, an object from `jaxfit.losses` with the logit or softmax link, or a JAX
-            function `(predictions, targets)`. That gets `(n,)` log-odds for two classes and
-            otherwise `(n, K)` logits, with each label's position in `classes_`.
+            function `(predictions, targets)`. The function's predictions are `(n,)` log-odds for
+            two classes, and otherwise `(n, K)` logits. Its targets are positions in `classes_`.
         class_weight: a dict of factors on the weights of some classes' rows, or `"balanced"` to
             give every class the same total. Probabilities are then those of the weighted rows.
 
     Attributes:
-        model_: the `Ensemble`.
-        learning_rate_: the rate that was given, or chosen.
+        model_: the fitted `Ensemble`.
+        learning_rate_: the learning rate that was given, or chosen.
         classes_: the `(K,)` sorted labels, or the positions of `K` columns of labels.
     """
 
-    loss: Any = "log_loss"
-    class_weight: Any = dataclasses.field(default=None, kw_only=True)
+    loss: LossOption = "log_loss"
+    _: dataclasses.KW_ONLY
+    class_weight: Mapping[Hashable, float] | Literal["balanced"] | None = None
     if TYPE_CHECKING:
         classes_: np.ndarray = dataclasses.field(init=False)
 
     @naming_our_keywords
     def fit(
         self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
+        X: object,
+        y: object,
+        sample_weight: object = None,
         *,
-        frequency: Any = None,
-        offset: Any = None,
-        X_val: Any = None,
-        y_val: Any = None,
-        sample_weight_val: Any = None,
-        offset_val: Any = None,
+        frequency: object = None,
+        offset: object = None,
+        X_val: object = None,
+        y_val: object = None,
+        sample_weight_val: object = None,
+        offset_val: object = None,
         callback: Callable[[Ensemble], object] | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         mesh: Mesh | None = None,
@@ -224,59 +263,212 @@ class BoostingClassifier(ClassifierMixin, Booster):
         `offset` is added to `decision_function`.
         """
         require_one_process(mesh)
-        given = Given("val", X_val, y_val, sample_weight_val, offset_val)
-        rows = self._read(X, y, sample_weight, frequency, offset)
-        classes = _classes.distinct(rows.y, rows.counts, self.classes_ if self._continues else None)
-        rows = rows._replace(y=_classes.codes(rows.y, rows.counts, classes))
-        factors = _classes.class_weights(self.class_weight, rows, classes)
-        rows = _classes.weighted(rows, factors)
-        spare = rows.counts > 0 if self.patience is None else _classes.spare_rows(rows)
-        watched = self._validation_rows(spare, given, None)
-        encoding = self._encoding_of(rows.without(watched))
-        rows = rows._replace(X=self._encode(rows.X, encoding, rows.counts))
-        held = self._held_out(rows, watched, given, encoding)
-        if given:
-            held = _classes.weighted(_classes.of_known_classes(held, classes), factors)
-
-        loss = _classes.as_loss(self.loss, len(classes) if is_vector(rows.y) else 2)
-        options = {"callback": callback, "checkpoint": checkpoint, "mesh": mesh}
-        fitted = self._boost(rows.without(watched), held, loss, encoding, **options)
-        (self.model_, self.learning_rate_), self.classes_, self._encoding = (
-            fitted,
-            classes,
-            encoding,
+        val_arguments = HeldOutArguments.of(
+            "val", X=X_val, y=y_val, sample_weight=sample_weight_val, offset=offset_val
         )
+        rows = self._read(X, y, sample_weight, frequency, offset)
+        classes = _find_classes(rows.y, rows.counts, self.classes_ if self._continues else None)
+        rows = rows._replace(y=_class_codes(rows.y, rows.counts, classes))
+        factors = _class_factors(self.class_weight, rows, classes)
+        rows = _with_class_factors(rows, factors)
+
+        candidates = rows.counts > 0 if self.patience is None else _spare_rows(rows)
+        is_validation = self._validation_rows(candidates, val_arguments, None)
+        encoding = self._encoding_of(rows.without(is_validation))
+        rows = rows._replace(X=self._encode(rows.X, encoding, rows.counts))
+        validation = self._held_out(rows, is_validation, val_arguments, encoding)
+        if val_arguments is not None and validation is not None:
+            validation = _with_class_factors(_with_known_classes(validation, classes), factors)
+
+        loss = _classification_loss(self.loss, len(classes) if is_vector(rows.y) else 2)
+        options = {"callback": callback, "checkpoint": checkpoint, "mesh": mesh}
+        training = rows.without(is_validation)
+        model, rate = self._boost(training, validation, loss, encoding, **options)
+        self.model_, self._encoding = model, encoding
+        self.learning_rate_, self.classes_ = rate, classes
         return self
 
-    def decision_function(self, X: Any, *, offset: Any = None) -> np.ndarray:
-        """`(n,)` log-odds of the second of two classes, or else `(n, K)` logits or log-odds."""
-        raw = self._fitted_model().predict_raw(self._numbers(X), offset=offset)
-        raw = np.asarray(raw, np.float64)
+    def decision_function(self, X: object, *, offset: Any = None) -> np.ndarray:
+        """The raw predictions. With two classes they are the `(n,)` log-odds of the second.
+
+        With `K` classes they are `(n, K)` logits, and with `K` columns of labels each one's
+        log-odds.
+        """
+        model = self._fitted_model()
+        raw = np.asarray(model.predict_raw(self._numbers(X), offset=offset), np.float64)
         return raw[:, 1] - raw[:, 0] if raw.shape[1:] == (2,) and not self._is_multilabel else raw
 
-    def predict_proba(self, X: Any, *, offset: Any = None) -> np.ndarray:
+    def predict_proba(self, X: object, *, offset: object = None) -> np.ndarray:
         """`(n, K)` probabilities, in the order of `classes_`."""
         logits = self._logits(X, offset)
         return expit(logits) if self._is_multilabel else softmax(logits, axis=1)
 
-    def predict(self, X: Any, *, offset: Any = None) -> np.ndarray:
+    def predict(self, X: object, *, offset: object = None) -> np.ndarray:
         """The `(n,)` likeliest labels, or `(n, K)` zeros and ones."""
         logits = self._logits(X, offset)
         return (logits > 0).astype(int) if self._is_multilabel else self.classes_[logits.argmax(1)]
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
-        """The share of the rows whose labels are all predicted."""
+    def score(
+        self, X: object, y: object, sample_weight: object = None, *, offset: object = None
+    ) -> float:
+        """The accuracy: the share of the rows whose labels are all predicted correctly."""
         return float(accuracy_score(y, self.predict(X, offset=offset), sample_weight=sample_weight))
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
         return tags
 
     @property
     def _is_multilabel(self) -> bool:
-        return isinstance(self.model_.loss, PerColumn)
+        """Whether `y` had a column of zeros and ones for each of several labels."""
+        return self.model_.loss.is_per_column
 
-    def _logits(self, X: Any, offset: Any) -> np.ndarray:
+    def _logits(self, X: object, offset: object) -> np.ndarray:
+        """`decision_function` with shape `(n, K)`. The first of two classes has the logit 0."""
         raw = self.decision_function(X, offset=offset)
         return np.column_stack([np.zeros_like(raw), raw]) if raw.ndim == 1 else raw
+
+
+_ZERO_OR_ONE = checks.Range(lambda y: (y == 0) | (y == 1), "0 or 1 where it has several columns")
+
+
+def _find_classes(labels: Any, counts: np.ndarray, earlier: np.ndarray | None) -> np.ndarray:
+    """The sorted classes of the rows that count. A warm start keeps its `earlier` classes."""
+    if is_structure(labels):
+        raise TypeError(
+            "y must hold a class in each row. Use BoostingRegressor for a tuple or dict."
+        )
+    if labels.ndim == 2:
+        return np.arange(labels.shape[1])
+    if earlier is not None:
+        new = labels[(_class_codes(labels, counts, earlier) < 0) & (counts > 0)]
+        if new.size:
+            raise ValueError(f"warm_start cannot add the class {new.tolist()[0]!r} to the model.")
+        return earlier
+    _require_labels(labels, counts)
+    labels = labels if counts.all() else labels[counts > 0]
+    if labels.dtype.kind == "O":
+        is_text = {isinstance(label, str) for label in labels}
+        if len(is_text) > 1:
+            raise TypeError("y mixes text with other labels. Convert them to one kind.")
+        labels = labels if True in is_text else np.array(labels.tolist())
+    classes, _ = spelling.merged(np.unique(labels), "y")
+    # scikit-learn warns if most labels are distinct, so it is shown each class twice.
+    check_classification_targets(np.repeat(classes, 2))
+    if len(classes) < 2:
+        raise ValueError(f"y holds one class, {classes.tolist()[0]!r}, and a classifier needs two.")
+    return classes
+
+
+def _require_labels(labels: np.ndarray, counts: np.ndarray) -> None:
+    """Refuse None, NaN or an infinity as the label of a row that counts."""
+    if labels.dtype.kind == "f":
+        is_missing = ~np.isfinite(labels)
+    elif labels.dtype.kind == "O":
+        is_missing = np.array([v is None or v != v or v in (np.inf, -np.inf) for v in labels])
+    else:
+        return
+    rows = np.flatnonzero(is_missing & (counts > 0))
+    if rows.size:
+        raise ValueError(
+            f"y must hold a class in every row, but y[{rows[0]}] is {labels[rows[0]]}. Drop the "
+            "row, or give it weight 0."
+        )
+
+
+def _class_codes(labels: np.ndarray, counts: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """The position in `classes` of each of `(n,)` labels, or -1 if it is not among them.
+
+    `(n, K)` labels are checked to be zeros and ones, and are returned as numbers.
+    """
+    if labels.ndim == 2:
+        flags = np.asarray(as_numbers(labels, "y"))
+        checks.require(flags, "y", _ZERO_OR_ONE, counts)
+        return flags
+    if labels.dtype == classes.dtype and labels.dtype.kind in "biuf":
+        codes = np.searchsorted(classes[:-1], labels).astype(np.int32)
+        codes[classes[codes] != labels] = -1
+        return codes
+    places = {label: place for place, label in enumerate(classes.tolist())}
+    return spelling.matched(labels.tolist(), places)
+
+
+def _with_known_classes(validation: Dataset, classes: np.ndarray) -> Dataset:
+    """The validation rows with codes for labels, without those of a class that `y` lacks."""
+    codes = _class_codes(validation.y, validation.counts, classes)
+    is_unknown = codes < 0
+    if codes.ndim == 2 or not is_unknown.any():
+        return validation._replace(y=codes)
+    fault = f"y_val holds the class {validation.y[is_unknown].tolist()[0]!r}, which y lacks"
+    if is_unknown.all():
+        raise ValueError(f"{fault}, and none that y has.")
+    warn(f"{fault}. The {is_unknown.sum()} validation row(s) of such classes are left out.")
+    return validation._replace(y=codes).take(~is_unknown)
+
+
+def _spare_rows(rows: Dataset) -> np.ndarray:
+    """`(n,)` flags for the rows that may be held out. Each class keeps its first for training."""
+    is_spare, n = rows.counts > 0, rows.n_rows
+    if rows.y.ndim == 1:
+        present, first_rows = np.flatnonzero(is_spare), np.full(rows.y.max() + 1, n)
+        np.minimum.at(first_rows, rows.y[present], present)
+        is_spare[first_rows[first_rows < n]] = False
+    return is_spare
+
+
+def _class_factors(class_weight: object, rows: Dataset, classes: np.ndarray) -> np.ndarray | None:
+    """The option `class_weight` as `(K,)` factors on the weights. `rows.y` holds codes."""
+    if class_weight is None:
+        return None
+    if rows.y.ndim == 2:
+        raise ValueError("class_weight needs one class in each row. Use sample_weight.")
+    if isinstance(class_weight, str) and class_weight == "balanced":
+        totals = np.bincount(rows.y.clip(0), rows.total_weights, len(classes))
+        return totals.mean() / np.where(totals > 0, totals, np.inf)
+    if not hasattr(class_weight, "items"):
+        raise ValueError(
+            f"class_weight must be 'balanced' or a dict by class, not {class_weight!r}."
+        )
+    by_label = dict(class_weight.items())
+    labels = np.array(list(by_label), object)
+    codes = _class_codes(labels, np.ones(len(labels)), classes)
+    is_known = codes >= 0
+    # A fold of a search may lack a class. So an unknown label is taken for a mistake only if some
+    # class of `y` has been left unnamed.
+    if not is_known.all() and len(set(codes[is_known])) < len(classes):
+        raise ValueError(f"class_weight names {labels[~is_known][0]!r}, which y lacks.")
+    values = np.asarray(as_numbers(list(by_label.values()), "class_weight"))
+    factors = np.ones(len(classes))
+    factors[codes[is_known]] = values[is_known]
+    checks.require(factors, "class_weight", checks.NON_NEGATIVE_FINITE)
+    if np.count_nonzero(factors) < 2:
+        raise ValueError("class_weight leaves one class at most, and a classifier needs two.")
+    return factors
+
+
+def _with_class_factors(rows: Dataset, factors: np.ndarray | None) -> Dataset:
+    """`rows` with each one's weight multiplied by the factor of its class."""
+    if factors is None:
+        return rows
+    return rows._replace(sample_weight=rows.relative_weights * factors[rows.y]).on_host()
+
+
+def _classification_loss(loss: object, n_classes: int) -> Loss:
+    """The option `loss` as an object, whose raw predictions are log-odds or logits."""
+    if isinstance(loss, str) and loss == "log_loss":
+        return losses.Logistic() if n_classes == 2 else losses.Softmax(n_classes)
+    if isinstance(loss, Loss):
+        gives_logits = loss.link == "softmax" and loss.n_outputs == n_classes
+        gives_log_odds = loss.link == "logit" and loss.n_outputs == 1
+        if gives_logits or (gives_log_odds and n_classes == 2):
+            return loss
+        raise ValueError(
+            f"{loss!r} does not give probabilities for the {n_classes} classes in y. A loss needs "
+            "the softmax link and an output for each class, or for two classes the logit link."
+        )
+    if not callable(loss) or isinstance(loss, type):
+        raise ValueError(f"loss must be 'log_loss', a Loss object or a function, not {loss!r}.")
+    if n_classes == 2:
+        return losses.Custom(loss, link="logit")
+    return losses.Custom(loss, n_outputs=n_classes, link="softmax")

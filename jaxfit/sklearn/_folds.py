@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from jaxfit._boosting.automatic import N_FOLDS
+from jaxfit._data.dataset import Dataset
 from jaxfit._data.samples import FEW_ROWS
 from jaxfit._data.sparse import is_sparse
 from jaxfit._data.targets import is_structure
 from jaxfit._parallel.devices import array_module
 from jaxfit.losses import Cox, Ranking
-from jaxfit.sklearn._base import Dataset
 
 _RARE_ROWS = 10_000
 _HANDS = 2**16

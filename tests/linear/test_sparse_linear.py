@@ -8,10 +8,10 @@ from linear_tools import assert_close, coefficients, errors
 from scipy import sparse
 
 from jaxfit import Status, fit_groups, fit_linear, fit_mm, losses
+from jaxfit._auto.leverage import _find_sparse_high_leverage, find_high_leverage
 from jaxfit._linear.labels import Labels
 from jaxfit._linear.sparse import as_columns
 from jaxfit.sklearn import RobustRegressor
-from jaxfit.sklearn._remote import _remote_sparse_rows, remote_rows
 
 slow = pytest.mark.slow
 N, SQUARED = 300, losses.Squared()
@@ -156,14 +156,14 @@ def test_the_estimator_fills_gaps_and_sets_aside_mistyped_rows_as_for_a_dense_ta
     assert_close(ours.predict_interval(given[30:]), twin.predict_interval(dense[30:]))
 
 
-def test_the_search_for_remote_rows_finds_those_of_the_dense_table(rng):
+def test_the_search_for_high_leverage_finds_those_of_the_dense_table(rng):
     n, counts = 2000, rng.integers(3, size=2000).astype(float)
     dense = rng.standard_t(1, (n, 40)) * (rng.random((n, 40)) < np.geomspace(0.002, 0.8, 40))
     dense[:, :20:2] = np.round(dense[:, :20:2])
     for own in dense, dense[:, :15], dense > 0:
-        expected = remote_rows(1.0 * own, counts, np.flatnonzero(counts))
-        assert expected[1].any() or own.dtype == bool
-        found = _remote_sparse_rows(sparse.csr_array(own), counts, np.flatnonzero(counts))
+        expected = find_high_leverage(1.0 * own, counts, np.flatnonzero(counts))
+        assert expected.is_separated.any() or own.dtype == bool
+        found = _find_sparse_high_leverage(sparse.csr_array(own), counts, np.flatnonzero(counts))
         np.testing.assert_equal(found, expected)
 
 

@@ -10,10 +10,10 @@ from sklearn.linear_model import ElasticNet, QuantileRegressor
 
 import jaxfit
 from jaxfit import ConvergenceWarning, Status, fit_linear, fit_path, losses
+from jaxfit._auto.leverage import _extrapolation
+from jaxfit._data.dataset import Dataset
 from jaxfit._kernels.choice import reference_of
 from jaxfit.sklearn import RobustRegressor
-from jaxfit.sklearn._base import Dataset
-from jaxfit.sklearn._remote import _extrapolations
 
 slow = pytest.mark.slow
 N, P, SQUARED = 500, 4200, losses.Squared()
@@ -130,9 +130,9 @@ def test_the_estimator_sets_aside_a_mistyped_year():
 def test_rows_are_measured_against_a_wide_dense_table_without_its_gram_matrix(rng):
     near, shares = rng.normal(size=(10, 100_000)), np.array([[0.5, 0.5, *[0] * 8]])
     far = np.vstack([shares @ near, rng.normal(size=100_000)])
-    variances, _, is_new = _extrapolations(Dataset(near, None, ONES[:10], ONES[:10]), far, np.s_[:])
-    assert_close(variances[0], np.square(shares - 0.1).sum(), 1e-9)
-    assert is_new.tolist() == [False, True]
+    measured = _extrapolation(Dataset(near, None), far, np.s_[:])
+    assert_close(measured.leverage[0], np.square(shares - 0.1).sum(), 1e-9)
+    assert measured.leaves_span.tolist() == [False, True]
 
 
 @slow

@@ -10,9 +10,9 @@ from released import FRAME, opened
 
 import jaxfit
 from jaxfit import losses
+from jaxfit._auto.gross_errors import separated_by_gap
+from jaxfit._auto.leverage import find_high_leverage
 from jaxfit.sklearn import BoostingClassifier, BoostingRegressor, RobustRegressor
-from jaxfit.sklearn._detached import detached
-from jaxfit.sklearn._remote import remote_rows
 
 slow = pytest.mark.slow
 N = 4000
@@ -101,17 +101,19 @@ def test_errors_among_the_validation_rows_do_not_stop_the_fit(rng):
 
 @pytest.mark.parametrize("n", [100, N])
 @pytest.mark.parametrize("tail", ["normal", "lognormal", "exponential", "poisson"])
-def test_a_tail_is_hardly_ever_detached(rng, tail, n):
+def test_a_tail_is_hardly_ever_separated_by_a_gap(rng, tail, n):
     samples = 1.0 * getattr(rng, tail)(size=(200, n))
     assert (
-        np.mean([detached(y, np.median(y), np.ones(n), is_final=True).any() for y in samples])
+        np.mean(
+            [separated_by_gap(y, np.median(y), np.ones(n), is_final=True).any() for y in samples]
+        )
         < 0.03
     )
 
 
-def test_indicators_and_counts_are_not_remote(rng):
+def test_indicators_and_counts_have_no_high_leverage(rng):
     table = np.c_[rng.random(N) < 0.01, rng.poisson(0.2, N), rng.integers(1, 6, N), X[:, 0]]
-    assert not remote_rows(table, np.ones(N), np.arange(N))[0].any()
+    assert not find_high_leverage(table, np.ones(N), np.arange(N)).is_high.any()
 
 
 @pytest.fixture

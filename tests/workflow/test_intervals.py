@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 from released import FRAME, opened
 
+from jaxfit._auto.intervals import Calibration
 from jaxfit.sklearn import BoostingRegressor, RobustRegressor
-from jaxfit.sklearn._intervals import Calibration
 
 ROW = np.zeros((1, 1))
 

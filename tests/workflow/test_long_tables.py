@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from jaxfit import losses
+from jaxfit._auto.gross_errors import _flag_errors, _suits_huber
 from jaxfit._data import samples
+from jaxfit._data.dataset import Dataset
 from jaxfit.sklearn import BoostingRegressor, RobustRegressor
-from jaxfit.sklearn._auto import _errors, _suits_huber
-from jaxfit.sklearn._base import Dataset
 from jaxfit.sklearn._folds import fold_shares
 
 N = 3 * samples.FEW_ROWS
@@ -33,15 +33,15 @@ def by_all_rows(monkeypatch, function, *arguments):
 def test_the_same_rows_are_set_aside(rng, monkeypatch, noise, n_errors):
     y, counts = NOISES[noise](rng), rng.integers(0, 3, N) if n_errors == 100 else ONES
     y[rng.choice(N, n_errors, replace=False)] = 1e5 * rng.uniform(1, 1.5, n_errors)
-    expected = by_all_rows(monkeypatch, _errors, y, ZEROS, counts)
-    np.testing.assert_array_equal(_errors(y, ZEROS, counts), expected)
+    expected = by_all_rows(monkeypatch, _flag_errors, y, ZEROS, counts)
+    np.testing.assert_array_equal(_flag_errors(y, ZEROS, counts), expected)
     if not noise.startswith("rare"):
         np.testing.assert_array_equal(expected, (y >= 1e5) & (counts > 0))
 
 
 @pytest.mark.parametrize("noise", NOISES)
 def test_the_same_loss_is_chosen(rng, monkeypatch, noise):
-    rows = Dataset(None, NOISES[noise](rng), ONES, ONES)
+    rows = Dataset(np.empty((N, 1)), NOISES[noise](rng))
     expected = by_all_rows(monkeypatch, _suits_huber, rows, ZEROS)
     assert _suits_huber(rows, ZEROS) == expected == (noise == "student")
 
@@ -58,7 +58,7 @@ def test_folds_share_a_rare_class_and_follow_no_period(rng):
     y = np.arange(N) % 5
     y[rng.choice(N, 20, replace=False)] = 5
     for labels, spread in (y, 1), (1.0 * y, 20):
-        rows = Dataset(np.empty((N, 1)), labels, ONES, ONES)
+        rows = Dataset(np.empty((N, 1)), labels)
         shares = fold_shares(rows, None, np.random.RandomState(0))
         np.testing.assert_array_equal(shares.sum(axis=0), 1)
         assert np.abs(shares[:, y == 5].sum(axis=1) - 4).max() <= spread

@@ -8,8 +8,8 @@ from sklearn.base import clone
 
 import jaxfit
 from jaxfit import losses
+from jaxfit._data.dataset import Dataset
 from jaxfit.sklearn import BoostingClassifier, BoostingRegressor
-from jaxfit.sklearn._base import Dataset
 from jaxfit.sklearn._folds import fold_shares
 
 slow = pytest.mark.slow

@@ -1,0 +1,122 @@
+"""`RobustRegressor(l1="cv")`: choose the lasso's penalty by cross-validation.
+
+A path of 50 penalties is fitted to all rows, and again without each of five folds. The penalty
+whose held-out predictions have the least loss is chosen.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxfit._data.dataset import Dataset
+from jaxfit._data.precision import Data
+from jaxfit._data.samples import Sample, quantile
+from jaxfit._data.sparse import Matrix, is_sparse
+from jaxfit._kernels import NORMAL_MAD
+from jaxfit._linear.fit import fit_path
+from jaxfit._linear.model import LinearFit
+from jaxfit._linear.sparse import less_medians
+from jaxfit._parallel.devices import array_module
+from jaxfit._parallel.programs import program
+from jaxfit.losses import Huber, Loss
+
+_N_FOLDS = 5
+_N_PENALTIES = 50
+_HUBER_THRESHOLD = 1.345
+"""In robust standard deviations. It keeps 95% of squared loss's efficiency on normal noise."""
+
+
+class LassoChoice(NamedTuple):
+    """The arguments of `fit_linear` that `choose_lasso` finds."""
+
+    l1: float
+    l1_weights: np.ndarray
+    """The columns' `(p,)` standard deviations, so that no column's units matter."""
+
+
+def choose_lasso(
+    rows: Dataset, loss: Loss | Callable, generator: np.random.RandomState, **options: Any
+) -> LassoChoice:
+    """The penalty that best predicts held-out rows. `options` are passed to `fit_path`."""
+    present = rows if rows.counts.all() else rows.take(rows.counts > 0)
+    deviations = _standard_deviations(present.X, present.total_weights)
+    options |= {"l1_weights": deviations, "offset": rows.offset}
+    whole = fit_path(rows.X, rows.y, loss, n_penalties=_N_PENALTIES, **rows.weighting, **options)
+    penalties, folds = np.asarray(whole.l1), _assign_folds(rows, generator)
+
+    # Every row is fitted, but a sample of a long table is enough to score the penalties.
+    sample = Sample.of(rows.counts)
+    scored = jax.device_get(rows.take(sample.rows))._replace(frequency=sample.counts)
+    raw = np.zeros((len(sample.rows), _N_PENALTIES))
+    for fold in range(folds.max() + 1):
+        is_held_out = folds == fold
+        training = rows.without(is_held_out)
+        # The loss is a sum over the rows, so fewer rows are balanced by a smaller penalty.
+        l1 = penalties * float(training.total_weights.sum() / rows.total_weights.sum())
+        path = fit_path(rows.X, rows.y, loss, l1=l1, **training.weighting, **options)
+        is_scored = is_held_out[sample.rows]
+        raw[is_scored] = _path_predictions(path, scored.take(is_scored))
+    scores = scored.total_weights @ _excess_losses(whole, scored, raw)
+    return LassoChoice(l1=penalties[np.nanargmin(scores)], l1_weights=deviations)
+
+
+def _standard_deviations(X: Matrix, weights: np.ndarray) -> np.ndarray:
+    """The columns' `(p,)` weighted standard deviations."""
+    if not is_sparse(X):
+        xp, shares = array_module(X), weights / weights.max()
+        means = xp.average(X, axis=0, weights=shares)[None]
+        return np.asarray(xp.average(xp.square(X - means), axis=0, weights=shares)) ** 0.5
+    # `E[x**2] - E[x]**2` keeps a table sparse, but cancels if a mean dwarfs its deviation. No mean
+    # does once the column's median has been subtracted.
+    centred, shares = less_medians(X, weights > 0)[0], weights / weights.sum()
+    return np.maximum(shares @ centred.power(2) - np.square(shares @ centred), 0) ** 0.5
+
+
+def _assign_folds(rows: Dataset, generator: np.random.RandomState) -> np.ndarray:
+    """A random fold for each of the `n` rows. Groups are numbered from 0, and each stays whole."""
+    groups = np.arange(rows.n_rows) if rows.groups is None else rows.groups
+    present = np.flatnonzero(np.bincount(groups, rows.counts))
+    if len(present) < 2:
+        raise ValueError("l1='cv' needs more than one sample or cluster. Pass a number as l1.")
+    folds = np.zeros(groups.max() + 1, int)
+    folds[generator.permutation(present)] = np.arange(len(present)) % _N_FOLDS
+    return folds[groups]
+
+
+def _path_predictions(path: LinearFit, rows: Dataset) -> np.ndarray:
+    """The `(n, m)` raw predictions of a path of `m` penalties, in float64."""
+    x_centres, coef, base, y_centre = (
+        np.asarray(array, np.float64)
+        for array in (path._x_centres, path.coef, path._base, path._y_centre)
+    )
+    centre = x_centres[0].sum(axis=0)
+    raw = rows.X @ coef.T - coef @ centre if is_sparse(rows.X) else (rows.X - centre) @ coef.T
+    raw = raw + base + y_centre
+    return raw if rows.offset is None else raw + rows.offset[:, None]
+
+
+def _excess_losses(path: LinearFit, rows: Dataset, raw: np.ndarray) -> np.ndarray:
+    """Each row's loss at its `(n, m)` held-out raw predictions, minus the least of its `m` losses.
+
+    Subtracting the least changes no comparison, and keeps one huge loss from swamping the sum.
+
+    A smooth loss of the residual is replaced by Huber's, so that outliers do not choose the
+    penalty. All penalties share its threshold, which comes from the smallest of their robust
+    scales. A loss with a link or a kink is its own score.
+    """
+    loss, scale = jax.tree.map(lambda leaf: leaf[0], path.loss), 1.0
+    if loss.is_residual and not loss.is_kinked:
+        sizes = np.abs(rows.y[:, None] - raw)
+        robust_scale = np.nanmin(quantile(sizes, rows.total_weights, 0.5)) / NORMAL_MAD
+        loss, scale = Huber(_HUBER_THRESHOLD), robust_scale or sizes.mean() or 1.0
+    with jax.enable_x64(True):
+        losses = np.asarray(_losses_by_column(loss, raw / scale, rows.y.astype(np.float64) / scale))
+    return losses - np.fmin.reduce(losses, axis=1, keepdims=True)
+
+
+@program()
+def _losses_by_column(loss: Loss, raw: Data, targets: Data) -> Array:
+    return jax.vmap(lambda column: loss(column, targets), in_axes=1, out_axes=1)(raw)

@@ -1,0 +1,41 @@
+"""A regression model's predictions in float64, from which this package takes residuals."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxfit._boosting.model import Ensemble, predict_binned
+from jaxfit._data.binned_table import AnyTable, BinnedTable
+from jaxfit._data.dataset import as_offset
+from jaxfit._data.sparse import Matrix
+from jaxfit._linear.model import LinearFit
+
+RegressionModel = Ensemble | LinearFit
+
+
+def point_predictions(model: RegressionModel, X: AnyTable, offset: Any = None) -> np.ndarray:
+    """The loss's `point_prediction` for each row of `X`, as `(n, *point_shape)` float64 values.
+
+    The model predicts relative to the centre of its targets, and the centre is added here in
+    float64. So targets far from zero keep their digits when the model works in float32.
+
+    A `BinnedTable` must be the one that the model was fitted on, and takes no offset.
+    """
+    centred_model, centre = model._less_centre()
+    if isinstance(X, BinnedTable):
+        assert isinstance(centred_model, Ensemble)
+        centred = np.asarray(predict_binned(centred_model, X._by_row, X._places))[: len(X)]
+    elif isinstance(model, LinearFit) and offset is not None and model.loss.has_identity_link:
+        # The offset may be far from zero too, so it is also added in float64.
+        shift = np.asarray(as_offset(offset, ("X", X)))
+        return (point_predictions(model._replace(_has_offset=False), X).T + shift).T
+    else:
+        centred = np.asarray(centred_model.predict(X, offset=offset))
+    return np.asarray(model.loss.point_prediction(np.add(centred, centre, dtype=float)))
+
+
+def staged_point_predictions(model: Ensemble, X: Matrix, offset: Any = None) -> np.ndarray:
+    """`point_predictions` after each round, with shape `(rounds, n, *point_shape)`."""
+    centred_model, centre = model._less_centre()
+    centred = np.asarray(centred_model.staged_predict(X, offset=offset))
+    return np.asarray(model.loss.point_prediction(np.add(centred, centre, dtype=float)))
