@@ -1,74 +1,94 @@
-"""What an estimator remembers of its columns, and how it turns a table into numbers."""
+"""How an estimator turns a table into numbers, and what it remembers in order to do so again.
 
+`Encoding.learn` records each column's kind, and each category's levels. Numbers stay as they are,
+and dates and durations become seconds. For a booster a category becomes one column of codes, and a
+missing value stays NaN. For a linear model a category becomes indicator columns, and a missing
+number is filled with its column's median.
+
+A model file stores the fields of `Encoding` and `Column` by name, and the ONNX export repeats
+`Encoding.encode` as a graph.
+"""
+
+import datetime
+import math
+import unicodedata
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from dateutil import parser
 from scipy import sparse
 
 from jaxfit._data import spelling
 from jaxfit._data.checks import FINITE, holds_everywhere
 from jaxfit._data.frames import KINDS, Cells, Table
-from jaxfit._data.sparse import as_sparse, is_sparse
+from jaxfit._data.sparse import Matrix, as_sparse, is_sparse
 from jaxfit._parallel.devices import array_module
 from jaxfit._status import warn
-from jaxfit.sklearn._text import refuse_quantities
 
 _MAX_INDICATORS = 1000
-_MANY_ROWS = 10
+_MIN_ROWS_TO_WARN = 10
 """If this many rows all have new levels, a change of spelling is likelier than chance."""
-_SAMPLE_ROWS = 50_000
+_MEDIAN_SAMPLE_ROWS = 50_000
 
 
 class Column(NamedTuple):
-    """One column of the training table."""
+    """What is known about one column of the training table."""
 
     name: Any
-    """Its label, or for an array its position."""
+    """Its label in a dataframe, or its position in an array."""
     kind: str
+    """A key of `KINDS`, such as `"number"`, `"category"` or `"date"`."""
     levels: tuple[Any, ...] = ()
-    """Of a category. None stands for a missing value, and comes last."""
+    """A category's levels. None stands for a missing value, and comes last."""
     shares: tuple[float, ...] = ()
     """Each level's share of the training weight."""
     n_dropped: int | None = None
-    """None if the levels become codes. Otherwise all but so many become indicator columns."""
+    """None if the levels become codes. Otherwise they become indicator columns, except for the
+    first `n_dropped`, which is 0 or 1."""
 
     @classmethod
     def learn(cls, cells: Cells, weights: np.ndarray, is_category: bool, keeps_order: bool) -> Self:
-        is_declared = is_category or cells.is_declared
+        """Describe a column from its rows of positive weight. The flags are `Encoding.learn`'s."""
         if is_category and cells.are_times:
             raise TypeError(
                 f"Column {cells.name!r} of X holds dates or durations, which cannot be "
                 "categorical. Turn them into numbers or text first."
             )
-        if (not is_declared or cells.are_times) and (kind := cells.quantities()[0]) != "category":
-            return cls(cells.name, kind)
+        is_declared = is_category or cells.is_declared
+        if not is_declared or cells.are_times:
+            kind, _ = cells.quantities()
+            if kind != "category":
+                return cls(name=cells.name, kind=kind)
+
         distinct, index = cells.categories()
-        totals: dict[Any, float] = {}
+        totals: dict[Hashable, float] = {}
         for level, total in zip(distinct, np.bincount(index, weights, len(distinct)), strict=True):
             if total > 0:
                 level = spelling.tidied(level)
                 totals[level] = totals.get(level, 0) + float(total)
         levels = sorted(totals, key=lambda level: (level is None, level))
         if not is_declared:
-            refuse_quantities(cells.name, levels, int(np.count_nonzero(weights)))
+            _refuse_numbers_or_dates_as_text(cells.name, levels, int(np.count_nonzero(weights)))
         spelling.warn_about_case(f"Column {cells.name!r} of X", levels)
         if keeps_order and len(cells.order):
-            listed = cells._replace(
-                present=np.ones(len(cells.order), bool), values=np.array(cells.order, object)
-            )
-            ranks = {
-                spelling.tidied(level): rank for rank, level in enumerate(listed.categories()[0])
-            }
+            ranks = _declared_ranks(cells)
             levels.sort(key=lambda level: ranks.get(level, len(ranks)))
         shares = np.array([totals[level] for level in levels]) / sum(totals.values())
-        return cls(cells.name, "category", tuple(levels), tuple(shares.tolist()))
+        return cls(
+            name=cells.name, kind="category", levels=tuple(levels), shares=tuple(shares.tolist())
+        )
 
-    def encode(self, cells: Cells, warns: bool, stays_sparse: bool = False) -> Any:
-        """`(n,)` numbers or codes, or `(n, levels)` indicators, which may be sparse."""
+    def encode(self, cells: Cells, warns: bool, stays_sparse: bool = False) -> Matrix:
+        """The cells as `(n,)` numbers or codes, or as a table of indicators.
+
+        `warns` says whether to warn about levels that were not fitted.
+        """
         if self.kind == "category":
-            return self._encode_levels(cells, warns, stays_sparse)
+            if self.n_dropped is None:
+                return self._as_codes(cells, warns)
+            return self._as_indicators(cells, self.n_dropped, warns, stays_sparse)
         kind, floats = cells.quantities()
         if kind == self.kind and floats is not None:
             return floats
@@ -78,65 +98,77 @@ class Column(NamedTuple):
         raise self._mismatch(KINDS[kind], KINDS[self.kind])
 
     def describe(self, encoded: np.ndarray) -> list[Any]:
-        """A booster's `(n,)` encoded values as a reader knows them: numbers, or else text."""
+        """A booster's `(n,)` encoded values for display: levels and dates become text again."""
         if self.kind == "category":
-            return [str(self.levels[int(c)]) if c == c else "<other>" for c in encoded.tolist()]
+            codes = encoded.tolist()
+            return ["<other>" if math.isnan(c) else str(self.levels[int(c)]) for c in codes]
         if self.kind in ("date", "instant"):
             return encoded.astype("M8[s]").astype(str).tolist()
         return encoded.tolist()
 
-    def _encode_levels(self, cells: Cells, warns: bool, stays_sparse: bool) -> Any:
-        if cells.are_times:
-            raise self._mismatch("dates or durations", KINDS["category"])
-        distinct, index = cells.categories()
-        # A column's levels are all text or all numbers, so the first that is present tells.
-        firsts = [next((v for v in s if v is not None), None) for s in (distinct, self.levels)]
-        given, fitted = ("text" if isinstance(level, str) else "numbers" for level in firsts)
-        if given != fitted and None not in firsts:
-            raise self._mismatch(given, f"categories that were {fitted}")
-        n_levels = len(self.levels)
-        places = dict(zip(self.levels, range(n_levels), strict=True))
-        if self.n_dropped is None:
-            places.pop(None, None)
-        found = spelling.matched(distinct, places, absent=n_levels)
-        if self.n_dropped is None:
-            if warns and len(cells.values) >= _MANY_ROWS and (found == n_levels).all():
-                warn(
-                    f"Column {self.name!r} of X holds none of the levels that were fitted, so all "
-                    f"its values, such as {distinct[0]!r}, count as missing."
-                )
-            return np.where(found < n_levels, found, np.nan).astype(np.float32)[index]
-
-        codes = found[index]
-        if warns and (codes == n_levels).any():
-            unseen = [distinct[place] for place in np.unique(index[codes == n_levels])[:5]]
+    def _as_codes(self, cells: Cells, warns: bool) -> np.ndarray:
+        """`(n,)` positions in `levels`. A missing value or a new level becomes NaN."""
+        distinct, index = self._categories(cells)
+        places = {level: place for place, level in enumerate(self.levels) if level is not None}
+        codes = spelling.matched(distinct, places, absent=-1)
+        if warns and len(cells.values) >= _MIN_ROWS_TO_WARN and (codes < 0).all():
             warn(
-                f"Column {self.name!r} of X holds levels that were not fitted, such as {unseen}. "
+                f"Column {self.name!r} of X holds none of the levels that were fitted, so all "
+                f"its values, such as {distinct[0]!r}, count as missing."
+            )
+        return np.where(codes >= 0, codes, np.nan).astype(np.float32)[index]
+
+    def _as_indicators(self, cells: Cells, first: int, warns: bool, stays_sparse: bool) -> Matrix:
+        """An indicator column for each level from the `first` on.
+
+        The row of a new level holds the `shares`, which gives it the average level's effect.
+        """
+        distinct, index = self._categories(cells)
+        n_levels = len(self.levels)
+        places = {level: place for place, level in enumerate(self.levels)}
+        codes = spelling.matched(distinct, places, absent=n_levels)[index]
+        is_new = codes == n_levels
+        if warns and is_new.any():
+            examples = [distinct[place] for place in np.unique(index[is_new])[:5]]
+            warn(
+                f"Column {self.name!r} of X holds levels that were not fitted, such as {examples}. "
                 "Their rows get the average level's effect."
             )
         if stays_sparse:
             by_code = sparse.vstack([sparse.eye_array(n_levels), sparse.csr_array([self.shares])])
-            return sparse.csr_array(by_code, dtype=np.float32)[:, self.n_dropped :][codes]
-        indicators = (codes[:, None] == np.arange(self.n_dropped, n_levels)).astype(np.float32)
-        indicators[codes == n_levels] = self.shares[self.n_dropped :]
+            return sparse.csr_array(by_code, dtype=np.float32)[:, first:][codes]
+        indicators = (codes[:, None] == np.arange(first, n_levels)).astype(np.float32)
+        indicators[is_new] = self.shares[first:]
         return indicators
 
-    def _mismatch(self, given: str, fitted: str) -> TypeError:
+    def _categories(self, cells: Cells) -> tuple[list[Any], np.ndarray]:
+        """`cells.categories()`, once they are known to be comparable with the fitted levels."""
+        if cells.are_times:
+            raise self._mismatch("dates or durations", KINDS["category"])
+        distinct, index = cells.categories()
+        new, fitted = _kind_of_levels(distinct), _kind_of_levels(self.levels)
+        if new and fitted and new != fitted:
+            raise self._mismatch(new, f"categories that were {fitted}")
+        return distinct, index
+
+    def _mismatch(self, new: str, fitted: str) -> TypeError:
         return TypeError(
-            f"Column {self.name!r} of X holds {given}, but it was fitted with {fitted}. "
+            f"Column {self.name!r} of X holds {new}, but it was fitted with {fitted}. "
             "Convert it, so that its values can be compared."
         )
 
 
 class Encoding(NamedTuple):
-    """The columns of a training table."""
+    """What is known about the training table, which is enough to encode any other like it."""
 
     columns: tuple[Column, ...]
     is_named: bool
+    """Whether the table was a dataframe, whose columns have labels."""
     fills: tuple[float, ...] | None = None
-    """For a linear model: what stands in for a gap in each encoded column."""
+    """For a linear model: the number that replaces a missing value in each encoded column."""
     flagged: tuple[int, ...] = ()
-    """The encoded columns that had gaps. Each gets an indicator of them, after all the others."""
+    """For a linear model: the encoded columns that had missing values in training. Each gets an
+    indicator of those, and these indicators come after all other columns."""
 
     @classmethod
     def learn(
@@ -146,20 +178,25 @@ class Encoding(NamedTuple):
         categorical: Collection[int] = (),
         keeps_order: bool = False,
     ) -> Self:
-        """From the rows of positive weight. `categorical` names categories that are numbers.
+        """Describe the rows of `table` that have positive `weights`. Categories become codes.
 
-        Levels are sorted, unless it `keeps_order` and their dtype has one.
+        `categorical` holds the positions of the columns whose numbers are really categories.
+        Levels are sorted. With `keeps_order`, those of a categorical dtype keep its order instead.
         """
         columns = (
             Column.learn(table.cells(place), weights, place in categorical, keeps_order)
             if not table.is_plain[place] or place in categorical
-            else Column(name, "number")
+            else Column(name=name, kind="number")
             for place, name in enumerate(table.names)
         )
-        return cls(tuple(columns), table.is_frame)
+        return cls(columns=tuple(columns), is_named=table.is_frame)
 
     def with_indicators(self, has_intercept: bool) -> Self:
-        """For a linear model: a column for each level but the first, which the intercept takes."""
+        """This encoding with indicator columns in place of codes, for a linear model.
+
+        A category's indicators add up to a constant, so its first level is dropped. Without an
+        intercept, the first category keeps all its levels and plays that part.
+        """
         columns = []
         for column in self.columns:
             if len(column.levels) > _MAX_INDICATORS:
@@ -173,64 +210,95 @@ class Encoding(NamedTuple):
                 has_intercept = True
             columns.append(column)
         encoding = self._replace(columns=tuple(columns))
-        # A fit needs a column, if only a constant one.
+        # A fit needs at least one column, even if it is a constant one.
         return encoding if encoding.labels else self.with_indicators(False)
 
-    def with_fills(self, X: Any, counts: np.ndarray) -> Self:
-        """For a linear model, given the `(n, p)` encoded rows and how many each stands for."""
+    def with_fills(self, X: Matrix, counts: np.ndarray) -> Self:
+        """This encoding with `fills` and `flagged`, learned from the `(n, p)` encoded table.
+
+        `counts` says how many rows each of the `n` stands for.
+        """
         if is_sparse(X):
-            return self._with_sparse_fills(X[counts > 0].tocsc(), counts[counts > 0])
-        rows, fills, has_gaps = np.flatnonzero(counts > 0), [], np.zeros(X.shape[1], bool)
+            return self._with_sparse_fills(sparse.csc_array(X[counts > 0]), counts[counts > 0])
+        has_gaps = np.zeros(X.shape[1], bool)
         if not holds_everywhere(X, FINITE):
             gaps = array_module(X).isnan(X) & (counts > 0)[:, None]
             has_gaps = np.asarray(gaps.any(axis=0))
-        # A column without a gap may never need its median, so a sample's will do.
-        sample = np.asarray(X[drawn := rows[:: -(-len(rows) // _SAMPLE_ROWS)]])
+        # A column without a missing value may never need its median, so a sample's will do.
+        rows = np.flatnonzero(counts > 0)
+        sample_rows = rows[:: math.ceil(len(rows) / _MEDIAN_SAMPLE_ROWS)]
+        sample, fills = np.asarray(X[sample_rows]), []
         for j, has_gap in enumerate(has_gaps):
             values = np.asarray(X[rows, j]) if has_gap else sample[:, j]
-            values, repeats = (
-                values[known := np.isfinite(values)],
-                counts[rows if has_gap else drawn],
-            )
-            fills.append(_median(values, repeats[known]) if len(values) else 0.0)
+            repeats, is_known = counts[rows if has_gap else sample_rows], np.isfinite(values)
+            fills.append(_median(values[is_known], repeats[is_known]) if is_known.any() else 0.0)
         return self._replace(fills=tuple(fills), flagged=tuple(np.flatnonzero(has_gaps).tolist()))
 
     def _with_sparse_fills(self, X: sparse.csc_array, counts: np.ndarray) -> Self:
-        def totals(flags: np.ndarray) -> np.ndarray:
-            return counts @ sparse.csc_array((flags, X.indices, X.indptr), X.shape)
+        def rows_by_column(entry_flags: np.ndarray) -> np.ndarray:
+            return counts @ sparse.csc_array((entry_flags, X.indices, X.indptr), X.shape)
 
-        n_zeros, fills = counts.sum() - totals(X.data != 0), np.zeros(X.shape[1])
+        n_zeros, is_finite = counts.sum() - rows_by_column(X.data != 0), np.isfinite(X.data)
         # Where most values are zero, so is the median.
-        for j in np.flatnonzero(totals(is_finite := np.isfinite(X.data)) >= np.maximum(n_zeros, 1)):
-            own = np.arange(X.indptr[j], X.indptr[j + 1])
-            own = own[is_finite[own]]
-            values, repeats = (
-                np.append(X.data[own], 0),
-                np.append(counts[X.indices[own]], n_zeros[j]),
-            )
+        fills = np.zeros(X.shape[1])
+        for j in np.flatnonzero(rows_by_column(is_finite) >= np.maximum(n_zeros, 1)):
+            entries = np.arange(X.indptr[j], X.indptr[j + 1])
+            entries = entries[is_finite[entries]]
+            values = np.append(X.data[entries], 0)
+            repeats = np.append(counts[X.indices[entries]], n_zeros[j])
             fills[j] = _median(values[repeats > 0], repeats[repeats > 0])
-        flagged = np.flatnonzero(totals(np.isnan(X.data)))
+        flagged = np.flatnonzero(rows_by_column(np.isnan(X.data)))
         return self._replace(fills=tuple(fills.tolist()), flagged=tuple(flagged.tolist()))
 
-    def filled(self, X: Any) -> Any:
-        """Encoded rows with any `fills` in their gaps, and the indicators of those."""
-        if self.fills is not None and is_sparse(X):
-            if not ((gaps := np.isnan(X.data)).any() or self.flagged):
+    def encode(self, table: Table, owner: str, warns: bool = True) -> Matrix:
+        """`table` as `(n, len(labels))` numbers.
+
+        A dataframe's columns are matched by label, and an array's by position. `owner` is the
+        estimator's name, for messages. `warns` says whether to warn about new levels.
+        """
+        columns, places = self.columns, list(table.places.values())
+        if self.is_named and table.is_frame:
+            absent = [column.name for column in columns if column.name not in table.places]
+            if absent:
+                raise ValueError(f"X lacks the columns {absent}, which {owner} was fitted on.")
+            places = [table.places[column.name] for column in columns]
+        elif len(places) != len(columns):
+            raise ValueError(
+                f"X has {len(places)} features, but {owner} is expecting {len(columns)} "
+                "features as input."
+            )
+
+        def encode_column(i: int) -> Matrix:
+            return columns[i].encode(table.cells(places[i]), warns, is_sparse(table.source))
+
+        as_is = [table.is_plain[p] and columns[i].kind == "number" for i, p in enumerate(places)]
+        X = table.read(places, as_is, encode_column)
+        # A frame gives float32 or float64, whichever integer or boolean dtypes its columns have.
+        if table.is_frame and X.dtype != np.float32:
+            X = X.astype(np.float64, copy=False)
+        return self.filled(X)
+
+    def filled(self, X: Any) -> Matrix:
+        """An encoded table with `fills` for its missing values, followed by their indicators."""
+        if self.fills is None:
+            return X
+        if is_sparse(X):
+            gaps = np.isnan(X.data)
+            if not (gaps.any() or self.flagged):
                 return X
             values = np.where(gaps, np.array(self.fills, X.dtype)[X.indices], X.data)
-            whole, flags = (
-                sparse.csr_array((v, X.indices, X.indptr), X.shape) for v in (values, gaps)
-            )
-            return as_sparse(sparse.hstack([whole, flags[:, list(self.flagged)]]), "X")
-        if self.fills is None or (not self.flagged and holds_everywhere(X, FINITE)):
+            complete = sparse.csr_array((values, X.indices, X.indptr), X.shape)
+            indicators = sparse.csr_array((gaps, X.indices, X.indptr), X.shape)
+            return as_sparse(sparse.hstack([complete, indicators[:, list(self.flagged)]]), "X")
+        if not self.flagged and holds_everywhere(X, FINITE):
             return X
         xp = array_module(X)
         gaps, fills = xp.isnan(X), np.array(self.fills, X.dtype)[None]
         return xp.hstack([xp.where(gaps, fills, X), gaps[:, np.array(self.flagged, int)]])
 
     @property
-    def labels(self) -> tuple[Any, ...]:
-        """The names of the columns that `encode` gives."""
+    def labels(self) -> tuple[Hashable, ...]:
+        """The names of the columns that `encode` gives. An indicator's is `"column=level"`."""
         labels = []
         for column in self.columns:
             name = column.name if self.is_named else f"x{column.name}"
@@ -240,34 +308,20 @@ class Encoding(NamedTuple):
                 levels = column.levels[column.n_dropped :]
                 labels += [f"{name}={'<missing>' if v is None else v}" for v in levels]
         labels += [f"{labels[place]}=<missing>" for place in self.flagged]
-        # A table may already have a column named like an indicator.
+        # A table may already have a column that is named like an indicator.
         counts = Counter(labels)
         return tuple(f"{v} ({place})" if counts[v] > 1 else v for place, v in enumerate(labels))
 
     @property
     def categorical(self) -> list[int]:
+        """The positions of the categories among the table's columns."""
         return [place for place, column in enumerate(self.columns) if column.kind == "category"]
 
-    def encode(self, table: Table, owner: str, warns: bool = True) -> np.ndarray:
-        """`(n, len(labels))` numbers. Frames are matched by label, and arrays by position."""
-        columns, places = self.columns, list(table.places.values())
-        if self.is_named and table.is_frame:
-            if absent := [column.name for column in columns if column.name not in table.places]:
-                raise ValueError(f"X lacks the columns {absent}, which {owner} was fitted on.")
-            places = [table.places[column.name] for column in columns]
-        elif len(places) != len(columns):
-            raise ValueError(
-                f"X has {len(places)} features, but {owner} is expecting {len(columns)} "
-                "features as input."
-            )
-        as_is = [table.is_plain[p] and columns[i].kind == "number" for i, p in enumerate(places)]
-        options = warns, is_sparse(table.source)
-        X = table.read(places, as_is, lambda i: columns[i].encode(table.cells(places[i]), *options))
-        is_mixed = table.is_frame and X.dtype != np.float32
-        return self.filled(X.astype(np.float64, copy=False) if is_mixed else X)
-
     def warn_if_names_are_lost(self, table: Table, owner: str) -> None:
-        """In scikit-learn's words, since users filter for them."""
+        """Warn if only one of `table` and the training table has column names.
+
+        The words are scikit-learn's own, since users filter warnings by them.
+        """
         if self.is_named and not table.is_frame:
             if all(isinstance(column.name, str) for column in self.columns):
                 warn(
@@ -278,8 +332,86 @@ class Encoding(NamedTuple):
             warn(f"X has feature names, but {owner} was fitted without feature names")
 
 
+def _declared_ranks(cells: Cells) -> dict[Hashable, int]:
+    """Each level's place in the order that the column's dtype declares."""
+    declared = cells._replace(
+        present=np.ones(len(cells.order), bool), values=np.array(cells.order, object)
+    )
+    levels, _ = declared.categories()
+    return {spelling.tidied(level): rank for rank, level in enumerate(levels)}
+
+
+def _kind_of_levels(levels: Sequence[Hashable]) -> str | None:
+    """`"text"` or `"numbers"`, which a column never mixes, or None if all levels are missing."""
+    for level in levels:
+        if level is not None:
+            return "text" if isinstance(level, str) else "numbers"
+    return None
+
+
 def _median(values: np.ndarray, counts: np.ndarray) -> float:
+    """The median that `np.median` would give if each value were repeated by its count."""
     order = np.argsort(values)
     ranks = counts[order].cumsum()
     middle = [np.searchsorted(ranks, ranks[-1] / 2, side) for side in ("left", "right")]
     return float(values[order[middle]].mean(dtype=np.float64))
+
+
+_MAX_HARMLESS_LEVELS = 20
+"""So few levels are fitted well as categories, whatever they spell, if each has several rows."""
+_TEXT_SAMPLE = 200
+_NUMBER_SYMBOLS = "%,'() \N{MINUS SIGN}"
+
+
+def _refuse_numbers_or_dates_as_text(name: Hashable, levels: Sequence[Any], n_rows: int) -> None:
+    """Refuse a text column with many sorted `levels`, most of which spell numbers or dates.
+
+    One stray "?" makes a CSV reader return a whole column as text. Fitting that as a category
+    would lose the order of its values, with no sign but a poor fit.
+    """
+    texts = [level for level in levels if level is not None]
+    if len(texts) <= min(_MAX_HARMLESS_LEVELS, max(n_rows / 2, 5)):
+        return
+    # Leading zeros mark codes, such as postcodes.
+    if any(len(text) > 2 and text.isdigit() and text[0] == "0" for text in texts[:_TEXT_SAMPLE]):
+        return
+    sample = texts[:: math.ceil(len(texts) / _TEXT_SAMPLE)]
+    for kind, cure, parses in (
+        ("numbers", "Remove any symbols and separators, and use pandas.to_numeric", _is_number),
+        ("dates or times", "Use pandas.to_datetime", _is_date),
+    ):
+        parsed = [text for text in sample if parses(text)]
+        if len(parsed) > len(sample) / 2:
+            # Sorting has put any placeholder at one end.
+            ends = texts[:_TEXT_SAMPLE] + texts[-_TEXT_SAMPLE:]
+            placeholder = next((text for text in ends if not parses(text)), None)
+            raise ValueError(
+                f"Column {name!r} of X holds {kind} as text, such as {parsed[-1]!r}"
+                + ("" if placeholder is None else f", beside {placeholder!r}")
+                + f". {cure}, with errors='coerce' for cells that hold none. If they are labels, "
+                "name the column in categorical=, or give it a categorical dtype."
+            )
+
+
+def _is_number(text: str) -> bool:
+    """Whether `text` is a number, apart from any separators, percent sign or currency symbol."""
+    bare = (c for c in text if c not in _NUMBER_SYMBOLS and unicodedata.category(c) != "Sc")
+    try:
+        float("".join(bare))
+    except ValueError:
+        return False
+    return True
+
+
+def _is_date(text: str) -> bool:
+    """Whether `text` is a time of day, or a date that states its year and month.
+
+    The parser also accepts "May", a score such as "5-2" or a label such as "T12", and takes the
+    missing parts from a default. Two different defaults reveal that.
+    """
+    defaults = datetime.datetime(2000, 1, 1), datetime.datetime(2004, 3, 3)
+    try:
+        a, b = (parser.parse(text, default=default, ignoretz=True) for default in defaults)
+    except (ValueError, ArithmeticError):
+        return False
+    return ":" in text or (a.year, a.month) == (b.year, b.month)
