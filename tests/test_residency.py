@@ -168,8 +168,10 @@ ESTIMATORS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_an_estimator_reads_no_table(name, request, monkeypatch):
-    for size in "sklearn._remote", "sklearn._encoding", "_data.samples":
-        monkeypatch.setattr(f"jaxfit.{size}._SAMPLE_ROWS", 400)
+    monkeypatch.setattr("jaxfit._auto.leverage._SAMPLE_ROWS", 400)
+    monkeypatch.setattr("jaxfit._auto.leverage._MAX_CENTRAL_FIT_ROWS", 2000)
+    monkeypatch.setattr("jaxfit.sklearn._encoding._MEDIAN_SAMPLE_ROWS", 400)
+    monkeypatch.setattr("jaxfit._data.samples._SAMPLE_ROWS", 400)
     monkeypatch.setattr("jaxfit._data.samples.FEW_ROWS", 1000)
     X, y = ROWS["X"].copy(), ROWS["y"].copy()
     X[5, 0], X[6, 1], y[7] = 1e4, np.nan, 1e4
