@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from scipy.optimize import least_squares
 
-from jaxfit import ConvergenceWarning, Status, train_huber
+from jaxfit import ConvergenceWarning, Status, datasets, train_huber
 
 N = 200
 
@@ -292,3 +292,122 @@ def test_the_line_is_a_model():
         line.predict(np.ones((4, 2)))
     with pytest.raises(AttributeError):
         line.slope = 0
+
+
+INCOME, FOOD = datasets.engel()
+ROWS = np.arange(len(FOOD))
+EVEN = np.linspace(-1, 1, len(FOOD))
+
+
+def rlm(x, y):
+    """statsmodels' Huber line, whose scale is also `median(|r|) / 0.6745`."""
+    from statsmodels.api import RLM, add_constant
+
+    return RLM(y, add_constant(x)).fit(conv="coefs", tol=1e-12, maxiter=1000)
+
+
+@pytest.mark.parametrize(
+    ("x_unit", "x_shift", "y_unit", "y_shift"),
+    [(1, 0, 1, 0), (1e-15, 0, 1e-25, 0), (1e25, 0, -1e30, 0), (0.1, 1.7e9, 1, 0), (1, 0, 1, 1e9)],
+)
+def test_with_no_numbers_it_is_statsmodels_line_in_any_units(
+    dtype, x_unit, x_shift, y_unit, y_shift
+):
+    expected, x = rlm(INCOME, FOOD), x_unit * INCOME + x_shift
+    line, rtol = train_huber(x, y_unit * FOOD + y_shift), 1e-5 if dtype is np.float32 else 1e-7
+    intercept, slope = y_unit * expected.params / [1, x_unit]
+    assert line.converged
+    assert line.n_steps < 30
+    np.testing.assert_allclose(line.params, [slope, intercept + y_shift - slope * x_shift], rtol)
+    np.testing.assert_allclose(line.delta, 1.345 * abs(y_unit) * expected.scale, rtol)
+    for same in line, line.with_params(line.params), pickle.loads(pickle.dumps(line)):
+        np.testing.assert_allclose(same.predict(x), y_unit * expected.fittedvalues + y_shift, rtol)
+
+
+@pytest.mark.parametrize(
+    "y",
+    [FOOD + 1e4 * (ROWS % 10 < 3), np.maximum(INCOME - 1000, 0), FOOD + 1e3 * INCOME],
+    ids=["30% outliers", "mostly zeros", "steep"],
+)
+def test_hard_targets_give_statsmodels_line(float64, y):
+    np.testing.assert_allclose(train_huber(INCOME, y).params, rlm(INCOME, y).params[::-1], 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "slope", "intercept"),
+    [
+        (EVEN, 2 * EVEN + 1 + 50 * (ROWS % 9 == 0), 2, 1),
+        (EVEN, np.where(ROWS < 9, 1e30, 7.3), 0, 7.3),
+        (EVEN, 0 * EVEN, 0, 0),
+        (0 * EVEN + 3.3, EVEN + 2, 0, 2),
+    ],
+    ids=["exact but for outliers", "constant but for outliers", "zero y", "constant x"],
+)
+def test_with_no_numbers_degenerate_data_is_fitted_exactly(dtype, x, y, slope, intercept):
+    line = train_huber(x, y)
+    assert line.converged
+    np.testing.assert_allclose(line.params, (slope, intercept), atol=100 * np.finfo(dtype).eps)
+
+
+def test_the_numbers_that_are_given_are_used_on_standardised_data(float64):
+    for delta in 1.0, 100.0:
+        line = train_huber(INCOME, FOOD, delta)
+        assert line.delta == delta
+        np.testing.assert_allclose(line.params, exact_line(INCOME, FOOD, delta), 1e-6)
+    usual, slow = train_huber(INCOME, FOOD), train_huber(INCOME, FOOD, learn_rate=0.1)
+    assert slow.n_steps > 5 * usual.n_steps
+    np.testing.assert_allclose(slow.params, usual.params, 1e-6)
+    with pytest.warns(ConvergenceWarning, match="Allow more steps with iters"):
+        assert train_huber(INCOME, FOOD, iters=3).n_steps == 3
+    with pytest.warns(ConvergenceWarning, match="keep it below 2"):
+        assert train_huber(INCOME, FOOD, learn_rate=5.0).status == Status.DIVERGED
+
+
+def test_a_standardised_path_is_in_the_units_of_the_data():
+    line = train_huber(INCOME, FOOD, iters=40, path=True)
+    path = np.transpose(line.path)
+    np.testing.assert_allclose(path[0], (0, np.median(FOOD)), 1e-6)
+    np.testing.assert_allclose(path[line.n_steps], line.params, 1e-6)
+    assert np.isnan(path[line.n_steps + 1 :]).all()
+    moved = line.with_params((2.0, 3.0))
+    np.testing.assert_allclose(moved.predict(INCOME), 2 * INCOME + 3, 1e-6)
+
+
+@pytest.mark.slow
+def test_with_no_numbers_a_bad_lane_spoils_no_other():
+    ys = np.stack([FOOD, np.r_[np.nan, FOOD[1:]], -1e6 * FOOD])
+    lines = jax.jit(jax.vmap(train_huber, (None, 0)))(INCOME, ys)
+    assert lines.converged.tolist() == [True, False, True]
+    assert lines.status[1] == Status.INVALID_INPUT
+    slope = rlm(INCOME, FOOD).params[1]
+    np.testing.assert_allclose(lines.slope, [slope, np.nan, -1e6 * slope], 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", [jax.jacrev, jax.jacfwd])
+def test_derivatives_include_the_chosen_delta(dtype, rng, mode):
+    dx, dy = rng.normal(size=(2, len(FOOD)))
+
+    def fit(t):
+        line = train_huber(INCOME + t[0] * dx, FOOD + t[1] * dy)
+        return jnp.stack([line.intercept, line.slope, line.delta / 1.345, line.predict(500.0)])
+
+    def reference(t):
+        fit = rlm(INCOME + t[0] * dx, FOOD + t[1] * dy)
+        return np.r_[fit.params, fit.scale, fit.params @ [1, 500]]
+
+    expected = [(reference(1e-3 * e) - reference(-1e-3 * e)) / 2e-3 for e in np.eye(2)]
+    np.testing.assert_allclose(jax.jit(mode(fit))(jnp.zeros(2)).T, expected, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_with_no_numbers_a_mesh_gives_the_same_line(float64, mesh, largest_collective):
+    def slope(x, y, mesh=mesh):
+        return train_huber(x, y, mesh=mesh).slope
+
+    x = INCOME + 1.7e9
+    np.testing.assert_allclose(slope(x, FOOD), slope(x, FOOD, None), 1e-12)
+    split, whole = (jax.grad(slope, 1)(x, FOOD, devices) for devices in (mesh, None))
+    np.testing.assert_allclose(split, whole, 1e-7, 1e-15)
+    rows = jax.device_put((x[:232], FOOD[:232]), jax.NamedSharding(mesh, jax.P("data")))
+    assert 0 < largest_collective(jax.jit(slope), *rows) < 20

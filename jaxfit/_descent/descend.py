@@ -1,7 +1,13 @@
-"""The host shell of a descent on the user's own objective."""
+"""`descend`: gradient descent on any pytree, in one compiled loop.
+
+`descend` checks the user's arguments and calls `minimise`, the loop that `train_huber` shares.
+The rest of the file decides which `Status` a descent ends with. That is never decided by comparing
+values of the objective, since one huge term would hide the changes of all the others in float32.
+Wherever a `point` or a gradient is a vector, it is the parameters' pytree, flattened.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,301 +24,46 @@ from jaxfit._numerics import differentiable_minimum, norm
 from jaxfit._parallel.pytree import Pytree, is_traced, static
 from jaxfit._status import Status, describe, is_converged, warn_on_failure
 
+Params: TypeAlias = Any
+"""A pytree of arrays, whose structure the caller chooses."""
+
+RUNNING = -1
+"""The status of a loop that has not ended. No result has it."""
 NOISE_ULPS = 64
 """Rounding in a gradient can move a parameter by about this many units in the last place."""
-
+_MAX_STEPS = 2**31 - 1
+_MAX_PATH_VALUES = 2**28
 _SHORTEST_WINDOW = 16
 
 
-class Headway(NamedTuple):
-    """Notices, a window of steps at a time, when only rounding moves the parameters."""
-
-    opened: Array
-    """The step at which this window began."""
-    anchor: Array
-    """The parameters at that step."""
-    travelled: Array
-    """How far the optimizer has since asked each to move, back and forth."""
-    last_pace: Array
-    """The mean update in the window before."""
-    idle: Array
-    """The steps before the first update: a warm-up, or the period of gradient accumulation."""
-    size: Array
-    """The magnitude against which rounding is judged."""
-    lost: Array
-
-    @classmethod
-    def start(cls, point: Array, size: Array | float) -> Self:
-        size = jnp.maximum(jnp.abs(point).max(), size).astype(point.dtype)
-        step, pace = jnp.int32(0), jnp.zeros_like(size)
-        return cls(step, point, jnp.zeros_like(point), pace, step, size, jnp.array(False))
-
-    def after(self, step: Array, point: Array, update: Array, eps: Array) -> Self:
-        """Take in the `update` that brought step number `step`, from 1, to `point`."""
-        idle = self.idle + ((self.idle == step - 1) & ~update.any())
-        travelled = self.travelled + jnp.abs(update)
-        size = jnp.maximum(self.size, jnp.abs(point).max())
-        length = step - self.opened
-        # Windows lengthen with the run, so that slow convergence still shows within one.
-        closes = length >= _SHORTEST_WINDOW + idle + self.opened // 8
-
-        net = jnp.abs(point - self.anchor)
-        in_place = (net <= 2 * eps * jnp.abs(point)) | (net <= travelled / 2)
-        tiny = travelled / length <= NOISE_ULPS * eps * size
-        # Shrinking updates are still converging, and growing ones are still warming up.
-        pace = travelled.max() / length
-        steady = (pace >= self.last_pace / 2) & (pace <= self.last_pace * 1.1)
-        return self._replace(
-            opened=jnp.where(closes, step, self.opened),
-            anchor=jnp.where(closes, point, self.anchor),
-            travelled=jnp.where(closes, 0, travelled),
-            last_pace=jnp.where(closes, pace, self.last_pace),
-            idle=idle,
-            size=size,
-            lost=closes & steady & (in_place & tiny).all(),
-        )
-
-
-class Overshoot(NamedTuple):
-    """Notices a run that bounces across the minimum.
-
-    A bounded gradient such as Huber's never overflows, so this is how its divergence looks.
-    """
-
-    direction: Array
-    """The last gradient, of unit length."""
-    reversals: Array
-    """How often it swung back in the second half of the run, less how often it did not."""
-    first: Array
-    """The norm of the first gradient."""
-    best: Array
-    """The smallest norm in the first half."""
-    latest: Array
-    """The largest norm in the last quarter."""
-
-    @classmethod
-    def start(cls, point: Array) -> Self:
-        zero = jnp.zeros((), point.dtype)
-        return cls(jnp.zeros_like(point), jnp.int32(0), zero, zero + jnp.inf, zero)
-
-    def after(self, step: Array, max_steps: Array, gradient: Array) -> Self:
-        """Take in the `gradient` of step number `step`, from 1."""
-        length = norm(gradient)
-        direction = gradient / length
-        half = max_steps // 2
-        late, last = step > half, step > half + (max_steps - half) // 2
-        # Far smaller swings than the first gradient are jitter at the bottom, as Adam's are.
-        turned = ((direction * self.direction).sum() < -0.5) & (length >= self.first / 1e3)
-        return self._replace(
-            direction=direction,
-            reversals=self.reversals + jnp.where(late, 2 * turned.astype(jnp.int32) - 1, 0),
-            first=jnp.where(step == 1, length, self.first),
-            best=jnp.where(late, self.best, jnp.minimum(self.best, length)),
-            latest=jnp.maximum(self.latest, jnp.where(last, length, 0)),
-        )
-
-    @property
-    def persists(self) -> Array:
-        """Whether most steps bounce, and the bounces do not die down."""
-        return (self.reversals > 0) & (self.latest >= 0.95 * self.best)
-
-
-def is_stationary(gradient: Callable[[Array], Array], point: Array, radius: Array) -> Array:
-    """Whether each partial derivative at `point` is below what a move of `radius` makes of it.
-
-    That holds beside a minimum, smooth or not, and fails where the steps merely became too small.
-    """
-    here = gradient(point)
-    # Coupled parameters can cancel each other's effect along one direction, but hardly along all.
-    mixtures = jax.random.uniform(jax.random.key(0), (2, len(point)), point.dtype, -1, 1)
-    directions = jnp.concatenate([-jnp.sign(here)[None], mixtures])
-    changes = jax.lax.map(lambda d: jnp.abs(gradient(point + radius * d) - here), directions)
-    return (jnp.abs(here) <= changes.max(axis=0)).all()
-
-
-def valley_leads_lower(objective: Callable[[Array], Array], point: Array, radius: Array) -> Array:
-    """Whether the objective is clearly lower well beyond `radius`, along Newton's direction.
-
-    The floor of a narrow valley passes `is_stationary`, because the walls swamp its slope. Rounding
-    leaves Newton's step pointing along such a floor, but with any length and either sign.
-    """
-    gradient, hessian = jax.linearize(jax.grad(objective), point)
-    step, _ = cg(hessian, gradient / norm(gradient), tol=0, maxiter=min(2 * len(point), 100))
-    step /= jnp.abs(step / radius).max()
-    lengths = 4 ** jnp.arange(2, 12, dtype=point.dtype)
-    values = jax.lax.map(lambda t: objective(point + t * step), jnp.append(lengths, -lengths))
-    here = objective(point)
-    return (values < here - jnp.finfo(here.dtype).eps ** 0.5 * jnp.abs(here)).any()
-
-
-_RUNNING = -1
-_MAX_STEPS = 2**31 - 1
-_MAX_PATH_VALUES = 2**28
-
-
 class Descent(Pytree):
-    """Where `descend` ended. An immutable pytree.
+    """The result of `descend`. An immutable pytree.
 
     Attributes:
-        params: the last parameters, in the structure of the first.
-        status: why it stopped, as the integer of a `Status`.
+        params: the last parameters, with the structure of the starting ones.
+        status: why the descent stopped, as the integer of a `Status`.
         n_steps: the number of steps taken.
         path: None, or with `path=True` a pytree like `params` whose leaves have a leading axis
             of `max_steps + 1`. Entry `i` is the position after `i` steps, and NaN past `n_steps`.
     """
 
-    params: Any
+    params: Params
     status: Array
     n_steps: Array
-    path: Any
+    path: Params
 
     @property
     def converged(self) -> Array:
-        """Whether `params` is a minimum, to the tolerance or to the precision's limit."""
+        """Whether `params` is a minimum, to within `tol` or as closely as the floats allow."""
         return is_converged(self.status)
 
     def __repr__(self) -> str:
         return describe("Descent", self.status, n_steps=self.n_steps)
 
 
-class Stop(Pytree):
-    """When a descent ends, and how much of it is recorded."""
-
-    max_steps: Data
-    tol: Data
-    recorded_steps: int | None = static()
-
-
-def as_stop(max_steps: Any, name: str, tol: Any, path: bool, n_params: int) -> Stop:
-    """Check the options that every descent has. The step limit's argument is called `name`."""
-    tol = as_scalar(tol, "tol", NON_NEGATIVE)
-    if is_traced(max_steps) and not path:
-        if max_steps.ndim or not jnp.issubdtype(max_steps.dtype, jnp.integer):
-            raise TypeError(f"{name} must be one integer, not {jax.typeof(max_steps)}.")
-        return Stop(max_steps.astype(jnp.int32), tol, None)
-    if path:
-        name = f"With path=True, {name}"
-    steps = as_size(max_steps, name, 0, _MAX_PATH_VALUES // n_params if path else _MAX_STEPS)
-    return Stop(jnp.int32(steps), tol, steps if path else None)
-
-
-class _State(NamedTuple):
-    params: Any
-    optimizer: Any
-    step: Array
-    status: Array
-    headway: Headway
-    overshoot: Overshoot
-
-
-def minimise(
-    objective: Callable[[Any], Array],
-    params: Any,
-    optimizer: optax.GradientTransformation,
-    stop: Stop,
-    *,
-    valid: Array | bool = True,
-    size: Array | float = 0.0,
-    fast_gradient: Callable[[Any], Any] | None = None,
-    is_minimum: Callable[[Any], Array] | None = None,
-) -> Descent:
-    """Descend from `params`. The keywords are for a caller that knows its objective.
-
-    Args:
-        valid: whether the objective's own inputs can be fitted.
-        size: a magnitude for rounding in the updates, should the parameters be smaller.
-        fast_gradient: stands in for `jax.grad(objective)` inside the loop.
-        is_minimum: judges parameters that have stopped moving.
-    """
-    point, unravel = ravel_pytree(params)
-    eps = _flat(jax.tree.map(lambda leaf: jnp.full_like(leaf, jnp.finfo(leaf.dtype).eps), params))
-    optimizer = optax.with_extra_args_support(optimizer)
-    max_steps = jnp.asarray(stop.max_steps)
-
-    def advance(state: _State) -> _State:
-        value, gradient = jax.value_and_grad(objective)(state.params)
-        if fast_gradient is not None:
-            gradient = fast_gradient(state.params)
-        update, memory = optimizer.update(
-            gradient, state.optimizer, state.params, value=value, grad=gradient, value_fn=objective
-        )
-        moved = optax.apply_updates(state.params, update)
-        step, point, slope = state.step + 1, _flat(moved), _flat(gradient)
-        headway = state.headway.after(step, point, _flat(update).astype(point.dtype), eps)
-        same = jax.tree.map(jnp.array_equal, (moved, memory), (state.params, state.optimizer))
-        frozen = jnp.array(jax.tree.leaves(same)).all()
-        status = _first_that_holds(
-            (~jnp.isfinite(slope).all() & (step == 1), Status.INVALID_INPUT),
-            (~jnp.isfinite(slope).all() | ~jnp.isfinite(point).all(), Status.DIVERGED),
-            (norm(slope) < stop.tol, Status.CONVERGED),
-            (frozen | headway.lost, Status.STALLED),
-            (step >= max_steps, Status.MAX_STEPS),
-        )
-        overshoot = state.overshoot.after(step, max_steps, slope)
-        # Derivatives come from the optimality condition, so none may enter the loop.
-        return lax.stop_gradient(_State(moved, memory, step, status, headway, overshoot))
-
-    valid = valid & jnp.isfinite(point).all() & (stop.tol >= 0) & (max_steps >= 0)
-    status = _first_that_holds((~valid, Status.INVALID_INPUT), (max_steps == 0, Status.MAX_STEPS))
-    watchers = Headway.start(point, size), Overshoot.start(point)
-    start = _State(params, optimizer.init(params), jnp.int32(0), status, *watchers)
-    end, path = _iterate(advance, lax.stop_gradient(start), stop.recorded_steps)
-
-    def looks_stationary(params: Any) -> Array:
-        point = _flat(params)
-        radius = jnp.sqrt(eps) * jnp.abs(point) + NOISE_ULPS * eps * end.headway.size
-
-        def flat_objective(point: Array) -> Array:
-            return objective(unravel(point))
-
-        level = is_stationary(jax.grad(flat_objective), point, radius)
-        return level & ~valley_leads_lower(flat_objective, point, radius)
-
-    stalled = end.status == Status.STALLED
-    at_rest = lax.cond(stalled, is_minimum or looks_stationary, lambda _: False, end.params)
-    status = _first_that_holds(
-        (end.status == Status.INVALID_INPUT, Status.INVALID_INPUT),
-        # Outside its domain a logarithm is NaN, but has a gradient that can vanish.
-        (jnp.isnan(objective(end.params)), Status.DIVERGED),
-        (at_rest, Status.PRECISION_LIMIT),
-        ((end.status == Status.MAX_STEPS) & end.overshoot.persists, Status.DIVERGED),
-        otherwise=end.status,
-    )
-    found = _blank_unless(status != Status.INVALID_INPUT, end.params)
-    found = differentiable_minimum(objective, found, is_converged(status))
-    return Descent(found, status, end.step, path)
-
-
-def _iterate(
-    advance: Callable[[_State], _State], start: _State, recorded_steps: int | None
-) -> tuple[_State, Any]:
-    if recorded_steps is None:
-        return lax.while_loop(lambda state: state.status == _RUNNING, advance, start), None
-
-    # Under vmap a while_loop would copy the whole record at every step.
-    def record(state: _State, index: Array) -> tuple[_State, Any]:
-        position = _blank_unless(state.step == index, state.params)
-        return lax.cond(state.status == _RUNNING, advance, lambda same: same, state), position
-
-    return lax.scan(record, start, jnp.arange(recorded_steps + 1, dtype=jnp.int32))
-
-
-def _first_that_holds(*cases: tuple[Array, int], otherwise: Array | int = _RUNNING) -> Array:
-    conditions, statuses = zip(*cases, strict=True)
-    return jnp.select(conditions, statuses, otherwise).astype(jnp.int32)
-
-
-def _flat(tree: Any) -> Array:
-    return ravel_pytree(tree)[0]
-
-
-def _blank_unless(keep: Array, params: Any) -> Any:
-    return jax.tree.map(lambda leaf: jnp.where(keep, leaf, jnp.nan), params)
-
-
 def descend(
-    objective: Callable[[Any], Array],
-    params: Any,
+    objective: Callable[[Params], Array],
+    params: Params,
     optimizer: optax.GradientTransformation,
     *,
     max_steps: ArrayLike,
@@ -322,11 +73,12 @@ def descend(
     """Minimise a function with an optax optimizer, in one compiled loop.
 
     Each step takes the gradient by autodiff and moves, and then stops if that gradient's
-    Euclidean norm is below `tol`. The loop also stops when rounding leaves it no headway.
+    Euclidean norm is below `tol`. The loop also stops once only rounding errors move the
+    parameters.
 
     Works under `jit`, `vmap` and `grad`. Derivatives with respect to what `objective` closes over
     are those of the minimum itself, and NaN if none was reached. Every call outside `jit`
-    compiles afresh, since the closure may have changed: put repeated calls in a jitted function.
+    compiles again, since the closure may have changed: put repeated calls in a jitted function.
 
     Args:
         objective: a JAX function from `params` to a scalar.
@@ -345,9 +97,9 @@ def descend(
     n_params = sum(leaf.size for leaf in jax.tree.leaves(params))
     if n_params == 0:
         raise ValueError("params holds no numbers.")
-    stop = as_stop(max_steps, "max_steps", tol, path, n_params)
+    stop = as_stopping_rule(max_steps, "max_steps", tol, path, n_params)
 
-    def scalar_objective(params: Any) -> Array:
+    def scalar_objective(params: Params) -> Array:
         value = jnp.asarray(objective(params))
         if value.ndim:
             raise ValueError(
@@ -355,9 +107,8 @@ def descend(
             )
         return value
 
-    result = jax.jit(lambda start, stop: minimise(scalar_objective, start, optimizer, stop))(
-        params, stop
-    )
+    compiled = jax.jit(lambda start, stop: minimise(scalar_objective, start, optimizer, stop))
+    result = compiled(params, stop)
     if not is_traced(result.status) and result.status == Status.INVALID_INPUT:
         raise ValueError(
             "objective has a NaN or infinite gradient at the starting params. "
@@ -367,11 +118,344 @@ def descend(
     return result
 
 
-def _as_parameter(where: Any, leaf: Any) -> Array:
-    name = f"params{jax.tree_util.keystr(where)}"
+def _as_parameter(key_path: jax.tree_util.KeyPath, leaf: object) -> Array:
+    name = f"params{jax.tree_util.keystr(key_path)}"
     values = as_numbers(leaf, name)
     require(values, name, FINITE)
     require_representable(values, name)
     values = as_floating(values)
-    # A Python number's dtype is provisional, and would change on its way round the loop.
+    # A Python number is weakly typed, and a loop's carry must keep one type.
     return values.astype(values.dtype)
+
+
+class StoppingRule(Pytree):
+    """When a descent ends, and how much of it is recorded."""
+
+    max_steps: Data
+    tol: Data
+    recorded_steps: int | None = static()
+    """`max_steps` as a Python integer if the path is recorded, and otherwise None."""
+
+    def first_status(self, is_valid: Array) -> Array:
+        """The status before any step. `is_valid` says whether the other inputs can be fitted."""
+        max_steps = jnp.asarray(self.max_steps)
+        is_valid = is_valid & (self.tol >= 0) & (max_steps >= 0)
+        return first_that_holds(
+            (~is_valid, Status.INVALID_INPUT), (max_steps == 0, Status.MAX_STEPS)
+        )
+
+
+def as_stopping_rule(
+    max_steps: ArrayLike, name: str, tol: ArrayLike, path: bool, n_params: int
+) -> StoppingRule:
+    """Check the options that every descent has. Errors call the step limit by `name`."""
+    tol = as_scalar(tol, "tol", NON_NEGATIVE)
+    if is_traced(max_steps) and not path:
+        limit = jnp.asarray(max_steps)
+        if limit.ndim or not jnp.issubdtype(limit.dtype, jnp.integer):
+            raise TypeError(f"{name} must be one integer, not {jax.typeof(limit)}.")
+        return StoppingRule(max_steps=limit.astype(jnp.int32), tol=tol, recorded_steps=None)
+    if path:
+        name = f"With path=True, {name}"
+    steps = as_size(max_steps, name, 0, _MAX_PATH_VALUES // n_params if path else _MAX_STEPS)
+    return StoppingRule(max_steps=jnp.int32(steps), tol=tol, recorded_steps=steps if path else None)
+
+
+class _DescentState(NamedTuple):
+    params: Params
+    optimizer_state: optax.OptState
+    step: Array
+    status: Array
+    stall: "_StallDetector"
+    oscillation: "_OscillationDetector"
+
+
+def minimise(
+    objective: Callable[[Params], Array],
+    params: Params,
+    optimizer: optax.GradientTransformation,
+    stop: StoppingRule,
+    *,
+    is_valid: Array | bool = True,
+    magnitude: Array | float = 0.0,
+    fast_gradient: Callable[[Params], Params] | None = None,
+    is_minimum: Callable[[Params], Array] | None = None,
+) -> Descent:
+    """Descend from `params`, as pure JAX. The keywords are for a caller that knows its objective.
+
+    Args:
+        is_valid: whether the data behind the objective can be fitted.
+        magnitude: the size of the terms that are summed into an update. Rounding errors are judged
+            against it while the parameters themselves are smaller.
+        fast_gradient: a quicker equivalent of `jax.grad(objective)`, for use inside the loop.
+        is_minimum: says whether parameters that have stopped moving are at the minimum.
+    """
+    point, unravel = ravel_pytree(params)
+    eps = _flat(jax.tree.map(lambda leaf: jnp.full_like(leaf, jnp.finfo(leaf.dtype).eps), params))
+    optimizer = optax.with_extra_args_support(optimizer)
+    max_steps = jnp.asarray(stop.max_steps)
+
+    def advance(state: _DescentState) -> _DescentState:
+        value, gradient = jax.value_and_grad(objective)(state.params)
+        if fast_gradient is not None:
+            gradient = fast_gradient(state.params)
+        before = state.params, state.optimizer_state
+        update, optimizer_state = optimizer.update(
+            gradient,
+            state.optimizer_state,
+            state.params,
+            value=value,
+            grad=gradient,
+            value_fn=objective,
+        )
+        moved = optax.apply_updates(state.params, update)
+        step, point, flat_gradient = state.step + 1, _flat(moved), _flat(gradient)
+        stall = state.stall.after(step, point, _flat(update).astype(point.dtype), eps)
+        is_unchanged = jax.tree.map(jnp.array_equal, (moved, optimizer_state), before)
+        is_frozen = jnp.array(jax.tree.leaves(is_unchanged)).all()
+        has_finite_gradient = jnp.isfinite(flat_gradient).all()
+        status = first_that_holds(
+            (~has_finite_gradient & (step == 1), Status.INVALID_INPUT),
+            (~has_finite_gradient | ~jnp.isfinite(point).all(), Status.DIVERGED),
+            (norm(flat_gradient) < stop.tol, Status.CONVERGED),
+            (is_frozen | stall.has_stalled, Status.STALLED),
+            (step >= max_steps, Status.MAX_STEPS),
+        )
+        return _DescentState(
+            params=moved,
+            optimizer_state=optimizer_state,
+            step=step,
+            status=status,
+            stall=stall,
+            oscillation=state.oscillation.after(step, max_steps, flat_gradient),
+        )
+
+    start = _DescentState(
+        params=params,
+        optimizer_state=optimizer.init(params),
+        step=jnp.int32(0),
+        status=stop.first_status(is_valid & jnp.isfinite(point).all()),
+        stall=_StallDetector.start(point, magnitude),
+        oscillation=_OscillationDetector.start(point),
+    )
+    end, path = iterate(advance, start, stop.recorded_steps)
+
+    def looks_like_a_minimum(params: Params) -> Array:
+        point = _flat(params)
+        radius = jnp.sqrt(eps) * jnp.abs(point) + NOISE_ULPS * eps * end.stall.magnitude
+
+        def flat_objective(point: Array) -> Array:
+            return objective(unravel(point))
+
+        is_flat = is_stationary(jax.grad(flat_objective), point, radius)
+        return is_flat & ~_valley_leads_lower(flat_objective, point, radius)
+
+    is_at_minimum = lax.cond(
+        end.status == Status.STALLED,
+        is_minimum or looks_like_a_minimum,
+        lambda _: False,
+        end.params,
+    )
+    status = first_that_holds(
+        (end.status == Status.INVALID_INPUT, Status.INVALID_INPUT),
+        # Outside its domain a logarithm is NaN, but has a gradient that can vanish.
+        (jnp.isnan(objective(end.params)), Status.DIVERGED),
+        (is_at_minimum, Status.PRECISION_LIMIT),
+        ((end.status == Status.MAX_STEPS) & end.oscillation.persists, Status.DIVERGED),
+        otherwise=end.status,
+    )
+    solution = nan_unless(status != Status.INVALID_INPUT, end.params)
+    solution = differentiable_minimum(objective, solution, is_converged(status))
+    return Descent(params=solution, status=status, n_steps=end.step, path=path)
+
+
+class _LoopState(Protocol):
+    @property
+    def params(self) -> Params: ...
+    @property
+    def step(self) -> Array: ...
+    @property
+    def status(self) -> Array: ...
+
+
+_State = TypeVar("_State", bound=_LoopState)
+
+
+def iterate(
+    advance: Callable[[_State], _State], start: _State, recorded_steps: int | None
+) -> tuple[_State, Params]:
+    """Call `advance` while the status is `RUNNING`. Returns the last state, and the path or None.
+
+    Neither has derivatives: those of a fit come from its optimality condition, not from its loop.
+    """
+    start = lax.stop_gradient(start)
+
+    def step(state: _State) -> _State:
+        return lax.stop_gradient(advance(state))
+
+    if recorded_steps is None:
+        return lax.while_loop(lambda state: state.status == RUNNING, step, start), None
+
+    # This is a scan because, under vmap, a while_loop would copy the whole path at every step.
+    def record(state: _State, index: Array) -> tuple[_State, Params]:
+        position = nan_unless(state.step == index, state.params)
+        return lax.cond(state.status == RUNNING, step, lambda same: same, state), position
+
+    return lax.scan(record, start, jnp.arange(recorded_steps + 1, dtype=jnp.int32))
+
+
+def first_that_holds(*cases: tuple[Array, int], otherwise: Array | int = RUNNING) -> Array:
+    """The status of the first `(condition, status)` pair whose condition is true."""
+    conditions, statuses = zip(*cases, strict=True)
+    return jnp.select(conditions, statuses, otherwise).astype(jnp.int32)
+
+
+def nan_unless(keep: Array, params: Params) -> Params:
+    """`params` if the scalar `keep` is true, and otherwise NaN in every entry."""
+    return jax.tree.map(lambda leaf: jnp.where(keep, leaf, jnp.nan), params)
+
+
+def _flat(tree: Params) -> Array:
+    return ravel_pytree(tree)[0]
+
+
+class _StallDetector(NamedTuple):
+    """Detects that only rounding errors move the parameters, judging a window of steps at a time.
+
+    A window has stalled if its updates are tiny, lead nowhere, and are as large as the last one's.
+    """
+
+    window_start: Array
+    """The step at which this window began."""
+    start_point: Array
+    """The parameters at that step."""
+    distance: Array
+    """For each parameter, the sum of the absolute updates in this window."""
+    last_speed: Array
+    """The largest mean absolute update of any parameter in the window before."""
+    idle_steps: Array
+    """The steps before the first update that was not zero, as in a warm-up or when gradients are
+    accumulated. Every window is longer by this much."""
+    magnitude: Array
+    """The largest that any parameter has been, against which rounding errors are judged."""
+    has_stalled: Array
+
+    @classmethod
+    def start(cls, point: Array, magnitude: Array | float) -> Self:
+        magnitude = jnp.maximum(jnp.abs(point).max(), magnitude).astype(point.dtype)
+        return cls(
+            window_start=jnp.int32(0),
+            start_point=point,
+            distance=jnp.zeros_like(point),
+            last_speed=jnp.zeros_like(magnitude),
+            idle_steps=jnp.int32(0),
+            magnitude=magnitude,
+            has_stalled=jnp.array(False),
+        )
+
+    def after(self, step: Array, point: Array, update: Array, eps: Array) -> Self:
+        """The detector after step number `step`, counted from 1, whose `update` led to `point`."""
+        idle_steps = self.idle_steps + ((self.idle_steps == step - 1) & ~update.any())
+        distance = self.distance + jnp.abs(update)
+        magnitude = jnp.maximum(self.magnitude, jnp.abs(point).max())
+        length = step - self.window_start
+        # Windows lengthen with the run, so that slow convergence still shows within one.
+        ends = length >= _SHORTEST_WINDOW + idle_steps + self.window_start // 8
+
+        net_move = jnp.abs(point - self.start_point)
+        leads_nowhere = (net_move <= 2 * eps * jnp.abs(point)) | (net_move <= distance / 2)
+        is_tiny = distance / length <= NOISE_ULPS * eps * magnitude
+        # Shrinking updates are still converging, and growing ones are still warming up.
+        speed = distance.max() / length
+        is_steady = (speed >= self.last_speed / 2) & (speed <= self.last_speed * 1.1)
+        return self._replace(
+            window_start=jnp.where(ends, step, self.window_start),
+            start_point=jnp.where(ends, point, self.start_point),
+            distance=jnp.where(ends, 0, distance),
+            last_speed=jnp.where(ends, speed, self.last_speed),
+            idle_steps=idle_steps,
+            magnitude=magnitude,
+            has_stalled=ends & is_steady & (leads_nowhere & is_tiny).all(),
+        )
+
+
+class _OscillationDetector(NamedTuple):
+    """Detects a run that jumps back and forth across the minimum.
+
+    A bounded gradient such as Huber's never overflows, so this is how its divergence looks.
+    """
+
+    direction: Array
+    """The last gradient, scaled to unit length."""
+    reversals: Array
+    """In the second half of the run, the steps that reversed the gradient less all the others."""
+    first_norm: Array
+    """The norm of the first gradient."""
+    least_early_norm: Array
+    """The smallest norm in the first half of the run."""
+    largest_late_norm: Array
+    """The largest norm in its last quarter."""
+
+    @classmethod
+    def start(cls, point: Array) -> Self:
+        zero = jnp.zeros((), point.dtype)
+        return cls(
+            direction=jnp.zeros_like(point),
+            reversals=jnp.int32(0),
+            first_norm=zero,
+            least_early_norm=zero + jnp.inf,
+            largest_late_norm=zero,
+        )
+
+    def after(self, step: Array, max_steps: Array, gradient: Array) -> Self:
+        """The detector after step number `step`, counted from 1, which had this `gradient`."""
+        length = norm(gradient)
+        direction = gradient / length
+        half = max_steps // 2
+        in_second_half, in_last_quarter = step > half, step > half + (max_steps - half) // 2
+        # Reversals far smaller than the first gradient are jitter at the minimum, as Adam's are.
+        is_large = length >= self.first_norm / 1e3
+        reverses = ((direction * self.direction).sum() < -0.5) & is_large
+        vote = jnp.where(in_second_half, 2 * reverses.astype(jnp.int32) - 1, 0)
+        least, largest = self.least_early_norm, self.largest_late_norm
+        return self._replace(
+            direction=direction,
+            reversals=self.reversals + vote,
+            first_norm=jnp.where(step == 1, length, self.first_norm),
+            least_early_norm=jnp.where(in_second_half, least, jnp.minimum(least, length)),
+            largest_late_norm=jnp.maximum(largest, jnp.where(in_last_quarter, length, 0)),
+        )
+
+    @property
+    def persists(self) -> Array:
+        """Whether most late steps reverse the gradient, and its norm has not fallen."""
+        return (self.reversals > 0) & (self.largest_late_norm >= 0.95 * self.least_early_norm)
+
+
+def is_stationary(gradient: Callable[[Array], Array], point: Array, radius: Array) -> Array:
+    """Whether a move of `radius` changes each partial derivative at `point` by more than its size.
+
+    That holds beside a minimum, smooth or not, and fails where the steps merely became too small.
+    """
+    here = gradient(point)
+    # Coupled parameters can cancel each other's effect along one direction, but hardly along all.
+    mixtures = jax.random.uniform(jax.random.key(0), (2, len(point)), point.dtype, -1, 1)
+    directions = jnp.concatenate([-jnp.sign(here)[None], mixtures])
+    changes = lax.map(lambda d: jnp.abs(gradient(point + radius * d) - here), directions)
+    return (jnp.abs(here) <= changes.max(axis=0)).all()
+
+
+def _valley_leads_lower(objective: Callable[[Array], Array], point: Array, radius: Array) -> Array:
+    """Whether the objective is clearly lower well beyond `radius`, along Newton's direction.
+
+    The floor of a narrow valley passes `is_stationary`, because its steep walls hide its gentle
+    slope. Newton's step points along such a floor, but rounding gives it any length and either
+    sign, so many are tried. The values compared here can only deny a minimum, never prove one.
+    """
+    gradient, hessian = jax.linearize(jax.grad(objective), point)
+    step, _ = cg(hessian, gradient / norm(gradient), tol=0, maxiter=min(2 * len(point), 100))
+    step /= jnp.abs(step / radius).max()
+    lengths = 4 ** jnp.arange(2, 12, dtype=point.dtype)
+    values = lax.map(lambda t: objective(point + t * step), jnp.append(lengths, -lengths))
+    here = objective(point)
+    return (values < here - jnp.finfo(here.dtype).eps ** 0.5 * jnp.abs(here)).any()
