@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from jaxfit import analytic, losses
+from jaxfit import analytic, losses, pickling
 from jaxfit._boosting.driver import FitInterrupted
 from jaxfit._boosting.fit import fit_boosting
 from jaxfit._boosting.model import Ensemble
@@ -50,11 +50,14 @@ __all__ = [
     "kernels",
     "load",
     "losses",
+    "pickling",
     "save",
     "to_onnx",
     "train_huber",
 ]
 __version__ = "0.1.0"
+# A pickle of the exception then refers to it by its public name.
+FitInterrupted.__module__ = __name__
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,9 +1,10 @@
 """What every fitted model shares: it keeps the precision that it was fitted in."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ from jaxfit._parallel.pytree import Pytree, is_traced
 _Model = TypeVar("_Model", bound="Model")
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+_Tree = TypeVar("_Tree")
 
 
 class Model(Pytree):
@@ -44,15 +46,29 @@ class Model(Pytree):
                 f"narrowed to {self._dtype}, as JAX does to NumPy's. Enable jax_enable_x64."
             )
 
-    def __getstate__(self) -> dict[str, Any]:
-        # JAX would unpickle float64 arrays as float32 in a process without jax_enable_x64.
-        def on_host(leaf: Any) -> Any:
-            return np.asarray(leaf) if isinstance(leaf, jax.Array) and not is_traced(leaf) else leaf
+    # `jaxfit.pickling` sends a model through the file format. These serve what no file can hold,
+    # such as a model's gradient, and copies, which must work on traced models too.
 
-        return jax.tree.map(on_host, vars(self))
+    def __getstate__(self) -> dict[str, Any]:
+        return on_host(vars(self))
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(on_device(fields))
+
+    def __copy__(self) -> Self:
+        return self._replace()
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return self._unchecked(on_device(copy.deepcopy(self.__getstate__(), memo)))
+
+
+def on_host(tree: _Tree) -> _Tree:
+    """`tree` with its JAX arrays as NumPy's, which keep float64 whatever `jax_enable_x64` is."""
+
+    def fetched(leaf: object) -> object:
+        return np.asarray(leaf) if isinstance(leaf, jax.Array) and not is_traced(leaf) else leaf
+
+    return jax.tree.map(fetched, tree)
 
 
 def on_device(tree: Any) -> Any:

@@ -1,1 +1,1 @@
-"""Model files, and ONNX graphs."""
+"""Model files (`files.py` and what it calls), and ONNX graphs (`onnx_export.py`)."""

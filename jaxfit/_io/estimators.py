@@ -1,99 +1,134 @@
-"""A fitted estimator in a file: its options, its encoding of the columns, and its models."""
+"""A fitted estimator in a file: its parameters, its encoding of the columns, and its models.
 
-from typing import Any
+This module needs scikit-learn, so it is imported only when an estimator is saved or loaded.
+"""
+
+from typing import TypeVar
 
 import numpy as np
 
 from jaxfit import sklearn
 from jaxfit._auto.intervals import Calibration
 from jaxfit._boosting.model import Ensemble
-from jaxfit._data.frames import KINDS
+from jaxfit._data.frames import KINDS as COLUMN_KINDS
 from jaxfit._io import models, values
-from jaxfit._io.models import require
-from jaxfit._io.values import Arrays
+from jaxfit._io.values import Arrays, Metadata, require
 from jaxfit._linear.model import LinearFit
+from jaxfit.sklearn._base import Estimator
 from jaxfit.sklearn._encoding import Column, Encoding
 
-_KINDS = {name: getattr(sklearn, name) for name in sklearn.__all__}
+_Model = TypeVar("_Model", LinearFit, Ensemble)
+
+KINDS: dict[str, type[Estimator]] = {name: getattr(sklearn, name) for name in sklearn.__all__}
+"""The class of each `kind` in the metadata."""
+_ENCODING_FACTS = ("is_named", "fills", "flagged")
 
 
-def encode(estimator: Any, arrays: Arrays) -> dict[str, Any]:
+def encode(estimator: Estimator, arrays: Arrays) -> Metadata:
     """An estimator's metadata. Its arrays are added to `arrays`."""
-    if type(estimator) not in _KINDS.values():
-        raise TypeError(f"load could not rebuild {type(estimator).__name__}, a subclass.")
+    if type(estimator) not in KINDS.values():
+        raise TypeError(
+            f"A model file holds no code, so load could not rebuild {type(estimator).__name__}, a "
+            "subclass. Save its model_, or use pickle."
+        )
     model, encoding = estimator._fitted_model(), estimator._encoding
-
-    def each(fields: dict[str, Any]) -> dict[str, Any]:
-        return {name: values.encode(value, arrays) for name, value in fields.items()}
-
-    calibration = None
-    if (held := getattr(estimator, "_calibration", None)) is not None:
-        arrays |= {"calibration.scores": held.scores, "calibration.ranks": held.ranks}
-        calibration = {"spread": held.spread and models.encode(held.spread, arrays, "spread.")}
-        calibration["support"] = values.encode(list(held.support), arrays)
+    calibration = _encode_calibration(getattr(estimator, "_calibration", None), arrays)
     if hasattr(estimator, "outliers_"):
         arrays["outliers"] = estimator.outliers_
     return {
         "kind": type(estimator).__name__,
-        "params": each(estimator.get_params(deep=False)),
+        "params": values.encode_each(estimator.get_params(deep=False), arrays),
         "model": models.encode(model, arrays),
-        "columns": [each(column._asdict()) for column in encoding.columns],
-        **each(
-            {"is_named": encoding.is_named, "fills": encoding.fills, "flagged": encoding.flagged}
-        ),
+        "columns": [values.encode_each(column._asdict(), arrays) for column in encoding.columns],
+        **values.encode_each({name: getattr(encoding, name) for name in _ENCODING_FACTS}, arrays),
         "classes": values.encode(getattr(estimator, "classes_", None), arrays),
         "calibration": calibration,
         "learning_rate": getattr(estimator, "learning_rate_", None),
     }
 
 
-def decode(metadata: dict[str, Any], arrays: Arrays) -> Any:
-    """The inverse of `encode`."""
+def _encode_calibration(calibration: Calibration | None, arrays: Arrays) -> Metadata | None:
+    """What `predict_interval` needs, if the estimator held out rows for it."""
+    if calibration is None:
+        return None
+    arrays |= {"calibration.scores": calibration.scores, "calibration.ranks": calibration.ranks}
+    spread = calibration.spread
+    return {
+        "spread": None if spread is None else models.encode(spread, arrays, "spread."),
+        "support": values.encode([float(end) for end in calibration.support], arrays),
+    }
 
-    def each(fields: dict[str, Any]) -> dict[str, Any]:
-        return {name: values.decode(value, arrays) for name, value in fields.items()}
 
-    estimator = _KINDS[metadata["kind"]](**each(metadata["params"]))
-    columns = tuple(Column(**each(column)) for column in metadata["columns"])
-    encoding = Encoding(columns, **each({name: metadata[name] for name in Encoding._fields[1:]}))
-    if encoding.fills is not None:
-        is_complete = len(encoding.fills) + len(encoding.flagged) == len(encoding.labels)
-        require(
-            is_complete and np.isfinite(encoding.fills).all(), "fills does not match the columns"
-        )
+def decode(metadata: Metadata, arrays: Arrays) -> Estimator:
+    """The inverse of `encode`, with the checks that the parts belong together."""
+    estimator = KINDS[metadata["kind"]](**values.decode_each(metadata["params"], arrays))
+    encoding = estimator._encoding = _decode_encoding(metadata, arrays)
+    model: LinearFit | Ensemble
+    if isinstance(estimator, sklearn.RobustRegressor):
+        model = _decode_model(metadata["model"], arrays, LinearFit, encoding)
+    else:
+        model = _decode_model(metadata["model"], arrays, Ensemble, encoding)
+        estimator.learning_rate_ = float(metadata["learning_rate"])
+    require(model.column_names == encoding.labels, "the model does not match the columns")
+    estimator.model_ = model
     if "outliers" in arrays:
         estimator.outliers_ = arrays["outliers"]
-    for name, kind, levels, shares, n_dropped in columns:
-        is_whole = len(set(levels)) == len(shares) and n_dropped in (None, 0, 1)
-        require(kind in KINDS and is_whole, f"the column {name!r} is malformed")
-
-    def model_of(contents: dict[str, Any], prefix: str, kind: Any) -> Any:
-        model: Any = models.decode(contents, arrays, prefix)
-        is_one = not model.status.ndim or getattr(model, "_n_outputs", False)
-        require(type(model) is kind and is_one, "it holds the wrong kind of model")
-        matches = bool(prefix) or model.column_names == encoding.labels
-        if kind is Ensemble:
-            matches &= model._n_columns == len(columns)
-            matches &= list(model._columns.categorical) == encoding.categorical
-        require(matches, "the model does not match the columns")
-        return model
-
-    is_linear = isinstance(estimator, sklearn.RobustRegressor)
-    model = model_of(metadata["model"], "", LinearFit if is_linear else Ensemble)
-    estimator.model_, estimator._encoding = model, encoding
-    if not is_linear:
-        estimator.learning_rate_ = float(metadata["learning_rate"])
     if isinstance(estimator, sklearn.BoostingClassifier):
         estimator.classes_ = values.decode(metadata["classes"], arrays)
         n_classes = max(2, model.loss.n_outputs)
         require(estimator.classes_.shape == (n_classes,), "classes does not match the model")
-    elif (calibration := metadata["calibration"]) is None:
-        estimator._calibration = None
     else:
-        scores, ranks = arrays["calibration.scores"], arrays["calibration.ranks"]
-        is_paired = scores.ndim == 1 and scores.shape == ranks.shape and scores.size
-        require(is_paired and (np.diff([scores, ranks]) >= 0).all(), "calibration is not in order")
-        spread = calibration["spread"] and model_of(calibration["spread"], "spread.", Ensemble)
-        low, high = map(float, values.decode(calibration["support"], arrays))
-        estimator._calibration = Calibration(scores, ranks, spread, (low, high))
+        estimator._calibration = _decode_calibration(metadata["calibration"], arrays, encoding)
     return estimator
+
+
+def _decode_encoding(metadata: Metadata, arrays: Arrays) -> Encoding:
+    encoding = Encoding(
+        columns=tuple(Column(**values.decode_each(c, arrays)) for c in metadata["columns"]),
+        **values.decode_each({name: metadata[name] for name in _ENCODING_FACTS}, arrays),
+    )
+    if encoding.fills is not None:
+        is_complete = len(encoding.fills) + len(encoding.flagged) == len(encoding.labels)
+        is_finite = np.isfinite(encoding.fills).all()
+        require(is_complete and is_finite, "fills does not match the columns")
+    for column in encoding.columns:
+        require(
+            column.kind in COLUMN_KINDS
+            and len(set(column.levels)) == len(column.shares)
+            and column.n_dropped in (None, 0, 1),
+            f"the column {column.name!r} is malformed",
+        )
+    return encoding
+
+
+def _decode_model(
+    metadata: Metadata, arrays: Arrays, kind: type[_Model], encoding: Encoding, prefix: str = ""
+) -> _Model:
+    """One of the estimator's models, which must be a single fit of the class `kind`."""
+    model = models.decode(metadata, arrays, prefix)
+    # The quantiles of a linear model are a batch that predicts as one model.
+    is_one_model = not model.status.ndim or (isinstance(model, LinearFit) and model._n_outputs)
+    if not (isinstance(model, kind) and is_one_model):
+        raise ValueError("it holds the wrong kind of model")
+    if isinstance(model, Ensemble):
+        require(
+            model._n_columns == len(encoding.columns)
+            and list(model._columns.categorical) == encoding.categorical,
+            "the model does not match the columns",
+        )
+    return model
+
+
+def _decode_calibration(
+    metadata: Metadata | None, arrays: Arrays, encoding: Encoding
+) -> Calibration | None:
+    if metadata is None:
+        return None
+    scores, ranks = arrays["calibration.scores"], arrays["calibration.ranks"]
+    is_paired = scores.ndim == 1 and scores.shape == ranks.shape and scores.size
+    require(is_paired and (np.diff([scores, ranks]) >= 0).all(), "calibration is not in order")
+    spread = None
+    if metadata["spread"] is not None:
+        spread = _decode_model(metadata["spread"], arrays, Ensemble, encoding, "spread.")
+    low, high = map(float, values.decode(metadata["support"], arrays))
+    return Calibration(scores=scores, ranks=ranks, spread=spread, support=(low, high))

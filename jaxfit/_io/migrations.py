@@ -1,77 +1,100 @@
-"""Bringing a file of an earlier format version up to the current one."""
+"""Converting a file of an earlier format version to the current one.
 
-from typing import Any
+Each step changes the metadata and the arrays in place, from the version before to its own.
+"""
+
+from collections.abc import Iterator
 
 import numpy as np
 
 from jaxfit._io import values
-from jaxfit._io.models import require
-from jaxfit._io.values import Arrays
+from jaxfit._io.values import Arrays, Metadata, require
 
 
-def migrate(metadata: dict[str, Any], arrays: Arrays) -> Arrays:
-    """The arrays that this release would have written. `metadata` is brought up to date too."""
-    version = metadata["version"]
-    arrays = _to_version_3(metadata, arrays) if version < 3 else arrays
-    arrays = _to_version_4(metadata, arrays) if version < 4 else arrays
-    arrays = _to_version_5(metadata, arrays) if version < 5 else arrays
-    return _to_version_6(metadata, arrays) if version < 6 else arrays
+def migrate(metadata: Metadata, arrays: Arrays) -> None:
+    """Change `metadata` and `arrays` into those that this release would have written."""
+    for version, step in _STEPS.items():
+        if metadata["version"] < version:
+            step(metadata, arrays)
 
 
-def _ensembles(metadata: dict[str, Any]) -> list[dict[str, Any]]:
-    models = metadata.get("model", metadata), (metadata.get("calibration") or {}).get("spread")
-    return [model for model in models if model and model["kind"] == "Ensemble"]
+def _models(metadata: Metadata, kind: str) -> Iterator[tuple[str, Metadata]]:
+    """The prefix of the arrays, and the metadata, of each model of this `kind` in the file."""
+    spread = (metadata.get("calibration") or {}).get("spread")
+    for prefix, model in ("", metadata.get("model", metadata)), ("spread.", spread):
+        if model and model["kind"] == kind:
+            yield prefix, model
 
 
-def _to_version_6(metadata: dict[str, Any], arrays: Arrays) -> Arrays:
-    for model in _ensembles(metadata):
-        model["ragged"] = [False] * len(values.decode(model["wide"], arrays))
-    return arrays
+def _to_version_2(metadata: Metadata, arrays: Arrays) -> None:
+    """Trees became a table of nodes."""
+    for prefix, model in _models(metadata, "Ensemble"):
+        old = {k.removeprefix(prefix): a for k, a in arrays.items() if k.startswith(prefix)}
+        nodes = _node_table(old, values.decode(model["categorical"], arrays))
+        arrays |= {prefix + name: array for name, array in nodes.items()}
 
 
-def _to_version_5(metadata: dict[str, Any], arrays: Arrays) -> Arrays:
-    for model in _ensembles(metadata):
+def _to_version_3(metadata: Metadata, arrays: Arrays) -> None:
+    """Boosters gained columns with more levels than bins, and estimators began to fill gaps."""
+    for _ in _models(metadata, "LinearFit"):
+        arrays["y_spread"] = arrays["scale"]
+    for prefix, model in _models(metadata, "Ensemble"):
+        batch, trees = arrays[prefix + "status"].shape, arrays[prefix + "value"].shape[:-1]
+        arrays[prefix + "all_levels"] = np.zeros((*batch, 0, 0), arrays[prefix + "edges"].dtype)
+        arrays[prefix + "level_bins"] = np.zeros((*trees, 0, 0), np.uint8)
+        model["wide"] = [[]]
+    if "columns" in metadata:
+        metadata |= {"fills": None, "flagged": {"tuple": []}}
+    if metadata.get("calibration"):
+        metadata["calibration"]["support"] = [{"float": "-inf"}, {"float": "inf"}]
+
+
+def _to_version_4(metadata: Metadata, arrays: Arrays) -> None:
+    """Linear fits gained offsets, the lasso, bounds and measures of fit."""
+    for _, model in _models(metadata, "LinearFit"):
+        model |= {"has_offset": False, "has_outputs": False}
+        zero = np.zeros_like(arrays["scale"])
+        arrays |= dict.fromkeys(("r_squared", "deviance"), np.full_like(zero, np.nan))
+        arrays |= {"l1": zero, "on_bound": np.zeros_like(zero, bool)}
+
+
+def _to_version_5(metadata: Metadata, arrays: Arrays) -> None:
+    """Boosters gained offsets and metrics, and their estimators began to choose the rate."""
+    for _, model in _models(metadata, "Ensemble"):
         model |= {"has_offset": False, "absent": [*model["absent"], "validation_metric"]}
     if "params" in metadata and metadata["kind"].startswith("Boosting"):
         metadata["learning_rate"] = metadata["params"]["learning_rate"]
-    return arrays
 
 
-def _to_version_4(metadata: dict[str, Any], arrays: Arrays) -> Arrays:
-    if (model := metadata.get("model", metadata))["kind"] != "LinearFit":
-        return arrays
-    model |= {"has_offset": False, "has_outputs": False}
-    zero = np.zeros_like(arrays["scale"])
-    unknown = dict.fromkeys(("r_squared", "deviance"), np.full_like(zero, np.nan))
-    return arrays | unknown | {"l1": zero, "on_bound": np.zeros_like(zero, bool)}
+def _to_version_6(metadata: Metadata, arrays: Arrays) -> None:
+    """Boosters of sparse tables began to store ragged bin edges."""
+    for _, model in _models(metadata, "Ensemble"):
+        model["ragged"] = [False] * len(values.decode(model["wide"], arrays))
 
 
-def _to_version_3(metadata: dict[str, Any], arrays: Arrays) -> Arrays:
-    version, calibration = metadata["version"], metadata.get("calibration") or {}
-    models = {"": metadata.get("model", metadata), "spread.": calibration.get("spread")}
-    for prefix, model in models.items():
-        own = {k.removeprefix(prefix): a for k, a in arrays.items() if k.startswith(prefix)}
-        new = {}
-        if model and model["kind"] == "LinearFit":
-            new["y_spread"] = own["scale"]
-        elif model and model["kind"] == "Ensemble":
-            if version == 1:
-                new = _node_table(own, values.decode(model["categorical"], arrays))
-            new["all_levels"] = np.zeros((*own["status"].shape, 0, 0), own["edges"].dtype)
-            new["level_bins"] = np.zeros((*own["value"].shape[:-1], 0, 0), np.uint8)
-            model["wide"] = [[]]
-        arrays = arrays | {prefix + name: array for name, array in new.items()}
-    if "columns" in metadata:
-        metadata |= {"fills": None, "flagged": {"tuple": []}}
-    if calibration:
-        calibration["support"] = [{"float": "-inf"}, {"float": "inf"}]
-    return arrays
+def _to_version_7(metadata: Metadata, arrays: Arrays) -> None:
+    """Lines gained their threshold and a centre."""
+    for _, model in _models(metadata, "Line"):
+        if "delta" not in arrays:
+            arrays["delta"] = np.full_like(arrays["intercept"], np.nan)
+            model["absent"] = [*model["absent"], "x_centre", "y_at_centre"]
+
+
+_STEPS = {
+    2: _to_version_2,
+    3: _to_version_3,
+    4: _to_version_4,
+    5: _to_version_5,
+    6: _to_version_6,
+    7: _to_version_7,
+}
 
 
 def _node_table(old: Arrays, categorical: list[int]) -> Arrays:
-    """From version 1's complete trees, in which node `i` had the children `2i` and `2i + 1`.
+    """Version 2's table of nodes, from version 1's complete trees of `m` leaves.
 
-    Node 1 was the root, and node `m + j` was leaf `j`. One that did not split sent all rows left.
+    In those, node 1 was the root, node `i` had the children `2i` and `2i + 1`, and node `m + j` was
+    leaf `j`. A node that did not split sent all its rows left.
     """
     feature, threshold, edges = old["feature"], old["threshold"], old["edges"]
     (*trees, m), (*batch, p, n_edges) = feature.shape, edges.shape
@@ -81,28 +104,32 @@ def _node_table(old: Arrays, categorical: list[int]) -> Arrays:
     require(feature.dtype == np.int32, f"feature has the dtype {feature.dtype}")
     require(((feature >= 0) & (feature < p)).all(), "feature points outside the columns")
 
-    # Every threshold was an edge of its column. Infinity set the missing values apart.
+    # Every finite threshold was an edge of its column. Infinity split off the missing values.
     cut = np.empty_like(feature)
     for *lane, column in np.ndindex(*batch, p):
-        own = feature[*lane] == column
-        cut[*lane][own] = np.searchsorted(edges[*lane, column], threshold[*lane][own])
+        on_column = feature[*lane] == column
+        cut[*lane][on_column] = np.searchsorted(edges[*lane, column], threshold[*lane][on_column])
     by_levels = np.isin(feature, categorical) & (threshold < np.inf)
     cut = np.where(by_levels, -1, np.where(threshold < np.inf, cut, n_edges - 1)).astype(np.int32)
 
-    splits = ((threshold < np.inf) | ~old["missing_left"]) & (np.arange(m) > 0)
-    places = np.arange(2, 2 * m)
-    leaves = (places << (m.bit_length() - np.frexp(places)[1])) - m
-    numbers = np.concatenate(
-        [np.where(splits, splits.cumsum(-1) - 1, -1), np.full_like(cut, -1)], -1
-    )
-    children = np.where(numbers[..., 2:] < 0, ~leaves, numbers[..., 2:]).reshape(*trees, m - 1, 2)
-    # The nodes that split come first, and the order of the heap is already breadth-first.
-    order = np.argsort(~splits[..., 1:], axis=-1, kind="stable")
-    is_used = np.take_along_axis(splits[..., 1:], order, -1)
+    # The nodes that split get new numbers in order. Any other child becomes its leftmost leaf.
+    is_split = ((threshold < np.inf) | ~old["missing_left"]) & (np.arange(m) > 0)
+    old_children = np.arange(2, 2 * m)
+    leftmost_leaves = (old_children << (m.bit_length() - np.frexp(old_children)[1])) - m
+    new_numbers = np.concatenate(
+        [np.where(is_split, is_split.cumsum(-1) - 1, -1), np.full_like(cut, -1)], -1
+    )[..., 2:]
+    children = np.where(new_numbers < 0, ~leftmost_leaves, new_numbers).reshape(*trees, m - 1, 2)
+    # The nodes that split come first, and their old order is already breadth-first.
+    order = np.argsort(~is_split[..., 1:], axis=-1, kind="stable")
+    is_used = np.take_along_axis(is_split[..., 1:], order, -1)
 
-    def packed(array: np.ndarray, blank: Any) -> np.ndarray:
-        wide = (..., *[None] * (array.ndim - order.ndim))
-        return np.where(is_used[wide], np.take_along_axis(array, order[wide], len(trees)), blank)
+    def packed(array: np.ndarray, blank: int) -> np.ndarray:
+        """`array` by node in the new order, with `blank` for the nodes that are left over."""
+        expand = (..., *[None] * (array.ndim - order.ndim))
+        return np.where(
+            is_used[expand], np.take_along_axis(array, order[expand], len(trees)), blank
+        )
 
     return {
         "feature": packed(feature[..., 1:], 0),

@@ -1,10 +1,10 @@
-"""The arrays and metadata of each model, and what they must satisfy.
+"""Each kind of model as the arrays and the metadata of a file, and the checks that they must pass.
 
-The names here are the file format. They stay when a model's fields are renamed.
+The names in the tables below are the file format, which docs/reference/format.md describes. They
+stay as they are when a model's fields are renamed.
 """
 
-import functools
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -12,286 +12,403 @@ import numpy as np
 from jaxfit._boosting.model import Ensemble, Origin
 from jaxfit._boosting.stages import Stage
 from jaxfit._data.bins import Binning, Ragged
+from jaxfit._descent.descend import Params
 from jaxfit._descent.line import Line
 from jaxfit._io import values
-from jaxfit._io.values import Arrays
+from jaxfit._io.values import Arrays, ArraysAndObjects, Metadata, require
 from jaxfit._kernels import Splits, n_words
 from jaxfit._linear.curve_model import CurveFit
 from jaxfit._linear.inference import Method
 from jaxfit._linear.labels import Labels
 from jaxfit._linear.model import LinearFit
-from jaxfit._model import Model, on_device
+from jaxfit._model import on_device, on_host
 from jaxfit._status import Status
 from jaxfit._trees.table import Trees
 from jaxfit.losses import Loss
-from jaxfit.losses._columns import PerColumn
 
-# Each array's name in the file, its place in the model, its dtype's kind and its axes. A batch of
-# fits puts the axes of `status` before these.
-_ESTIMATE = {
-    "status": ("status", "i", ""),
-    "scale": ("scale", "f", ""),
-    "positive_scale": ("_positive_scale", "f", ""),
-    "n_steps": ("n_steps", "i", ""),
-    "rank": ("rank", "i", ""),
-    "r_squared": ("r_squared", "f", ""),
-    "deviance": ("deviance", "f", ""),
-    "errors": ("_errors", "f", "q"),
-    "correlation": ("_correlation", "f", "rr"),
-    "dof": ("_dof", "f", ""),
-    "on_bound": ("_on_bound", "b", ""),
+SavedModel: TypeAlias = Line | LinearFit | CurveFit | Ensemble
+
+
+class _ArraySpec(NamedTuple):
+    """Where one array of a file lies in the model, and the shape and dtype that it must have."""
+
+    path: str
+    """The attributes that lead to it from the model, joined by dots."""
+    axes: str = ""
+    """A letter for each axis. Axes with the same letter have the same length in all the arrays. A
+    batch of fits puts the axes of `status` before these."""
+    dtypes: tuple[type, ...] = (np.float32, np.float64)
+
+
+_Layout: TypeAlias = dict[str, _ArraySpec]
+_INTEGER, _BOOL = (np.int32, np.int64), (np.bool,)
+
+_LINE = {
+    "status": _ArraySpec("status", dtypes=_INTEGER),
+    "slope": _ArraySpec("slope"),
+    "intercept": _ArraySpec("intercept"),
+    "n_steps": _ArraySpec("n_steps", dtypes=_INTEGER),
+    "path_slopes": _ArraySpec("path.0", axes="s"),
+    "path_intercepts": _ArraySpec("path.1", axes="s"),
+    "delta": _ArraySpec("delta"),
+    "x_centre": _ArraySpec("_x_centre"),
+    "y_at_centre": _ArraySpec("_y_at_centre"),
 }
-_ARRAYS: dict[type, dict[str, tuple[str, str, str]]] = {
-    Line: {
-        "status": ("status", "i", ""),
-        "slope": ("slope", "f", ""),
-        "intercept": ("intercept", "f", ""),
-        "n_steps": ("n_steps", "i", ""),
-        "path_slopes": ("path.0", "f", "s"),
-        "path_intercepts": ("path.1", "f", "s"),
-    },
-    LinearFit: _ESTIMATE
-    | {
-        "coef": ("coef", "f", "p"),
-        "l1": ("l1", "f", ""),
-        "base": ("_base", "f", ""),
-        "x_centres": ("_x_centres", "f", "2p"),
-        "y_centre": ("_y_centre", "f", ""),
-        "y_spread": ("_y_spread", "f", ""),
-        "penalised": ("_penalised", "b", ""),
-        "group": ("_group", "i", ""),
-    },
-    CurveFit: _ESTIMATE,
-    Ensemble: {
-        "status": ("status", "i", ""),
-        "n_trees": ("n_trees", "i", ""),
-        "base": ("_base", "f", "k"),
-        "base_remainder": ("_base_remainder", "f", "k"),
-        "y_centre": ("_origin.centre", "f", ""),
-        "y_offset": ("_origin.median", "f", ""),
-        "x_centres": ("_columns.centres", "f", "p"),
-        "levels": ("_columns.levels", "f", "ce"),
-        "edges": ("_columns.edges", "f", "pe"),
-        "spreads": ("_columns.spreads", "f", "p"),
-        "all_levels": ("_columns.all_levels", "f", "vx"),
-        "level_bins": ("_trees.level_bins", "B", "tkvx"),
-        "feature": ("_trees.splits.feature", "i", "tkm"),
-        "cut": ("_trees.splits.cut", "i", "tkm"),
-        "missing_left": ("_trees.splits.missing_left", "b", "tkm"),
-        "left_levels": ("_trees.splits.left_levels", "u", "tkmw"),
-        "children": ("_trees.children", "i", "tkm2"),
-        "root_gain": ("_trees.root_gain", "f", "tkm"),
-        "weight": ("_trees.weight", "f", "tkl"),
-        "value": ("_trees.value", "f", "tkl"),
-        "train_loss": ("train_loss", "f", "t"),
-        "validation_loss": ("validation_loss", "f", "t"),
-        "validation_metric": ("validation_metric", "f", "t"),
-        "first_scale": ("_first_scale", "f", ""),
-        "scale": ("_scale", "f", ""),
-        "seed": ("_seed", "u", "s"),
-    },
+# The axes are q: the estimated numbers, r: q or 0, and p: the columns.
+_CURVE_FIT = {
+    "status": _ArraySpec("status", dtypes=_INTEGER),
+    "scale": _ArraySpec("scale"),
+    "positive_scale": _ArraySpec("_positive_scale"),
+    "n_steps": _ArraySpec("n_steps", dtypes=_INTEGER),
+    "rank": _ArraySpec("rank", dtypes=_INTEGER),
+    "r_squared": _ArraySpec("r_squared"),
+    "deviance": _ArraySpec("deviance"),
+    "errors": _ArraySpec("_errors", axes="q"),
+    "correlation": _ArraySpec("_correlation", axes="rr"),
+    "dof": _ArraySpec("_dof"),
+    "on_bound": _ArraySpec("_on_bound", dtypes=_BOOL),
 }
-_STAGE = ("n_trees", "x_centres", "levels", "edges", "spreads", "all_levels", "level_bins")
-"""The arrays of each earlier stage of an `Ensemble`."""
-_RAGGED = {
-    "edges": ("_columns.edges.values", "f", "g"),
-    "edge_starts": ("_columns.edges.starts", "i", "h"),
+_LINEAR_FIT = _CURVE_FIT | {
+    "coef": _ArraySpec("coef", axes="p"),
+    "l1": _ArraySpec("l1"),
+    "base": _ArraySpec("_base"),
+    "x_centres": _ArraySpec("_x_centres", axes="2p"),
+    "y_centre": _ArraySpec("_y_centre"),
+    "y_spread": _ArraySpec("_y_spread"),
+    "penalised": _ArraySpec("_penalised", dtypes=_BOOL),
+    "group": _ArraySpec("_group", dtypes=_INTEGER),
 }
-"""The edges of a stage that was fitted on a sparse table."""
-_BY_COLUMN = {
-    name: (*_ARRAYS[Ensemble][name][:2], "k")
+# The axes are t: rounds, k: outputs, m: a tree's nodes, l: its leaves, p: columns, c: categorical
+# columns, e: a column's bin edges, v: columns with more levels than bins, x: the levels of those,
+# w: the 32-bit words of a set of levels, and s: those of a random key.
+_ENSEMBLE = {
+    "status": _ArraySpec("status", dtypes=_INTEGER),
+    "n_trees": _ArraySpec("n_trees", dtypes=_INTEGER),
+    "base": _ArraySpec("_base", axes="k"),
+    "base_remainder": _ArraySpec("_base_remainder", axes="k"),
+    "y_centre": _ArraySpec("_origin.centre"),
+    "y_offset": _ArraySpec("_origin.median"),
+    "x_centres": _ArraySpec("_columns.centres", axes="p"),
+    "levels": _ArraySpec("_columns.levels", axes="ce"),
+    "edges": _ArraySpec("_columns.edges", axes="pe"),
+    "spreads": _ArraySpec("_columns.spreads", axes="p"),
+    "all_levels": _ArraySpec("_columns.all_levels", axes="vx"),
+    "level_bins": _ArraySpec("_trees.level_bins", axes="tkvx", dtypes=(np.uint8,)),
+    "feature": _ArraySpec("_trees.splits.feature", axes="tkm", dtypes=_INTEGER),
+    "cut": _ArraySpec("_trees.splits.cut", axes="tkm", dtypes=_INTEGER),
+    "missing_left": _ArraySpec("_trees.splits.missing_left", axes="tkm", dtypes=_BOOL),
+    "left_levels": _ArraySpec("_trees.splits.left_levels", axes="tkmw", dtypes=(np.uint32,)),
+    "children": _ArraySpec("_trees.children", axes="tkm2", dtypes=_INTEGER),
+    "root_gain": _ArraySpec("_trees.root_gain", axes="tkm"),
+    "weight": _ArraySpec("_trees.weight", axes="tkl"),
+    "value": _ArraySpec("_trees.value", axes="tkl"),
+    "train_loss": _ArraySpec("train_loss", axes="t"),
+    "validation_loss": _ArraySpec("validation_loss", axes="t"),
+    "validation_metric": _ArraySpec("validation_metric", axes="t"),
+    "first_scale": _ArraySpec("_first_scale"),
+    "scale": _ArraySpec("_scale"),
+    "seed": _ArraySpec("_seed", axes="s", dtypes=(np.uint32,)),
+}
+_RAGGED_EDGES = {
+    "edges": _ArraySpec("_columns.edges.values", axes="g"),
+    "edge_starts": _ArraySpec("_columns.edges.starts", axes="h", dtypes=_INTEGER),
+}
+"""In place of `edges`, for a stage that was fitted on a sparse table."""
+_PER_TARGET_COLUMN = {
+    name: _ENSEMBLE[name]._replace(axes="k")
     for name in ("y_centre", "y_offset", "first_scale", "scale")
 }
-"""What an `Ensemble` of several columns of targets has one of for each."""
-_MAY_BE_ABSENT = [
-    [],
-    ["validation_metric"],
-    ["validation_loss", "validation_metric"],
-    ["path_slopes", "path_intercepts"],
-]
-KINDS = {kind.__name__: kind for kind in _ARRAYS}
+"""The scalars that become vectors in an `Ensemble` of several columns of targets."""
+_OF_EACH_STAGE = ("n_trees", "x_centres", "levels", "edges", "spreads", "all_levels", "level_bins")
+
+_LAYOUTS: dict[type[SavedModel], _Layout] = {
+    Line: _LINE,
+    LinearFit: _LINEAR_FIT,
+    CurveFit: _CURVE_FIT,
+    Ensemble: _ENSEMBLE,
+}
+KINDS = {kind.__name__: kind for kind in _LAYOUTS}
+"""The class of each `kind` in the metadata."""
+_OPTIONAL_ARRAYS = (
+    {"validation_metric"},
+    {"validation_loss", "validation_metric"},
+    {"path_slopes", "path_intercepts"},
+    {"x_centre", "y_at_centre"},
+)
+"""The sets of arrays that a model may lack. It lacks all of a set, or none."""
 
 
-def encode(model: Any, arrays: Arrays, prefix: str = "") -> dict[str, Any]:
+def encode(model: SavedModel, arrays: Arrays, prefix: str = "") -> Metadata:
     """A model's metadata. Its arrays are added to `arrays`, with `prefix` before their names."""
     model._require_all_digits()
-    absent = []
-    is_ragged = isinstance(model, Ensemble) and isinstance(model._columns.edges, Ragged)
-    for name, (place, _, _) in (_ARRAYS[type(model)] | (_RAGGED if is_ragged else {})).items():
-        if (array := functools.reduce(_part, place.split("."), model)) is None:
-            absent.append(name)
-        else:
-            arrays[prefix + name] = np.asarray(array)
-    extras: dict[str, Any] = {"absent": absent}
-    if isinstance(model, LinearFit | Ensemble):
-        extras |= {"loss": model.loss, "column_names": model._column_names}
-    if isinstance(model, LinearFit | CurveFit):
-        extras |= {
-            "loss": model.loss,
-            "method": model._method.name,
-            "has_offset": model._has_offset,
-        }
-    if isinstance(model, LinearFit):
-        extras["groups"] = model._labels and model._labels.values
-        extras["has_outputs"] = model._has_outputs
-    if isinstance(model, CurveFit):
-        extras["params"] = _in_plain_containers(model.params)
+    model, is_pickled = on_host(model), isinstance(arrays, ArraysAndObjects)
+    layout = _LAYOUTS[type(model)]
     if isinstance(model, Ensemble):
-        extras |= {"categorical": model._columns.categorical, "monotone": model._monotone}
-        extras["has_offset"] = model._has_offset
-        extras["wide"] = [stage.columns.high_cardinality for stage in model._stages]
-        extras["ragged"] = [isinstance(stage.columns.edges, Ragged) for stage in model._stages]
-        for i, stage in enumerate(model._earlier):
-            for name, (place, *_) in _of_stage(extras["ragged"][i]).items():
-                place = place.removeprefix("_").removeprefix("trees.")
-                array = functools.reduce(_part, place.split("."), stage)
-                arrays[f"{prefix}stage{i}.{name}"] = np.asarray(array)
-    return {"kind": type(model).__name__} | {k: values.encode(v, arrays) for k, v in extras.items()}
+        layout = layout | _stage_layout(isinstance(model._columns.edges, Ragged))
+    parts = {name: _follow(model, spec.path) for name, spec in layout.items()}
+    arrays |= {prefix + name: np.asarray(part) for name, part in parts.items() if part is not None}
+
+    facts: dict[str, object] = {"absent": [name for name in parts if parts[name] is None]}
+    match model:
+        case LinearFit():
+            facts |= {
+                "loss": model.loss,
+                "column_names": model._column_names,
+                "method": model._method.name,
+                "has_offset": model._has_offset,
+                "groups": None if model._labels is None else model._labels.values,
+                "has_outputs": model._has_outputs,
+            }
+        case CurveFit():
+            facts |= {
+                "loss": model.loss,
+                "method": model._method.name,
+                "has_offset": model._has_offset,
+                "params": model.params if is_pickled else _in_plain_containers(model.params),
+            }
+            if is_pickled:
+                facts["function"] = model._model
+        case Ensemble():
+            facts |= {
+                "loss": model.loss,
+                "column_names": model._column_names,
+                "categorical": model._columns.categorical,
+                "monotone": model._monotone,
+                "has_offset": model._has_offset,
+                "wide": [stage.columns.high_cardinality for stage in model._stages],
+                "ragged": [isinstance(stage.columns.edges, Ragged) for stage in model._stages],
+            }
+            for i, stage in enumerate(model._earlier):
+                arrays |= _arrays_of_stage(stage, f"{prefix}stage{i}.")
+    return {"kind": type(model).__name__} | values.encode_each(facts, arrays)
 
 
-def _of_stage(is_ragged: bool) -> dict[str, tuple[str, str, str]]:
-    return {name: _ARRAYS[Ensemble][name] for name in _STAGE} | (_RAGGED if is_ragged else {})
+def _follow(part: Any, path: str) -> Any:
+    """What lies at an `_ArraySpec.path`, or None if anything on the way is None."""
+    for name in path.split("."):
+        if part is not None:
+            part = part[int(name)] if name.isdigit() else getattr(part, name)
+    return part
 
 
-def _in_plain_containers(tree: Any) -> Any:
-    """With a tuple for any container that is the user's own, and the leaves in the same order."""
-    children, structure = jax.tree.flatten(tree, is_leaf=lambda node: node is not tree)
+def _stage_layout(is_ragged: bool) -> _Layout:
+    """The arrays that each stage of an `Ensemble` has to itself."""
+    return {name: _ENSEMBLE[name] for name in _OF_EACH_STAGE} | (_RAGGED_EDGES if is_ragged else {})
+
+
+def _arrays_of_stage(stage: Stage, prefix: str) -> Arrays:
+    arrays = {}
+    for name, spec in _stage_layout(isinstance(stage.columns.edges, Ragged)).items():
+        # A `Stage` has `columns` for the model's `_columns`, and `level_bins` with no `_trees`.
+        path = spec.path.removeprefix("_trees.").removeprefix("_")
+        arrays[prefix + name] = np.asarray(_follow(stage, path))
+    return arrays
+
+
+def _in_plain_containers(tree: Params) -> Params:
+    """`tree` with a tuple for any container of the user's own, and its leaves in the same order."""
     if hasattr(tree, "dtype"):
         return np.asarray(tree)
+    children, structure = jax.tree.flatten(tree, is_leaf=lambda node: node is not tree)
     plain = map(_in_plain_containers, children)
     return jax.tree.unflatten(structure, plain) if type(tree) in (dict, list) else tuple(plain)
 
 
-def _part(whole: Any, name: str) -> Any:
-    if whole is None:
-        return None
-    return whole[int(name)] if name.isdigit() else getattr(whole, name)
+class _Contents(NamedTuple):
+    """One model's part of a file, once its arrays have been checked against each other."""
+
+    facts: dict[str, Any]
+    """The decoded metadata."""
+    arrays: Arrays
+    """By their names in the layout. The absent ones are left out."""
+    sizes: dict[str, int]
+    """The length of each axis, by its letter."""
+
+    def fields(self, parent: str = "") -> dict[str, Any]:
+        """The arrays that are attributes of the model, or of its part at the path `parent`."""
+        fields: dict[str, Any] = {}
+        for name, spec in _LAYOUTS[KINDS[self.facts["kind"]]].items():
+            owner, _, attribute = spec.path.rpartition(".")
+            if owner == parent:
+                fields[attribute] = self.arrays.get(name)
+        if not parent:
+            fields["_is_wide"] = any(array.dtype == np.float64 for array in self.arrays.values())
+        return fields
+
+    def loss(self) -> Loss:
+        loss = self.facts["loss"]
+        require(loss.n_outputs == self.sizes.get("k", 1), "the loss has another number of outputs")
+        return loss
+
+    def column_names(self) -> tuple[Any, ...] | None:
+        names = self.facts["column_names"]
+        is_complete = names is None or len(set(names)) == self.sizes["p"]
+        require(is_complete, "column_names has the wrong length")
+        return names and tuple(names)
 
 
-def decode(metadata: dict[str, Any], arrays: Arrays, prefix: str = "") -> Model:
+def decode(metadata: Metadata, arrays: Arrays, prefix: str = "") -> SavedModel:
     """The inverse of `encode`. All is checked here, so that a damaged file never predicts."""
-    kind = KINDS[metadata["kind"]]
-    extras = {name: values.decode(value, arrays) for name, value in metadata.items()}
-    require(extras["absent"] in _MAY_BE_ABSENT, "a required array is marked absent")
-    layout = _ARRAYS[kind] | (_of_stage(extras["ragged"][-1]) if kind is Ensemble else {})
-    own = {name: arrays[prefix + name] for name in layout if name not in extras["absent"]}
-    has_columns = kind is Ensemble and isinstance(extras["loss"], PerColumn)
-    sizes = _axis_sizes(own, layout | (_BY_COLUMN if has_columns else {}))
-    require(np.isin(own["status"], list(Status)).all(), "status is unknown")
-
-    fields: dict[str, Any] = {"_is_wide": any(a.dtype == np.float64 for a in own.values())}
-    for name, (place, _, _) in _ARRAYS[kind].items():
-        whole, _, part = place.rpartition(".")
-        (fields.setdefault(whole, {}) if whole else fields)[part] = own.get(name)
+    kind, facts = KINDS[metadata["kind"]], values.decode_each(metadata, arrays)
+    absent = set(facts["absent"])
+    may_be_absent = {name for names in _OPTIONAL_ARRAYS if names <= absent for name in names}
+    require(absent == may_be_absent, "a required array is marked absent")
+    require(kind is Line or isinstance(facts["loss"], Loss), "loss is no loss")
+    layout = _LAYOUTS[kind]
+    if kind is Ensemble:
+        layout = layout | _stage_layout(facts["ragged"][-1])
+        layout |= _PER_TARGET_COLUMN if facts["loss"].is_per_column else {}
+    present = {name: arrays[prefix + name] for name in layout if name not in absent}
+    contents = _Contents(facts=facts, arrays=present, sizes=_checked_sizes(present, layout))
+    require(np.isin(present["status"], list(Status)).all(), "status is unknown")
+    if kind is Ensemble:
+        earlier_stages = [
+            {name: arrays[f"{prefix}stage{i}.{name}"] for name in _stage_layout(is_ragged)}
+            for i, is_ragged in enumerate(facts["ragged"][:-1])
+        ]
+        return on_device(_ensemble(contents, earlier_stages))
     if kind is Line:
-        path = tuple(fields.pop("path").values())
-        return on_device(Line(**fields, path=path if "path_slopes" in own else None))
-
-    loss, names = extras["loss"], extras.get("column_names")
-    require(isinstance(loss, Loss), "loss is no loss")
-    require(loss.n_outputs == sizes.get("k", 1), "the loss has another number of outputs")
-    require(names is None or len(set(names)) == sizes["p"], "column_names has the wrong length")
-    if kind is not Ensemble:
-        require(sizes["r"] in (0, sizes["q"]), "correlation does not match errors")
-        fields["_method"] = Method[extras["method"]]
-    fields["_has_offset"] = bool(extras["has_offset"])
-    if kind is CurveFit:
-        return on_device(_curve_fit(fields | {"loss": loss}, extras["params"]))
-    fields |= {"loss": loss, "_column_names": names and tuple(names)}
-    if kind is LinearFit:
-        return on_device(_linear_fit(fields, extras, sizes))
-    earlier = [
-        {name: arrays[f"{prefix}stage{i}.{name}"] for name in _of_stage(is_ragged)}
-        for i, is_ragged in enumerate(extras["ragged"][:-1])
-    ]
-    return on_device(_ensemble(fields, extras, sizes, [*earlier, own]))
+        return on_device(_line(contents))
+    return on_device(_linear_fit(contents) if kind is LinearFit else _curve_fit(contents))
 
 
-def _axis_sizes(arrays: Arrays, layout: dict[str, tuple[str, str, str]]) -> dict[str, int]:
+def _checked_sizes(arrays: Arrays, layout: _Layout) -> dict[str, int]:
+    """The length of each axis by its letter, if the shapes and dtypes are as the layout says."""
     batch, sizes = arrays["status"].shape, {"2": 2}
     for name, array in arrays.items():
-        _, kind, axes = layout[name]
+        axes = layout[name].axes
         fits = array.shape[: len(batch)] == batch and array.ndim == len(batch) + len(axes)
         for axis, size in zip(axes, array.shape[len(batch) :], strict=False):
             fits &= sizes.setdefault(axis, size) == size
         require(fits, f"the shape of {name}, {array.shape}, does not match the other arrays")
-        is_wide = array.dtype.itemsize in {"b": (1,), "B": (1,), "u": (4,)}.get(kind, (4, 8))
-        require(
-            array.dtype.kind == kind.replace("B", "u") and is_wide,
-            f"{name} has the dtype {array.dtype}",
-        )
+        require(array.dtype in layout[name].dtypes, f"{name} has the dtype {array.dtype}")
     floats = {array.dtype for array in arrays.values() if array.dtype.kind == "f"}
     require(len(floats) == 1, "it mixes float32 and float64")
     return sizes
 
 
-def _linear_fit(fields: dict[str, Any], extras: dict[str, Any], sizes: dict[str, int]) -> LinearFit:
-    require(sizes["q"] == sizes["p"] + 1, "errors does not match coef")
-    labels = None
-    if (groups := extras["groups"]) is not None:
+def _line(contents: _Contents) -> Line:
+    path = tuple(contents.fields("path").values()) if "path_slopes" in contents.arrays else None
+    return Line(**contents.fields(), path=path)
+
+
+def _fields_of_estimate(contents: _Contents) -> dict[str, Any]:
+    """The constructor's arguments that a `LinearFit` and a `CurveFit` read in the same way."""
+    require(contents.sizes["r"] in (0, contents.sizes["q"]), "correlation does not match errors")
+    return contents.fields() | {
+        "loss": contents.loss(),
+        "_method": Method[contents.facts["method"]],
+        "_has_offset": bool(contents.facts["has_offset"]),
+    }
+
+
+def _linear_fit(contents: _Contents) -> LinearFit:
+    require(contents.sizes["q"] == contents.sizes["p"] + 1, "errors does not match coef")
+    groups = contents.facts["groups"]
+    if groups is not None:
         require(groups.ndim == 1 and (groups[:-1] < groups[1:]).all(), "groups is not sorted")
-        require(_is_index(fields["_group"], len(groups)), "group points outside the groups")
-        labels = Labels(groups)
-    return LinearFit(**fields, _labels=labels, _has_outputs=bool(extras["has_outputs"]))
-
-
-def _curve_fit(fields: dict[str, Any], params: Any) -> CurveFit:
-    errors, batch, leaves = fields["_errors"], fields["status"].shape, jax.tree.leaves(params)
-    is_alike = all(own.dtype == errors.dtype and own.shape[: len(batch)] == batch for own in leaves)
-    require(
-        is_alike and sum(own.size for own in leaves) == errors.size, "params does not match errors"
+        require(
+            _are_indices(contents.arrays["group"], len(groups)), "group points outside the groups"
+        )
+    return LinearFit(
+        **_fields_of_estimate(contents),
+        _column_names=contents.column_names(),
+        _labels=None if groups is None else Labels(groups),
+        _has_outputs=bool(contents.facts["has_outputs"]),
     )
-    return CurveFit(**fields, params=params, _model=None)
 
 
-def _ensemble(
-    fields: dict[str, Any], extras: dict[str, Any], sizes: dict[str, int], by_stage: list[dict]
-) -> Ensemble:
-    categorical, monotone = tuple(extras["categorical"]), tuple(extras["monotone"])
-    splits, p = Splits(**fields.pop("_trees.splits")), sizes["p"]
-    trees, max_bins = Trees.read(splits, **fields["_trees"]), sizes["e"] + 1
-    words = n_words(max_bins) if categorical else 0
+def _curve_fit(contents: _Contents) -> CurveFit:
+    errors, batch = contents.arrays["errors"], contents.arrays["status"].shape
+    params = contents.facts["params"]
+    leaves = jax.tree.leaves(params)
+    matches = all(
+        leaf.dtype == errors.dtype and leaf.shape[: len(batch)] == batch for leaf in leaves
+    )
+    matches &= sum(leaf.size for leaf in leaves) == errors.size
+    require(matches, "params does not match errors")
+    function = contents.facts.get("function")
+    require(function is None or callable(function), "function is no function")
+    return CurveFit(**_fields_of_estimate(contents), params=params, _model=function)
+
+
+def _ensemble(contents: _Contents, earlier_stages: list[Arrays]) -> Ensemble:
+    facts, sizes = contents.facts, contents.sizes
+    loss, names = contents.loss(), contents.column_names()
+    categorical, monotone = tuple(facts["categorical"]), tuple(facts["monotone"])
+    n_columns, max_bins = sizes["p"], sizes["e"] + 1
+    trees = Trees.read(Splits(**contents.fields("_trees.splits")), **contents.fields("_trees"))
     require(3 <= max_bins <= 256 and sizes["s"] == 2, "edges or seed has the wrong length")
-    require(_is_index(splits.feature, p), "feature points outside the columns")
+    require(
+        _are_indices(contents.arrays["feature"], n_columns), "feature points outside the columns"
+    )
     require(trees.is_sound(), "the nodes do not form trees")
     require(
-        categorical == tuple(j for j in range(p) if j in categorical)
-        and (len(categorical), words) == (sizes["c"], sizes["w"]),
+        categorical == tuple(j for j in range(n_columns) if j in categorical)
+        and sizes["c"] == len(categorical)
+        and sizes["w"] == (n_words(max_bins) if categorical else 0),
         "categorical does not match the columns",
     )
-    require(len(monotone) == p and {*monotone} <= {-1, 0, 1}, "monotone does not match the columns")
+    is_one_sign_each = len(monotone) == n_columns and set(monotone) <= {-1, 0, 1}
+    require(is_one_sign_each, "monotone does not match the columns")
+    *earlier, last = _stages(contents, [*earlier_stages, contents.arrays])
+    return Ensemble(
+        **contents.fields(),
+        loss=loss,
+        _trees=trees,
+        _columns=last.columns,
+        _origin=Origin(**contents.fields("_origin")),
+        _monotone=monotone,
+        _has_offset=bool(facts["has_offset"]),
+        _earlier=tuple(earlier),
+        _column_names=names,
+    )
 
-    stages, n_before, capacity = [], 0, 0
-    for arrays, wide, is_ragged in zip(by_stage, extras["wide"], extras["ragged"], strict=True):
-        shared = {name: by_stage[-1][name] for name in ("status", "base")}
-        layout = _of_stage(is_ragged)
-        own = _axis_sizes(
-            shared | {name: arrays[name] for name in layout}, _ARRAYS[Ensemble] | layout
+
+def _stages(contents: _Contents, arrays_by_stage: list[Arrays]) -> list[Stage]:
+    """The checked stages of an `Ensemble`. A stage is a run of rounds that share their bins."""
+    facts, max_bins = contents.facts, contents.sizes["e"] + 1
+    categorical = tuple(facts["categorical"])
+    shared = {name: contents.arrays[name] for name in ("status", "base")}
+    stages: list[Stage] = []
+    trees_before: np.ndarray | int = 0
+    capacity_before = 0
+    for arrays, high_cardinality, is_ragged in zip(
+        arrays_by_stage, map(tuple, facts["wide"]), facts["ragged"], strict=True
+    ):
+        layout = _stage_layout(is_ragged)
+        sizes = _checked_sizes(shared | {name: arrays[name] for name in layout}, _ENSEMBLE | layout)
+        require(
+            all(sizes[axis] == contents.sizes[axis] for axis in "pcek")
+            and high_cardinality == tuple(j for j in categorical if j in high_cardinality)
+            and sizes["v"] == len(high_cardinality),
+            "a stage has other columns",
         )
-        is_alike = all(own[axis] == sizes[axis] for axis in "pcek")
-        is_listed = tuple(wide) == tuple(j for j in categorical if j in wide)
-        require(is_alike and is_listed and len(wide) == own["v"], "a stage has other columns")
-        edges, n_trees = arrays["edges"], arrays["n_trees"]
+        edges: np.ndarray | Ragged
         if is_ragged:
-            edges = Ragged(edges, arrays["edge_starts"], max_bins - 1)
-        is_sound = edges.is_sound() if is_ragged else (edges[..., :-1] <= edges[..., 1:]).all()
-        require(is_sound and edges.shape[-2] == p, "edges is not in order")
-        require(_is_index(arrays["level_bins"].astype(int), max_bins), "level_bins is out of range")
-        require(_is_index(n_trees - n_before, own["t"] - capacity + 1), "n_trees exceeds the trees")
-        centres, levels, spreads = (arrays[name] for name in ("x_centres", "levels", "spreads"))
-        all_levels = arrays["all_levels"]
-        columns = Binning(centres, levels, edges, spreads, categorical, all_levels, tuple(wide))
-        stages.append(Stage(columns, arrays["level_bins"], n_trees))
-        n_before, capacity = n_trees, own["t"]
-    fields |= {"_trees": trees, "_columns": columns, "_origin": Origin(**fields["_origin"])}
-    return Ensemble(**fields, _monotone=monotone, _earlier=tuple(stages[:-1]))
+            edges = Ragged(values=arrays["edges"], starts=arrays["edge_starts"], width=max_bins - 1)
+            is_sorted = edges.is_sound()
+        else:
+            edges = arrays["edges"]
+            is_sorted = bool((edges[..., :-1] <= edges[..., 1:]).all())
+        require(is_sorted and edges.shape[-2] == sizes["p"], "edges is not in order")
+        level_bins, n_trees = arrays["level_bins"], arrays["n_trees"]
+        require(_are_indices(level_bins.astype(int), max_bins), "level_bins is out of range")
+        has_room = _are_indices(n_trees - trees_before, sizes["t"] - capacity_before + 1)
+        require(has_room, "n_trees exceeds the trees")
+        columns = Binning(
+            centres=arrays["x_centres"],
+            levels=arrays["levels"],
+            edges=edges,
+            spreads=arrays["spreads"],
+            categorical=categorical,
+            all_levels=arrays["all_levels"],
+            high_cardinality=high_cardinality,
+        )
+        stages.append(Stage(columns=columns, level_bins=level_bins, n_trees=n_trees))
+        trees_before, capacity_before = n_trees, sizes["t"]
+    return stages
 
 
-def _is_index(indices: Any, size: int) -> bool:
+def _are_indices(indices: np.ndarray, size: int) -> bool:
     return bool(((indices >= 0) & (indices < size)).all())
-
-
-def require(holds: Any, fault: str) -> None:
-    """Refuse a file whose parts disagree."""
-    if not holds:
-        raise ValueError(fault)

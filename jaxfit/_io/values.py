@@ -1,10 +1,14 @@
-"""Options, labels and losses as JSON. What JSON lacks becomes `{tag: contents}`."""
+"""Options, labels and losses as JSON, for the metadata of a model file.
+
+A value that JSON has no form for is written as `{tag: contents}`. An array goes into the archive,
+and the JSON holds its name. docs/reference/format.md lists the tags.
+"""
 
 import dataclasses
 import datetime
 import math
-from collections.abc import Set
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Set
+from typing import Any, NoReturn, TypeAlias
 
 import jax
 import numpy as np
@@ -14,45 +18,36 @@ from jaxfit._parallel.pytree import static
 from jaxfit.losses._base import LINKS, overrides
 from jaxfit.losses._columns import PerColumn
 
-Arrays = dict[str, np.ndarray]
+Json: TypeAlias = Any
+"""What `json.loads` can return. It comes from a file, so nothing is known until it is checked."""
+Metadata: TypeAlias = dict[str, Json]
+Arrays: TypeAlias = dict[str, np.ndarray]
+"""The arrays of a file, by name."""
 
 
-@dataclasses.dataclass(frozen=True)
-class UnsavedFunction:
-    """Stands for a user's loss function, which a file cannot hold and `predict` never calls."""
+class ArraysAndObjects(dict[str, np.ndarray]):
+    """The `Arrays` of a file inside a pickle, with the objects that are pickled beside the file.
 
-    name: str
+    Given these, `encode` loses nothing. Whatever would not come back from the file exactly as it
+    is, such as a function, joins `objects`, and the JSON holds its index.
+    """
 
-    @property
-    def __name__(self) -> str:
-        return self.name
-
-    def __call__(self, *arguments: Any) -> NoReturn:
-        raise RuntimeError(
-            f"A model file holds no code, so the loss function {self.name} was not loaded. "
-            "The model predicts without it. To fit again, pass the function as loss=."
-        )
+    def __init__(self, arrays: Arrays | None = None, objects: Iterable[object] = ()) -> None:
+        super().__init__(arrays or {})
+        self.objects = list(objects)
 
 
-class UnsavedLoss(losses.Custom):
-    """Stands for a user's subclass of `Loss`, with the facts that predictions depend on."""
-
-    shifts: tuple[bool, ...] = static(default=(False,))
-
-    @property
-    def shifts_with_targets(self) -> np.ndarray:
-        return np.array(self.shifts, bool)
+def require(holds: object, fault: str) -> None:
+    """Refuse a file whose parts disagree. `load` puts the file's name before the `fault`."""
+    if not holds:
+        raise ValueError(fault)
 
 
-_LOSSES: dict[str, Any] = {
-    name: kind
-    for name, kind in (vars(losses) | {"UnsavedLoss": UnsavedLoss, "PerColumn": PerColumn}).items()
-    if isinstance(kind, type) and losses.Loss in kind.__mro__[1:]
-}
-
-
-def encode(value: Any, arrays: Arrays) -> Any:
+def encode(value: object, arrays: Arrays) -> Json:
     """`value` as JSON. Its arrays are added to `arrays`."""
+    if isinstance(arrays, ArraysAndObjects) and not _comes_back_exactly(value):
+        arrays.objects.append(value)
+        return {"pickled": len(arrays.objects) - 1}
     if isinstance(value, np.number | np.bool | np.str_):
         value = value.item()
     match value:
@@ -65,9 +60,8 @@ def encode(value: Any, arrays: Arrays) -> Any:
         case tuple():
             return {"tuple": encode(list(value), arrays)}
         case datetime.date() if not getattr(value, "nanosecond", 0):
-            return {
-                "datetime" if isinstance(value, datetime.datetime) else "date": value.isoformat()
-            }
+            tag = "datetime" if isinstance(value, datetime.datetime) else "date"
+            return {tag: value.isoformat()}
         case np.random.RandomState():
             return {"random_state": encode(value.get_state(), arrays)}
         case losses.Loss():
@@ -85,12 +79,12 @@ def encode(value: Any, arrays: Arrays) -> Any:
         return {"function": getattr(value, "__name__", type(value).__name__)}
     raise TypeError(
         f"A model file cannot hold {value!r}, a {type(value).__name__}. Use numbers, text or dates "
-        "as labels and options."
+        "as labels and options, or use pickle."
     )
 
 
-def decode(value: Any, arrays: Arrays) -> Any:
-    """The inverse of `encode`."""
+def decode(value: Json, arrays: Arrays) -> Any:
+    """The inverse of `encode`. The caller checks that the result has the type that it expects."""
     if isinstance(value, list):
         return [decode(item, arrays) for item in value]
     if not isinstance(value, dict):
@@ -98,7 +92,11 @@ def decode(value: Any, arrays: Arrays) -> Any:
     ((tag, contents),) = value.items()
     if tag == "loss":
         return _decode_loss(contents, arrays)
-    builders: dict[str, Any] = {
+    if tag == "pickled":
+        if not isinstance(arrays, ArraysAndObjects):
+            raise ValueError("it was taken out of a pickle, which holds the rest of the model")
+        return arrays.objects[contents]
+    builders: dict[str, Callable[[Any], object]] = {
         "array": arrays.__getitem__,
         "date": datetime.date.fromisoformat,
         "datetime": datetime.datetime.fromisoformat,
@@ -112,44 +110,107 @@ def decode(value: Any, arrays: Arrays) -> Any:
     return builders[tag](decode(contents, arrays))
 
 
-def _random_state(state: tuple) -> np.random.RandomState:
+def encode_each(fields: dict[str, Any], arrays: Arrays) -> Metadata:
+    """A JSON object with each of the `fields` encoded under its name."""
+    return {name: encode(value, arrays) for name, value in fields.items()}
+
+
+def decode_each(fields: Metadata, arrays: Arrays) -> dict[str, Any]:
+    """The inverse of `encode_each`."""
+    return {name: decode(value, arrays) for name, value in fields.items()}
+
+
+def _comes_back_exactly(value: object) -> bool:
+    """Whether `decode` restores this type. The items of a container are asked in their turn."""
+    if type(value) is np.ndarray:
+        return value.dtype.kind in "biufSUMm" or (value.dtype == object and value.ndim == 1)
+    if type(value) in LOSS_CLASSES.values() and isinstance(value, losses.Loss):
+        return not value.is_users
+    return type(value) in (type(None), bool, int, float, str, list, tuple, dict)
+
+
+def _random_state(state: tuple[Any, ...]) -> np.random.RandomState:
     generator = np.random.RandomState()
     generator.set_state(state)
     return generator
 
 
-def _saved_fields(kind: type) -> dict[str, str]:
-    """From each name in a file to the loss's own."""
-    names = (f.name for f in dataclasses.fields(kind) if f not in dataclasses.fields(losses.Loss))
-    return {name.lstrip("_"): name for name in names}
+@dataclasses.dataclass(frozen=True)
+class UnsavedFunction:
+    """Stands for a user's function, which a file cannot hold and `predict` never calls."""
+
+    name: str
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+    def __call__(self, *arguments: object) -> NoReturn:
+        raise RuntimeError(
+            f"A model file holds no code, so the loss function {self.name} was not loaded. "
+            "The model predicts without it. To fit again, pass the function as loss=."
+        )
 
 
-def _encode_loss(loss: losses.Loss, arrays: Arrays) -> dict[str, Any]:
-    if type(loss) not in _LOSSES.values():
+class UnsavedLoss(losses.Custom):
+    """Stands for a user's subclass of `Loss`, with the facts that predictions depend on."""
+
+    shifts: tuple[bool, ...] = static(default=(False,))
+
+    @property
+    def shifts_with_targets(self) -> np.ndarray:
+        return np.array(self.shifts, bool)
+
+
+LOSS_CLASSES: dict[str, type[losses.Loss]] = {
+    name: kind
+    for name, kind in (vars(losses) | {"UnsavedLoss": UnsavedLoss, "PerColumn": PerColumn}).items()
+    if isinstance(kind, type) and issubclass(kind, losses.Loss) and kind is not losses.Loss
+}
+"""The losses that a file can hold, by their names in it."""
+
+
+def saved_name(field: dataclasses.Field) -> str:
+    """The name of a loss's field in a file or a pickle, which has no private names."""
+    return field.name.lstrip("_")
+
+
+def _saved_fields(kind: type[losses.Loss]) -> list[dataclasses.Field]:
+    """The fields of a loss, without those that all losses have, which a fit finds out again."""
+    return [f for f in dataclasses.fields(kind) if f not in dataclasses.fields(losses.Loss)]
+
+
+def _encode_loss(loss: losses.Loss, arrays: Arrays) -> Metadata:
+    if type(loss) not in LOSS_CLASSES.values():
         if overrides(loss, "inverse_link"):
             raise TypeError(
                 f"A model file holds no code, and {loss!r} predicts through its own inverse_link. "
                 "Declare a link in its place, or use pickle."
             )
-        function, shifts = UnsavedFunction(repr(loss)), tuple(map(bool, loss.shifts_with_targets))
-        loss = UnsavedLoss(function, shifts, n_outputs=loss.n_outputs, link=loss.link)
-    fields = {saved: getattr(loss, name) for saved, name in _saved_fields(type(loss)).items()}
+        loss = UnsavedLoss(
+            fn=UnsavedFunction(repr(loss)),
+            shifts=tuple(map(bool, loss.shifts_with_targets)),
+            n_outputs=loss.n_outputs,
+            link=loss.link,
+        )
+    fields = {saved_name(field): getattr(loss, field.name) for field in _saved_fields(type(loss))}
     if "params" in fields:
-        # Their containers may be the user's own classes.
+        # Only the numbers are kept, since their containers may be the user's own classes.
         fields["params"] = tuple(jax.tree.leaves(fields["params"]))
-    return {"name": type(loss).__name__} | {k: encode(v, arrays) for k, v in fields.items()}
+    return {"name": type(loss).__name__} | encode_each(fields, arrays)
 
 
-def _decode_loss(contents: dict[str, Any], arrays: Arrays) -> losses.Loss:
-    kind = _LOSSES[contents["name"]]
+def _decode_loss(contents: Metadata, arrays: Arrays) -> losses.Loss:
+    kind = LOSS_CLASSES[contents["name"]]
+    fields = {f.name: decode(contents[saved_name(f)], arrays) for f in _saved_fields(kind)}
     # A constructor would refuse what a fit may leave: a threshold of zero, or a batch of them.
-    loss = kind._unchecked({k: decode(contents[s], arrays) for s, k in _saved_fields(kind).items()})
-    if loss.link not in LINKS:
-        raise ValueError(f"the loss has the unknown link {loss.link!r}")
-    if any(np.asarray(leaf).dtype.kind not in "biuf" for leaf in jax.tree.leaves(loss)):
-        raise ValueError("the loss has a constant that is no number")
-    if kind is PerColumn and loss.each.output_shape:
-        raise ValueError("the loss of each column has several outputs")
-    if kind is UnsavedLoss and loss.shifts_with_targets.shape != (loss.n_outputs,):
-        raise ValueError("the loss's facts disagree on its number of outputs")
+    loss = kind._unchecked(fields)
+    require(loss.link in LINKS, f"the loss has the unknown link {loss.link!r}")
+    is_numeric = all(np.asarray(leaf).dtype.kind in "biuf" for leaf in jax.tree.leaves(loss))
+    require(is_numeric, "the loss has a constant that is no number")
+    if loss.is_per_column:
+        require(not loss.column_loss.output_shape, "the loss of each column has several outputs")
+    if kind is UnsavedLoss:
+        is_alike = loss.shifts_with_targets.shape == (loss.n_outputs,)
+        require(is_alike, "the loss's facts disagree on its number of outputs")
     return loss

@@ -5,6 +5,7 @@ as it did the training one. `Regressor` adds what the two regressors share: loss
 predictions in float64, their intervals and their score.
 """
 
+import copy
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
@@ -32,6 +33,7 @@ from jaxfit._parallel.devices import is_resident, is_spread
 from jaxfit._status import warn
 from jaxfit.losses import Loss
 from jaxfit.losses._functions import PROBABILITY
+from jaxfit.pickling import reduce_estimator
 from jaxfit.sklearn._encoding import Encoding
 
 _Model = TypeVar("_Model", bound=RegressionModel)
@@ -102,6 +104,20 @@ class Estimator(BaseEstimator, Generic[_Model]):
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduce_estimator(self)
+
+    def __copy__(self) -> Self:
+        # Without this and `__deepcopy__`, a copy would go through the file format as a pickle does.
+        twin = object.__new__(type(self))
+        twin.__setstate__(self.__getstate__())
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
 
     def _fitted_model(self) -> _Model:
         """`model_`, or scikit-learn's `NotFittedError`."""
