@@ -7,11 +7,11 @@ from unittest import mock
 
 import jax
 import numpy as np
+from jaxfit._boosting.automatic import penalty, variations
 from scipy import stats
 
 from benchmarks import accuracy, tables
 from jaxfit._boosting import automatic
-from jaxfit._boosting.automatic import penalty, variations
 from jaxfit.sklearn import BoostingClassifier, BoostingRegressor
 
 AMOUNTS = "Credit", "Boston", "car_prices", "Sacramento", "concrete", "Remifentanil", "Computers"

@@ -4,6 +4,9 @@ import importlib
 from types import ModuleType
 
 from jaxfit import analytic, losses, pickling
+from jaxfit._auto.tuning import tune_boosting
+from jaxfit._boosting.booster import Booster, BoosterState
+from jaxfit._boosting.config import BoostingConfig
 from jaxfit._boosting.driver import FitInterrupted
 from jaxfit._boosting.fit import fit_boosting
 from jaxfit._boosting.model import Ensemble
@@ -25,6 +28,9 @@ from jaxfit._status import ConvergenceWarning, Status
 
 __all__ = [
     "BinnedTable",
+    "Booster",
+    "BoosterState",
+    "BoostingConfig",
     "ConvergenceWarning",
     "CurveFit",
     "Descent",
@@ -54,6 +60,7 @@ __all__ = [
     "save",
     "to_onnx",
     "train_huber",
+    "tune_boosting",
 ]
 __version__ = "0.1.0"
 # A pickle of the exception then refers to it by its public name.

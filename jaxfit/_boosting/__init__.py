@@ -1,1 +1,1 @@
-"""Gradient boosting. `fit` is the host shell, `loop` the jitted core, and the rest its stages."""
+"""Gradient boosting. To follow a fit, read `fit`, `start`, `round` and `driver`, in that order."""

@@ -1,165 +1,225 @@
-"""What a boosting fit checks on the host, apart from its options."""
+"""Reading and checking the arguments of a boosting fit, on the host.
 
-from typing import Any
+`Arguments` holds them as the user passed them, and `read_task` turns those into a `Task`.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.sharding import AbstractMesh, Mesh
 
-from jaxfit._boosting import inputs, offsets
-from jaxfit._boosting.metrics import Metric, as_labels, as_metric
+from jaxfit._boosting.config import BoostingConfig, resolve, seed_words
 from jaxfit._boosting.model import Ensemble
-from jaxfit._boosting.options import Layout
-from jaxfit._data import checks, frames
+from jaxfit._boosting.tables import binned_like, require_shareable
+from jaxfit._data.arrays import as_key
 from jaxfit._data.binned_table import BinnedTable
-from jaxfit._data.bins import require_codes
-from jaxfit._data.dataset import as_offset, require_offset
-from jaxfit._data.precision import Data, choose_centres, combine_in_jax, float_dtype
-from jaxfit._data.rows import Rows, on_host
-from jaxfit._data.targets import is_structure, narrowed, read_targets, with_ranges
-from jaxfit._data.weights import Weights, as_weights
-from jaxfit._parallel.devices import is_hidden
+from jaxfit._data.dataset import Dataset, holding_own_rows
+from jaxfit._data.precision import Data, float_dtype
+from jaxfit._data.targets import Targets
+from jaxfit._parallel.hosts import pooled, require_agreement
+from jaxfit._parallel.mesh import as_mesh, outside_mesh, retyped, typed_mesh
 from jaxfit._parallel.pytree import is_traced
 from jaxfit.losses import Loss
-from jaxfit.losses._columns import PerColumn
+from jaxfit.losses._user import as_loss, as_split_loss
+
+MetricArgument = str | Callable[..., Array]
 
 
-def as_table(X: Any, init: Any) -> tuple[Any, tuple[Any, ...] | None]:
-    """The `(n, p)` table and its column names, in the order of any `init`."""
-    names = X.column_names if isinstance(X, BinnedTable) else frames.column_names(X)
+class Arguments(NamedTuple):
+    """The arguments that `fit_boosting` and `tune_boosting` share. Only the config is checked."""
+
+    X: object
+    y: object
+    loss: object
+    config: BoostingConfig
+    sample_weight: object = None
+    frequency: object = None
+    offset: object = None
+    groups: object = None
+    validation: object = None
+    metric: MetricArgument | None = None
+    init: Ensemble | None = None
+    key: Array | None = None
+    checkpoint: object = None
+    mesh: Mesh | None = None
+
+
+class Task(NamedTuple):
+    """The checked arguments of a fit."""
+
+    data: Dataset
+    validation: Dataset | None
+    loss: Loss
+    config: BoostingConfig
+    """As the user gave it, with what it takes from `init` or from a `BinnedTable`."""
+    metric: MetricArgument | None
+    init: Ensemble | None
+    seed: Data
+    """`(2,)`: the data of the key from which each round derives its own."""
+    mesh: Mesh | None
+
+    @property
+    def resolved_config(self) -> BoostingConfig:
+        return resolve(self.config, self.data.X.shape[1], self.loss)
+
+
+@contextlib.contextmanager
+def on_own_mesh(arguments: Arguments) -> Iterator[tuple[Arguments, AbstractMesh | None]]:
+    """The context in which a fit runs, which changes nothing without a mesh.
+
+    Yields the arguments on jaxfit's own axes of the mesh, and the mesh that the caller's arrays
+    are typed with, if any, for the result to be `retyped` with.
+    """
+    mesh = as_mesh(arguments.mesh, arguments.X)
+    require_shareable(arguments.X, mesh)
+    if mesh is None:
+        yield arguments, None
+        return
+    arrays = arguments._replace(mesh=None)
+    callers_mesh = typed_mesh(arrays)
+    with outside_mesh(mesh), holding_own_rows(mesh, arguments.X, arrays):
+        yield retyped(arrays, mesh.abstract_mesh)._replace(mesh=mesh), callers_mesh
+
+
+def read_task(arguments: Arguments) -> Task:
+    """Check the arguments, within `on_own_mesh`. An error names the one at fault."""
+    config, init, mesh = arguments.config, arguments.init, arguments.mesh
+    if arguments.validation is None and config.patience is not None:
+        raise ValueError("patience needs held-out rows to judge by. Pass validation=(X, y).")
     if init is not None:
         _require_init(init)
-        names = init._column_names or names
-    return _read(X, init and init._n_columns, names), names
+    seed = as_seed(arguments.key, config, init)
+    data = Dataset.read(
+        arguments.X,
+        arguments.y,
+        arguments.sample_weight,
+        arguments.frequency,
+        arguments.offset,
+        arguments.groups,
+        n_columns=None if init is None else init._n_columns,
+        column_names=None if init is None else init._column_names,
+    )
+    validation = _read_validation(arguments.validation, data)
+    sees_other_rows = mesh is not None or validation is not None
+    loss = (as_split_loss if sees_other_rows else as_loss)(
+        arguments.loss, sum(pooled(data.n_rows)), data.y
+    )
+    require_weighable(loss, data, config, mesh)
+    if validation is not None:
+        with in_validation():
+            require_weighable(loss, validation, config, mesh)
+    if init is not None:
+        config = _continuing(config, init, loss, data)
+    if isinstance(data.X, BinnedTable):
+        config = binned_like(config, data.X._columns, "bin_table")
+    require_agreement(
+        mesh,
+        data.X,
+        loss=loss,
+        key=seed,
+        init=init,
+        metric=arguments.metric
+        if isinstance(arguments.metric, str)
+        else callable(arguments.metric),
+        offset=data.offset is None,
+        checkpoint=arguments.checkpoint is None,
+        **vars(config),
+    )
+    return Task(data, validation, loss, config, arguments.metric, init, seed, mesh)
 
 
-def _read(X: Any, n_columns: int | None, names: tuple[Any, ...] | None) -> Any:
-    if isinstance(X, BinnedTable):
-        if n_columns not in (None, X.shape[1]):
-            raise ValueError(f"X has {X.shape[1]} columns, but the model has {n_columns}.")
-        if names and X.column_names not in (None, names):
-            raise ValueError(
-                f"X was binned with the columns {list(X.column_names or ())}, but the model has "
-                f"{list(names)}. Bin them in that order."
-            )
-        return X
-    if n_columns is None:
-        table = frames.as_any_table(X, "X")
-    else:
-        table = frames.as_fitted_table(X, n_columns, names)
-    checks.require_rows(table, "X")
-    return on_host(table)
+def as_seed(key: object, config: BoostingConfig, init: Ensemble | None) -> Data:
+    """`Task.seed`, from the first of these three that has one."""
+    if key is not None:
+        return jax.random.bits(as_key(key), (2,), jnp.uint32)
+    if config.seed is None and init is not None:
+        return init._seed
+    return seed_words(config.seed or 0)
 
 
-def as_batch(X: Any, targets: Any, given: Weights, offset: Any, loss: Loss, layout: Layout) -> Rows:
-    """The checked labels of a checked `(n, p)` table. `targets` are from `read_targets`."""
-    rows = Rows(_checked(targets, given.total, loss), given.total, given.counts)
-    if not isinstance(X, BinnedTable):
-        checks.require_representable(X, "X", rows.weights)
-        require_codes(X, layout.categorical, rows.weights)
-    if (offset := as_offset(offset, ("X", X), loss.n_outputs)) is None:
-        return rows
-    require_offset(offset, rows.weights)
-    if offset.ndim == 1 and loss.link == "softmax" and not is_traced(offset) and len(offset):
-        with jax.core.eval_context():
-            if offset.min() != offset.max():
-                raise ValueError(
-                    "One offset for all classes changes no probability. Give it shape (n, K)."
-                )
-    is_shift = loss.shifts_with_targets.any()
-    if combine_in_jax(rows.targets, offset) if is_shift else is_hidden((rows.targets, offset)):
-        rows = rows._replace(offsets=offsets.by_output(offset, loss))
-    else:
-        high_cardinality = offsets.by_output(np.asarray(offset, np.float64), loss)
-        rows = rows._replace(targets=jax.device_get(rows.targets), offsets=high_cardinality)
-        rows = offsets.absorbed(rows, loss)
-    with np.errstate(over="ignore"):
-        return rows._replace(offsets=jax.tree.map(lambda a: a.astype(float_dtype()), rows.offsets))
+@contextlib.contextmanager
+def in_validation() -> Iterator[None]:
+    """A block whose errors say that they are about the validation rows."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"In validation, {error}") from None
 
 
-def _checked(targets: Any, weights: Data, loss: Loss) -> Any:
-    is_uncentred = loss.has_identity_link and not loss.shifts_with_targets.any()
-    if not is_structure(targets):
-        checks.require_targets(targets, loss.valid_targets, weights)
-        if is_uncentred:
-            checks.require_resolved(targets, weights)
-        return targets
-    for name, leaf, allowed in with_ranges(targets, loss.valid_targets):
-        checks.require(leaf, name, allowed, weights)
-        if is_uncentred and loss.is_users and leaf.dtype.kind == "f":
-            checks.require_resolved(leaf, weights, name)
-    return narrowed(loss._exact(targets), weights)
-
-
-def as_centre(rows: Rows, loss: Loss) -> Data:
-    """The centre of a new model's targets."""
-    shape = loss.output_shape if isinstance(loss, PerColumn) else ()
-    if not loss.shifts_with_targets.any():
-        return np.zeros(shape, float_dtype())
-    table = rows.targets if shape else rows.targets[:, None]
-    return choose_centres(table, rows.weights).reshape(shape)
-
-
-def as_validation(
-    validation: Any,
-    metric: Any,
-    like: tuple[Any, Any],
-    names: tuple[Any, ...] | None,
-    loss: Loss,
-    layout: Layout,
-) -> tuple[tuple[Data, Rows], Metric | None]:
-    """The `validation` and `metric` arguments. `like` are the training rows' targets and offset.
-
-    A dataframe's columns are matched to the training table's.
-    """
+def _read_validation(validation: object, training: Dataset) -> Dataset | None:
+    """The `validation` argument. A dataframe's columns are matched to the training table's."""
+    if len(set(pooled(validation is None))) > 1:
+        raise ValueError(
+            "Only some processes were given validation. One without held-out rows passes arrays "
+            "with 0 rows."
+        )
+    if validation is None:
+        return None
     if not isinstance(validation, tuple | list) or len(validation) not in (2, 3, 4):
         raise TypeError("validation must be one tuple, (X, y[, sample_weight[, offset]]).")
     X, y, sample_weight, offset = [*validation, None, None][:4]
-    try:
-        inputs.require_shareable(X, layout.mesh)
-        table = _read(X, len(layout.monotone), names)
-        weights = as_weights(sample_weight, None, ("X", table))._replace(counts=None)
-        if _form(targets := read_targets(y, ("X", table))) != _form(like[0]):
-            raise ValueError(f"y must be like the training rows', {_form(like[0])} for each row.")
-        if (offset is None) != (like[1] is None):
+    with in_validation():
+        data = Dataset.read(
+            X,
+            y,
+            sample_weight,
+            offset=offset,
+            n_columns=training.X.shape[1],
+            column_names=training.column_names,
+        )
+        require_like(data.y, form_of(training.y), "the training rows'")
+        if (data.offset is None) != (training.offset is None):
             raise ValueError(
                 "the rows need an offset if, and only if, the training rows have one. Pass "
                 "validation=(X, y, sample_weight, offset), where sample_weight may be None."
             )
-        require_weighable(loss, sample_weight=sample_weight)
-        rows = as_batch(table, targets, weights, offset, loss, layout)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"In validation, {error}") from None
-    if metric is None:
-        return (table, rows), None
-    labels = as_labels(metric, loss, targets, rows.weights)
-    return (table, rows), as_metric(metric, loss, labels, sample_weight is not None)
+    return data
 
 
-def _form(targets: Any) -> Any:
-    return jax.tree.map(lambda leaf: f"shape {leaf.shape[1:]}", targets)
+def form_of(targets: Targets) -> str:
+    """The structure of the targets and the shape of one row of each array, in words."""
+    return str(jax.tree.map(lambda array: f"shape {array.shape[1:]}", targets))
 
 
-def require_weighable(loss: Loss, **given: Any) -> None:
-    """Refuse those of the `given` arguments that a loss whose rows interact cannot honour."""
+def require_like(targets: Targets, form: str, whose: str) -> None:
+    """Refuse targets unless `form_of` gives `form` for them."""
+    if form_of(targets) != form:
+        raise ValueError(f"y must be like {whose}, {form} for each row.")
+
+
+def require_weighable(
+    loss: Loss, data: Dataset, config: BoostingConfig, mesh: Mesh | None = None
+) -> None:
+    """Refuse the options that a loss whose rows interact cannot honour."""
     if not loss.rows_interact:
         return
-    cures = {
-        "mesh": "each device would see only its own. Fit on one device",
-        "frequency": "it would not see the copies of a row. Repeat the rows, or use sample_weight",
-    }
+    faults: dict[str, str] = {}
+    if mesh is not None:
+        faults["mesh"] = "each device would see only its own. Fit on one device"
+    if data.frequency is not None:
+        faults["frequency"] = (
+            "it would not see the copies of a row. Repeat the rows, or use sample_weight"
+        )
     if not loss.takes_weights:
         cure = (
             "a row of weight zero would still act on the others. Write the loss as a function of "
             "(predictions, targets, weights) that returns the total. An estimator's held-out "
             "rows are such weights too, unless they are given as X_val"
         )
-        cures |= {"sample_weight": cure, "subsample": cure}
-    for name, cure in cures.items():
-        if given.get(name) is not None:
-            raise ValueError(f"{name} cannot be used with {loss!r}, whose rows interact: {cure}.")
+        if data.sample_weight is not None:
+            faults["sample_weight"] = cure
+        if not is_traced(config.subsample) and (np.asarray(config.subsample) < 1).any():
+            faults["subsample"] = cure
+    for name, cure in faults.items():
+        raise ValueError(f"{name} cannot be used with {loss!r}, whose rows interact: {cure}.")
 
 
-def _require_init(init: Any) -> None:
+def _require_init(init: object) -> None:
     """Refuse an `init` that is no single, sound model at the working precision."""
     if not isinstance(init, Ensemble):
         raise TypeError(f"init must be an Ensemble from fit_boosting, not {type(init).__name__}.")
@@ -173,27 +233,29 @@ def _require_init(init: Any) -> None:
         raise ValueError(f"init predicts NaN, so it cannot be continued: {init!r}.")
 
 
-def continuing(init: Ensemble, layout: Layout, loss: Loss, has_offset: bool) -> Layout:
-    """`layout` with the categories and `max_bins` of `init`, if the two agree."""
-    if _kind(old := init.loss) != _kind(loss):
+def _continuing(
+    config: BoostingConfig, init: Ensemble, loss: Loss, data: Dataset
+) -> BoostingConfig:
+    """`config` with the constraints, categories and `max_bins` of `init`, if the two agree."""
+    if _kind_of(init.loss) != _kind_of(loss):
         raise ValueError(
-            f"init was fitted with {old!r}, but loss is {loss!r}. Pass the same kind of loss."
+            f"init was fitted with {init.loss!r}, but loss is {loss!r}. Pass the same kind of loss."
         )
-    if has_offset != init._has_offset:
+    if init._has_offset not in (None, data.offset is not None):
         had = "with an offset, so pass" if init._has_offset else "without an offset, so leave out"
         raise ValueError(f"init was fitted {had} offset=.")
-    if any(new and new != was for new, was in zip(layout.monotone, init._monotone, strict=True)):
+    if config.monotone is None:
+        config = config._replace(monotone=init._monotone)
+    signs = zip(resolve(config, init._n_columns, loss).monotone or (), init._monotone, strict=True)
+    if any(new and new != old for new, old in signs):
         raise ValueError(
             f"init was fitted with monotone={list(init._monotone)}, and further trees cannot "
             "make it monotone in another way."
         )
-    return inputs.binned_as(init._columns, layout, "init")
+    # The first constant of `init` stays, and already holds any calibration.
+    return binned_like(config, init._columns, "init")._replace(calibration=None)
 
 
-def _kind(loss: Loss) -> tuple[type, str, tuple[int, ...], bool]:
-    return (
-        type(loss.column_loss),
-        loss.link,
-        loss.output_shape,
-        isinstance(loss, PerColumn),
-    )
+def _kind_of(loss: Loss) -> tuple[Any, ...]:
+    """What two losses must share for one to continue the model of the other."""
+    return type(loss.column_loss), loss.link, loss.output_shape, loss.is_per_column

@@ -8,12 +8,13 @@ import functools
 import re
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfit._boosting.config import FIELDS
 from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.start import replay
 from jaxfit._boosting.state import Fit, Record, State
@@ -25,16 +26,17 @@ from jaxfit._parallel.programs import ADDRESS, digest, program
 _MOST_HASHED = 2**12
 """The host hashes an array of up to this size itself, even one on an accelerator."""
 _REST = 30
-"""How many times as long as the last save took the fit runs before the next."""
+"""Between two saves, the fit runs for this many times as long as the first of them took."""
 
 
 class Saved(NamedTuple):
     """What a checkpoint holds beside the model so far."""
 
     identity: dict[str, str]
+    """Digests of the fit's arguments, by the words that an error uses for them."""
     n_rounds: int
     leaves: list[np.ndarray]
-    """Of the state's `scalars`, and then of the rounds' `Record`."""
+    """The pytree leaves of the state `without_rows`, and then of the rounds' `Record`."""
 
 
 class File(Protocol):
@@ -54,49 +56,50 @@ def as_file(checkpoint: object) -> File:
     raise TypeError(f"checkpoint must be the path of a file, not {checkpoint!r}.")
 
 
-def scalars(state: State) -> State:
-    """`state` without what it has for each row."""
-    now, kept = (own._replace(held_out=None) for own in (state.now, state.kept))
-    rows: dict[str, Any] = {"predictions": None, "strides": None}
-    return state._replace(now=now, kept=kept, **rows)
+def without_rows(state: State) -> State:
+    """`state` with None in place of each array that has an entry for each row."""
+    latest, kept = state.latest._replace(held_out=None), state.kept._replace(held_out=None)
+    return state._replace(predictions=None, recent_steps=None, latest=latest, kept=kept)  # type: ignore[arg-type]
 
 
 class Checkpointer:
     """The checkpoint of one fit. Any of its processes may find it, and the first writes it.
 
-    An estimator's has no model to load, since without the encoding it would misread a raw frame.
+    An estimator's holds no model to load, since without the encoding it would misread a raw frame.
     """
 
-    def __init__(self, checkpoint: object, hosts: Hosts, *, has_model: bool) -> None:
-        self._has_model = has_model
-        self._file, self._is_writer = as_file(checkpoint), hosts.place == 0
-        self._found = self._file.read()
-        if self._is_writer:
+    def __init__(self, checkpoint: object, hosts: Hosts, *, holds_model: bool) -> None:
+        self._file, self._hosts, self._holds_model = as_file(checkpoint), hosts, holds_model
+        self._saved = self._file.read()
+        if hosts.place == 0:
             self._file.require_writable()
         self._identity: dict[str, str] = {}
         self._n_saved, self._due = 0, 0.0
 
-    def resumed(self, fit: Fit, hosts: Hosts, like: Record) -> tuple[State, Record | None]:
-        """The state that `fit` had reached, and the records of its rounds if it has any."""
-        parts = hosts.pooled(_identity(fit))
-        self._identity = {name: digest(*(own[name] for own in parts)) for name in parts[0]}
-        found, self._found = self._found, None
-        for name, own in self._identity.items():
-            if found is not None and found.identity.get(name) != own:
+    def resume(self, fit: Fit, no_records: Record) -> tuple[State, Record] | None:
+        """The state that `fit` had reached and the records of its rounds, or None if it is new.
+
+        `no_records` are those of zero rounds, for their structure.
+        """
+        hosts, saved, self._saved = self._hosts, self._saved, None
+        by_host = hosts.pooled(_identity(fit))
+        self._identity = {name: digest(*(host[name] for host in by_host)) for name in by_host[0]}
+        for name, expected in self._identity.items():
+            if saved is not None and saved.identity.get(name) != expected:
                 cure = "Delete it, or name another file."
-                if self._has_model:
+                if self._holds_model:
                     cure += " To add rounds to its model, pass init=jaxfit.load(...)."
                 raise ValueError(
                     f"{self._file} is the checkpoint of another fit: the two differ in {name}. "
                     f"{cure}"
                 )
-        self._n_saved = 0 if found is None else found.n_rounds
+        self._n_saved = 0 if saved is None else saved.n_rounds
         furthest = int(np.argmax(hosts.pooled(self._n_saved)))
-        found = hosts.pooled(found if hosts.place == furthest else None)[furthest]
-        if found is None:
-            return fit.state, None
-        structure = jax.tree.structure((scalars(fit.state), like))
-        reached, records = jax.tree.unflatten(structure, found.leaves)
+        saved = hosts.pooled(saved if hosts.place == furthest else None)[furthest]
+        if saved is None:
+            return None
+        structure = jax.tree.structure((without_rows(fit.state), no_records))
+        reached, records = jax.tree.unflatten(structure, saved.leaves)
         return _restored(fit, reached, records), records
 
     @property
@@ -104,32 +107,39 @@ class Checkpointer:
         return time.perf_counter() >= self._due
 
     def save(self, reached: State, records: list[Record], model: Callable[[int], Ensemble]) -> None:
-        """`reached` are the `scalars` after the `records`. `model` takes a number of rounds."""
-        n_rounds = sum(len(own.train_loss) for own in records)
-        if not self._is_writer or n_rounds <= self._n_saved:
+        """Write the `records` and the state `without_rows` that they `reached`.
+
+        `model(n)` gives the model so far, with room for `n` new rounds.
+        """
+        n_rounds = sum(len(chunk.train_loss) for chunk in records)
+        if self._hosts.place != 0 or n_rounds <= self._n_saved:
             return
         began = time.perf_counter()
         joined = jax.tree.map(lambda *parts: np.concatenate(parts), *records)
         saved = Saved(self._identity, n_rounds, jax.tree.leaves((reached, joined)))
-        self._file.write(saved, model(n_rounds) if self._has_model else None)
+        self._file.write(saved, model(n_rounds) if self._holds_model else None)
         self._n_saved, self._due = n_rounds, began + (1 + _REST) * (time.perf_counter() - began)
 
 
 def _identity(fit: Fit) -> dict[str, str]:
-    """Digests of all that decides the rounds, with causes before their effects."""
+    """Digests of all that decides the rounds. Causes come first, so that an error names one."""
     problem, start = fit.problem, fit.start
-    options = fit.layout, fit.n_trees, problem.seed, problem.settings.learning_rate
-    rest = problem, fit.state, start
+    options = start._config, problem.seed, problem.weight_factor, problem.mesh
     parts = {
+        "the release of jaxfit": [State._fields, Record._fields, *FIELDS],
         "the loss": problem.loss,
-        "the rows, their weights, an option, the key or init": (options, problem.settings),
+        "the rows, their weights, an option, the key or init": options,
         "X, the weights or init": (fit.tables, start._columns),
-        "the labels, the offset, the columns' names, the metric or init": rest,
+        "the labels, the offset, the columns' names, the metric or init": (
+            problem,
+            fit.state,
+            start,
+        ),
     }
     return {name: _digest(tree) for name, tree in parts.items()}
 
 
-def _digest(tree: Any) -> str:
+def _digest(tree: object) -> str:
     leaves, structure = jax.tree.flatten(tree)
     arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array | np.ndarray)]
     others = [leaf for leaf in leaves if not isinstance(leaf, jax.Array | np.ndarray)]
@@ -140,7 +150,7 @@ def _digest(tree: Any) -> str:
 
 
 @program()
-def _checksums(array: Any) -> jax.Array:
+def _checksums(array: jax.Array | np.ndarray) -> jax.Array:
     """The shape, and two sums that depend on every bit and its place, made on the device."""
     values = array.astype(jnp.uint8) if array.dtype == bool else array
     words = jax.lax.bitcast_convert_type(values, np.dtype(f"u{min(values.dtype.itemsize, 4)}"))
@@ -151,16 +161,18 @@ def _checksums(array: Any) -> jax.Array:
 
 
 def _restored(fit: Fit, reached: State, records: Record) -> State:
+    """The state that was `reached`, with its predictions recovered by replaying the `records`."""
+
     def after(state: State, rounds: slice) -> State:
-        trees = jax.tree.map(lambda own: own[rounds], records.trees)
-        if not (count := len(trees.value)):
+        some = jax.tree.map(lambda array: array[rounds], records)
+        if not len(some.train_loss):
             return state
-        given = trees, np.int32(count), fit.problem.settings.learning_rate
-        return replay(given, fit.tables, state, fit.layout.mesh)
+        first, count, mesh = np.int32(0), np.int32(len(some.train_loss)), fit.problem.mesh
+        return replay(some.trees, some.learning_rate, first, count, fit.tables, state, mesh)
 
     n_kept = int(reached.kept.n_rounds) - int(fit.start.n_trees)
     best = after(fit.state, slice(n_kept))
     last = after(best, slice(n_kept, None))
-    now = reached.now._replace(held_out=last.now.held_out)
-    kept = reached.kept._replace(held_out=best.now.held_out)
-    return last._replace(now=now, kept=kept, diverged=reached.diverged)
+    latest = reached.latest._replace(held_out=last.latest.held_out)
+    kept = reached.kept._replace(held_out=best.latest.held_out)
+    return last._replace(latest=latest, kept=kept, has_diverged=reached.has_diverged)

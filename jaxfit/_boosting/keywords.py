@@ -73,7 +73,7 @@ def naming_our_keywords(function: Callable[_Arguments, _Result]) -> Callable[_Ar
     @functools.wraps(function)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         owner = function.__qualname__.removesuffix(".__init__")
-        refuse_peers_keywords(kwargs, own, owner, is_estimator="self" in own)
+        refuse_peers_keywords(kwargs, own, owner, is_estimator="self" in own and "seed" not in own)
         return function(*args, **kwargs)
 
     return call

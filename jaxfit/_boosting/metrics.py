@@ -11,17 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit._boosting.offsets import by_output
-from jaxfit._boosting.output import has_labels
+from jaxfit._boosting.output import has_target_per_prediction
 from jaxfit._data.precision import float_dtype
 from jaxfit._data.rows import Rows
 from jaxfit._data.targets import is_structure, is_vector, narrowed
 from jaxfit._kernels.rows import from_each, sum_rows
-from jaxfit._parallel.hosts import own_numbers, own_span
+from jaxfit._parallel.hosts import own_numbers, own_span, pooled
 from jaxfit._parallel.programs import fingerprint, program
 from jaxfit._parallel.pytree import Pytree, static
 from jaxfit.losses import Loss
-from jaxfit.losses._likelihoods import LocationScale
 from jaxfit.losses._user import required_arguments
 
 
@@ -216,10 +214,10 @@ class Metric(Pytree):
         if named and named.takes == "differences" and loss.shifts_with_targets.any():
             labels = rows.targets
         elif loss.shifts_with_targets.any():
-            raw += by_output(labels - rows.targets, loss).T
+            raw = raw + jnp.asarray(loss._offsets_by_output(labels - rows.targets)).T
         predictions = loss.inverse_link(raw.T if loss.output_shape else raw[0])
-        if named and isinstance(loss, LocationScale):
-            predictions = predictions[:, 0]
+        if named:
+            predictions = loss.point_prediction(predictions)
         inputs = jax.tree.map(lambda own: _present(own, weights), (predictions, labels, weights))
         if named is None or named.takes in ("scores", "pairs"):
             inputs = jax.tree.map(self._of_all_rows, inputs)
@@ -311,12 +309,13 @@ def as_labels(given: Any, loss: Loss, targets: Any, weights: Any) -> Any:
 
 def metric_of_some(given: Any, targets: Any, loss: Loss, weights: np.ndarray) -> Metric:
     """For the rows that have `(n,)` weights. A user's function is shown no others."""
-    labels, (places,) = as_labels(given, loss, targets, weights), np.nonzero(weights)
+    labels = as_labels(given, loss, targets, weights)
     if not callable(given):
         return as_metric(given, loss, labels, True)
-    as_metric(
-        given, loss, jax.tree.map(lambda own: own[places], labels), np.ptp(weights[places]) > 0
-    )
+    all_weights = np.concatenate(pooled(weights))
+    places, is_weighted = np.flatnonzero(all_weights), np.ptp(all_weights[all_weights > 0]) > 0
+    n_held = np.count_nonzero(weights)
+    as_metric(given, loss, jax.tree.map(lambda array: array[:n_held], labels), is_weighted)
 
     def of_some(predictions: Array, targets: Any, weights: Array) -> Array:
         return _call(given, *jax.tree.map(lambda own: own[places], (predictions, targets, weights)))
@@ -344,7 +343,7 @@ def _suits(takes: str, loss: Loss, labels: Any) -> bool:
     if is_structure(labels):
         return False
     is_paired = labels.shape[1:] == loss.output_shape
-    is_classes = loss.link == "softmax" and has_labels(loss, labels)
+    is_classes = loss.link == "softmax" and has_target_per_prediction(loss, labels)
     if takes == "chances":
         return is_classes or (is_paired and loss.link == "logit")
-    return is_paired or (is_classes if takes == "scores" else isinstance(loss, LocationScale))
+    return is_paired or (is_classes if takes == "scores" else labels.shape[1:] == loss.point_shape)

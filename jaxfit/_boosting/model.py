@@ -1,17 +1,17 @@
-"""The fitted booster."""
+"""`Ensemble`: the fitted booster, and its predictions."""
 
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxfit import _kernels
-from jaxfit._boosting import offsets
-from jaxfit._boosting.stages import Stage, by_stage
+from jaxfit._boosting.config import BoostingConfig, seed_of
 from jaxfit._data.arrays import as_scalar, like
 from jaxfit._data.bins import Binned, Binning, require_codes
 from jaxfit._data.checks import NON_NEGATIVE_FINITE
@@ -41,6 +41,16 @@ class Origin(NamedTuple):
     """Taken from the host's 64-bit values."""
     median: Any
     """The median of what remains, or zero. A model's base includes it."""
+
+
+class Stage(NamedTuple):
+    """The rounds of a model that share one binning. Continuing on other rows adds a stage."""
+
+    columns: Binning
+    level_bins: Array
+    """That field of the model's trees when the stage ended. Its first axis is the capacity then."""
+    n_trees: Array
+    """The number of rounds that had been kept when the stage ended."""
 
 
 class Ensemble(Model):
@@ -75,11 +85,16 @@ class Ensemble(Model):
     _scale: Array
     _seed: Array
     """The data of the key from which each round derives its own."""
+    _learning_rates: Array
+    """`(capacity,)`: each round's, or NaN if a file of an early format did not record it."""
     _monotone: tuple[int, ...] = static()
     validation_metric: Array | None = None
-    _has_offset: bool = static(default=False)
+    _has_offset: bool | None = static(default=False)
+    """Whether `predict` needs an offset, or refuses one. None means that it may have one."""
     _earlier: tuple[Stage, ...] = ()
     _column_names: tuple[Any, ...] | None = static(default=None)
+    _config: BoostingConfig | None = None
+    """Without its seed, which would be static there. That is `_seed`."""
 
     @at_own_precision
     def predict(
@@ -121,6 +136,17 @@ class Ensemble(Model):
         return self._trees.gain_shares(self._n_columns)
 
     @property
+    def config(self) -> BoostingConfig | None:
+        """The config of the fit, with every automatic value filled in. It repeats the fit.
+
+        For a continued model it is that of the last call. It is None for a model from a file of a
+        format before version 7.
+        """
+        if self._config is None:
+            return None
+        return self._config._for_reading()._replace(seed=seed_of(self._seed))
+
+    @property
     def column_names(self) -> tuple[Any, ...] | None:
         """The labels of the `p` columns, if the fit was given a dataframe."""
         return self._column_names
@@ -153,7 +179,37 @@ class Ensemble(Model):
         return (*self._earlier, Stage(self._columns, self._trees.level_bins, self.n_trees))
 
     def _by_stage(self) -> Iterator[tuple[Binning, Trees, Any]]:
-        return by_stage(self._trees, self._stages)
+        """Each stage's binning, the trees that it had room for, and how many rounds it kept.
+
+        The trees of the other rounds add nothing, even if an optimiser has moved them.
+        """
+        first: Any = 0
+        capacity = 0
+        for stage in self._stages:
+            trees, size = (
+                self._trees._replace(level_bins=stage.level_bins),
+                len(stage.level_bins) - capacity,
+            )
+            if self._earlier:
+                take = functools.partial(
+                    lax.dynamic_slice_in_dim, start_index=first, slice_size=size
+                )
+                trees = jax.tree.map(take, trees)
+            n_kept = stage.n_trees - first
+            is_kept = (jnp.arange(size) < n_kept)[:, None, None]
+            yield stage.columns, trees._replace(value=jnp.where(is_kept, trees.value, 0)), n_kept
+            first, capacity = stage.n_trees, len(stage.level_bins)
+
+    def _calibrated(self, calibration: Any) -> Self:
+        """With `BoostingConfig.calibration` added to the predictions, and recorded."""
+        if calibration is None or self._config is None:
+            return self
+        # Further rounds must not see it, or they would fit it away.
+        return self._replace(
+            _base=self._base + calibration,
+            _base_remainder=self._base_remainder - calibration,
+            _config=self._config._replace(calibration=calibration),
+        )
 
     @property
     def _n_columns(self) -> int:
@@ -181,19 +237,21 @@ class Ensemble(Model):
 
     def _offsets(self, offset: ArrayLike | None, table: Data) -> Data | None:
         """`(n, K)`, with all their digits."""
-        if offset is not None and not self._has_offset:
+        if offset is not None and self._has_offset is False:
             raise ValueError("This model was fitted without an offset, so leave out offset=.")
-        values = as_new_offset(offset, self._has_offset, table, self.loss.n_outputs)
+        values = as_new_offset(offset, bool(self._has_offset), table, self.loss.n_outputs)
         if values is None:
             return None
         values = values.astype(self._dtype) if is_hidden(values) else np.asarray(values, np.float64)
-        return offsets.by_output(values, self.loss)
+        return self.loss._offsets_by_output(values)
 
     def _on_rows(
         self, method: Callable, X: ArrayLike, offset: Any, *options: Any, axis: int = 0
     ) -> Any:
         """A compiled `method` of the rows of `X`, which lie along `axis` of its result."""
         known = self._offsets(offset, table := self._table(X))
+        # No prediction reads the config, whose fields would compile programs and slow each call.
+        self = self._replace(_config=None)
 
         def narrow(known: Data | None) -> Data | None:
             return None if known is None else known.astype(self._dtype)
@@ -218,7 +276,7 @@ class Ensemble(Model):
                 lambda *rows: method(model, rows, *options), table, narrow(known), axis=axis
             )
 
-        shift, rest = offsets.split(known, self.loss)
+        shift, rest = self.loss._split_offsets(known)
         size = np.abs(self._origin.centre)
         if shift is not None:
             size += np.fmax.reduce(np.abs(shift), initial=0).astype(self._dtype)
@@ -226,7 +284,7 @@ class Ensemble(Model):
             return by_block(self, known)
         relative, centre = self._less_centre()
         if shift is not None:
-            centre = centre + (offsets.by_output(shift, self.loss) if centre.ndim else shift)
+            centre = centre + (self.loss._offsets_by_output(shift) if centre.ndim else shift)
         return np.asarray(by_block(relative, rest), np.float64) + centre
 
 

@@ -1,64 +1,62 @@
-"""The training rows as the tree of one output sees them."""
+"""The training rows as one tree sees them: one `Output` of the loss, grouped into `Leaves`.
 
+The loss is seen only through its values and their derivatives, so any loss will do.
+"""
+
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxfit._data.rows import Rows
-from jaxfit._data.targets import is_vector
+from jaxfit._data.targets import Targets, is_vector
+from jaxfit._kernels import NORMAL_MAD, segment_sum, select_median
 from jaxfit._kernels.rows import sum_rows
 from jaxfit._numerics import with_value
 from jaxfit.losses import Loss
 from jaxfit.losses._base import overrides
-from jaxfit.losses._columns import PerColumn
+
+_MOST_ROWS_AT_ONCE = 2**22
+_N_BLOCKS = 32
+"""Longer tables are summed in this many blocks, a number that divides every padded size."""
 
 
-def has_labels(loss: Loss, targets: Any) -> bool:
-    """Whether each prediction has a target of its own, to which it could be near or equal."""
-    return not loss.rows_interact and (isinstance(loss, PerColumn) or is_vector(targets))
-
-
-class _Divided(Loss):
-    whole: Loss
-    divisors: Array
-
-    @property
-    def is_users(self) -> bool:
-        return self.whole.is_users
-
-    def formula(self, predictions: Array, targets: Array) -> Array:
-        return self.whole.formula(predictions, targets) / self.divisors
-
-    def gradient(self, predictions: Array, targets: Array) -> Array:
-        return self.whole.gradient(predictions, targets) / self.divisors
+def has_target_per_prediction(loss: Loss, targets: Targets) -> bool:
+    """Whether each prediction has one number as its target, which it could be near or equal to."""
+    return not loss.rows_interact and (loss.is_per_column or is_vector(targets))
 
 
 class Output(NamedTuple):
-    """A loss of one output, as a function of a shift of the `(n,)` predictions."""
+    """One output of the loss, as a function of a shift of its `(n,)` predictions."""
 
     loss: Loss
+    """A loss of one output, in which any others are held fixed."""
     predictions: Array
     targets: Any
+    """`(n,)`, or whatever structure the loss takes."""
     weights: Array
     counts: Array | None
-    joint: tuple[Array, Array] | None = None
+    interacting_derivatives: tuple[Array, Array] | None = None
     """If rows interact, the `derivatives`, which are then known only with no shift."""
 
     @classmethod
-    def of(cls, loss: Loss, raw: Array, rows: Rows, index: Array) -> Self:
-        """For row `index` of the `(K, n)` predictions."""
-        output = cls(*loss.one_output(raw, rows.targets, index), rows.weights, rows.counts)
+    def of(cls, loss: Loss, predictions: Array, rows: Rows, index: Array) -> Self:
+        """Output `index`, at the `(K, n)` raw predictions."""
+        one_loss, raw, targets = loss.one_output(predictions, rows.targets, index)
+        output = cls(one_loss, raw, targets, rows.weights, rows.counts)
         if not loss.rows_interact:
             return output
-        first, second = output.loss.derivatives(output.predictions, output.targets, rows.weights)
-        # Everything that sums them weighs them again.
+        gradients, curvatures = one_loss.derivatives(raw, targets, rows.weights)
+        # These include the weights, and everything that sums them weighs them again.
         per_weight = (rows.weights > 0) / jnp.where(rows.weights > 0, rows.weights, 1)
-        return output._replace(joint=(first * per_weight, jnp.maximum(second, 0) * per_weight))
+        derivatives = gradients * per_weight, jnp.maximum(curvatures, 0) * per_weight
+        return output._replace(interacting_derivatives=derivatives)
 
-    def settled(self, unit: Array) -> Self:
-        """Ready for a search in this `unit`.
+    def ready_to_search(self, unit: Array) -> Self:
+        """The same output, in a form that resolves steps of about `unit` well.
 
         Rows that the last search left beside their kink are put on it, or rounding would decide
         the sign of their gradient. A residual loss starts from zero, since a small step is resolved
@@ -66,20 +64,21 @@ class Output(NamedTuple):
         """
         predictions = self.predictions
         if self.may_be_kinked:
-            blur = 2 * jnp.finfo(unit.dtype).eps * (unit + jnp.abs(predictions))
+            rounding = 2 * jnp.finfo(unit.dtype).eps * (unit + jnp.abs(predictions))
             exact = with_value(self.targets, predictions)
-            predictions = jnp.where(self.distance_to_kink() <= blur, exact, predictions)
+            predictions = jnp.where(self.distance_to_kink() <= rounding, exact, predictions)
         if not self.loss.is_residual or self.loss.rows_interact:
             return self._replace(predictions=predictions)
         return self._replace(predictions=jnp.zeros_like(unit), targets=self.targets - predictions)
 
-    def over(self, divisors: Array) -> Self:
+    def divided_by(self, divisors: Array) -> Self:
         """With each row's loss divided by its entry of the `(n,)` divisors."""
         return self._replace(loss=_Divided(self.loss, divisors))
 
     @property
     def may_be_kinked(self) -> bool:
-        if not has_labels(self.loss, self.targets):
+        """Whether the gradient may jump at the targets. A user's loss is tested row by row."""
+        if not has_target_per_prediction(self.loss, self.targets):
             return False
         is_known = self.loss.is_residual or not self.loss.is_users
         return self.loss.is_kinked if is_known else self.loss.has_identity_link
@@ -94,7 +93,7 @@ class Output(NamedTuple):
         return self.loss(self.predictions + shift, self.targets)
 
     def gradients(self, shift: Array) -> Array:
-        """The derivatives of `values`."""
+        """The `(n,)` derivatives of `values`."""
         moved = self.predictions + shift
         gradients = self.loss.gradient(moved, self.targets)
         if self.loss.is_residual or not (self.loss.has_identity_link and self.loss.is_users):
@@ -109,14 +108,128 @@ class Output(NamedTuple):
         return jnp.where(is_on_kink | (self.weights == 0), 0, gradients)
 
     def derivatives(self, shift: Array | None = None) -> tuple[Array, Array]:
-        """The gradients and the hessians, by default with no shift."""
-        if self.joint is not None:
-            return self.joint
+        """The `(n,)` gradients and curvatures, by default with no shift."""
+        if self.interacting_derivatives is not None:
+            return self.interacting_derivatives
         shift = jnp.zeros_like(self.weights) if shift is None else shift
         if overrides(self.loss, "hessian"):
             return self.gradients(shift), self.loss.hessian(self.predictions + shift, self.targets)
         return jax.jvp(self.gradients, (shift,), (jnp.ones_like(shift),))
 
-    def mean_hessian(self) -> Array:
-        total = sum_rows(self.weights * self.derivatives()[1])
-        return total / jnp.maximum(sum_rows(self.weights), 1)
+    def mean_curvature(self) -> Array:
+        """The weighted mean of the rows' curvatures."""
+        _, curvatures = self.derivatives()
+        return sum_rows(self.weights * curvatures) / jnp.maximum(sum_rows(self.weights), 1)
+
+
+class _Divided(Loss):
+    """The loss `whole`, with each row's value divided by its entry of the `(n,)` divisors."""
+
+    whole: Loss
+    divisors: Array
+
+    @property
+    def is_users(self) -> bool:
+        return self.whole.is_users
+
+    def formula(self, predictions: Array, targets: Array) -> Array:
+        return self.whole.formula(predictions, targets) / self.divisors
+
+    def gradient(self, predictions: Array, targets: Array) -> Array:
+        return self.whole.gradient(predictions, targets) / self.divisors
+
+
+class Leaves(NamedTuple):
+    """The rows of one output, and the leaf of one tree that each is in."""
+
+    output: Output
+    of_rows: Array
+    """`(n,)` uint16: each row's leaf."""
+    size: int
+    """`L`, the number of leaves that the tree has room for."""
+    scaled: tuple[Loss, Array, Array] | None = None
+    """The arguments of `at_scales`, from which a block of rows finds its own scales."""
+
+    def at_scales(self, loss: Loss, scale: Array, extra_scales: Array) -> Self:
+        """With `loss` at the common `scale`, plus each leaf's entry of the `(L,)` extra scales."""
+        output = self.output._replace(loss=loss.with_scale(scale + self.by_row(extra_scales)))
+        return self._replace(output=output, scaled=(loss, scale, extra_scales))
+
+    def by_row(self, values: Array) -> Array:
+        """`(n,)`: each row's entry of the leaves' `(L,)` values."""
+        return values.at[self.of_rows].get(mode="promise_in_bounds")
+
+    def sums(self, *values: Array) -> list[Array]:
+        """Each leaf's weighted sum of each of the `(n,)` values, and last its weight."""
+        return segment_sum(self.of_rows, self.output.weights, values, self.size)
+
+    def fixed_sums(self, *values: Array) -> list[Array]:
+        """`sums` without derivatives, which would slow them down."""
+        weights, values = lax.stop_gradient((self.output.weights, values))
+        return segment_sum(self.of_rows, weights, values, self.size)
+
+    def in_blocks(self, sums: Callable[..., list[Array]], *arrays: Array) -> list[Array]:
+        """`sums(self, *arrays)`, added up over blocks of rows. Any `arrays` are `(n,)`.
+
+        A kernel reads whole arrays, so what it sums would take as much memory as a table's bins.
+        """
+        n_blocks = self._n_blocks()
+        if n_blocks == 1:
+            return sums(self, *arrays)
+        by_row = self.output._replace(loss=self._unscaled_loss), self.of_rows, arrays
+        parts, structure = jax.tree.flatten(by_row)
+
+        def of_block(blocks: list[Array | None]) -> list[Array]:
+            pairs = zip(parts, blocks, strict=True)
+            output, of_rows, arrays = jax.tree.unflatten(
+                structure, [scalar if block is None else block for scalar, block in pairs]
+            )
+            leaves = Leaves(output, of_rows, self.size)
+            return sums(leaves if self.scaled is None else leaves.at_scales(*self.scaled), *arrays)
+
+        blocks = [a.reshape(n_blocks, -1, *a.shape[1:]) if a.ndim else None for a in parts]
+        # An accelerator would pay for each block's launches.
+        return lax.platform_dependent(
+            cpu=lambda: [part.sum(axis=0) for part in lax.map(of_block, blocks)],
+            default=lambda: sums(self, *arrays),
+        )
+
+    @property
+    def _unscaled_loss(self) -> Loss:
+        return self.output.loss if self.scaled is None else self.scaled[0]
+
+    def _n_blocks(self) -> int:
+        n_rows, loss = len(self.of_rows), self._unscaled_loss
+        if n_rows <= _MOST_ROWS_AT_ONCE:
+            return 1
+        # There is no telling whether an array inside a loss has an entry for each row.
+        has_arrays = loss.is_users or any(constant.ndim for constant in jax.tree.leaves(loss))
+        return 1 if has_arrays else math.gcd(n_rows, _N_BLOCKS)
+
+
+def residual_scales(rows: Rows, predictions: Array, min_weight: Array, previous: Array) -> Array:
+    """The robust scale at `(K, n)` predictions: one, or `(K,)` for as many columns of targets.
+
+    The scale is `median(|r|) / 0.6745`, an estimate of the noise's standard deviation. With over
+    half the rows exact that would be zero, and the others could never be learned. The median is
+    then taken over those others, provided they could fill a leaf of `min_weight`. It is capped by
+    the `previous` scale, since what a finished fit leaves inexact are its outliers.
+    """
+
+    def of_column(targets: Array, predictions: Array, previous: Array) -> Array:
+        weights, sizes = rows.tempered, jnp.abs(targets - predictions)
+        is_exact = sizes <= 4 * jnp.finfo(targets.dtype).eps * jnp.abs(predictions)
+        sizes = jnp.where(is_exact, 0, sizes)
+
+        def of_inexact_rows() -> Array:
+            inexact = jnp.where(sizes > 0, weights, 0)
+            total = sum_rows(inexact)
+            scale = select_median(sizes, jnp.where(total > 0, inexact, weights)) / NORMAL_MAD
+            return jnp.where(total >= min_weight, jnp.minimum(scale, previous), 0)
+
+        median = select_median(sizes, weights)
+        return lax.cond(median == 0, of_inexact_rows, lambda: median / NORMAL_MAD)
+
+    if rows.targets.ndim == 1:
+        return of_column(rows.targets, predictions[0], previous)
+    return lax.map(lambda column: of_column(*column), (rows.targets.T, predictions, previous))

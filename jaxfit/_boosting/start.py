@@ -1,6 +1,11 @@
-"""Setting a fit up: from the checked tables to what the rounds work on."""
+"""From a checked `Task` to a `Fit` that is ready for its first round.
+
+`begin` bins the tables, centres the targets and finds the best constants. If the fit continues a
+model, it replays that model's rounds to recover the training predictions.
+"""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,214 +14,493 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxfit._boosting import arguments, automatic, centring, constants, inputs, stopping, totals
-from jaxfit._boosting.metrics import Metric
+from jaxfit import _kernels
+from jaxfit._boosting import constants, regularization, tables
+from jaxfit._boosting.arguments import Task, in_validation
+from jaxfit._boosting.config import BoostingConfig, automatic_l2, automatic_leaf_rows
+from jaxfit._boosting.grow import n_level_words
+from jaxfit._boosting.metrics import Metric, as_labels, as_metric
 from jaxfit._boosting.model import Ensemble, Origin
-from jaxfit._boosting.options import RANGES, Layout, Settings
-from jaxfit._boosting.state import SPECS, Checkpoint, Problem, State, Tables
-from jaxfit._boosting.strides import after_round
-from jaxfit._data.precision import Data, float_dtype
-from jaxfit._data.rows import Rows, padded_size
-from jaxfit._data.weights import in_typical_weights
-from jaxfit._kernels.rows import all_rows, sum_rows
+from jaxfit._boosting.output import has_target_per_prediction
+from jaxfit._boosting.round import with_score
+from jaxfit._boosting.state import (
+    STATE_SPECS,
+    Fit,
+    OutputKinds,
+    Problem,
+    Snapshot,
+    State,
+    Tables,
+    for_rounds,
+    in_row_units,
+)
+from jaxfit._data.bins import Binning
+from jaxfit._data.checks import FINITE, NON_NEGATIVE_FINITE, POSITIVE_FINITE
+from jaxfit._data.dataset import Dataset
+from jaxfit._data.precision import Data, FloatPair, choose_centres, float_dtype
+from jaxfit._data.rows import Rows
+from jaxfit._data.targets import with_ranges
+from jaxfit._kernels.rows import all_rows, from_each, sum_rows
+from jaxfit._parallel.hosts import own_numbers, pooled
 from jaxfit._parallel.mesh import ROWS, WHOLE, over_rows, place_rows
 from jaxfit._parallel.programs import program
-from jaxfit._parallel.pytree import is_traced
+from jaxfit._parallel.pytree import is_traced, is_tracing
 from jaxfit._status import Status
 from jaxfit._trees.predict import round_values, with_rounds
 from jaxfit._trees.table import Trees
 from jaxfit.losses import Loss
 from jaxfit.losses._user import are_coupled
 
+_LARGE_FIT = 10**7
+"""In cells times rounds: from here on the reference kernels cost seconds on a CPU."""
 
-class _Start(NamedTuple):
-    """The fields of a model that rounds begin from. A new one has only its centre, so far."""
 
-    n_trees: Any
-    seed: Any
+def begin(task: Task) -> Fit:
+    """Everything that the rounds of `task` need, on the devices."""
+    data, loss, init, mesh, config = (
+        task.data,
+        task.loss,
+        task.init,
+        task.mesh,
+        task.resolved_config,
+    )
+    table, categorical = data.X, tuple(config.categorical)
+    cardinality = tables.cardinality_of(table, categorical, config.max_bins)
+    sizes, inputs = pooled(data.n_rows), (data._replace(X=None), task._replace(data=None))  # type: ignore[arg-type]
+    row_sizes = tables.table_sizes(table, config.max_bins, mesh)
+    n_rows = max(sizes) * len(sizes)
+    tables.require_memory(config, loss, n_rows, row_sizes, cardinality, inputs, init, mesh)
+    if getattr(table, "nnz", n_rows * table.shape[1]) * (config.n_trees or 0) >= _LARGE_FIT:
+        _kernels.warn_if_not_built()
+
+    rows, weight_factor = data.rows(loss)
+    tables.require_values(table, categorical, rows.weights)
+    held_out, metric = _validation_rows(task, categorical)
+    is_hidden = is_traced(task) or loss.holds_tracers or bool(metric and metric.holds_tracers)
+    binning = tables.begin_binning(table, rows, categorical, config.max_bins, cardinality)
+    first = _first_constants(init) if init else FirstConstants(Origin(centre_of(rows, loss), None))
+
+    rows = _placed(rows, data, task, is_hidden)
+    training, validation = tables.Source(table, rows.sizes), None
+    if task.validation is not None and held_out is not None:
+        held_out = _placed(held_out, task.validation, task, is_hidden)
+        validation = tables.Source(task.validation.X, held_out.weights)
+
+    def bin_tables(binning: Binning) -> tuple[Tables, Binning, list[Array]]:
+        return tables.bin_tables(training, validation, binning, config, cardinality, mesh)
+
+    bins, binning, has_codes = bin_tables(binning)
+    ready = set_up(
+        SetUp(rows, held_out, weight_factor, loss, config, first, has_codes), mesh, is_hidden
+    )
+    problem, state, start = first_round(
+        ready, binning, bins, data, task.seed, init, mesh, is_hidden
+    )
+    if problem.config.subsample is not None and (numbers := own_numbers(data.n_rows)) is not None:
+        problem = problem._replace(row_numbers=place_rows(numbers - 1, mesh))
+    if init is not None:
+        state = _after_rounds_of(
+            init, problem, state, lambda old: bins if old.equals(binning) else bin_tables(old)[0]
+        )
+    if metric is not None:
+        problem, state = _with_metric(problem, state, metric)
+    return Fit(problem, bins, state, start)
+
+
+def _validation_rows(task: Task, categorical: tuple[int, ...]) -> tuple[Rows | None, Metric | None]:
+    """The checked validation rows, and the metric that scores them."""
+    data = task.validation
+    if data is None:
+        return None, None
+    with in_validation():
+        tables.require_shareable(data.X, task.mesh)
+        rows = data.rows(task.loss)[0]._replace(counts=None)
+        tables.require_values(data.X, categorical, rows.weights)
+    if task.metric is None:
+        return rows, None
+    labels = as_labels(task.metric, task.loss, data.y, rows.weights)
+    return rows, as_metric(task.metric, task.loss, labels, data.sample_weight is not None)
+
+
+def _placed(rows: Rows, data: Dataset, task: Task, is_hidden: bool) -> Rows:
+    """`rows` padded, and on the devices."""
+    rows = rows.placed(task.mesh, data.padded_size(task.loss, is_hidden))
+    if is_hidden or task.mesh is not None:
+        return rows
+    # So that the host's padded copies are gone before `set_up` needs the memory.
+    with jax.core.eval_context():
+        return jax.block_until_ready(jax.device_put(rows))
+
+
+def centre_of(rows: Rows, loss: Loss) -> Data:
+    """`Origin.centre` for a new model of these rows, which are still on the host."""
+    shape = loss.output_shape if loss.is_per_column else ()
+    if not loss.shifts_with_targets.any():
+        return np.zeros(shape, float_dtype())
+    columns = rows.targets if shape else rows.targets[:, None]
+    return choose_centres(columns, rows.weights).reshape(shape)
+
+
+class FirstConstants(NamedTuple):
+    """What a model finds before its first round. Until then, only `origin.centre` is known."""
+
     origin: Origin
     base: Any = None
     base_remainder: Any = None
     first_scale: Any = None
     scale: Any = None
+    """The residuals' scale after the model's last round."""
+    n_rounds: Any = np.int32(0)
 
-    def fields(self) -> dict[str, Any]:
-        return {k if k == "n_trees" else f"_{k}": v for k, v in self._asdict().items()}
 
-
-def begin(
-    training: tuple[Data, Rows],
-    validation: tuple[Data, Rows] | None,
-    metric: Metric | None,
-    weight_factor: Data,
-    loss: Loss,
-    settings: Settings,
-    init: Ensemble | None,
-    key: Array | None,
-    layout: Layout,
-    n_trees: int,
-) -> tuple[Problem, Tables, State, Ensemble]:
-    """What the rounds read, their first state, and the model that they extend."""
-    if init is None:
-        origin = Origin(arguments.as_centre(training[1], loss), None)
-        start = _Start(np.int32(0), np.zeros(2, np.uint32), origin)
-    else:
-        start = _Start(init.n_trees, *(getattr(init, f"_{name}") for name in _Start._fields[1:]))
-    if key is not None:
-        start = start._replace(seed=jax.random.bits(key, (2,), jnp.uint32))
-
-    def placed(table: Any, rows: Rows) -> Rows:
-        # Under a transform the shapes are the caller's. And a user's loss may hold an array with
-        # an entry for each row.
-        is_exact = isinstance(table, Array) or layout.is_traced or loss.is_users
-        rows = rows.placed(layout.mesh, table.shape[0] if is_exact else padded_size(table.shape[0]))
-        if layout.is_traced or layout.mesh is not None:
-            return rows
-        # So that the host's padded copies are gone before `set_up` needs room.
-        with jax.core.eval_context():
-            return jax.block_until_ready(jax.device_put(rows))
-
-    rows, held_out = placed(*training), validation and placed(*validation)
-    weighed = (
-        (training[0], rows.sizes),
-        validation and held_out and (validation[0], held_out.weights),
+def _first_constants(model: Ensemble) -> FirstConstants:
+    return FirstConstants(
+        origin=model._origin,
+        base=model._base,
+        base_remainder=model._base_remainder,
+        first_scale=model._first_scale,
+        scale=model._scale,
+        n_rounds=model.n_trees,
     )
-    columns = inputs.as_columns(*training, layout)
-    tables, columns, has_codes = inputs.as_tables(*weighed, columns, layout)
-    given = rows, held_out, weight_factor, loss, settings, start, has_codes, np.int32(n_trees)
-    problem, state, start = set_up(given, layout.mesh, layout.is_traced)
 
-    fields = start.fields()
-    fields |= {"loss": loss, "_columns": columns, "_monotone": layout.monotone}
-    if init is not None:
-        for old, trees, n_kept in init._by_stage():
-            own = tables if old.equals(columns) else inputs.as_tables(*weighed, old, layout)[0]
-            state = replay((trees, n_kept, settings.learning_rate), own, state, layout.mesh)
-    if metric is not None and held_out is not None:
-        size = len(held_out.weights)
-        metric = jax.tree.map(lambda own: place_rows(own, layout.mesh, size), metric)
-        problem, state = _with_metric(problem, state, metric, layout.mesh)
-        if not (layout.is_traced or is_traced(problem) or problem.valid):
-            raise ValueError(
-                f"metric={metric.given!r} is undefined on the validation rows. An area needs "
-                "labels of 0 and of 1, 'mape' no target of 0, 'ndcg' a relevant row, and "
-                "'concordance' an event before another row's time."
+
+class SetUp(NamedTuple):
+    """What `set_up` takes."""
+
+    training: Rows
+    validation: Rows | None
+    weight_factor: Any
+    loss: Loss
+    config: BoostingConfig
+    first: FirstConstants
+    has_codes: list[Array]
+    """Whether the categorical columns of each table hold valid codes."""
+
+
+class Ready(NamedTuple):
+    """What `set_up` gives. The fields that `Problem` has too are described there."""
+
+    training: Rows
+    validation: Rows | None
+    weight_factor: Array
+    loss: Loss
+    config: BoostingConfig
+    """With every automatic value filled in."""
+    first: FirstConstants
+    outputs: OutputKinds
+    total_weight: Array
+    filler: Array
+    """The target that `centred` gives a row of weight zero."""
+    is_valid: Array
+    state: State
+
+
+def set_up(given: SetUp, mesh: Mesh | None, is_hidden: bool) -> Ready:
+    """Centre the rows, find the best constants, and fill in the config's last automatic values.
+
+    `is_hidden` says whether a transform may have kept some value from the host's checks.
+    """
+    # This is compiled apart from the bins and the rounds. It sees only the config's numbers and
+    # their units, so that one program serves any columns and any kind of tree.
+    config = given.config
+    numbers = BoostingConfig(min_leaf_unit=config.min_leaf_unit)._replace(**config._numbers)
+    ready = _set_up(given._replace(config=numbers), mesh, is_hidden)
+    for name, unit in ("min_leaf_weight", "min_leaf_unit"), ("l2", "l2_unit"):
+        if getattr(config, name) is None:
+            value = getattr(ready.config, name)
+            is_known = not is_traced(value)
+            config = config._replace(
+                **{name: np.asarray(value) if is_known else value, unit: "rows"}
             )
-    if init is not None:
-        if not init._columns.equals(columns):
-            blank: Any = np.zeros(init._trees.value.shape[:2] + layout.level_shape, np.uint8)
-            fields |= {"_earlier": init._stages, "_trees": init._trees._replace(level_bins=blank)}
-        return problem, tables, state, init._replace(**fields)
-    sizes = layout.room, layout.n_words, layout.level_shape
-    trees = Trees.blank((0, loss.n_outputs), *sizes, np)
-    history: dict[str, Any] = {"train_loss": np.zeros(0, float_dtype()), "validation_loss": None}
-    status: Any = np.int32(Status.COMPLETED)
-    return problem, tables, state, Ensemble(**fields, **history, status=status, _trees=trees)
+    return ready._replace(config=config, loss=given.loss)
 
 
-@program("mesh", "is_traced")
-def set_up(given: tuple, mesh: Mesh | None, is_traced: bool) -> tuple[Problem, State, _Start]:
-    """Compiled apart from the bins and the rounds, so that it serves any columns and trees."""
-    specs = (ROWS, ROWS, *[WHOLE] * 6), (SPECS[Problem], SPECS[State], WHOLE)
-    return over_rows(lambda *own: _set_up(*own, is_traced), mesh, *specs)(*given)  # type: ignore[call-arg]
+@program("mesh", "is_hidden")
+def _set_up(given: SetUp, mesh: Mesh | None, is_hidden: bool) -> Ready:
+    inputs = SetUp(*[WHOLE] * len(SetUp._fields))._replace(training=ROWS, validation=ROWS)
+    outputs = Ready(*[WHOLE] * len(Ready._fields))
+    outputs = outputs._replace(training=ROWS, validation=ROWS, state=STATE_SPECS)
+    core = functools.partial(_set_up_rows, is_hidden=is_hidden)
+    return over_rows(core, mesh, (inputs,), outputs)(given)
 
 
-def _set_up(
-    training: Rows,
-    validation: Rows | None,
-    weight_factor: Array,
-    loss: Loss,
-    settings: Settings,
-    start: _Start,
-    has_codes: list[Array],
-    n_trees: Array,
-    is_traced: bool,
-) -> tuple[Problem, State, _Start]:
-    valid = jnp.bool(True)
-    if is_traced:
-        numbers = {name: value for name, value in settings._asdict().items() if value is not None}
-        flags = [RANGES[name].holds(value) for name, value in numbers.items()]
-        flags += [
-            centring.is_valid(own, start.origin, loss) for own in (training, validation) if own
-        ]
-        valid = jnp.array([*flags, *has_codes, loss.is_valid()]).all()
-    rows, held_out, origin, median = centring.centred(
-        training, validation, start.origin, loss, valid
-    )
+def _set_up_rows(given: SetUp, is_hidden: bool) -> Ready:
+    loss, config, first, origin = given.loss, given.config, given.first, given.first.origin
+    is_valid = _is_valid(given) if is_hidden else jnp.bool(True)
+    rows = usable(given.training, origin, loss, is_valid)
+    median = zero = jnp.zeros_like(origin.centre)
+    if has_target_per_prediction(loss, rows.targets):
+        median = constants.medians(_filled(rows.targets, rows.weights, zero), rows.tempered)
+    if origin.median is None:
+        origin = origin._replace(median=median if loss.shifts_with_targets.any() else zero)
+    rows, held_out = centred(rows, origin, loss, median), None
+    if given.validation is not None:
+        held_out = centred(usable(given.validation, origin, loss, is_valid), origin, loss, median)
+
     unit_loss = loss.with_scale(jnp.ones_like(median))
-    if is_traced and loss.is_users and loss.holds_tracers and not loss.rows_interact:
-        # The host could not probe it.
-        valid &= all_rows(~are_coupled(unit_loss, rows.targets))
-    total_weight, shifts = sum_rows(rows.weights), origin.median * loss.shifts_with_targets
-    n_rows, factor = sum_rows(rows.sizes), jnp.where(valid, weight_factor, 1)
-    given = settings.l2, settings.min_leaf_weight
-    l2, least = jax.tree.map(lambda amount: in_typical_weights(amount, factor), given)
-    settings = settings._replace(l2=l2, min_leaf_weight=least)
-    if least is None:
-        sampled = n_rows * (1 if settings.subsample is None else settings.subsample)
-        settings = settings._replace(min_leaf_weight=automatic.min_leaf_weight(sampled))
-    direct = constants.on_target_scale(unit_loss, rows)
+    if is_hidden and loss.is_users and loss.holds_tracers and not loss.rows_interact:
+        # The host could not test whether its rows interact.
+        is_valid &= all_rows(~are_coupled(unit_loss, rows.targets))
+    n_rows, weight_factor = sum_rows(rows.sizes), jnp.where(is_valid, given.weight_factor, 1)
+    if config.min_leaf_weight is None:
+        least = automatic_leaf_rows(n_rows * config.subsample)
+        config = config._replace(min_leaf_weight=least, min_leaf_unit="rows")
+    is_on_target_scale = constants.is_on_target_scale(unit_loss, rows)
 
-    if start.base is None:
-        least = settings.min_leaf_weight
-        middle, scale = constants.middle_and_scale(loss, rows, direct, median, least)
+    shifts = origin.median * loss.shifts_with_targets
+    if first.base is None:
+        least = in_row_units(config.min_leaf_weight, config.min_leaf_unit, weight_factor)
+        middle, scale = constants.median_and_scale(
+            loss, rows, is_on_target_scale, median - origin.median, least
+        )
         best = constants.best_constants(
-            loss.with_scale(scale), rows, direct, middle, scale, is_traced
+            loss.with_scale(scale), rows, is_on_target_scale, middle, scale, is_hidden
         )
         base = best + shifts
         remainder = lax.stop_gradient(best - (base - shifts))
-        start = _Start(*start[:2], origin, base, remainder, scale, scale)
-    first = start.base - shifts + start.base_remainder
-    at_start = loss.with_scale(start.first_scale), first, rows, direct
-    hessians, links = constants.first_hessians(*at_start), totals.mean_links(*at_start)
+        first = FirstConstants(origin, base, remainder, scale, scale, first.n_rounds)
+    best = first.base - shifts + first.base_remainder
+    outputs = constants.output_kinds(
+        loss.with_scale(first.first_scale), best, rows, is_on_target_scale
+    )
+    if config.l2 is None:
+        l2 = automatic_l2(n_rows, outputs.first_curvature > 0, outputs.has_spread)
+        config = config._replace(l2=l2.reshape(loss.output_shape))
 
-    facts = total_weight, n_rows, direct, hessians, links, start.first_scale, start.seed
-    problem = Problem(rows, held_out, loss, settings, *facts, start.n_trees + n_trees, valid)
-    now = Checkpoint(start.n_trees, start.scale, held_out.at(first) if held_out else None)
-    strides = jnp.zeros_like(rows.at(first)) if automatic.has_own_scales(problem) else None
-    return problem, State(rows.at(first), now, now, ~jnp.isfinite(first).all(), strides), start
+    snapshot = Snapshot(first.n_rounds, first.scale, held_out.at(best) if held_out else None)
+    state = State(
+        predictions=rows.at(best),
+        recent_steps=jnp.zeros_like(rows.at(best))
+        if regularization.can_widen_scales(loss)
+        else None,
+        latest=snapshot,
+        kept=snapshot,
+        has_diverged=~jnp.isfinite(best).all(),
+    )
+    return Ready(
+        training=rows,
+        validation=held_out,
+        weight_factor=weight_factor,
+        loss=loss,
+        config=config,
+        first=first,
+        outputs=outputs,
+        total_weight=sum_rows(rows.weights),
+        filler=median,
+        is_valid=is_valid,
+        state=state,
+    )
 
 
-@program("mesh")
-def _with_metric(
-    problem: Problem, state: State, metric: Metric, mesh: Mesh | None
-) -> tuple[Problem, State]:
-    """With the score to beat. A named metric that has none is undefined on these rows."""
-
-    def core(problem: Problem, state: State) -> tuple[Array, Array]:
-        score = stopping.scored(problem, state.now).score
-        assert score is not None
-        return score, problem.valid & (
-            jnp.isfinite(score) | state.diverged | callable(metric.given)
-        )
-
-    problem = problem._replace(metric=metric)
-    score, valid = over_rows(core, mesh, (SPECS[Problem], SPECS[State]), WHOLE)(problem, state)
-    now = state.now._replace(score=score)
-    return problem._replace(valid=valid), state._replace(now=now, kept=now)
+def _is_valid(given: SetUp) -> Array:
+    """The host's checks, for the values that a transform hid from it."""
+    loss, origin = given.loss, given.first.origin
+    checks = [given.config._is_valid(), loss.is_valid(), *given.has_codes]
+    checks += [can_fit(rows, origin, loss) for rows in (given.training, given.validation) if rows]
+    if loss.rows_interact and not loss.takes_weights:
+        checks.append(jnp.equal(given.config.subsample, 1))
+    return jnp.array(checks).all()
 
 
-@program("mesh")
-def replay(rounds: tuple, tables: Tables, state: State, mesh: Mesh | None) -> State:
-    """`state` after some rounds, added in order, to have the very bits of their fit.
+def can_fit(rows: Rows, origin: Origin, loss: Loss) -> Array:
+    """Whether the targets, offsets and weights of placed `rows` are all in range."""
+    ranges = with_ranges(_less_centre(rows, origin).targets, loss.valid_targets)
+    checks = [allowed.holds(array) for _, array, allowed in ranges]
+    checks += [] if rows.offsets is None else [FINITE.holds(rows.offsets)]
+    is_usable = jnp.array([check.reshape(len(check), -1).all(axis=1) for check in checks]).all(
+        axis=0
+    )
+    is_usable = (is_usable | (rows.weights == 0)) & NON_NEGATIVE_FINITE.holds(rows.weights)
+    return all_rows(is_usable) & POSITIVE_FINITE.holds(sum_rows(rows.weights))
 
-    `rounds` holds their trees, how many of those were kept, and the learning rate.
+
+def usable(rows: Rows, origin: Origin, loss: Loss, is_valid: Array) -> Rows:
+    """Placed `rows` less the centre of their targets, and less any offsets that only shift those.
+
+    An invalid problem is swapped for a trivial one, so that it cannot hold up a batch of fits.
     """
+    rows = _less_centre(rows, origin).less_offsets(loss).where(is_valid, 1)
+    targets, offsets = jax.tree.map(
+        lambda array: jnp.where(is_valid, array, jnp.zeros_like(array)),
+        (rows.targets, rows.offsets),
+    )
+    rows = rows._replace(targets=targets, offsets=_like_a_present_row(offsets, rows.weights))
+    # What fills a row of weight zero is no real row, so its weight must have no derivative.
+    return rows.where(rows.weights > 0)
 
-    def core(rounds: tuple, tables: Tables, state: State) -> State:
-        (trees, n_kept, rate), now = rounds, state.now
-        if now.held_out is not None and tables.validation is not None:
-            now = now._replace(held_out=with_rounds(now.held_out, trees, tables.validation))
+
+def centred(rows: Rows, origin: Origin, loss: Loss, filler: Array) -> Rows:
+    """`usable` rows as the rounds take them, with harmless targets where the weight is zero."""
+    if has_target_per_prediction(loss, rows.targets):
+        targets = _filled(rows.targets, rows.weights, filler) - origin.median[None]
+        return rows._replace(targets=targets)
+    return rows._replace(targets=loss.prepare(_like_a_present_row(rows.targets, rows.weights)))
+
+
+def _less_centre(rows: Rows, origin: Origin) -> Rows:
+    if not isinstance(rows.targets, FloatPair):
+        return rows
+    return rows._replace(targets=rows.targets.minus(origin.centre))
+
+
+def _like_a_present_row(arrays: Any, weights: Array) -> Any:
+    """Arrays of `n` rows, in which each row of weight zero is a copy of one that counts."""
+
+    def fill(array: Array) -> Array:
+        row = (weights > 0).argmax()
+        device = (from_each(weights[row]) > 0).argmax()
+        return _filled(array, weights, from_each(array[row])[device])
+
+    return jax.tree.map(fill, arrays)
+
+
+def _filled(values: Array, weights: Array, filler: Array) -> Array:
+    is_present = (weights > 0).reshape(-1, *[1] * (values.ndim - 1))
+    return jnp.where(is_present, values, filler[None])
+
+
+def first_round(
+    ready: Ready,
+    binning: Binning,
+    bins: Tables,
+    data: Dataset,
+    seed: Data,
+    init: Ensemble | None,
+    mesh: Mesh | None,
+    is_hidden: bool,
+) -> tuple[Problem, State, Ensemble]:
+    """The problem and the state that the rounds begin with, and the model that they extend."""
+    config, first, state = ready.config, ready.first, ready.state
+    n_rounds = first.n_rounds if is_traced(first.n_rounds) else np.asarray(first.n_rounds)
+    problem = Problem(
+        config=for_rounds(config),
+        loss=ready.loss,
+        training=ready.training,
+        validation=ready.validation,
+        outputs=ready.outputs,
+        total_weight=ready.total_weight,
+        weight_factor=ready.weight_factor,
+        first_scale=first.first_scale,
+        seed=seed,
+        last_round=n_rounds + np.int32(config.n_trees or 0),
+        is_valid=ready.is_valid,
+        is_traced=is_hidden,
+        mesh=mesh,
+        is_oblivious=np.True_ if config.oblivious else None,
+    )
+    if not is_traced(config.scale_widening) and config.scale_widening == 0:
+        state = state._replace(recent_steps=None)
+
+    fields: dict[str, Any] = {
+        "loss": ready.loss,
+        "n_trees": first.n_rounds,
+        "_base": first.base,
+        "_base_remainder": first.base_remainder,
+        "_origin": first.origin,
+        "_first_scale": first.first_scale,
+        "_scale": first.scale,
+        "_seed": seed,
+        "_columns": binning,
+        "_column_names": data.column_names,
+        "_monotone": config.monotone,
+        "_has_offset": data.offset is not None,
+        "_config": config._replace(seed=None),
+    }
+    if init is None:
+        shape, no_rounds = (0, ready.loss.n_outputs), np.zeros(0, float_dtype())
+        fields |= {
+            "_trees": Trees.blank(
+                shape, config._tree_capacity, n_level_words(config), bins.level_shape, np
+            ),
+            "_learning_rates": no_rounds,
+            "train_loss": no_rounds,
+            "validation_loss": None,
+            "status": np.int32(Status.COMPLETED),
+        }
+        return problem, state, Ensemble(**fields)._calibrated(config.calibration)
+    if not init._columns.equals(binning):
+        level_bins: Any = np.zeros(init._trees.value.shape[:2] + bins.level_shape, np.uint8)
+        fields |= {"_earlier": init._stages, "_trees": init._trees._replace(level_bins=level_bins)}
+    return problem, state, init._replace(**fields)
+
+
+def _after_rounds_of(
+    model: Ensemble, problem: Problem, state: State, bins_under: Callable[[Binning], Tables]
+) -> State:
+    """`state` after the rounds of `model`. Each stage reads the bins that it was fitted on."""
+    rates, rate = model._learning_rates, problem.config.learning_rate
+    xp = jnp if is_traced((rates, rate)) or is_tracing() else np
+    # Files of early formats do not record the rates.
+    rates, first = xp.where(xp.isnan(rates), rate, rates), np.int32(0)
+    for binning, trees, n_kept in model._by_stage():
+        if len(trees.value):
+            state = replay(trees, rates, first, n_kept, bins_under(binning), state, problem.mesh)
+        first = first + n_kept
+    return state
+
+
+@program("mesh")
+def replay(
+    trees: Trees, rates: Any, first: Any, n_kept: Any, bins: Tables, state: State, mesh: Mesh | None
+) -> State:
+    """`state` after the first `n_kept` rounds of `trees`, whose rates begin at `rates[first]`.
+
+    They are added in order, so that the predictions have the very bits of their fit. The trees of
+    any further rounds must add nothing.
+    """
+    rounds = jnp.arange(len(trees.value))
+    # A round that was not kept borrows a rate that is finite, for the sake of gradients.
+    rates = jnp.where(rounds < n_kept, jnp.take(rates, first + rounds, mode="clip"), 1)
+
+    def core(trees: Trees, rates: Array, n_kept: Array, bins: Tables, state: State) -> State:
+        latest = state.latest
+        if latest.held_out is not None and bins.validation is not None:
+            latest = latest._replace(held_out=with_rounds(latest.held_out, trees, bins.validation))
 
         @functools.partial(jax.checkpoint, prevent_cse=False)
-        def add(old: State, own: tuple[Trees, Array]) -> tuple[State, None]:
-            predictions = old.predictions + round_values(own[0], tables.training)
-            strides = after_round(old, predictions, rate)
-            strides = jax.tree.map(functools.partial(jnp.where, own[1]), strides, old.strides)
-            return old._replace(predictions=predictions, strides=strides), None
+        def add_round(before: State, one_round: tuple[Trees, Array, Array]) -> tuple[State, None]:
+            round_trees, rate, is_kept = one_round
+            predictions = before.predictions + round_values(round_trees, bins.training)
+            recent_steps = jax.tree.map(
+                functools.partial(jnp.where, is_kept),
+                regularization.recent_steps(before, predictions, rate),
+                before.recent_steps,
+            )
+            return before._replace(predictions=predictions, recent_steps=recent_steps), None
 
-        is_kept = jnp.arange(len(trees.value)) < n_kept
-        return lax.scan(add, state._replace(now=now, kept=now), (trees, is_kept))[0]
+        rounds = trees, rates, jnp.arange(len(rates)) < n_kept
+        return lax.scan(add_round, state._replace(latest=latest, kept=latest), rounds)[0]
 
-    split = over_rows(core, mesh, (WHOLE, SPECS[Tables], SPECS[State]), SPECS[State])
-    return split(rounds, tables, state)
+    split = over_rows(core, mesh, (WHOLE, WHOLE, WHOLE, bins.specs, STATE_SPECS), STATE_SPECS)
+    return split(trees, rates, n_kept, bins, state)
+
+
+def _with_metric(problem: Problem, state: State, metric: Metric) -> tuple[Problem, State]:
+    """The problem with its metric, and the state with the score to beat."""
+    assert problem.validation is not None
+    n_rows = len(problem.validation.weights)
+    metric = jax.tree.map(lambda array: place_rows(array, problem.mesh, n_rows), metric)
+    problem = problem._replace(metric=metric)
+    score, is_valid = _first_score(problem, state)
+    if not (is_traced(is_valid) or is_valid):
+        raise ValueError(
+            f"metric={metric.given!r} is undefined on the validation rows. An area needs "
+            "labels of 0 and of 1, 'mape' no target of 0, 'ndcg' a relevant row, and "
+            "'concordance' an event before another row's time."
+        )
+    snapshot = state.latest._replace(score=score)
+    return problem._replace(is_valid=is_valid), state._replace(latest=snapshot, kept=snapshot)
+
+
+@program()
+def _first_score(problem: Problem, state: State) -> tuple[Array, Array]:
+    """The score before any round, and `is_valid`, which is false if a named metric has none."""
+
+    def core(problem: Problem, state: State) -> tuple[Array, Array]:
+        score = with_score(problem, state.latest).score
+        assert score is not None
+        assert problem.metric is not None
+        is_defined = jnp.isfinite(score) | state.has_diverged | callable(problem.metric.given)
+        return score, problem.is_valid & is_defined
+
+    return over_rows(core, problem.mesh, (problem.specs, STATE_SPECS), WHOLE)(problem, state)

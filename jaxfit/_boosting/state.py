@@ -1,71 +1,132 @@
-"""What the rounds of a fit read, carry and leave behind."""
+"""What the rounds of a fit read (`Problem`, `Tables`), carry (`State`) and leave (`Record`)."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
 
+from jaxfit._boosting.config import BoostingConfig
 from jaxfit._boosting.metrics import Metric
 from jaxfit._boosting.model import Ensemble
-from jaxfit._boosting.options import Layout, Settings
 from jaxfit._data.bins import Binned
+from jaxfit._data.precision import Data
 from jaxfit._data.rows import Rows
+from jaxfit._data.weights import in_typical_weights
 from jaxfit._parallel.mesh import ROWS, ROWS_SECOND, WHOLE
+from jaxfit._parallel.pytree import Pytree, static
 from jaxfit._trees.table import Trees
 from jaxfit.losses import Loss
 
 
-class Style(NamedTuple):
-    """How the trees grow in a fit that pilots have planned."""
+class OutputKinds(NamedTuple):
+    """What the start of a fit finds out about each of the loss's `K` outputs."""
 
-    is_oblivious: Any
-    """A flag, or None where they cannot be."""
-    kept_cuts: Any
-    """`(p,)` uint16: how many of every 256 cuts a tree is offered."""
-    gain_factors: Any
-    """`(p,)`."""
-    first_depth: Any
+    is_on_target_scale: Array
+    """`(K,)`: whether it predicts the target itself, unlike its logarithm or its spread."""
+    first_curvature: Array
+    """`(K,)`: the mean curvature at the best constants, or zero on the target's scale."""
+    has_spread: Array
+    """Whether the loss has outputs on both scales, like a mean and a spread."""
+    mean_link: Array | None
+    """`(K,)`: the place among `candidate_links` of the link by which it predicts the mean, or -1.
+    None if no output can."""
 
 
-class Problem(NamedTuple):
+class Problem(Pytree):
     """What every round reads and none changes, apart from the bins."""
 
-    training: Rows
-    """Centred. Rows of weight zero hold a harmless target."""
-    validation: Rows | None
+    config: BoostingConfig
+    """Resolved, and cut down by `for_rounds`."""
     loss: Loss
-    settings: Settings
-    """In the units of the rows' weights."""
+    training: Rows
+    """With centred targets. Rows of weight zero hold a harmless target."""
+    validation: Rows | None
+    outputs: OutputKinds
     total_weight: Array
-    n_rows: Array
-    on_target_scale: Array
-    """`(K,)`: which outputs predict the target itself, unlike its logarithm or its spread."""
-    first_hessians: Array
-    """`(K,)`: the mean hessian at the best constants, or zero for those on the target's scale."""
-    mean_links: Array | None
-    """`(K,)`, from `totals.mean_links`."""
+    weight_factor: Array
+    """It takes a number from the units of `sample_weight` to those of the rows' weights."""
     first_scale: Array
-    """One, or `(K,)` for as many columns of targets, as is every scale."""
-    seed: Array
-    last_round: Array
-    valid: Array
+    """The residuals' scale at the best constants: one, or `(K,)` for as many columns of targets."""
+    seed: Data
+    last_round: ArrayLike
+    is_valid: Array
+    """Whether the input can be fitted. It is only ever false under a transform."""
+    is_traced: bool = static()
+    """Whether a transform hides some input. If not, the host has checked every value and nothing
+    can ask for derivatives, which makes a far smaller program."""
+    mesh: Mesh | None = static()
+    is_oblivious: Array | np.bool | None = None
+    """`config.oblivious` as a leaf, so that tuning tries both kinds of tree in one program. None
+    leaves oblivious trees out of the program."""
     metric: Metric | None = None
-    style: Style | None = None
     row_numbers: Array | None = None
     """`(n,)`, for sampling, if padding lies between the rows of several processes."""
 
+    @property
+    def min_leaf_weight(self) -> Array:
+        """The config's, in the units of the rows' weights."""
+        return in_row_units(
+            self.config.min_leaf_weight, self.config.min_leaf_unit, self.weight_factor
+        )
 
-class Tables(NamedTuple):
+    @property
+    def l2(self) -> Array:
+        """The config's as `(K,)`, in the units of the rows' weights."""
+        return jnp.ravel(in_row_units(self.config.l2, self.config.l2_unit, self.weight_factor))
+
+    @property
+    def specs(self) -> Self:
+        """How a mesh splits each field."""
+        by_row = dict.fromkeys(("training", "validation", "metric", "row_numbers"), ROWS)
+        return jax.tree.map(lambda _: WHOLE, self)._replace(**by_row)
+
+
+def in_row_units(amount: ArrayLike | None, unit: str, weight_factor: Array) -> Array:
+    """A resolved `l2` or `min_leaf_weight` in the units of the rows' weights."""
+    assert amount is not None
+    return jnp.asarray(amount) if unit == "rows" else in_typical_weights(amount, weight_factor)
+
+
+def for_rounds(config: BoostingConfig) -> BoostingConfig:
+    """A resolved `config` less the fields that no round reads, so that they compile nothing new.
+
+    A `subsample` or `colsample` that is known to be 1 becomes None, and is left out of the program.
+    """
+    shares = {"subsample": config.subsample, "colsample": config.colsample}
+    whole = {
+        name: None
+        for name, share in shares.items()
+        if not isinstance(share, jax.core.Tracer) and share == 1
+    }
+    return config._replace(n_trees=None, seed=None, oblivious=False, calibration=None, **whole)
+
+
+class Tables(Pytree):
+    """The bins of the training table, and of any validation table."""
+
     by_row: Array | None
-    """The training rows' bins, as histograms read them, unless they are `Compact`."""
+    """`(n, p)` training bins as histograms read them, unless they are `Compact`."""
     training: Binned
     validation: Binned | None
+    n_bins: Data | None
+    """`(p,)`: how many bins each column has for its values, if `cuts_per_tree` needs to know."""
+    level_shape: tuple[int, int] = static()
+    """The number of high-cardinality columns, and the most levels that any of them may have."""
+
+    @property
+    def specs(self) -> Self:
+        """How a mesh splits each field."""
+        return self._replace(
+            by_row=ROWS, training=ROWS_SECOND, validation=ROWS_SECOND, n_bins=WHOLE
+        )
 
 
-class Checkpoint(NamedTuple):
-    """The fit after some round."""
+class Snapshot(NamedTuple):
+    """What early stopping remembers of the fit after some round."""
 
     n_rounds: Array
     scale: Array
@@ -76,61 +137,56 @@ class Checkpoint(NamedTuple):
 
 
 class State(NamedTuple):
-    predictions: Array
-    """`(K, n)`."""
-    now: Checkpoint
-    kept: Checkpoint
-    """The best so far with early stopping, and otherwise the latest."""
-    diverged: Array
-    strides: Array | None = None
-    """`(K, n)`: the longest recent step of each row's leaves, if that widens its threshold."""
+    """What one round hands to the next."""
 
-    def copy(self) -> "State":
-        """With its own memory for the training rows."""
-        predictions, strides = jax.tree.map(jnp.copy, (self.predictions, self.strides))
-        return self._replace(predictions=predictions, strides=strides)
+    predictions: Array
+    """`(K, n)` raw predictions of the centred targets, with any offsets."""
+    recent_steps: Array | None
+    """`(K, n)`: the longest recent step of each row's leaves, if `scale_widening` applies."""
+    latest: Snapshot
+    kept: Snapshot
+    """The best round so far with early stopping, and otherwise the latest."""
+    has_diverged: Array
+
+    def copy(self) -> Self:
+        """With its own memory for the training rows, which a chunk of rounds takes over."""
+        predictions, recent_steps = jax.tree.map(jnp.copy, (self.predictions, self.recent_steps))
+        return self._replace(predictions=predictions, recent_steps=recent_steps)
+
+
+_SNAPSHOT_SPECS = Snapshot(n_rounds=WHOLE, scale=WHOLE, held_out=ROWS_SECOND, score=WHOLE)
+STATE_SPECS = State(
+    predictions=ROWS_SECOND,
+    recent_steps=ROWS_SECOND,
+    latest=_SNAPSHOT_SPECS,
+    kept=_SNAPSHOT_SPECS,
+    has_diverged=WHOLE,
+)
+"""How a mesh splits a `State`."""
+
+
+class Record(NamedTuple):
+    """What a round adds to the model. For several rounds, each array has a leading axis."""
+
+    trees: Trees
+    learning_rate: Array
+    train_loss: Array
+    validation_loss: Array | None
+    validation_metric: Array | None
 
 
 class Fit(NamedTuple):
-    """An eager fit that is ready to run."""
+    """A fit that is ready for its first round."""
 
     problem: Problem
     tables: Tables
     state: State
     start: Ensemble
-    """The model that its rounds extend."""
-    layout: Layout
-    n_trees: int
-    callback: Callable[[Ensemble], object] | None
-    progress: bool | None
+    """The model that the rounds extend, whose config says how many they are."""
 
-
-class Record(NamedTuple):
-    """What a round adds to the model."""
-
-    trees: Trees
-    train_loss: Array
-    validation_loss: Array
-    validation_metric: Array | None
-
-
-class Outcome(NamedTuple):
-    """How a fit stands, in scalars."""
-
-    n_rounds: Array
-    n_kept: Array
-    scale: Array
-    loss: Loss
-    """With that scale bound."""
-    status: Array
-
-
-_CHECKPOINT_SPECS = Checkpoint(WHOLE, WHOLE, ROWS_SECOND, WHOLE)
-SPECS = {
-    Problem: Problem(ROWS, ROWS, *[WHOLE] * 11)._replace(
-        metric=ROWS, style=WHOLE, row_numbers=ROWS
-    ),
-    Tables: Tables(ROWS, ROWS_SECOND, ROWS_SECOND),
-    State: State(ROWS_SECOND, _CHECKPOINT_SPECS, _CHECKPOINT_SPECS, WHOLE, ROWS_SECOND),
-}
-"""How a mesh splits each."""
+    @property
+    def n_trees(self) -> int:
+        """The number of rounds to fit."""
+        assert self.start._config is not None
+        assert self.start._config.n_trees is not None
+        return self.start._config.n_trees

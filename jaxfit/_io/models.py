@@ -9,8 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from jaxfit._boosting.model import Ensemble, Origin
-from jaxfit._boosting.stages import Stage
+from jaxfit._boosting.model import Ensemble, Origin, Stage
 from jaxfit._data.bins import Binning, Ragged
 from jaxfit._descent.descend import Params
 from jaxfit._descent.line import Line
@@ -353,6 +352,7 @@ def _ensemble(contents: _Contents, earlier_stages: list[Arrays]) -> Ensemble:
     require(is_one_sign_each, "monotone does not match the columns")
     *earlier, last = _stages(contents, [*earlier_stages, contents.arrays])
     return Ensemble(
+        _learning_rates=np.full_like(contents.arrays["train_loss"], np.nan),
         **contents.fields(),
         loss=loss,
         _trees=trees,

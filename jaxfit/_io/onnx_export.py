@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxfit._boosting import offsets
 from jaxfit._boosting.model import Ensemble
 from jaxfit._descent.line import Line
 from jaxfit._io.onnx_trees import tree_sums
@@ -224,7 +223,7 @@ def _offsets(graph: Graph, model: Ensemble | LinearFit) -> str:
         return graph.input(name, [1], about=about)
     given = graph.input(name, ["offsets"], about=f"{about} One column, or one for each output.")
     has_each = graph.apply("Greater", graph.apply("Shape", given, start=1), np.int64(1))
-    is_moved = graph.apply("Or", has_each, offsets.by_output(np.ones(1), model.loss) == 1)
+    is_moved = graph.apply("Or", has_each, model.loss._offsets_by_output(np.ones(1)) == 1)
     return graph.apply("Where", is_moved, given, 0.0)
 
 

@@ -1,34 +1,39 @@
-"""What the two boosting estimators share: their options, and the call of `fit_boosting`."""
+"""What the two boosting estimators share: their options, and the fit of an encoded table."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
+from jax.sharding import Mesh
 
-from jaxfit._boosting import automatic
-from jaxfit._boosting.fit import fit_boosting
+from jaxfit._auto.tuning import fit_tuned
+from jaxfit._boosting.arguments import Arguments
+from jaxfit._boosting.config import BoostingConfig, as_config
+from jaxfit._boosting.driver import Watchers
+from jaxfit._boosting.fit import fit_as_given
 from jaxfit._boosting.keywords import refuse_peers_keywords
-from jaxfit._boosting.metrics import metric_of_some
 from jaxfit._boosting.model import Ensemble
-from jaxfit._boosting.options import RANGES
-from jaxfit._boosting.pilots import Pilots
-from jaxfit._data.arrays import as_flag, as_scalar, as_size
+from jaxfit._data.arrays import as_flag
 from jaxfit._data.bins import as_categorical
 from jaxfit._data.dataset import Dataset
+from jaxfit._data.frames import Table
 from jaxfit.losses import Loss
 from jaxfit.sklearn._base import Estimator, HeldOutArguments, place_of
 from jaxfit.sklearn._encoding import Encoding
-from jaxfit.sklearn._folds import fold_shares
 
-_AS_THEY_ARE = (
-    *("max_depth", "max_leaves", "line_search", "min_leaf_weight", "l2", "max_bins"),
-    *("subsample", "colsample", "patience", "progress"),
+_CONFIG_FIELDS = (
+    *("n_trees", "learning_rate", "max_depth", "max_leaves", "line_search", "min_leaf_weight"),
+    *("l2", "max_bins", "subsample", "colsample", "patience"),
 )
+"""The options that go into the config as they are."""
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class BoostingEstimator(Estimator[Ensemble]):
+    """The options are described in `BoostingRegressor`."""
+
+    config: BoostingConfig | None = None
     n_trees: int | None = None
     learning_rate: float | None = None
     max_depth: int | None = None
@@ -50,6 +55,11 @@ class BoostingEstimator(Estimator[Ensemble]):
     progress: bool | None = None
     if TYPE_CHECKING:
         learning_rate_: float = dataclasses.field(init=False)
+
+    @property
+    def config_(self) -> BoostingConfig | None:
+        """The config that was fitted, with tuning's choices. A refit with it gives this model."""
+        return self._fitted_model().config
 
     @property
     def feature_importances_(self) -> np.ndarray:
@@ -95,7 +105,7 @@ class BoostingEstimator(Estimator[Ensemble]):
         self, candidates: np.ndarray, given: HeldOutArguments | None, units: Any
     ) -> np.ndarray:
         """`(n,)` flags for the rows that `validation_fraction` holds out, in whole `units`."""
-        if given or self.patience is None:
+        if given or self._base_config.patience is None:
             return np.zeros(len(candidates), bool)
         if units is None:
             return self._draw(candidates, "validation_fraction")
@@ -108,63 +118,83 @@ class BoostingEstimator(Estimator[Ensemble]):
             return self._encoding
         return Encoding.learn(rows.X, rows.total_weights, self._categorical(rows.X))
 
+    def _categorical(self, table: Table) -> tuple[int, ...]:
+        named = super()._categorical(table)
+        return named or as_categorical(self._base_config.categorical, len(table.names))
+
+    @property
+    def _base_config(self) -> BoostingConfig:
+        """`config`, overridden by each option that is not at its default."""
+        defaults, options = BoostingConfig(), {name: getattr(self, name) for name in _CONFIG_FIELDS}
+        changes = {k: v for k, v in options.items() if not np.array_equal(v, getattr(defaults, k))}
+        return as_config(self.config, changes, type(self))
+
     def _boost(
         self,
         rows: Dataset,
         held: Dataset | None,
         loss: Any,
         encoding: Encoding,
-        **options: Any,
+        *,
+        has_all_rows: bool,
+        callback: Callable[[Ensemble], object] | None,
+        checkpoint: object,
+        mesh: Mesh | None,
     ) -> tuple[Ensemble, float]:
-        """The model, and its learning rate."""
-        options |= {name: getattr(self, name) for name in _AS_THEY_ARE}
-        options |= self._constraints(encoding)
-        options |= {"key": self._key(), "init": self.model_ if self._continues else None}
+        """The model of the encoded `rows`, and its learning rate. `held` are any validation rows.
+
+        `has_all_rows` says that the user gave those separately, so none were taken from `rows`.
+        """
+        config = self._config_for(encoding)
+        if held is None and self.metric is not None and not self._is_searched(config):
+            raise ValueError("With n_trees, metric has nothing to choose. Set patience as well.")
         # A loss whose rows interact takes no frequency, and may take no weights.
         takes_frequency = isinstance(loss, Loss) and not (loss.is_users or loss.rows_interact)
         is_counted = takes_frequency or rows.counts.max() > 1
-        options |= rows.weighting if is_counted else {"sample_weight": _uneven(rows)}
-        if held is not None:
-            options["validation"] = held.X, held.y, _uneven(held), held.offset
-            options["metric"] = self.metric
-        elif self.metric is not None and self.n_trees is not None:
-            raise ValueError("With n_trees, metric has nothing to choose. Set patience as well.")
-        pilots = Pilots(
-            lambda n_folds: fold_shares(rows, loss, self._generator(), n_folds),
-            chooses_rounds=self.n_trees is None and automatic.can_pilot(rows.counts.sum()),
-            chooses_rate=self.learning_rate is None,
-            metric=self.metric and (lambda *own: metric_of_some(self.metric, rows.y, *own)),
+        arguments = Arguments(
+            X=rows.X,
+            y=rows.y,
+            loss=loss,
+            config=config,
+            sample_weight=rows.sample_weight if is_counted else _uneven(rows),
+            frequency=rows.frequency if is_counted else None,
+            offset=rows.offset,
+            validation=held and (held.X, held.y, _uneven(held), held.offset),
+            metric=self.metric,
+            init=self.model_ if self._continues else None,
+            key=self._key(),
+            checkpoint=checkpoint,
+            mesh=mesh,
         )
-        options |= self._rounds(pilots.chooses_rounds, held is not None)
-        model = fit_boosting(rows.X, rows.y, loss, offset=rows.offset, **options, _run=pilots)
-        return model._replace(_column_names=encoding.labels), pilots.learning_rate
+        watchers = Watchers(callback, self.progress, checkpoint, checkpoint_holds_model=False)
+        model = (fit_tuned if self.config is None else fit_as_given)(arguments, watchers.checked())
+        assert model._config is not None
+        rate = float(str(np.asarray(model._config.learning_rate)))
+        if held is not None and has_all_rows:
+            # The validation rows chose only the number of rounds, so a refit need not have them.
+            n_trees = int(model.n_trees) - (self.n_iter_ if self._continues else 0)
+            model = model._replace(_config=model._config._replace(n_trees=n_trees, patience=None))
+        return model._replace(_column_names=encoding.labels), rate
 
-    def _rounds(self, are_chosen: bool, validates: bool) -> dict[str, Any]:
-        """The options that pilots could choose. If they will, these are the limits."""
-        rate, n_done = self.learning_rate, self.n_iter_ if self._continues else 0
-        if rate is not None:
-            rate = float(as_scalar(rate, "learning_rate", RANGES["learning_rate"]))
-        options: dict[str, Any] = {} if rate is None else {"learning_rate": self.learning_rate}
-        if are_chosen:
-            options["n_trees"] = automatic.most_rounds(rate)
-            if self.max_depth is None and self.max_leaves is None:
-                options["max_depth"] = automatic.LAST_DEPTH
-            if validates:
-                options["n_trees"] *= automatic.PATIENT_ROOM
-                options["patience"] = automatic.PATIENCE if self.patience is None else self.patience
-        elif self.n_trees is not None:
-            options["n_trees"] = as_size(self.n_trees, "n_trees", 0) - n_done
-            if options["n_trees"] < 0:
-                raise ValueError(
-                    f"With warm_start, n_trees counts the {n_done} rounds so far, so it cannot be "
-                    f"{self.n_trees}."
-                )
-            if rate is None and self._continues:
-                options["learning_rate"] = self.learning_rate_
-        return options
+    def _is_searched(self, config: BoostingConfig) -> bool:
+        return self.config is None and config.n_trees is None
+
+    def _config_for(self, encoding: Encoding) -> BoostingConfig:
+        """The config of the next fit of a table with this `encoding`."""
+        constraints = self._constraints(encoding).items()
+        config = self._base_config.replace(**{k: v for k, v in constraints if v is not None})
+        if not self._continues or config.n_trees is None:
+            return config
+        if config.n_trees < self.n_iter_:
+            raise ValueError(
+                f"With warm_start, n_trees counts the {self.n_iter_} rounds so far, so it cannot "
+                f"be {config.n_trees}."
+            )
+        rate = self.learning_rate_ if config.learning_rate is None else config.learning_rate
+        return config.replace(n_trees=config.n_trees - self.n_iter_, learning_rate=rate)
 
     def _constraints(self, encoding: Encoding) -> dict[str, Any]:
-        """With positions in place of labels."""
+        """The options that name columns, with positions in place of labels."""
         monotone, groups = self.monotone, self.interactions
         names = [column.name for column in encoding.columns]
         if hasattr(monotone, "items"):
@@ -175,7 +205,7 @@ class BoostingEstimator(Estimator[Ensemble]):
                     raise ValueError(f"monotone must be 0 for {column!r}, which holds categories.")
                 monotone[place] = sign
         if _is_list(groups) and all(map(_is_list, groups)):
-            groups = [[place_of(own, names, "interactions") for own in group] for group in groups]
+            groups = [[place_of(name, names, "interactions") for name in group] for group in groups]
         return {"categorical": encoding.categorical, "monotone": monotone, "interactions": groups}
 
 
@@ -184,4 +214,6 @@ def _is_list(value: Any) -> bool:
 
 
 def _uneven(rows: Dataset) -> np.ndarray | None:
-    return None if ((total := rows.total_weights) == 1).all() else total
+    """The rows' total weights, or None if all are 1."""
+    total = rows.total_weights
+    return None if (total == 1).all() else total

@@ -24,9 +24,8 @@ from jaxfit._auto.predictions import staged_point_predictions
 from jaxfit._boosting.keywords import naming_our_keywords
 from jaxfit._boosting.model import Ensemble
 from jaxfit._data import checks, spelling
-from jaxfit._data.arrays import as_numbers, as_size
+from jaxfit._data.arrays import as_numbers
 from jaxfit._data.binned_table import bin_whole
-from jaxfit._data.bins import MAX_BINS
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.samples import FEW_ROWS
 from jaxfit._data.sparse import is_sparse
@@ -65,6 +64,8 @@ class BoostingRegressor(Regressor[Ensemble], BoostingEstimator):
             predicts the mean of the other rows.
         quantile: the level or levels of `loss="quantile"`. None means the median.
         power: the variance power of `loss="tweedie"`. None means 1.5.
+        config: a `BoostingConfig`, such as another estimator's `config_`, to fit with no tuning.
+            Each option below that is not at its default overrides it.
         n_trees: the number of rounds. With None, cross-validation chooses it, and also how the
             trees grow. The final model is then fitted to all rows.
         learning_rate: with None, it is 0.1 if `n_trees` is given, and is otherwise chosen too.
@@ -85,6 +86,7 @@ class BoostingRegressor(Regressor[Ensemble], BoostingEstimator):
 
     Attributes:
         model_: the fitted `Ensemble`.
+        config_: the `BoostingConfig` of the fit, with all that tuning chose.
         learning_rate_: the learning rate that was given, or chosen.
         outliers_: `(n,)` flags for the training rows that `"auto"` set aside.
     """
@@ -141,7 +143,7 @@ class BoostingRegressor(Regressor[Ensemble], BoostingEstimator):
         rows = rows._replace(y=self._as_targets(rows.y, rows.counts))
 
         is_calibration = self._calibration_rows(rows, cal_arguments)
-        groups = None if self.patience is None else _fold_groups(loss, rows.y)
+        groups = None if self._base_config.patience is None else _fold_groups(loss, rows.y)
         candidates = (rows.counts > 0) & ~is_calibration
         is_validation = self._validation_rows(candidates, val_arguments, groups)
         is_held_out = is_calibration | is_validation
@@ -157,14 +159,15 @@ class BoostingRegressor(Regressor[Ensemble], BoostingEstimator):
             screening = screen_targets(
                 training,
                 validation,
-                max_bins=self.max_bins,
+                max_bins=self._base_config.max_bins,
                 categorical=encoding.categorical,
                 mesh=mesh,
             )
             outliers, validation = screening.outliers, screening.validation
             # A warm start keeps the earlier kind of loss, without the threshold that it estimated.
             loss = type(self.loss_.column_loss)() if self._continues else screening.loss
-        options = {"callback": callback, "checkpoint": checkpoint, "mesh": mesh}
+        options: dict[str, Any] = {"callback": callback, "checkpoint": checkpoint, "mesh": mesh}
+        options["has_all_rows"] = X_val is not None
         model, rate = self._boost(training.without(outliers), validation, loss, encoding, **options)
 
         calibration = None
@@ -201,7 +204,7 @@ class BoostingRegressor(Regressor[Ensemble], BoostingEstimator):
         """`rows` with a long dense table binned, so that several fits bin and transfer it once."""
         if rows.n_rows <= FEW_ROWS or mesh is not None or is_sparse(rows.X) or self._continues:
             return rows
-        max_bins = as_size(self.max_bins, "max_bins", 3, MAX_BINS)
+        max_bins = self._base_config.max_bins
         return rows._replace(X=bin_whole(rows.X, rows.frequency, encoding.categorical, max_bins))
 
 
@@ -230,6 +233,7 @@ class BoostingClassifier(ClassifierMixin, BoostingEstimator):
 
     Attributes:
         model_: the fitted `Ensemble`.
+        config_: the `BoostingConfig` of the fit, with all that tuning chose.
         learning_rate_: the learning rate that was given, or chosen.
         classes_: the `(K,)` sorted labels, or the positions of `K` columns of labels.
     """
@@ -272,7 +276,7 @@ class BoostingClassifier(ClassifierMixin, BoostingEstimator):
         factors = _class_factors(self.class_weight, rows, classes)
         rows = _with_class_factors(rows, factors)
 
-        candidates = rows.counts > 0 if self.patience is None else _spare_rows(rows)
+        candidates = rows.counts > 0 if self._base_config.patience is None else _spare_rows(rows)
         is_validation = self._validation_rows(candidates, val_arguments, None)
         encoding = self._encoding_of(rows.without(is_validation))
         rows = rows._replace(X=self._encode(rows.X, encoding, rows.counts))
@@ -281,7 +285,8 @@ class BoostingClassifier(ClassifierMixin, BoostingEstimator):
             validation = _with_class_factors(_with_known_classes(validation, classes), factors)
 
         loss = _classification_loss(self.loss, len(classes) if is_vector(rows.y) else 2)
-        options = {"callback": callback, "checkpoint": checkpoint, "mesh": mesh}
+        options: dict[str, Any] = {"callback": callback, "checkpoint": checkpoint, "mesh": mesh}
+        options["has_all_rows"] = X_val is not None
         training = rows.without(is_validation)
         model, rate = self._boost(training, validation, loss, encoding, **options)
         self.model_, self._encoding = model, encoding

@@ -19,4 +19,4 @@ def X_new(rng, y):
 
 @pytest.fixture
 def small_device(monkeypatch):
-    monkeypatch.setattr("jaxfit._boosting.memory.device_bytes", lambda: 4 * 2**30)
+    monkeypatch.setattr("jaxfit._boosting.tables.device_bytes", lambda: 4 * 2**30)

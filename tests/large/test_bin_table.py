@@ -61,7 +61,7 @@ def test_a_large_table_is_fitted_without_a_second_copy(table, monkeypatch):
     is_held = np.arange(N) % 4 == 0
     options = SMALL | {"sample_weight": ~is_held, "validation": (table, y, is_held)}
     expected = fit_boosting(table, y, **options)
-    monkeypatch.setattr("jaxfit._boosting.inputs._MOST_CELLS_TWICE", 0)
+    monkeypatch.setattr("jaxfit._boosting.tables._MOST_CELLS_TWICE", 0)
     found = fit_boosting(table, y, **options)
     np.testing.assert_array_equal(found.predict(X), expected.predict(X))
     squares = np.square(found.predict(X) - y)[is_held]

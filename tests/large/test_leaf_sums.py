@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxfit import fit_boosting, losses
-from jaxfit._boosting.leaves import Leaves
+from jaxfit._boosting.output import Leaves
 
 slow = pytest.mark.slow
 N = 640
@@ -27,7 +27,7 @@ def assert_same_in_blocks(monkeypatch):
     def compare(run, dtype):
         with jax.default_device(jax.devices("cpu")[0]):
             expected = run()
-            monkeypatch.setattr("jaxfit._boosting.leaves._MOST_ROWS_AT_ONCE", 0)
+            monkeypatch.setattr("jaxfit._boosting.output._MOST_ROWS_AT_ONCE", 0)
             monkeypatch.setattr(Leaves, "_n_blocks", counted)
             jax.clear_caches()
             found = run()

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from jaxfit import losses
+from jaxfit._auto.folds import dealt_splits
 from jaxfit._auto.gross_errors import _flag_errors, _suits_huber
 from jaxfit._data import samples
 from jaxfit._data.dataset import Dataset
 from jaxfit.sklearn import BoostingRegressor, RobustRegressor
-from jaxfit.sklearn._folds import fold_shares
 
 N = 3 * samples.FEW_ROWS
 ONES, ZEROS = np.ones(N), np.zeros(N)
@@ -59,7 +59,8 @@ def test_folds_share_a_rare_class_and_follow_no_period(rng):
     y[rng.choice(N, 20, replace=False)] = 5
     for labels, spread in (y, 1), (1.0 * y, 20):
         rows = Dataset(np.empty((N, 1)), labels)
-        shares = fold_shares(rows, None, np.random.RandomState(0))
+        splits = dealt_splits(rows, losses.Squared(), np.random.RandomState(0))
+        shares = np.array([split.held for split in splits])
         np.testing.assert_array_equal(shares.sum(axis=0), 1)
         assert np.abs(shares[:, y == 5].sum(axis=1) - 4).max() <= spread
         np.testing.assert_allclose(shares[:, y == 0].mean(axis=1), 0.2, atol=0.01)

@@ -8,9 +8,9 @@ from sklearn.base import clone
 
 import jaxfit
 from jaxfit import losses
+from jaxfit._auto.folds import dealt_splits
 from jaxfit._data.dataset import Dataset
 from jaxfit.sklearn import BoostingClassifier, BoostingRegressor
-from jaxfit.sklearn._folds import fold_shares
 
 slow = pytest.mark.slow
 N = 4000
@@ -30,6 +30,10 @@ def error(model, X=X_NEW, truth=signal):
     return np.sqrt(np.mean(np.square(found - truth(X))))
 
 
+def held_shares(rows, loss):
+    return np.array([split.held for split in dealt_splits(rows, loss, np.random.RandomState(0))])
+
+
 @pytest.fixture(scope="module")
 def chosen():
     return BoostingRegressor("squared").fit(X, Y)
@@ -39,7 +43,7 @@ def chosen():
 def test_every_copy_of_a_row_is_in_one_fold_and_every_fold_has_each_class(rng, most):
     counts, y = 1.0 * rng.integers(0, most + 1, 400), rng.integers(0, 3, 400)
     rows = Dataset(X[:400], y, np.ones(400), counts)
-    copies = fold_shares(rows, None, np.random.RandomState(0)) * counts
+    copies = held_shares(rows, losses.Softmax(3)) * counts
     np.testing.assert_allclose(copies, copies.round(), atol=1e-6)
     np.testing.assert_allclose(copies.sum(axis=0), counts)
     assert np.ptp((copies @ (y[:, None] == np.arange(3)[None])).round(), axis=0).max() <= 2
@@ -48,7 +52,7 @@ def test_every_copy_of_a_row_is_in_one_fold_and_every_fold_has_each_class(rng, m
 def test_a_query_is_in_one_fold(rng):
     query = rng.integers(0, 40, 400)
     rows = Dataset(X[:400], (np.ones(400), query), np.ones(400), np.ones(400))
-    shares = fold_shares(rows, losses.Ranking(), np.random.RandomState(0))
+    shares = held_shares(rows, losses.Ranking())
     assert [len(set(query[own > 0])) for own in shares] == [8] * 5
 
 
@@ -204,7 +208,7 @@ def test_the_loss_decides_where_a_metric_is_blind(metric, label):
 
 @slow
 @pytest.mark.parametrize("factor", [1e-22, 1e22])
-def test_pilots_choose_in_extreme_units(chosen, factor):
+def test_tuning_chooses_in_extreme_units(chosen, factor):
     found = clone(chosen).fit(X, Y * factor)
     assert error(found, truth=lambda X: factor * signal(X)) / factor < 1.1 * error(chosen)
 
@@ -223,7 +227,7 @@ def test_given_validation_rows_end_the_fit():
 
 
 @slow
-def test_pilots_run_on_a_mesh(chosen, mesh):
+def test_tuning_runs_on_a_mesh(chosen, mesh):
     model = BoostingRegressor("squared", max_depth=3, learning_rate=0.3, max_bins=32)
     alone, split = (error(model.fit(X[:999], Y[:999], mesh=own)) for own in (None, mesh))
     assert split == pytest.approx(alone, rel=0.1)

@@ -1,0 +1,505 @@
+"""`tune_boosting`: choosing a booster's config by cross-validation.
+
+A trial is the final fit with other weights and numbers, and a high learning rate. So all trials
+and the final fit share one binning of the table and one compiled program.
+"""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
+
+from jaxfit._auto.folds import N_FOLDS, Split, dealt_splits, given_splits, row_counts
+from jaxfit._boosting.arguments import Arguments, Task, on_own_mesh, read_task
+from jaxfit._boosting.config import (
+    BoostingConfig,
+    as_config,
+    automatic_leaf_rows,
+    listing_fields,
+    seed_of,
+)
+from jaxfit._boosting.driver import Watchers, run_in_chunks, run_some
+from jaxfit._boosting.metrics import Metric, metric_of_some
+from jaxfit._boosting.model import Ensemble
+from jaxfit._boosting.regularization import can_widen_scales
+from jaxfit._boosting.round import loss_change
+from jaxfit._boosting.start import begin
+from jaxfit._boosting.state import Fit, Problem, State, for_rounds
+from jaxfit._data.precision import float_dtype
+from jaxfit._data.rows import Rows
+from jaxfit._data.samples import select_quantile
+from jaxfit._data.weights import relative_weights
+from jaxfit._kernels.rows import from_each, sum_rows
+from jaxfit._numerics import norm
+from jaxfit._parallel.devices import is_spread
+from jaxfit._parallel.hosts import pooled
+from jaxfit._parallel.mesh import ROWS, ROWS_SECOND, WHOLE, over_rows, place_rows
+from jaxfit._parallel.programs import in_standard_modes, program
+from jaxfit._parallel.pytree import is_traced, is_tracing
+from jaxfit._status import progress_bar, warn_on_failure
+from jaxfit.losses import Huber, Loss
+
+_FEWEST_ROWS = 30
+"""With fewer, a fold would hold too few rows to judge by."""
+_TRIAL_ROWS, _CALIBRATION_ROWS = 2000, 10_000
+"""Random folds are added, up to five, until they hold out this many rows."""
+_TRIAL_RATE, _CALIBRATION_RATE = 0.3, 0.1
+_MOST_TRIAL_ROUNDS = 200
+_FINAL_ROUNDS = 1000
+_MOST_ROUNDS = 20_000
+_PATIENCE = 100
+_PATIENT_FACTOR = 2
+"""Validation rows decide the end of a fit, within this many times the chosen rounds."""
+_FIRST_DEPTH, _LAST_DEPTH = 2, 7
+"""Deeper trees have too many leaves for the native predictor's vectors."""
+_FEWEST_CUTS, _ALL_CUTS = 12, 256
+_OBLIVIOUS_LEAF_ROWS, _DEPTHWISE_LEAF_ROWS = 3, 8
+_NEVER = 2**30
+
+
+@listing_fields
+@in_standard_modes
+def tune_boosting(
+    X: Any,
+    y: Any,
+    loss: Loss | Callable[..., Array] = Huber(),
+    *,
+    groups: ArrayLike | None = None,
+    cv: Any = None,
+    config: BoostingConfig | None = None,
+    sample_weight: ArrayLike | None = None,
+    frequency: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    validation: tuple[Any, ...] | None = None,
+    metric: str | Callable[..., Array] | None = None,
+    init: Ensemble | None = None,
+    key: Array | None = None,
+    progress: bool | None = None,
+    mesh: Mesh | None = None,
+    **fields: Any,
+) -> BoostingConfig:
+    """Choose a config for `fit_boosting` by cross-validation, as the estimators do.
+
+    It chooses the number of rounds, the learning rate, and how the trees grow, but keeps every
+    field that is given. With `n_trees` given it searches for nothing. For quantiles and spreads it
+    also finds their `calibration`. It runs on the host, so not under `jit`, `vmap` or `grad`.
+
+    Args:
+        X, y, loss, sample_weight, frequency, offset, init, key, progress, mesh: as in
+            `fit_boosting`. The key also decides the folds.
+        groups: shape `(n,)`, a label for each row. Rows with one label stay in one fold.
+        cv: a number of folds, a scikit-learn splitter, or pairs of training and held-out row
+            numbers. None takes up to five random folds, until they hold out 2,000 rows.
+        config, **fields: the fields to keep.
+        validation: the held-out rows that the fit will be given. The config then has a `patience`,
+            and room for twice the chosen rounds.
+        metric: as in `fit_boosting`. The folds are judged by it in place of the loss.
+
+    Returns:
+        A config with every automatic value filled in.
+    """
+    arguments = Arguments(
+        X=X,
+        y=y,
+        loss=loss,
+        config=as_config(config, fields, tune_boosting),
+        sample_weight=sample_weight,
+        frequency=frequency,
+        offset=offset,
+        groups=groups,
+        validation=validation,
+        metric=metric,
+        init=init,
+        key=key,
+        mesh=mesh,
+    )
+    watchers = Watchers(progress=progress).checked()
+    with on_own_mesh(arguments) as (arguments, _):
+        tuner = _Tuner(read_task(arguments), cv, watchers.progress)
+        fit = tuner.chosen_fit()
+        model, n_rounds = fit.start, fit.n_trees
+        if tuner.calibrates and fit.problem.config.patience is not None:
+            # Only the fit itself can tell at which round it stops.
+            n_rounds = int(run_in_chunks(fit._replace(state=fit.state.copy()), watchers).n_trees)
+        chosen = tuner.calibrated(model, fit.problem, n_rounds).config
+    assert chosen is not None
+    return chosen
+
+
+@in_standard_modes
+def fit_tuned(arguments: Arguments, watchers: Watchers) -> Ensemble:
+    """The model that `fit_boosting` gives with the config of `tune_boosting`, from one binning."""
+    with on_own_mesh(arguments) as (arguments, _):
+        tuner = _Tuner(read_task(arguments), None, watchers.progress)
+        fit = tuner.chosen_fit()
+        model = run_in_chunks(fit._replace(state=fit.state.copy()), watchers)
+        model = tuner.calibrated(model, fit.problem, int(model.n_trees))
+    warn_on_failure(model.status, "fit_boosting")
+    return model
+
+
+class _Fold(NamedTuple):
+    """The training rows twice: with the weights that a fold fits, and those that it holds out."""
+
+    fitted: Rows
+    held: Rows
+    metric: Metric | None
+
+
+class _Trial(NamedTuple):
+    """A fit of every fold, after the same number of rounds."""
+
+    problem: Problem
+    states: list[State]
+    n_rounds: int
+
+
+class _Tuner:
+    """The table of one task, binned once, and the trials that are run on it."""
+
+    def __init__(self, task: Task, cv: object, progress: bool | None) -> None:
+        if is_traced(task) or task.loss.holds_tracers or is_tracing():
+            raise TypeError(
+                "Tuning runs on the host, so not under jit, vmap or grad. Tune first, and pass the "
+                "config to fit_boosting there."
+            )
+        self._task, self._cv, self._progress = task, cv, progress
+        self._counts = row_counts(task.data)
+        self._n_rows = sum(pooled(float(self._counts.sum())))
+        has_rows = self._n_rows >= _FEWEST_ROWS or cv is not None
+        # Such a loss would still see the rows that a fold holds out.
+        has_folds = has_rows and (task.loss.takes_weights or not task.loss.rows_interact)
+        self._searches = has_folds and task.config.n_trees is None
+        self.calibrates = has_folds and task.loss.needs_calibration and task.init is None
+        self.calibrates &= task.config.calibration is None
+        if self._searches or self.calibrates:
+            self._searches &= bool(self._splits)
+            self.calibrates &= bool(self._splits)
+        config = _search_limits(task, self._n_rows) if self._searches else task.config
+        self._fit = begin(task._replace(config=config))
+
+    def chosen_fit(self) -> Fit:
+        """The final fit, with the best kind of tree, and its rounds and rate."""
+        if not self._searches:
+            return self._fit
+        given, folds = self._task.config, self._folds(_TRIAL_ROWS)
+        trial_rate = max(_TRIAL_RATE, float(np.asarray(given.learning_rate or 0)))
+
+        def best_of(best: _Trial | None, problem: Problem, margin: float = 0) -> _Trial:
+            trial = self._best_trial(_with_numbers(problem, learning_rate=trial_rate), folds)
+            return trial if best is None or _improves(trial, best, folds, margin) else best
+
+        best = functools.reduce(best_of, self._kinds_of_tree(), None)
+        assert best is not None
+        if given.cuts_per_tree is None and self._has_many_cuts():
+            # Trees that cannot cut at a sharp step blur it. Elsewhere few cuts gain the more from
+            # the final fit's shorter steps, which no trial shows. Hence the margin.
+            best = best_of(best, _with_numbers(best.problem, cuts_per_tree=_ALL_CUTS), margin=2)
+
+        learning = _total_learning(best.n_rounds, trial_rate)
+        rate = given.learning_rate or _final_rate(learning, best.problem)
+        factor = 1 if best.problem.config.patience is None else _PATIENT_FACTOR
+        n_trees = min(factor * math.ceil(learning / float(np.asarray(rate))), self._fit.n_trees)
+        return self._final_fit(_with_numbers(best.problem, learning_rate=rate), n_trees)
+
+    def calibrated(self, model: Ensemble, problem: Problem, n_rounds: int) -> Ensemble:
+        """`model` with the `calibration` that folds find after `n_rounds` of `problem`, if any."""
+        if not self.calibrates:
+            return model
+        rate, folds = (
+            float(np.asarray(problem.config.learning_rate)),
+            self._folds(_CALIBRATION_ROWS),
+        )
+        if self._searches and rate < _CALIBRATION_RATE:
+            # Fewer, longer steps overfit about as much.
+            n_rounds = math.ceil(n_rounds * float(f"{rate:.6g}") / _CALIBRATION_RATE)
+            problem = _with_numbers(problem, learning_rate=_CALIBRATION_RATE)
+        (trial,) = collections.deque(self._trials(problem, folds, n_rounds), maxlen=1)
+        return model._calibrated(_calibration(problem.loss, trial, folds))
+
+    @functools.cached_property
+    def _splits(self) -> list[Split]:
+        """The folds that have rows on both sides."""
+        data, loss = self._task.data, self._task.loss
+        generator = np.random.RandomState((seed_of(self._task.seed) or 0) % 2**32)
+        if self._cv is None:
+            splits = dealt_splits(data, loss, generator, self._n_folds(_CALIBRATION_ROWS))
+        else:
+            splits = given_splits(data, loss, self._cv, generator)
+        is_present = self._counts > 0
+        usable = [
+            split
+            for split in splits
+            if all(any(pooled(bool(np.logical_and(side, is_present).any()))) for side in split)
+        ]
+        if not usable and (self._cv is not None or data.groups is not None):
+            raise ValueError("cv and groups leave no fold with both training and held-out rows.")
+        return usable
+
+    def _n_folds(self, n_held: int) -> int:
+        """How many random folds hold out `n_held` rows. Groups differ in size, and get all five."""
+        if self._task.data.groups is not None:
+            return N_FOLDS
+        return min(math.ceil(n_held * N_FOLDS / self._n_rows), N_FOLDS)
+
+    def _folds(self, n_held: int) -> list[_Fold]:
+        splits = self._splits if self._cv is not None else self._splits[: self._n_folds(n_held)]
+        return [self._fold(split) for split in splits]
+
+    def _fold(self, split: Split) -> _Fold:
+        task, rows = self._task, self._fit.problem.training
+
+        def placed(values: Any) -> Array:
+            return place_rows(values, task.mesh, len(rows.weights))
+
+        def side(shares: np.ndarray) -> Rows:
+            weights, counts = _scaled(
+                (rows.weights, rows.counts), placed(shares.astype(float_dtype()))
+            )
+            return rows._replace(weights=weights, counts=counts)
+
+        metric = None
+        if task.metric is not None:
+            weights, relative = self._counts * split.held, task.data.sample_weight
+            if relative is not None and not is_spread(relative):
+                weights = weights * np.asarray(relative)
+            metric = jax.tree.map(
+                placed, metric_of_some(task.metric, task.data.y, task.loss, weights)
+            )
+        return _Fold(side(split.fitted), side(split.held), metric)
+
+    def _kinds_of_tree(self) -> list[Problem]:
+        """The problems to try. Oblivious trees suit smooth targets, and depthwise ones the rest."""
+        given, problem = self._task.config, self._fit.problem
+        config, loss, capacity = problem.config, problem.loss, problem.config._tree_capacity
+        may_be_oblivious = given.oblivious is None and config.interactions is None
+        may_be_oblivious &= not capacity.best_first and capacity.depth > 1
+        # An oblivious tree holds a histogram for every leaf.
+        is_small = self._n_rows <= 1e5 and config._n_columns * capacity.n_leaves <= 2**16
+        kinds = [problem]
+        if may_be_oblivious and is_small and self._fit.tables.by_row is not None:
+            kinds = [problem._replace(is_oblivious=flag) for flag in (np.True_, np.False_)]
+        # Any other residual loss has nothing to keep a light leaf from following outliers.
+        allows_light_leaves = loss.predicts_mean or can_widen_scales(loss) or not loss.is_residual
+        if given.min_leaf_weight is not None or not allows_light_leaves:
+            return kinds
+        automatic = float(np.asarray(config.min_leaf_weight))
+        rows = [
+            _OBLIVIOUS_LEAF_ROWS if kind.is_oblivious else _DEPTHWISE_LEAF_ROWS for kind in kinds
+        ]
+        return [
+            _with_numbers(kind, min_leaf_weight=min(automatic, least))
+            for kind, least in zip(kinds, rows, strict=True)
+        ]
+
+    def _has_many_cuts(self) -> bool:
+        n_bins = np.delete(
+            np.asarray(self._fit.tables.n_bins), self._fit.problem.config.categorical
+        )
+        return bool((n_bins > 2 * _FEWEST_CUTS).any())
+
+    def _trials(self, problem: Problem, folds: list[_Fold], most: int) -> Iterator[_Trial]:
+        """The trial of `problem` at its start, and at growing intervals up to `most` rounds."""
+        endless = problem._replace(last_round=np.int32(_NEVER))
+        if problem.config.patience is not None:
+            endless = _with_numbers(endless, patience=_NEVER)
+        fit, problems = self._fit, [endless._replace(training=fold.fitted) for fold in folds]
+        n_before, n_done, states = int(fit.start.n_trees), 0, [fit.state] * len(folds)
+        with progress_bar("tune_boosting", most, self._progress) as bar:
+            yield _Trial(problem, states, n_done)
+            while n_done < most:
+                count = np.int32(min(2 + n_done // 8, 20, most - n_done))
+                results = [
+                    run_some(of_fold, fit.tables, state.copy(), count)
+                    for of_fold, state in zip(problems, states, strict=True)
+                ]
+                states = [state for state, _ in results]
+                if any(np.asarray(chunk.is_over) for _, chunk in results):
+                    return
+                n_done = int(states[0].latest.n_rounds) - n_before
+                bar.update(n_done - bar.n)
+                yield _Trial(problem, states, n_done)
+
+    def _best_trial(self, problem: Problem, folds: list[_Fold]) -> _Trial:
+        """The round at which `problem` predicts the held-out rows best."""
+        trials = self._trials(problem, folds, _MOST_TRIAL_ROUNDS)
+        best = next(trials)
+        for trial in trials:
+            if _improves(trial, best, folds):
+                best = trial
+            elif trial.n_rounds > 1.3 * best.n_rounds + 15:
+                break
+        return best
+
+    def _final_fit(self, problem: Problem, n_trees: int) -> Fit:
+        """The fit of all rows for `n_trees` rounds of `problem`, whose config the model records."""
+        fit, limits = self._fit, self._fit.start._config
+        assert limits is not None
+        config = limits._replace(
+            **problem.config._numbers, n_trees=n_trees, oblivious=bool(problem.is_oblivious)
+        )
+        last_round = np.int32(int(fit.start.n_trees) + n_trees)
+        problem = problem._replace(config=for_rounds(config), last_round=last_round)
+        return fit._replace(problem=problem, start=fit.start._replace(_config=config))
+
+
+def _search_limits(task: Task, n_rows: float) -> BoostingConfig:
+    """The task's config with the most rounds that tuning may choose, and the rules it adds."""
+    config, validates = task.config, task.validation is not None
+    n_trees = 1.05 * _FINAL_ROUNDS
+    if config.learning_rate is not None:
+        rate = float(np.asarray(task.resolved_config.learning_rate))
+        n_trees = _total_learning(_MOST_TRIAL_ROUNDS, max(_TRIAL_RATE, rate)) / rate
+    n_trees = min(math.ceil(n_trees), _MOST_ROUNDS) * (_PATIENT_FACTOR if validates else 1)
+    is_depthwise = config.max_leaves is None
+    automatic = {
+        "max_depth": _LAST_DEPTH if is_depthwise else None,
+        "first_depth": _FIRST_DEPTH if is_depthwise and task.init is None else None,
+        "cuts_per_tree": max(_FEWEST_CUTS, round(n_rows**0.5 / 3)),
+        "small_leaf_rows": automatic_leaf_rows(n_rows) if can_widen_scales(task.loss) else None,
+        "patience": _PATIENCE if validates else None,
+    }
+    chosen = {name: value for name, value in automatic.items() if getattr(config, name) is None}
+    return config.replace(n_trees=n_trees, **chosen)
+
+
+def _with_numbers(problem: Problem, **numbers: ArrayLike) -> Problem:
+    """`problem` with other numbers in its config, in the form that compiles nothing."""
+    changes = {name: np.asarray(value, float_dtype()) for name, value in numbers.items()}
+    return problem._replace(config=problem.config._replace(**changes))
+
+
+def _total_learning(n_rounds: int, rate: float) -> float:
+    """Rounds times learning rate for the final fit, from those of the best trial.
+
+    It is 5% more, since the final fit has more rows, or 40% more if the trial hit its limit.
+    """
+    return max(n_rounds * rate * (1.4 if n_rounds > 0.9 * _MOST_TRIAL_ROUNDS else 1.05), 0.5)
+
+
+def _final_rate(total_learning: float, problem: Problem) -> float:
+    """The rate that gives about 1,000 rounds, since short steps average more random trees."""
+    # Many outputs cannot afford as many rounds.
+    n_rounds = _FINAL_ROUNDS / max(problem.loss.n_outputs / 2, 1) ** 0.5
+    # The rounds that patience waits for must go some way.
+    patience = problem.config.patience
+    least = 0.01 if patience is None else np.clip(2 / float(np.asarray(patience)), 0.01, 0.1)
+    return float(f"{np.clip(total_learning / n_rounds, least, _TRIAL_RATE):.2g}")
+
+
+@program()
+def _scaled(arrays: tuple[Array, Array | None], shares: Array) -> tuple[Array, Array | None]:
+    return jax.tree.map(lambda array: array * shares, arrays)
+
+
+def _improves(new: _Trial, old: _Trial, folds: list[_Fold], margin: float = 0) -> bool:
+    """Whether `new` predicts the held-out rows better, by the metric or else by the loss.
+
+    The loss must fall by more than `margin` standard errors.
+    """
+    problem = new.problem
+    changes = [
+        _changes(
+            problem.loss,
+            problem.first_scale,
+            after.latest.scale,
+            before.predictions,
+            after.predictions,
+            fold.held,
+            fold.metric,
+            problem.mesh,
+        )
+        for before, after, fold in zip(old.states, new.states, folds, strict=True)
+    ]
+    by_metric, by_loss, errors = np.array(jax.device_get(changes), np.float64).T
+    return bool((by_metric.sum() or by_loss.sum() + margin * np.hypot.reduce(errors)) < 0)
+
+
+@program("mesh")
+def _changes(
+    loss: Loss,
+    first_scale: Array,
+    scale: Array,
+    before: Array,
+    after: Array,
+    held: Rows,
+    metric: Metric | None,
+    mesh: Mesh | None,
+) -> tuple[Array, Array, Array]:
+    """From one `(K, n)` prediction to another: the worsening of the metric, the rise of the mean
+    loss at `scale`, and the standard error of that rise."""
+
+    def core(
+        shared: tuple[Loss, Array, Array],
+        before: Array,
+        after: Array,
+        held: Rows,
+        metric: Metric | None,
+    ) -> tuple[ArrayLike, Array, ArrayLike]:
+        loss, first_scale, scale = shared
+        by_metric: ArrayLike = 0.0
+        if metric is not None:
+            by_metric = metric.worsening(metric(loss, before, held), metric(loss, after, held))
+        if _is_scale_free(loss):
+            # Squares then stay within range, and no column of targets outweighs the others.
+            unit = jnp.where(first_scale > 0, first_scale, 1)
+            before, after, scale = (
+                before / unit.reshape(-1, 1),
+                after / unit.reshape(-1, 1),
+                scale / unit,
+            )
+            held = held._replace(targets=held.targets / unit[None])
+        rise, by_row = loss_change(loss.with_scale(scale), before, after, held)
+        if loss.rows_interact:
+            return by_metric, rise, 0.0
+        shares = relative_weights(held.weights, jnp.sqrt(held.sizes)) / sum_rows(held.weights)
+        terms = jnp.where(held.weights > 0, shares * by_row, 0)
+        return by_metric, rise, norm(from_each(norm(terms)))
+
+    split = over_rows(core, mesh, (WHOLE, ROWS_SECOND, ROWS_SECOND, ROWS, ROWS), WHOLE)
+    return split((loss, first_scale, scale), before, after, held, metric)
+
+
+def _is_scale_free(loss: Loss) -> bool:
+    """Whether scaling the residuals and their scale alike only multiplies the loss."""
+    column = loss.column_loss
+    is_power = not column.is_users and (column.is_least_squares or column.is_kinked)
+    return column.is_residual and (column.needs_scale or is_power)
+
+
+def _calibration(loss: Loss, trial: _Trial, folds: list[_Fold]) -> np.ndarray:
+    """`BoostingConfig.calibration`, from the trial's predictions for the rows that it held out."""
+    parts = []
+    for state, fold in zip(trial.states, folds, strict=True):
+        by_row = state.predictions.T, fold.held.targets, fold.held.weights
+        mesh = trial.problem.mesh
+        raw, targets, weights = jax.device_get(by_row if mesh is None else _gathered(by_row, mesh))
+        parts.append(
+            jax.tree.map(lambda array, held=weights > 0: array[held], (raw, targets, weights))
+        )
+    raw, targets, weights = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+
+    def quantile(values: np.ndarray, level: float) -> float:
+        return float(select_quantile(values, weights.astype(np.float64), level))
+
+    return np.asarray(loss.calibration(raw, targets, quantile), raw.dtype).reshape(
+        loss.output_shape
+    )
+
+
+@program("mesh")
+def _gathered(by_row: tuple[Any, ...], mesh: Mesh) -> tuple[Any, ...]:
+    """Arrays of rows, whole on every device, so that every process can read them."""
+
+    def gather(array: Array) -> Array:
+        return jnp.concatenate(from_each(array))
+
+    return over_rows(functools.partial(jax.tree.map, gather), mesh, (ROWS,), WHOLE)(by_row)

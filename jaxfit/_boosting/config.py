@@ -1,0 +1,404 @@
+"""`BoostingConfig`: every option and every rule of the booster, and their automatic values."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxfit._boosting.keywords import naming_our_keywords, refuse_peers_keywords
+from jaxfit._data.arrays import as_flag, as_numbers, as_scalar, as_size
+from jaxfit._data.bins import MAX_BINS, as_categorical
+from jaxfit._data.checks import FINITE, NON_NEGATIVE_FINITE, Range, require
+from jaxfit._data.precision import Data, float_dtype
+from jaxfit._kernels import TreeCapacity
+from jaxfit._parallel.pytree import Pytree, is_traced, static
+from jaxfit._status import describe
+from jaxfit._trees.options import as_interactions, as_room
+from jaxfit.losses import Loss
+
+_DEFAULT_ROUNDS = 100
+_DEFAULT_RATE = 0.1
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+_SHARE = Range(lambda share: (share > 0) & (share <= 1), "in (0, 1]")
+_FRACTION = Range(lambda share: (share >= 0) & (share <= 1), "in [0, 1]")
+
+
+def _count_of(things: str) -> Range:
+    return Range(lambda n: (n >= 1) & (n % 1 == 0), f"a whole number of {things}, from 1")
+
+
+def _number(allowed: Range, default: float | None = None, *, by_output: bool = False) -> Any:
+    """A field that is a leaf of the pytree. If `by_output`, each output may have its own value."""
+    return dataclasses.field(default=default, metadata={"range": allowed, "by_output": by_output})
+
+
+def _rule(allowed: Range, automatic: float) -> Any:
+    """The strength of a rule. None stands for `automatic`, or for 0 in the textbook form."""
+    return dataclasses.field(default=None, metadata={"range": allowed, "automatic": automatic})
+
+
+class BoostingConfig(Pytree):
+    """Every option and rule of the booster. An immutable pytree.
+
+    None means automatic unless a field says otherwise, and `model.config` shows what was chosen.
+    The numbers are float leaves, so `vmap` and `grad` reach them and a new value compiles nothing.
+    The sizes, lists and flags are static.
+
+    The textbook form is `line_search="tree", l2=0`. There the automatic value of every rule from
+    `scale_widening` to `total_correction` is 0, which turns it off.
+
+    Below, `W` is the weight of a leaf, and the scale is the residuals' robust standard deviation.
+    An output is *on the target's scale* if its loss is least where it equals the target, as in
+    Huber's. Log-odds and logarithms are on a *link scale*.
+
+    Attributes:
+        n_trees: the number of rounds, beyond those of `init`. Automatically 100.
+        learning_rate: the share of each step that is taken, in (0, 1]. Automatically 0.1.
+        max_depth: from 1, for stumps, to 16. Automatically 6. With `max_leaves` it may be larger,
+            and there is no automatic limit.
+        max_leaves: grow each tree leaf by leaf, the best gain first, up to this many leaves, from
+            2 to 65,536. None grows it level by level.
+        line_search: `"leaf"` finds a step for each leaf, and `"tree"` one for the whole tree.
+        min_leaf_weight: the least weight of a leaf. Automatically 20 rows, or a tenth of a smaller
+            table, so that outliers seldom hold the majority of a leaf by chance.
+        min_leaf_unit: `"weight"` measures `min_leaf_weight` in the units of `sample_weight`.
+            `"rows"` counts rows whatever they weigh, as the automatic value does.
+        l2: the penalty on the leaves' steps: one number, or one for each output. On the target's
+            scale a leaf stops once its slope has fallen to `l2/(W + l2)` of where it began, which
+            for squared loss shrinks the step by `W/(W + l2)`. On a link scale it pays
+            `l2 * c * step**2 / 2`, where `c` is the geometric mean of the average row's curvature
+            at the start and now. Automatically 3 on the target's scale. On a link scale it is
+            `100,000 / rows`, kept between 5 and 25, and ten times that for a spread beside a mean.
+        l2_unit: `"weight"` measures `l2` in the units of `sample_weight`. `"rows"` measures it in
+            the weight of a typical row, as the automatic value does.
+        max_bins: bins per column, from 3 to 256, counting the one for missing values.
+        categorical: the indices of the columns that hold category codes, whole numbers from 0.
+        monotone: for each column, 1 if predictions must not fall as it rises, -1 if they must
+            not rise, or 0. None sets no constraint, or keeps those of `init`.
+        interactions: lists of column indices. The columns that one branch splits on must all lie
+            in one list, so a column in no list is split on only alone, and `[]` gives an additive
+            model. None sets no limit. It does not carry over from `init`.
+        subsample: each row's chance of being used in a round.
+        colsample: the share of the columns that each tree may split on.
+        patience: stop once this many rounds have not improved on the best for the validation
+            rows, and keep the best. None never stops early.
+        seed: a whole number below 2**64 that decides every random choice. Automatically 0, or
+            that of `init`. The `key` argument of a fit takes its place.
+        oblivious: whether all nodes of a level share one split, as in CatBoost. Such trees suit
+            smooth targets. They take no `max_leaves`, `interactions` or very sparse table.
+            Automatically false.
+        first_depth: the depth of the first trees, so that main effects are learned before
+            interactions can fit the noise. Round `t` has the depth
+            `first_depth + floor(t * learning_rate / 5)`, up to `max_depth`. None starts at that.
+        cuts_per_tree: about how many places each tree may cut a numeric column at, evenly spaced
+            from a random start. The best of a few cuts fits less noise than the best of all, and
+            trees that cut in different places add up to a smooth curve. None offers every cut.
+        small_leaf_rows: a leaf that weighs less than this many typical rows may hold nothing but
+            outliers, so its step is clipped at 3 scales, or at its rows' recent step if
+            `scale_widening` found that longer. None clips no step.
+        scale_widening: with an estimated threshold, as in `Huber()`, a row's scale grows by this
+            share of `recent_step - 3 * scale`, so that a steep group is not taken for outliers.
+            `recent_step` is the longest step that the row's leaves have lately taken. The rows of
+            a leaf share their mean scale. Automatically 2/3.
+        leaf_guard: among thousands of light leaves, some hold a bare majority of outliers by
+            chance. So a leaf that would move by over 5 scales has its `l2` raised to
+            `(leaf_guard * least - W) / 2`, where `least` is the larger of `min_leaf_weight` and
+            `small_leaf_rows`. It applies on the target's scale, unless the loss predicts the mean.
+            Automatically 3, at which outliers need two rows in three to lead the lightest leaf.
+        kink_width: for a loss with a kink, such as `Quantile`, a row's gradient fades to zero
+            within this many scales of its target. Rows that are already fitted can then be told
+            from distant ones. Automatically 0.03.
+        standard_errors: on a link scale, a leaf stops once its summed gradient is within this many
+            standard errors of zero. That holds back leaves of mixed rows, which noise makes. It
+            does not apply to a spread beside a mean. Automatically 1.
+        gain_jitter: where `standard_errors` applies, each tree multiplies each column's gains by
+            `exp(u)`, for `u` uniform within this distance of 0, so that the trees do not all lean
+            on the same few columns. Automatically 1.2.
+        total_correction: for a loss that predicts the mean, each tree ends with a shift of all its
+            leaves that closes this share of the gap between the weighted totals of the predictions
+            and of the targets. Automatically 1.
+        newton_weights: whether a tree on a link scale weighs each row by its curvature plus `c/10`,
+            as Newton's method would. Automatically true for `line_search="leaf"`.
+        balance_precision: whether a mean beside a spread, as in `Normal`, is fitted to each row's
+            loss over its precision. Rows that the mean misses would otherwise get a wide spread,
+            weigh little and stay missed. Automatically true for a loss of several outputs.
+        retry_stalled_trees: whether a tree that stops short is grown again on slightly perturbed
+            gradients. In a balanced design, such as an exclusive or, no first split gains by
+            itself. Automatically true beyond depth 1.
+        calibration: a constant to add to each raw output of a new model, with which
+            `tune_boosting` makes quantiles and spreads hold for new rows. None adds nothing.
+    """
+
+    _: dataclasses.KW_ONLY
+    n_trees: int | None = static(default=None)
+    learning_rate: ArrayLike | None = _number(_SHARE)
+    max_depth: int | None = static(default=None)
+    max_leaves: int | None = static(default=None)
+    line_search: Literal["leaf", "tree"] = static(default="leaf")
+    min_leaf_weight: ArrayLike | None = _number(NON_NEGATIVE_FINITE)
+    min_leaf_unit: Literal["weight", "rows"] = static(default="weight")
+    l2: ArrayLike | None = _number(NON_NEGATIVE_FINITE, by_output=True)
+    l2_unit: Literal["weight", "rows"] = static(default="weight")
+    max_bins: int = static(default=MAX_BINS)
+    categorical: Sequence[int] = static(default=())
+    monotone: Sequence[int] | None = static(default=None)
+    interactions: Sequence[Sequence[int]] | None = static(default=None)
+    subsample: ArrayLike = _number(_SHARE, 1.0)
+    colsample: ArrayLike = _number(_SHARE, 1.0)
+    patience: ArrayLike | None = _number(_count_of("rounds"))
+    seed: int | None = static(default=None)
+
+    oblivious: bool | None = static(default=None)
+    first_depth: ArrayLike | None = _number(_count_of("levels"))
+    cuts_per_tree: ArrayLike | None = _number(_count_of("cuts"))
+    small_leaf_rows: ArrayLike | None = _number(NON_NEGATIVE_FINITE)
+
+    scale_widening: ArrayLike | None = _rule(_FRACTION, 2 / 3)
+    leaf_guard: ArrayLike | None = _rule(NON_NEGATIVE_FINITE, 3)
+    kink_width: ArrayLike | None = _rule(NON_NEGATIVE_FINITE, 0.03)
+    standard_errors: ArrayLike | None = _rule(NON_NEGATIVE_FINITE, 1)
+    gain_jitter: ArrayLike | None = _rule(Range(lambda u: (u >= 0) & (u <= 10), "in [0, 10]"), 1.2)
+    total_correction: ArrayLike | None = _rule(_FRACTION, 1)
+    newton_weights: bool | None = static(default=None)
+    balance_precision: bool | None = static(default=None)
+    retry_stalled_trees: bool | None = static(default=None)
+    calibration: ArrayLike | None = _number(FINITE, by_output=True)
+
+    def __post_init__(self) -> None:
+        fields = vars(self)
+        for name, field in _NUMBERS.items():
+            if fields[name] is not None or field.default is not None:
+                fields[name] = _as_floats(fields[name], name, field.metadata["range"])
+        for name, choices in _CHOICES.items():
+            if not isinstance(fields[name], str) or fields[name] not in choices:
+                first, second = choices
+                raise ValueError(f"{name} must be {first!r} or {second!r}, not {fields[name]!r}.")
+        for name in ("oblivious", "newton_weights", "balance_precision", "retry_stalled_trees"):
+            if fields[name] is not None:
+                fields[name] = as_flag(fields[name], name)
+        for name in ("categorical", "monotone", "interactions"):
+            fields[name] = _as_tuples(fields[name], name)
+        as_room(self.max_depth, self.max_leaves)
+        fields["max_bins"] = as_size(self.max_bins, "max_bins", 3, MAX_BINS)
+        for name, most in _OPTIONAL_SIZES.items():
+            if fields[name] is not None:
+                fields[name] = as_size(fields[name], name, 0, most)
+        if self.oblivious and (self.max_leaves is not None or self.interactions is not None):
+            raise ValueError("oblivious trees take no max_leaves and no interactions.")
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed.
+
+        A new `l2` or `min_leaf_weight` is in the units of `sample_weight`, unless its unit is
+        given with it.
+        """
+        units: dict[str, Any] = {unit: "weight" for name, unit in _UNITS.items() if name in changes}
+        return dataclasses.replace(self, **units | changes)
+
+    def __repr__(self) -> str:
+        changed = {
+            name: value
+            for name, value in vars(self).items()
+            if _comparable(value) != _comparable(FIELDS[name].default)
+        }
+        return describe("BoostingConfig", **changed)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, BoostingConfig) and self._values() == other._values()
+
+    def __hash__(self) -> int:
+        return hash(self._values())
+
+    def _values(self) -> tuple[object, ...]:
+        return tuple(_comparable(getattr(self, name)) for name in FIELDS)
+
+    @property
+    def _numbers(self) -> dict[str, Array]:
+        """The numeric fields that have a value, by name."""
+        return {name: vars(self)[name] for name in _NUMBERS if vars(self)[name] is not None}
+
+    @property
+    def _n_columns(self) -> int:
+        """For a resolved config, whose `monotone` has an entry for each column."""
+        return len(self.monotone or ())
+
+    @property
+    def _tree_capacity(self) -> TreeCapacity:
+        return as_room(self.max_depth, self.max_leaves)[0]
+
+    def _is_valid(self) -> Array:
+        """Whether every number, which a transform may have hidden from the host, is in range."""
+        checks = (_NUMBERS[name].metadata["range"].holds(v) for name, v in self._numbers.items())
+        return jnp.array([jnp.all(check) for check in checks]).all()
+
+    def _for_reading(self) -> Self:
+        """With each concrete scalar as the shortest Python float that rounds to it."""
+        scalars = {
+            name: float(str(np.asarray(value)))
+            for name, value in self._numbers.items()
+            if not is_traced(value) and np.ndim(value) == 0
+        }
+        return self._replace(**scalars)
+
+
+BoostingConfig.__init__ = naming_our_keywords(BoostingConfig.__init__)  # type: ignore[method-assign]
+FIELDS = {field.name: field for field in dataclasses.fields(BoostingConfig)}
+_NUMBERS = {name: field for name, field in FIELDS.items() if "range" in field.metadata}
+_UNITS = {"min_leaf_weight": "min_leaf_unit", "l2": "l2_unit"}
+_CHOICES = {"line_search": ("leaf", "tree")} | dict.fromkeys(_UNITS.values(), ("weight", "rows"))
+_OPTIONAL_SIZES = dict.fromkeys(("n_trees", "max_depth", "max_leaves"), 2**31 - 2)
+_OPTIONAL_SIZES["seed"] = 2**64 - 1
+
+
+def _as_floats(value: object, name: str, allowed: Range) -> float | Data:
+    """A checked number. An array is let through, since `vmap` may map over it."""
+    array = as_numbers(value, name)
+    require(array, name, allowed)
+    if is_traced(array):
+        return array
+    # Python's floats start no backend, and take the precision of the fit.
+    return np.array(array, np.float64) if array.ndim else float(array)
+
+
+def _as_tuples(value: Any, name: str) -> Any:
+    """Nested lists as tuples, which can be hashed. A fit checks their entries."""
+    if is_traced(value):
+        raise TypeError(f"{name} decides a code path, so it cannot be traced. Close over it.")
+    if hasattr(value, "__array__"):
+        value = np.asarray(value).tolist()
+    if isinstance(value, Iterable) and not isinstance(value, str | dict):
+        return tuple(_as_tuples(item, name) for item in value)
+    return value
+
+
+def _comparable(value: object) -> object:
+    if is_traced(value):
+        return id(value)
+    if isinstance(value, np.ndarray | Array):
+        return (value.shape, *value.ravel().tolist()) if value.ndim else value.item()
+    return value
+
+
+def as_config(
+    config: object, changes: dict[str, Any], owner: Callable[..., object]
+) -> BoostingConfig:
+    """The `config` argument of `owner`, overridden by the keywords that it does not name itself."""
+    if not isinstance(config, BoostingConfig | None):
+        raise TypeError(f"config must be a jaxfit.BoostingConfig, not {config!r}.")
+    if unknown := [name for name in changes if name not in FIELDS]:
+        known = [*FIELDS, *inspect.signature(owner).parameters]
+        refuse_peers_keywords(unknown, known, owner.__name__, is_estimator=False)
+        raise TypeError(f"{owner.__name__}() got an unexpected keyword argument {unknown[0]!r}.")
+    return (config or BoostingConfig()).replace(**changes)
+
+
+def listing_fields(function: _Function) -> _Function:
+    """Show the config's fields in the signature of `function`, in place of its `**fields`."""
+    signature = inspect.signature(function)
+    *named, _ = signature.parameters.values()
+    fields = inspect.signature(BoostingConfig).parameters.values()
+    vars(function)["__signature__"] = signature.replace(parameters=[*named, *fields])
+    return function
+
+
+def resolve(config: BoostingConfig, n_columns: int, loss: Loss) -> BoostingConfig:
+    """`config` checked against a table and a loss, with numbers of the working dtype.
+
+    All automatic values are filled in, except `min_leaf_weight` and `l2`, which depend on the rows.
+    """
+    if config.learning_rate is None:
+        config = config._replace(learning_rate=_DEFAULT_RATE)
+    numbers = {name: _for_fit(value, name, loss) for name, value in config._numbers.items()}
+    is_textbook: Any = False
+    if config.line_search == "tree" and config.l2 is not None:
+        is_textbook = (numbers["l2"] == 0).all()
+    for name, field in _NUMBERS.items():
+        if name not in numbers and "automatic" in field.metadata:
+            strength = field.metadata["automatic"] * (1 - is_textbook)
+            numbers[name] = as_scalar(strength, name, field.metadata["range"])
+
+    max_depth = as_room(config.max_depth, config.max_leaves)[1]
+    automatic = {
+        "n_trees": _DEFAULT_ROUNDS,
+        "oblivious": False,
+        "newton_weights": config.line_search == "leaf",
+        "balance_precision": loss.n_outputs > 1,
+        "retry_stalled_trees": max_depth > 1,
+    }
+    categorical = as_categorical(config.categorical, n_columns)
+    monotone = _as_monotone(config.monotone, n_columns, categorical)
+    if any(monotone) and not loss.rises_with_each_output:
+        raise ValueError(f"monotone cannot be kept with {loss!r}, which has several outputs.")
+    return config._replace(
+        **numbers,
+        **{name: value for name, value in automatic.items() if getattr(config, name) is None},
+        max_depth=max_depth,
+        categorical=categorical,
+        monotone=monotone,
+        interactions=as_interactions(config.interactions, n_columns),
+    )
+
+
+def _for_fit(value: Data, name: str, loss: Loss) -> Data:
+    """A number in the one dtype and shape that a fit takes it in, whatever form it came in."""
+    field, shape = _NUMBERS[name], loss.output_shape
+    if not (field.metadata.get("by_output") and shape):
+        return as_scalar(value, name, field.metadata["range"])
+    if np.shape(value) not in ((), shape):
+        raise ValueError(
+            f"{name} must be one number, or one for each of the {shape[0]} outputs, not an array "
+            f"of shape {np.shape(value)}."
+        )
+    return (jnp if is_traced(value) else np).full(shape, value, float_dtype())
+
+
+def _as_monotone(monotone: Any, n_columns: int, categorical: tuple[int, ...]) -> tuple[int, ...]:
+    """One of -1, 0 and 1 for each column."""
+    if monotone is None:
+        return (0,) * n_columns
+    signs = np.atleast_1d(np.asarray(monotone))
+    if signs.shape != (n_columns,) or not np.isin(signs, (-1, 0, 1)).all():
+        raise ValueError(
+            f"monotone must hold -1, 0 or 1 for each of the {n_columns} columns, not {monotone!r}."
+        )
+    if unordered := [index for index in categorical if signs[index]]:
+        raise ValueError(f"monotone must be 0 for the categorical columns {unordered}.")
+    return tuple(int(sign) for sign in signs)
+
+
+def automatic_leaf_rows(n_rows: ArrayLike) -> Data:
+    """The automatic `min_leaf_weight`, in rows, for a tree that sees `n_rows`.
+
+    A leaf follows its majority, so it must be too large for outliers to fill by chance. A small
+    table cannot afford 20 rows, but one row alone could lead its leaf anywhere.
+    """
+    xp = jnp if isinstance(n_rows, jax.Array) else np
+    return xp.clip(xp.divide(n_rows, 10), xp.where(xp.less(n_rows, 4), 1, 2), 20)
+
+
+def automatic_l2(n_rows: Array, is_on_link_scale: Array, has_spread: Array) -> Array:
+    """The automatic `l2` of each of `(K,)` outputs, in the weight of a typical row."""
+    # Small tables of classes or counts overfit first. A spread is learned from training
+    # residuals, which overfitting shrinks.
+    on_link_scale = jnp.clip(1e5 / n_rows, 5, 25) * jnp.where(has_spread, 10, 1)
+    return jnp.where(is_on_link_scale, on_link_scale, 3)
+
+
+def seed_words(seed: int) -> np.ndarray:
+    """The `(2,)` data of the random key that `BoostingConfig.seed` stands for."""
+    return np.array(divmod(seed, 2**32), np.uint32)
+
+
+def seed_of(words: Data) -> int | None:
+    """The inverse of `seed_words`, or None for a traced key or a batch of keys."""
+    if is_traced(words) or words.ndim > 1:
+        return None
+    high, low = np.asarray(words).tolist()
+    return high * 2**32 + low
