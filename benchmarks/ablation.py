@@ -1,80 +1,142 @@
-"""What each automatic rule of the boosters is worth: the held-out error without it."""
+"""What each rule of the booster is worth: the held-out error without it, over that with it.
+
+No rule was tuned on these tables. The error bar is the standard error of the mean over tables.
+"""
 
 import argparse
-import contextlib
-from typing import Any
-from unittest import mock
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-from jaxfit._boosting.automatic import penalty, variations
-from scipy import stats
+from sklearn.model_selection import KFold, StratifiedKFold
 
-from benchmarks import accuracy, tables
-from jaxfit._boosting import automatic
-from jaxfit.sklearn import BoostingClassifier, BoostingRegressor
+import jaxfit
+from benchmarks import tables
+from benchmarks.tables import Table
+from jaxfit import losses
 
-AMOUNTS = "Credit", "Boston", "car_prices", "Sacramento", "concrete", "Remifentanil", "Computers"
-CLASSES = "OJ", "cells", "hpc_data", "credit_data", "mlc_churn"
-
-
-def _without_variation(name: str) -> dict[str, Any]:
-    return {"variations": lambda fit: [own for own in variations(fit) if name not in own[0]]}
+MAX_ROWS = 4000
+Fields = dict[str, Any]
 
 
-def _only_style(index: int, styles: Any = automatic.styles) -> dict[str, Any]:
-    return {"styles": lambda fit: [styles(fit)[index]]}
+class Study(NamedTuple):
+    """One way to fit, and the rules that act in it, each with the fields that turn it off."""
+
+    name: str
+    loss: Callable[[Table], losses.Loss | None]
+    """The loss for a table, or None to leave the table out."""
+    rules: dict[str, Fields]
+    is_tuned: bool = False
+    has_bad_labels: bool = False
 
 
-def _never_stopping(*given: Any) -> Any:
-    return penalty(*given)._replace(stops_within_error=None)
+def _for_classes(table: Table) -> losses.Loss | None:
+    if not table.has_classes:
+        return None
+    return losses.Logistic() if table.y.max() == 1 else losses.Softmax(table.y.max() + 1)
 
 
-CHOSEN = {
-    "Symmetric trees": _only_style(-1),
-    "Free trees": _only_style(0),
-    "Few cuts": {"_FEWEST_CUTS": 256},
-    "Shallow first trees": {"_FIRST_DEPTH": automatic.LAST_DEPTH},
-    "Light leaves": {"_LIGHT_LEAVES": {True: 20, False: 20}},
-    "A low rate": {"learning_rate": lambda *_: 0.1},
-    "A pilot with all cuts": _without_variation("kept_cuts"),
-    "A pilot that is wary of levels": _without_variation("gain_factors"),
-}
-"""What the estimators add to `fit_boosting`."""
-PLAIN = {
-    "Random factors on the gains": {"_GAIN_JITTER": 0.0},
-    "Those, and stopping within a standard error": {"penalty": _never_stopping},
-}
-"""The rules of `fit_boosting` for classes."""
+def _for_amounts(loss: losses.Loss) -> Callable[[Table], losses.Loss | None]:
+    return lambda table: None if table.has_classes else loss
 
 
-def errors(names: tuple[str, ...], n_splits: int, changes: dict, **options: Any) -> np.ndarray:
-    def library(table: tables.Table, _: None) -> list[Any]:
-        return [(BoostingClassifier if table.has_classes else BoostingRegressor)(**options)]
+def _for_any(table: Table) -> losses.Loss:
+    return _for_classes(table) or losses.Squared()
 
-    with mock.patch.multiple(automatic, **changes) if changes else contextlib.nullcontext():
-        return np.array(
-            [accuracy.measure(library, tables.load(n), False, n_splits)[0] for n in names]
+
+def _off(*names: str) -> dict[str, Fields]:
+    flags = "newton_weights", "balance_precision", "retry_stalled_trees"
+    return {f"`{name}`": {name: False if name in flags else 0} for name in names}
+
+
+NO_L2 = {"`l2`": {"l2": 0, "l2_unit": "rows"}}
+STUDIES = [
+    Study(
+        "Tuned",
+        _for_any,
+        {
+            "`oblivious` trees": {"oblivious": False},
+            "Depthwise trees": {"oblivious": True},
+            "`cuts_per_tree`": {"cuts_per_tree": 256},
+            "`first_depth`": {"first_depth": 7},
+            "Leaves of 3 or 8 rows": {"min_leaf_weight": 20, "min_leaf_unit": "rows"},
+            "A rate below 0.1": {"learning_rate": 0.1},
+        },
+        is_tuned=True,
+    ),
+    Study(
+        "Tuned Huber, bad labels",
+        _for_amounts(losses.Huber()),
+        _off("small_leaf_rows"),
+        is_tuned=True,
+        has_bad_labels=True,
+    ),
+    Study(
+        "Classes",
+        _for_classes,
+        NO_L2 | _off("standard_errors", "gain_jitter", "newton_weights", "total_correction"),
+    ),
+    Study(
+        "Huber",
+        _for_amounts(losses.Huber()),
+        NO_L2 | _off("scale_widening", "leaf_guard", "retry_stalled_trees"),
+    ),
+    Study(
+        "Huber, bad labels",
+        _for_amounts(losses.Huber()),
+        _off("scale_widening", "leaf_guard"),
+        has_bad_labels=True,
+    ),
+    Study("The 0.9 quantile", _for_amounts(losses.Quantile(0.9)), _off("kink_width")),
+    Study("Normal", _for_amounts(losses.Normal()), _off("balance_precision")),
+]
+
+
+def held_out_error(study: Study, table: Table, fields: Fields, n_splits: int) -> float:
+    """The log loss, the pinball loss, the MAE beside bad labels, or else the RMSE."""
+    X, loss, errors = table.numbers(), study.loss(table), []
+    categorical = [table.X.columns.get_loc(name) for name in table.categorical]
+    splitter = (StratifiedKFold if table.has_classes else KFold)(4)
+    for fitted, held in list(splitter.split(X, table.y))[:n_splits]:
+        y, truth = table.y[fitted], table.y[held]
+        if study.has_bad_labels:
+            y = tables.corrupted(y)
+        config = jaxfit.BoostingConfig(categorical=categorical, **fields)
+        if study.is_tuned:
+            config = jaxfit.tune_boosting(X[fitted], y, loss, config=config)
+        model = jaxfit.fit_boosting(X[fitted], y, loss, config=config)
+        if table.has_classes or loss.is_kinked:
+            errors.append(np.mean(loss(model.predict_raw(X[held]), truth)))
+            continue
+        residuals = np.asarray(loss.point_prediction(model.predict(X[held]))) - truth
+        errors.append(
+            np.abs(residuals).mean() if study.has_bad_labels else np.mean(residuals**2) ** 0.5
         )
+    return float(np.mean(errors))
+
+
+def report(study: Study, every_table: list[Table], n_splits: int) -> None:
+    chosen = [table for table in every_table if study.loss(table) is not None]
+    variants = [{}, *study.rules.values()]
+    errors = np.log([[held_out_error(study, t, v, n_splits) for v in variants] for t in chosen])
+    for rule, changes in zip(study.rules, (errors[:, 1:] - errors[:, :1]).T, strict=True):
+        mean, error = np.exp(changes.mean()), changes.std(ddof=1) / len(changes) ** 0.5
+        worst = f"{np.exp(changes.max()):.3f} on {chosen[changes.argmax()].name}"
+        print(f"| {study.name} | {rule} | {mean:.3f} | {mean * error:.3f} | {worst} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.ablation", description=__doc__)
-    parser.add_argument("--splits", type=int, default=2, help="the most splits of a table")
-    n_splits = parser.parse_args().splits
-    print("| Without | Error, geometric mean | The most that it rises |\n|---|--:|--:|")
-    for rules, names, options in (
-        (CHOSEN, AMOUNTS + CLASSES, {}),
-        (PLAIN, CLASSES, {"n_trees": 100}),
-    ):
-        whole = errors(names, n_splits, {}, **options)
-        for rule, changes in rules.items():
-            if rules is PLAIN:
-                # These rules are compiled in.
-                jax.clear_caches()
-            ratios = errors(names, n_splits, changes, **options) / whole
-            worst = f"{ratios.max():.3f} on {names[ratios.argmax()]}"
-            print(f"| {rule} | {stats.gmean(ratios):.3f} | {worst} |", flush=True)
+    parser.add_argument("--splits", type=int, default=2, help="the splits of a table, up to 4")
+    parser.add_argument("--tables", nargs="+", choices=tables.UNTUNED, metavar="NAME")
+    parser.add_argument("--fits", nargs="+", choices=[study.name for study in STUDIES])
+    options = parser.parse_args()
+    every_table = [tables.load(name, MAX_ROWS) for name in options.tables or tables.UNTUNED]
+    print("| Fit | Without | Error | Standard error | The most that it rises |")
+    print("|---|---|--:|--:|--:|")
+    for study in STUDIES:
+        if options.fits is None or study.name in options.fits:
+            report(study, every_table, options.splits)
 
 
 if __name__ == "__main__":

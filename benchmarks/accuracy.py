@@ -58,10 +58,6 @@ def splits(table: Table, most: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     yield from list(kind(4).split(table.X, table.y))[:count]
 
 
-def corrupted(y: np.ndarray) -> np.ndarray:
-    return y + 50 * y.std() * (np.random.default_rng(0).random(len(y)) < 0.1)
-
-
 def measure(
     library: Callable[[Table, float | None], Models], table: Table, is_dirty: bool, n_splits: int
 ) -> tuple[float, float]:
@@ -73,7 +69,7 @@ def measure(
         y, delta = table.y[fitted], None
         if is_dirty:
             # The peers do not find a threshold in the target's units for themselves.
-            delta = float(stats.median_abs_deviation(y := corrupted(y)))
+            delta = float(stats.median_abs_deviation(y := tables.corrupted(y)))
         errors.append([])
         for model in library(table, delta):
             began = time.perf_counter()

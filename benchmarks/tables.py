@@ -63,6 +63,22 @@ SET_ASIDE = {
     "Males": Source("Ecdat", "occupation", True, dropped="nr"),
 }
 """Tune nothing on these."""
+UNTUNED = SET_ASIDE | {
+    "CASchools": Source("AER", "read", dropped="district school math"),
+    "Hitters": Source("ISLR", "Salary"),
+    "Carseats": Source("ISLR", "Sales"),
+    "TeachingRatings": Source("AER", "eval", coded="prof"),
+    "HMDA": Source("AER", "deny", True),
+    "SwissLabor": Source("AER", "participation", True),
+    "Arrests": Source("carData", "released", True),
+    "Wells": Source("carData", "switch", True),
+    "wa_churn": Source("modeldata", "churn", True),
+    "stackoverflow": Source("modeldata", "Remote", True),
+    "taxi": Source("modeldata", "tip", True),
+    "ad_data": Source("modeldata", "Class", True),
+    "Guns": Source("AER", "violent"),
+}
+"""The tables on which the rules are weighed. No rule was designed with them in view."""
 
 
 class Table(NamedTuple):
@@ -84,7 +100,7 @@ class Table(NamedTuple):
 
 
 def load(name: str, max_rows: int = MAX_ROWS) -> Table:
-    package, target, has_classes, dropped, coded = (TUNING | SET_ASIDE)[name]
+    package, target, has_classes, dropped, coded = (TUNING | UNTUNED)[name]
     if package == "sklearn":
         frame = load_digits(as_frame=True).frame
     else:
@@ -95,3 +111,8 @@ def load(name: str, max_rows: int = MAX_ROWS) -> Table:
     frame = frame.astype(dict.fromkeys(text + coded.split(), "category"))
     y = y.astype("category").cat.codes.astype(int) if has_classes else y.astype(float)
     return Table(name, frame, y.to_numpy(), has_classes)
+
+
+def corrupted(y: np.ndarray) -> np.ndarray:
+    """With 50 standard deviations added to a tenth of the labels."""
+    return y + 50 * y.std() * (np.random.default_rng(0).random(len(y)) < 0.1)

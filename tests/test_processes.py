@@ -49,7 +49,18 @@ def boosting(X, y, mesh):
     return model.validation_loss, model.predict(NEW_ROWS), (model.predict(X) - y).sum()
 
 
-CASES = [linear, boosting]
+def chosen_numbers(X, y, mesh, **options):
+    options |= {"max_depth": 2, "learning_rate": 0.3, "mesh": mesh}
+    config = jaxfit.tune_boosting(X, y, jaxfit.losses.Quantile(0.7), **options)
+    assert config.n_trees > 3
+    return config.n_trees, config.oblivious, config.min_leaf_weight, config.calibration
+
+
+def tuning(X, y, mesh):
+    return chosen_numbers(X, y, mesh, cv=3)
+
+
+CASES = [linear, boosting, tuning]
 """Each takes `(X, y, mesh)`, and returns arrays that must equal those of one device."""
 
 
@@ -126,7 +137,14 @@ def own_boosting(mesh):
     return [np.nan_to_num(own) for part in parts for own in part]
 
 
+def own_tuning(mesh):
+    """Some groups lie on both processes."""
+    X, y, groups = shares(mesh, 27, 80, *table()[:2], np.arange(106) % 13)
+    return chosen_numbers(X, y, mesh, groups=groups)
+
+
 OWN_CASES = {
+    own_tuning: 1e-9,
     own_boosting: 1e-9,
     own_line: 1e-9,
     own_timestamps: 1e-4,

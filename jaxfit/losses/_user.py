@@ -236,7 +236,7 @@ def as_loss_object(loss: object) -> Loss:
     name = getattr(loss, "__name__", repr(loss))
     if isinstance(loss, type):
         raise TypeError(f"loss must be an instance. Write {name}() for {name}.")
-    if getattr(loss, "__module__", None) == _functions.__name__:
+    if vars(_functions).get(name) is loss:
         raise TypeError(
             f"loss is called with (predictions, targets), but losses.{name} takes a residual. "
             "Pass a loss object, such as losses.Huber() or losses.Residual(rho)."

@@ -184,7 +184,7 @@ class Fit(NamedTuple):
 
 
 def _guarded(l2, least, loss, F, y, scale, unit):
-    """The automatic `l2` of one leaf: a light one that would move by five units pays more."""
+    """The `l2` of one leaf: a light one that would move by five units pays more."""
     downhill = -np.sign(loss.slope(F, y, scale).sum())
     goes_far = downhill * loss.slope(F + 5 * unit * downhill, y, scale).sum() < 0
     return max(l2, (3 * least - len(y)) / 2) if goes_far else l2
@@ -202,10 +202,12 @@ def boost(
     line_search="leaf",
     min_leaf_weight=None,
     l2=None,
+    has_rules=True,
 ):
     """None means automatic, as the manual describes it, but with no random factor on the gains."""
-    is_automatic, has_link = l2 is None, isinstance(loss, Logistic)
-    if is_automatic:
+    is_textbook, has_link = line_search == "tree" and l2 == 0, isinstance(loss, Logistic)
+    has_rules &= not is_textbook
+    if l2 is None:
         l2 = np.clip(1e5 / len(y), 5, 25) if has_link else 3
     if min_leaf_weight is None:
         min_leaf_weight = np.clip(len(y) / 10, 2, 20)
@@ -214,16 +216,16 @@ def boost(
     start = loss.constant(y, first_scale)
     F, F_new = np.full(len(y), start), np.full(len(X_new), start)
     stages, train_loss, gains = [], [], np.zeros(X.shape[1])
-    strides, has_own_scales = 0 * F, is_automatic and isinstance(loss, Huber) and not loss.delta
+    recent, widens = 0 * F, has_rules and isinstance(loss, Huber) and not loss.delta
     for _ in range(n_trees):
         common = scale_of(y - F)
-        scale = common + has_own_scales * 2 / 3 * np.maximum(strides - 3 * common, 0)
+        scale = common + widens * 2 / 3 * np.maximum(recent - 3 * common, 0)
         residuals = -loss.slope(F, y, scale)
         masses, ridge = np.ones(len(y)), 0
         if (curvature := loss.curvature(F)) is not None:
             typical = np.sqrt(loss.curvature(start) * curvature.mean())
             ridge = l2 * typical
-            if l2 > 0 and line_search == "leaf":
+            if line_search == "leaf":
                 masses = curvature / typical + 0.1
         tree = grow(X, residuals / masses, masses, np.arange(len(y)), max_depth, min_leaf_weight)
         leaf = leaves(tree, X, max_depth)
@@ -235,15 +237,15 @@ def boost(
         for j in np.unique(leaf):
             rows, own_l2 = leaf == j, l2
             total, count = residuals[rows].sum(), rows.sum()
-            if is_automatic and not has_link:
+            if has_rules and isinstance(loss, Huber | Absolute):
                 unit = common if isinstance(loss, Huber) else first_scale
                 own_l2 = _guarded(l2, min_leaf_weight, loss, F[rows], y[rows], scale[rows], unit)
             values[j] = total / (count + own_l2)
             # The penalty leaves a share l2/(W + l2) of a leaf's initial slope unspent.
             tilts[j] = -values[j] * total * own_l2 / (count + own_l2)
             if has_link:
-                # The automatic one stops a leaf within one standard error of a level slope.
-                error = is_automatic * np.linalg.norm(residuals[rows])
+                # The rule stops a leaf within one standard error of a level slope.
+                error = has_rules * np.linalg.norm(residuals[rows])
                 tilts[j] = -values[j] * np.clip(total, -error, error)
         if line_search == "tree":
             values *= loss.step(F, y, scale, values[leaf], tilts.sum(), ridge * values @ values)
@@ -253,9 +255,9 @@ def boost(
                 values[j] *= loss.step(F, y, scale, values[j] * (leaf == j), *penalty)
 
         values *= learning_rate
-        if line_search == "leaf" or l2 > 0:
+        if not is_textbook:
             values += loss.restoring_shift(F + values[leaf], y)
-        strides = np.maximum((1 - 0.3 * learning_rate) * strides, abs(values[leaf]) / learning_rate)
+        recent = np.maximum((1 - 0.3 * learning_rate) * recent, abs(values[leaf]) / learning_rate)
         F = F + values[leaf]
         F_new = F_new + values[leaves(tree, X_new, max_depth)]
         stages.append(F_new)

@@ -48,7 +48,7 @@ def problem(rng, name, dtype):
     return X.astype(dtype), y.astype(dtype)
 
 
-@pytest.mark.parametrize("variant", ["plain", "penalised", "weighted"])
+@pytest.mark.parametrize("variant", ["plain", "penalised", "weighted", "with rules"])
 @pytest.mark.parametrize(("name", "depth", "line_search", "precision"), MATRIX)
 def test_matches_brute_force(rng, name, depth, line_search, precision, variant):
     X, y = problem(rng, name, precision)
@@ -64,11 +64,16 @@ def test_matches_brute_force(rng, name, depth, line_search, precision, variant):
         "learning_rate": 0.6,
         "max_depth": depth,
         "line_search": line_search,
-        "min_leaf_weight": {"plain": 1, "penalised": 8, "weighted": 5}[variant],
-        "l2": {"plain": 0, "penalised": 2.5, "weighted": 0.3}[variant],
+        "min_leaf_weight": {"plain": 1, "penalised": 8, "weighted": 5, "with rules": 4}[variant],
+        "l2": {"plain": 0, "penalised": 2.5, "weighted": 0.3, "with rules": 1}[variant],
     }
     ours, theirs = LOSSES[name]
-    expected = reference.boost(X.repeat(counts, 0), y.repeat(counts), theirs, X_new, **options)
+    has_rules, rows = variant == "with rules", (X.repeat(counts, 0), y.repeat(counts))
+    expected = reference.boost(*rows, theirs, X_new, has_rules=has_rules, **options)
+    # The reference leaves out the rules that are random, or that only break ties.
+    options |= {"gain_jitter": 0, "kink_width": 0}
+    if not has_rules:
+        options |= {"scale_widening": 0, "leaf_guard": 0, "standard_errors": 0}
     stages = special.expit(expected.stages) if name == "logistic" else expected.stages
 
     tolerance = {"float32": 2e-5, "float64": 1e-10}[precision]

@@ -1,10 +1,12 @@
 """What the boosting estimators choose for themselves. The tests share a shape, to compile less."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import sparse, stats
 from sklearn.base import clone
+from sklearn.model_selection import GroupKFold
 
 import jaxfit
 from jaxfit import losses
@@ -231,3 +233,86 @@ def test_tuning_runs_on_a_mesh(chosen, mesh):
     model = BoostingRegressor("squared", max_depth=3, learning_rate=0.3, max_bins=32)
     alone, split = (error(model.fit(X[:999], Y[:999], mesh=own)) for own in (None, mesh))
     assert split == pytest.approx(alone, rel=0.1)
+
+
+@slow
+def test_the_chosen_config_repeats_the_fit_everywhere(chosen):
+    config, expected = chosen.config_, chosen.predict(X_NEW)
+    assert (config.n_trees, config.learning_rate) == (chosen.n_iter_, chosen.learning_rate_)
+    assert jaxfit.tune_boosting(X, Y, losses.Squared()) == config
+    refit = BoostingRegressor("squared", config=config).fit(X, Y)
+    np.testing.assert_array_equal(refit.predict(X_NEW), expected)
+    assert refit.config_ == config
+    assert refit.set_params(n_trees=5).fit(X, Y).config_ == config.replace(n_trees=5)
+    traced = jax.jit(lambda y: jaxfit.fit_boosting(X, y, losses.Squared(), config=config))(Y)
+    assert error(traced, truth=chosen.predict) < 0.2 * error(chosen)
+
+
+@slow
+def test_a_config_holds_the_seed_the_calibration_and_the_round_that_validation_chose():
+    model = BoostingRegressor("quantile", quantile=0.95, learning_rate=0.3, random_state=7)
+    model.fit(X, Y, X_val=X_NEW, y_val=signal(X_NEW) + NEW_NOISE)
+    assert (model.config_.n_trees, model.config_.patience) == (model.n_iter_, None)
+    assert model.config_.calibration > 0
+    refit = jaxfit.fit_boosting(X, Y, losses.Quantile(0.95), config=model.config_)
+    np.testing.assert_allclose(refit.predict(X_NEW), model.predict(X_NEW), atol=1e-5)
+
+
+@slow
+def test_a_config_carries_the_categorical_columns():
+    table = np.c_[X[:, :4], np.arange(N) % 9]
+    model = BoostingClassifier(categorical=[4], n_trees=5).fit(table, table[:, 4] % 2)
+    refit = BoostingClassifier(config=model.config_).fit(table, table[:, 4] % 2)
+    np.testing.assert_array_equal(refit.predict_proba(table), model.predict_proba(table))
+
+
+@slow
+@pytest.mark.parametrize("convert", [jaxfit.bin_table, sparse.csr_array])
+def test_tuning_takes_binned_and_sparse_tables(chosen, convert):
+    config = jaxfit.tune_boosting(convert(X), Y, losses.Squared())
+    model = jaxfit.fit_boosting(convert(X), Y, losses.Squared(), config=config)
+    assert error(model) < 1.1 * error(chosen)
+
+
+@slow
+@pytest.mark.parametrize("how", ["groups", "number", "splitter", "pairs"])
+def test_folds_by_group_do_not_reward_learning_the_groups_by_heart(how):
+    groups = np.arange(N) // 20
+    table, y = X[groups], NOISE[groups] + NEW_NOISE / 10
+    options = {
+        "groups": {"groups": [f"shop {group}" for group in groups]},
+        "number": {"groups": groups, "cv": 3},
+        "splitter": {"groups": groups, "cv": GroupKFold(3)},
+        "pairs": {"cv": [(np.arange(3000), np.arange(3000, N))]},
+    }[how]
+    by_row, by_group = (
+        jaxfit.tune_boosting(table, y, losses.Squared(), **o) for o in ({}, options)
+    )
+    assert by_group.n_trees * by_group.learning_rate < by_row.n_trees * by_row.learning_rate / 10
+
+
+@slow
+def test_tuning_keeps_the_fields_that_are_given():
+    given = {"oblivious": False, "cuts_per_tree": 40, "first_depth": 3, "min_leaf_weight": 11}
+    config = jaxfit.tune_boosting(X, Y, losses.Squared(), **given)
+    assert {name: getattr(config, name) for name in given} == given
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"cv": 1}, "at least 2 folds"),
+        ({"cv": "five"}, "cv must be a number of folds"),
+        ({"cv": [([0], [N])]}, "cv must give numbers of the 4000 rows"),
+        ({"groups": np.zeros(N)}, "no fold with both"),
+        ({"groups": np.zeros(9)}, r"groups must have shape \(4000,\)"),
+    ],
+)
+def test_bad_folds_are_refused(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jaxfit.tune_boosting(X, Y, **options)
+
+
+def test_tuning_is_refused_under_a_transform():
+    with pytest.raises(TypeError, match="Tune first"):
+        jax.jit(lambda y: jaxfit.tune_boosting(X, y))(Y)
