@@ -1,6 +1,7 @@
 """Draw the charts of performance.md from its tables: `python docs/charts.py`.
 
-A table is followed by its chart, as `![The axis's label](charts/name.svg "Column; Column")`. Each
+A table that gains from a chart is followed by it, as
+`![The axis's label](charts/name.svg "Column; Column")`. Each
 cell of those columns that starts with a number is a bar. If the label starts with "Ratio", the
 bars grow from 1.
 """

@@ -7,12 +7,15 @@ import inspect
 
 import griffe
 
+from jaxfit import Booster, BoostingConfig
 from jaxfit.losses import Loss, Range
 
 
 class PublicSignatures(griffe.Extension):
     def on_function(self, *, func, **_):
-        func.parameters = griffe.Parameters(*(p for p in func.parameters if p.name[0] != "_"))
+        if any(decorator.callable_path.endswith("listing_fields") for decorator in func.decorators):
+            *named, rest = func.parameters
+            func.parameters = griffe.Parameters(*named, *_constructor(BoostingConfig).parameters, rest)
 
     def on_alias(self, *, alias, **_):
         if alias.is_exported and "._" not in alias.path and alias.is_class:
@@ -25,7 +28,8 @@ class PublicSignatures(griffe.Extension):
 
 def _is_made_by_users(kind):
     """Results are dataclasses too, but only a fit makes one."""
-    return kind is Range or Loss in kind.__mro__[1:] or hasattr(kind, "get_params")
+    is_loss_or_estimator = Loss in kind.__mro__[1:] or hasattr(kind, "get_params")
+    return is_loss_or_estimator or kind in (Range, Booster, BoostingConfig)
 
 
 def _constructor(kind):

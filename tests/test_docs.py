@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
 MODULES = jaxfit, jaxfit.sklearn, jaxfit.losses, jaxfit.analytic, jaxfit.plot, jaxfit.datasets
+MADE = "jaxfit.Booster", "jaxfit.BoostingConfig"
 
 
 def name_of(page):
@@ -69,10 +70,10 @@ def test_the_readme_lists_every_page():
     assert [name_of(page) for page in PAGES[1:] if f"({name_of(page)})" not in readme] == []
 
 
-def test_every_table_of_measurements_has_a_current_chart():
+def test_every_chart_shows_its_tables_current_figures():
     script = runpy.run_path(str(DOCS / "charts.py"))
     charts = dict(script["charts"]())
-    assert len(charts) == (DOCS / "performance.md").read_text().count("\n|--")
+    assert len(charts) == (DOCS / "performance.md").read_text().count("](charts/")
     assert set(charts) == set((DOCS / "charts").iterdir()), "Run python docs/charts.py."
     for path, contents in charts.items():
         assert script["stamp"](contents) in path.read_text(), "Run python docs/charts.py."
@@ -115,7 +116,7 @@ def test_the_api_reference_has_every_public_name_and_parameter(site):
     for name, member in public_names():
         assert name in entries
         is_loss = inspect.isclass(member) and jaxfit.losses.Loss in member.__mro__[1:]
-        if inspect.isfunction(member) or is_loss or hasattr(member, "get_params"):
+        if inspect.isfunction(member) or is_loss or hasattr(member, "get_params") or name in MADE:
             code = "".join(re.findall(r"<pre>(.*?)</pre>", entries[name], re.DOTALL)[:1])
             shown = re.findall(r"\w+", html.unescape(re.sub("<.*?>", "", code)))
             public = [p for p in inspect.signature(member).parameters if not re.match("self$|_", p)]
