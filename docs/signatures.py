@@ -15,7 +15,9 @@ class PublicSignatures(griffe.Extension):
     def on_function(self, *, func, **_):
         if any(decorator.callable_path.endswith("listing_fields") for decorator in func.decorators):
             *named, rest = func.parameters
-            func.parameters = griffe.Parameters(*named, *_constructor(BoostingConfig).parameters, rest)
+            func.parameters = griffe.Parameters(
+                *named, *_constructor(BoostingConfig).parameters, rest
+            )
 
     def on_alias(self, *, alias, **_):
         if alias.is_exported and "._" not in alias.path and alias.is_class:

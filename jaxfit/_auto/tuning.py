@@ -8,16 +8,16 @@ import collections
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxfit._auto.folds import N_FOLDS, Split, dealt_splits, given_splits, row_counts
+from jaxfit._auto.judging import Fold, Trial, calibration, improves
 from jaxfit._boosting.arguments import Arguments, Task, on_own_mesh, read_task
 from jaxfit._boosting.config import (
     BoostingConfig,
@@ -27,21 +27,16 @@ from jaxfit._boosting.config import (
     seed_of,
 )
 from jaxfit._boosting.driver import Watchers, run_in_chunks, run_some
-from jaxfit._boosting.metrics import Metric, metric_of_some
+from jaxfit._boosting.metrics import metric_of_some
 from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.regularization import can_widen_scales
-from jaxfit._boosting.round import loss_change
 from jaxfit._boosting.start import begin
-from jaxfit._boosting.state import Fit, Problem, State, for_rounds
+from jaxfit._boosting.state import Fit, Problem, for_rounds
 from jaxfit._data.precision import float_dtype
 from jaxfit._data.rows import Rows
-from jaxfit._data.samples import select_quantile
-from jaxfit._data.weights import relative_weights
-from jaxfit._kernels.rows import from_each, sum_rows
-from jaxfit._numerics import norm
 from jaxfit._parallel.devices import is_spread
 from jaxfit._parallel.hosts import pooled
-from jaxfit._parallel.mesh import ROWS, ROWS_SECOND, WHOLE, over_rows, place_rows
+from jaxfit._parallel.mesh import place_rows
 from jaxfit._parallel.programs import in_standard_modes, program
 from jaxfit._parallel.pytree import is_traced, is_tracing
 from jaxfit._status import progress_bar, warn_on_failure
@@ -146,22 +141,6 @@ def fit_tuned(arguments: Arguments, watchers: Watchers) -> Ensemble:
     return model
 
 
-class _Fold(NamedTuple):
-    """The training rows twice: with the weights that a fold fits, and those that it holds out."""
-
-    fitted: Rows
-    held: Rows
-    metric: Metric | None
-
-
-class _Trial(NamedTuple):
-    """A fit of every fold, after the same number of rounds."""
-
-    problem: Problem
-    states: list[State]
-    n_rounds: int
-
-
 class _Tuner:
     """The table of one task, binned once, and the trials that are run on it."""
 
@@ -193,9 +172,9 @@ class _Tuner:
         given, folds = self._task.config, self._folds(_TRIAL_ROWS)
         trial_rate = max(_TRIAL_RATE, float(np.asarray(given.learning_rate or 0)))
 
-        def best_of(best: _Trial | None, problem: Problem, margin: float = 0) -> _Trial:
+        def best_of(best: Trial | None, problem: Problem, margin: float = 0) -> Trial:
             trial = self._best_trial(_with_numbers(problem, learning_rate=trial_rate), folds)
-            return trial if best is None or _improves(trial, best, folds, margin) else best
+            return trial if best is None or improves(trial, best, folds, margin) else best
 
         best = functools.reduce(best_of, self._kinds_of_tree(), None)
         assert best is not None
@@ -223,7 +202,7 @@ class _Tuner:
             n_rounds = math.ceil(n_rounds * float(f"{rate:.6g}") / _CALIBRATION_RATE)
             problem = _with_numbers(problem, learning_rate=_CALIBRATION_RATE)
         (trial,) = collections.deque(self._trials(problem, folds, n_rounds), maxlen=1)
-        return model._calibrated(_calibration(problem.loss, trial, folds))
+        return model._calibrated(calibration(problem.loss, trial, folds))
 
     @functools.cached_property
     def _splits(self) -> list[Split]:
@@ -250,11 +229,11 @@ class _Tuner:
             return N_FOLDS
         return min(math.ceil(n_held * N_FOLDS / self._n_rows), N_FOLDS)
 
-    def _folds(self, n_held: int) -> list[_Fold]:
+    def _folds(self, n_held: int) -> list[Fold]:
         splits = self._splits if self._cv is not None else self._splits[: self._n_folds(n_held)]
         return [self._fold(split) for split in splits]
 
-    def _fold(self, split: Split) -> _Fold:
+    def _fold(self, split: Split) -> Fold:
         task, rows = self._task, self._fit.problem.training
 
         def placed(values: Any) -> Array:
@@ -274,7 +253,7 @@ class _Tuner:
             metric = jax.tree.map(
                 placed, metric_of_some(task.metric, task.data.y, task.loss, weights)
             )
-        return _Fold(side(split.fitted), side(split.held), metric)
+        return Fold(side(split.fitted), side(split.held), metric)
 
     def _kinds_of_tree(self) -> list[Problem]:
         """The problems to try. Oblivious trees suit smooth targets, and depthwise ones the rest."""
@@ -306,7 +285,7 @@ class _Tuner:
         )
         return bool((n_bins > 2 * _FEWEST_CUTS).any())
 
-    def _trials(self, problem: Problem, folds: list[_Fold], most: int) -> Iterator[_Trial]:
+    def _trials(self, problem: Problem, folds: list[Fold], most: int) -> Iterator[Trial]:
         """The trial of `problem` at its start, and at growing intervals up to `most` rounds."""
         endless = problem._replace(last_round=np.int32(_NEVER))
         if problem.config.patience is not None:
@@ -314,7 +293,7 @@ class _Tuner:
         fit, problems = self._fit, [endless._replace(training=fold.fitted) for fold in folds]
         n_before, n_done, states = int(fit.start.n_trees), 0, [fit.state] * len(folds)
         with progress_bar("tune_boosting", most, self._progress) as bar:
-            yield _Trial(problem, states, n_done)
+            yield Trial(problem, states, n_done)
             while n_done < most:
                 count = np.int32(min(2 + n_done // 8, 20, most - n_done))
                 results = [
@@ -326,14 +305,14 @@ class _Tuner:
                     return
                 n_done = int(states[0].latest.n_rounds) - n_before
                 bar.update(n_done - bar.n)
-                yield _Trial(problem, states, n_done)
+                yield Trial(problem, states, n_done)
 
-    def _best_trial(self, problem: Problem, folds: list[_Fold]) -> _Trial:
+    def _best_trial(self, problem: Problem, folds: list[Fold]) -> Trial:
         """The round at which `problem` predicts the held-out rows best."""
         trials = self._trials(problem, folds, _MOST_TRIAL_ROUNDS)
         best = next(trials)
         for trial in trials:
-            if _improves(trial, best, folds):
+            if improves(trial, best, folds):
                 best = trial
             elif trial.n_rounds > 1.3 * best.n_rounds + 15:
                 break
@@ -398,108 +377,3 @@ def _final_rate(total_learning: float, problem: Problem) -> float:
 @program()
 def _scaled(arrays: tuple[Array, Array | None], shares: Array) -> tuple[Array, Array | None]:
     return jax.tree.map(lambda array: array * shares, arrays)
-
-
-def _improves(new: _Trial, old: _Trial, folds: list[_Fold], margin: float = 0) -> bool:
-    """Whether `new` predicts the held-out rows better, by the metric or else by the loss.
-
-    The loss must fall by more than `margin` standard errors.
-    """
-    problem = new.problem
-    changes = [
-        _changes(
-            problem.loss,
-            problem.first_scale,
-            after.latest.scale,
-            before.predictions,
-            after.predictions,
-            fold.held,
-            fold.metric,
-            problem.mesh,
-        )
-        for before, after, fold in zip(old.states, new.states, folds, strict=True)
-    ]
-    by_metric, by_loss, errors = np.array(jax.device_get(changes), np.float64).T
-    return bool((by_metric.sum() or by_loss.sum() + margin * np.hypot.reduce(errors)) < 0)
-
-
-@program("mesh")
-def _changes(
-    loss: Loss,
-    first_scale: Array,
-    scale: Array,
-    before: Array,
-    after: Array,
-    held: Rows,
-    metric: Metric | None,
-    mesh: Mesh | None,
-) -> tuple[Array, Array, Array]:
-    """From one `(K, n)` prediction to another: the worsening of the metric, the rise of the mean
-    loss at `scale`, and the standard error of that rise."""
-
-    def core(
-        shared: tuple[Loss, Array, Array],
-        before: Array,
-        after: Array,
-        held: Rows,
-        metric: Metric | None,
-    ) -> tuple[ArrayLike, Array, ArrayLike]:
-        loss, first_scale, scale = shared
-        by_metric: ArrayLike = 0.0
-        if metric is not None:
-            by_metric = metric.worsening(metric(loss, before, held), metric(loss, after, held))
-        if _is_scale_free(loss):
-            # Squares then stay within range, and no column of targets outweighs the others.
-            unit = jnp.where(first_scale > 0, first_scale, 1)
-            before, after, scale = (
-                before / unit.reshape(-1, 1),
-                after / unit.reshape(-1, 1),
-                scale / unit,
-            )
-            held = held._replace(targets=held.targets / unit[None])
-        rise, by_row = loss_change(loss.with_scale(scale), before, after, held)
-        if loss.rows_interact:
-            return by_metric, rise, 0.0
-        shares = relative_weights(held.weights, jnp.sqrt(held.sizes)) / sum_rows(held.weights)
-        terms = jnp.where(held.weights > 0, shares * by_row, 0)
-        return by_metric, rise, norm(from_each(norm(terms)))
-
-    split = over_rows(core, mesh, (WHOLE, ROWS_SECOND, ROWS_SECOND, ROWS, ROWS), WHOLE)
-    return split((loss, first_scale, scale), before, after, held, metric)
-
-
-def _is_scale_free(loss: Loss) -> bool:
-    """Whether scaling the residuals and their scale alike only multiplies the loss."""
-    column = loss.column_loss
-    is_power = not column.is_users and (column.is_least_squares or column.is_kinked)
-    return column.is_residual and (column.needs_scale or is_power)
-
-
-def _calibration(loss: Loss, trial: _Trial, folds: list[_Fold]) -> np.ndarray:
-    """`BoostingConfig.calibration`, from the trial's predictions for the rows that it held out."""
-    parts = []
-    for state, fold in zip(trial.states, folds, strict=True):
-        by_row = state.predictions.T, fold.held.targets, fold.held.weights
-        mesh = trial.problem.mesh
-        raw, targets, weights = jax.device_get(by_row if mesh is None else _gathered(by_row, mesh))
-        parts.append(
-            jax.tree.map(lambda array, held=weights > 0: array[held], (raw, targets, weights))
-        )
-    raw, targets, weights = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
-
-    def quantile(values: np.ndarray, level: float) -> float:
-        return float(select_quantile(values, weights.astype(np.float64), level))
-
-    return np.asarray(loss.calibration(raw, targets, quantile), raw.dtype).reshape(
-        loss.output_shape
-    )
-
-
-@program("mesh")
-def _gathered(by_row: tuple[Any, ...], mesh: Mesh) -> tuple[Any, ...]:
-    """Arrays of rows, whole on every device, so that every process can read them."""
-
-    def gather(array: Array) -> Array:
-        return jnp.concatenate(from_each(array))
-
-    return over_rows(functools.partial(jax.tree.map, gather), mesh, (ROWS,), WHOLE)(by_row)

@@ -1,1 +1,1 @@
-"""Gradient boosting. To follow a fit, read `fit`, `start`, `round` and `driver`, in that order."""
+"""Gradient boosting. To follow a fit, read `fit`, `start`, `round` and `driver`."""

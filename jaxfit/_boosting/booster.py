@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxfit._boosting import start, tables
+from jaxfit._boosting import set_up, start, tables
 from jaxfit._boosting.arguments import as_seed, form_of, require_like, require_weighable
 from jaxfit._boosting.config import BoostingConfig, as_config, resolve
 from jaxfit._boosting.driver import Standing, blank_records, extended, with_record
@@ -155,12 +155,12 @@ class Booster(Pytree):
         )
         tables.require_memory(config, loss, n_rows, self._sizes, cardinality, (data, loss, config))
         rows, weight_factor = data.rows(loss)
-        first = start.FirstConstants(Origin(start.centre_of(rows, loss), None))
-        given = start.SetUp(
+        first = set_up.FirstConstants(Origin(set_up.centre_of(rows, loss), None))
+        given = set_up.SetUp(
             rows.placed(None, n_rows), None, weight_factor, loss, config, first, self._has_codes
         )
         # Any later step may be traced, whether or not this call is.
-        ready, seed = start.set_up(given, None, is_hidden=True), as_seed(key, config, None)
+        ready, seed = set_up.set_up(given, None, is_hidden=True), as_seed(key, config, None)
         problem, state, model = start.first_round(
             ready, self._binning, self._tables, data, seed, None, None, is_hidden=True
         )
@@ -253,9 +253,9 @@ def _first_state(
 def _step(bins: Tables, before: BoosterState, rows: Rows, weight_factor: Data) -> BoosterState:
     problem, state, origin = before._problem, before._state, before._start._origin
     has_room = state.latest.n_rounds < problem.last_round
-    is_valid = problem.is_valid & has_room & start.can_fit(rows, origin, problem.loss)
-    rows = start.usable(rows, origin, problem.loss, is_valid)
-    rows = start.centred(rows, origin, problem.loss, before._filler)
+    is_valid = problem.is_valid & has_room & set_up.can_fit(rows, origin, problem.loss)
+    rows = set_up.usable(rows, origin, problem.loss, is_valid)
+    rows = set_up.centred(rows, origin, problem.loss, before._filler)
     # The difference is exactly zero where an offset has not changed.
     offsets = _offsets_of(rows, state)
     state = state._replace(predictions=state.predictions + (offsets - before._offsets))

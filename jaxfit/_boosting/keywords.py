@@ -8,7 +8,8 @@ from typing import ParamSpec, TypeVar
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-# The names in `fit_boosting` and then in the estimators, if they differ, and those of the others.
+# Each key is the name in `fit_boosting`, and then that in the estimators if it differs. Its value
+# lists the other libraries' names.
 _OURS = {
     "n_trees": "n_estimators num_boost_round num_iterations num_round iterations max_iter",
     "learning_rate": "eta shrinkage_rate",
@@ -45,22 +46,23 @@ _OTHER_WAYS = {
 
 
 def refuse_peers_keywords(
-    given: Iterable[str], own: Collection[str], owner: str, is_estimator: bool
+    keywords: Iterable[str], accepted: Collection[str], owner: str, is_estimator: bool
 ) -> None:
-    """Raise for the first of the `given` keywords that is a peer's, and not among `own`."""
-    for name in (name for name in given if name not in own):
+    """Raise for the first of the `keywords` that is another library's, and not `accepted`."""
+    for name in (name for name in keywords if name not in accepted):
         cures = [cure for theirs, cure in _OTHER_WAYS.items() if name in theirs.split()]
         for spellings, theirs in _OURS.items():
             *others, ours = spellings.split()[:: 1 if is_estimator else -1]
             if name in (*theirs.split(), *others, ours):
-                cures.append(f"jaxfit's is {ours}={_place(ours, own)}.")
+                cures.append(f"jaxfit's is {ours}={_place(ours, accepted)}.")
         if cures:
             raise TypeError(f"{owner} has no option {name}. {cures[0]}")
 
 
-def _place(ours: str, own: Collection[str]) -> str:
+def _place(ours: str, accepted: Collection[str]) -> str:
+    """Where to pass the option `ours`, as the end of a sentence, unless it is `accepted` here."""
     rest = " with y_val=" if ours == "X_val" else ""
-    if ours in own:
+    if ours in accepted:
         return rest
     is_for_fit = ours in ("X_val", "sample_weight_val", "offset", "callback")
     return f"{rest}, in fit" if is_for_fit else ", in the constructor of an estimator that has it"
@@ -68,12 +70,13 @@ def _place(ours: str, own: Collection[str]) -> str:
 
 def naming_our_keywords(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """`function`, or an estimator's method, with a helpful error for a peer's keyword."""
-    own = inspect.signature(function).parameters
+    accepted = inspect.signature(function).parameters
 
     @functools.wraps(function)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        is_estimator = bool(args) and hasattr(args[0], "get_params")
         owner = function.__qualname__.removesuffix(".__init__")
-        refuse_peers_keywords(kwargs, own, owner, is_estimator="self" in own and "seed" not in own)
+        refuse_peers_keywords(kwargs, accepted, owner, is_estimator=is_estimator)
         return function(*args, **kwargs)
 
     return call

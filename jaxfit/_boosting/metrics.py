@@ -1,4 +1,8 @@
-"""Scores of the validation rows, by name or from the user's function."""
+"""Scores of held-out rows, by name or from the user's function.
+
+Each named metric is a function `(predictions, targets, weights)` of `predict`'s values. `Metric`
+applies one inside a fit, where predictions are raw and centred, and rows are padded.
+"""
 
 import functools
 import inspect
@@ -45,27 +49,29 @@ def _mape(predictions: Array, targets: Array, weights: Array) -> Array:
     return _mean(jnp.abs((targets - predictions) / targets), weights)
 
 
-def _log_loss(chances: Array, targets: Array, weights: Array) -> Array:
-    def log(chance: Array) -> Array:
-        return jnp.log(jnp.maximum(chance, jnp.finfo(chance.dtype).eps))
+def _log_loss(probabilities: Array, targets: Array, weights: Array) -> Array:
+    def log(probability: Array) -> Array:
+        return jnp.log(jnp.maximum(probability, jnp.finfo(probability.dtype).eps))
 
-    if chances.ndim > targets.ndim:
-        return _mean(-(_indicators(targets, chances) * log(chances)).sum(axis=1), weights)
-    return _mean(-targets * log(chances) - (1 - targets) * log(1 - chances), weights)
-
-
-def _accuracy(chances: Array, targets: Array, weights: Array) -> Array:
-    if chances.ndim > targets.ndim:
-        return _mean((chances.argmax(axis=1) == targets).astype(weights.dtype), weights)
-    return _mean(jnp.where(chances > 0.5, targets, 1 - targets), weights)
+    if probabilities.ndim > targets.ndim:
+        return _mean(
+            -(_indicators(targets, probabilities) * log(probabilities)).sum(axis=1), weights
+        )
+    return _mean(-targets * log(probabilities) - (1 - targets) * log(1 - probabilities), weights)
 
 
-def _error(chances: Array, targets: Array, weights: Array) -> Array:
-    return 1 - _accuracy(chances, targets, weights)
+def _accuracy(probabilities: Array, targets: Array, weights: Array) -> Array:
+    if probabilities.ndim > targets.ndim:
+        return _mean((probabilities.argmax(axis=1) == targets).astype(weights.dtype), weights)
+    return _mean(jnp.where(probabilities > 0.5, targets, 1 - targets), weights)
+
+
+def _error(probabilities: Array, targets: Array, weights: Array) -> Array:
+    return 1 - _accuracy(probabilities, targets, weights)
 
 
 def _indicators(targets: Array, scores: Array) -> Array:
-    """In the shape of `scores`: the targets, or each class against the rest."""
+    """The targets in the shape of `scores`. Class codes become a column of flags for each class."""
     if scores.ndim == targets.ndim:
         return targets
     return (targets[:, None] == jnp.arange(scores.shape[1])[None]).astype(scores.dtype)
@@ -79,28 +85,29 @@ def _keys(scores: Array) -> Array:
 
 
 def _runs(*columns: Array) -> Array:
-    """For sorted rows, the number of each one's run of equal rows."""
-    differs = functools.reduce(jnp.logical_or, (own[1:] != own[:-1] for own in columns))
+    """`(n,)` labels from 0, which neighbouring rows share if they are equal in all `columns`."""
+    differs = functools.reduce(jnp.logical_or, (column[1:] != column[:-1] for column in columns))
     return jnp.pad(jnp.cumsum(differs), (1, 0))
 
 
 def _by_class(area: Callable[[Array, Array], Array]) -> Callable[..., Array]:
-    """From a function of the positive and the negative weight at each score, from the highest.
+    """A metric from the `area` under a curve.
 
-    The metric is its mean over the classes or labels that have rows on both sides.
+    `area` takes the weight of the positive and of the negative rows at each score, from the
+    highest down. The metric is its mean over the classes or labels that have both kinds of row.
     """
 
     def of_column(scores: Array, labels: Array, weights: Array) -> Array:
         keys, order = lax.sort_key_val(_keys(scores), jnp.arange(len(scores)), is_stable=False)
         ties = jnp.zeros_like(order).at[order].set(jnp.searchsorted(keys, keys))
         sides = (
-            jax.ops.segment_sum(weights * own, ties, len(ties)) for own in (labels, 1 - labels)
+            jax.ops.segment_sum(weights * side, ties, len(ties)) for side in (labels, 1 - labels)
         )
         return area(*(side / weights.sum() for side in sides))
 
     def metric(scores: Array, targets: Array, weights: Array) -> Array:
         labels = _indicators(targets, scores)
-        columns = tuple(own.reshape(len(own), -1).T for own in (scores, labels))
+        columns = tuple(array.reshape(len(array), -1).T for array in (scores, labels))
         areas = lax.map(lambda pair: of_column(pair[0], pair[1], weights), columns)
         return jnp.where(((labels >= 0) & (labels <= 1)).all(), jnp.nanmean(areas), jnp.nan)
 
@@ -118,7 +125,10 @@ def _precision_area(positive: Array, negative: Array) -> Array:
 
 
 def _ndcg(scores: Array, targets: Any, weights: Array, k: int | None = None) -> Array:
-    """Tied scores share their places. Queries without a relevant row are left out."""
+    """The mean NDCG of the queries. Tied scores share their places.
+
+    Queries without a relevant row are left out.
+    """
     (relevance, query), n, is_absent = targets, len(scores), weights == 0
     gains = jnp.where(is_absent, 0, jnp.exp2(relevance.astype(scores.dtype)) - 1)
 
@@ -130,16 +140,16 @@ def _ndcg(scores: Array, targets: Any, weights: Array, k: int | None = None) -> 
         discounts = (places < (k or n)) / jnp.log2(places.astype(scores.dtype) + 2)
         shared = jax.ops.segment_sum(discounts, ties, n)[ties] / jnp.bincount(ties, length=n)[ties]
         parts = gains[order] * shared, weights[order], (~is_absent[order]).astype(scores.dtype)
-        found, weight, size = (jax.ops.segment_sum(part, queries, n) for part in parts)
-        return found, weight, size
+        dcg, weight, size = (jax.ops.segment_sum(part, queries, n) for part in parts)
+        return dcg, weight, size
 
-    (found, weight, size), best = by_query(scores), by_query(gains)[0]
+    (dcg, weight, size), best = by_query(scores), by_query(gains)[0]
     shares = jnp.where(best > 0, weight / size, 0)
-    return jnp.where(best > 0, shares * found / best, 0).sum() / shares.sum()
+    return jnp.where(best > 0, shares * dcg / best, 0).sum() / shares.sum()
 
 
 def _concordance(hazards: Array, targets: Any, weights: Array) -> Array:
-    """Harrell's. It visits every pair of rows, a block at a time."""
+    """Harrell's concordance index. It visits every pair of rows, a block at a time."""
     time, events = targets[0], targets[1] != 0
 
     def of_row(row: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -153,14 +163,14 @@ def _concordance(hazards: Array, targets: Any, weights: Array) -> Array:
 class _Named(NamedTuple):
     function: Callable[..., Array]
     takes: str
-    """One of `_NEEDS`."""
+    """What kind of predictions it scores, as a key of `_NEEDS`."""
     higher_is_better: bool = False
 
 
 _NEEDS = {
     "differences": "one prediction for each target",
     "amounts": "one prediction for each target",
-    "chances": "probabilities, as from Logistic or Softmax",
+    "probabilities": "probabilities, as from Logistic or Softmax",
     "scores": "one score for each label, or for each class",
     "pairs": "one score for each row, and y as a tuple of two vectors, as Ranking and Cox take it",
 }
@@ -169,9 +179,9 @@ _NAMED = {
     "mse": _Named(_mse, "differences"),
     "mae": _Named(_mae, "differences"),
     "mape": _Named(_mape, "amounts"),
-    "log_loss": _Named(_log_loss, "chances"),
-    "error": _Named(_error, "chances"),
-    "accuracy": _Named(_accuracy, "chances", True),
+    "log_loss": _Named(_log_loss, "probabilities"),
+    "error": _Named(_error, "probabilities"),
+    "accuracy": _Named(_accuracy, "probabilities", True),
     "auc": _Named(_by_class(_roc_area), "scores", True),
     "average_precision": _Named(_by_class(_precision_area), "scores", True),
     "ndcg": _Named(_ndcg, "pairs", True),
@@ -191,26 +201,30 @@ def _named(name: str) -> _Named:
 
 
 def higher_is_better(metric: str | Callable[..., Array]) -> bool:
-    """For a `metric` argument. Lower is better for any function."""
+    """Whether a higher score of this `metric` argument is better. For a function it never is."""
     return isinstance(metric, str) and _named(metric).higher_is_better
 
 
 class Metric(Pytree):
     """A `metric` argument, with the targets that it judges by."""
 
-    given: str | Callable[..., Array] = static()
+    argument: str | Callable[..., Array] = static()
     labels: Any
     """The validation targets, neither centred nor prepared."""
     n_rows: int | None = static(default=None)
-    """Before padding, which the user's function must not see."""
+    """The number of rows before padding, which the user's function must not see."""
     fingerprint: object = static(default=None)
+    """What the user's function computes, so that a changed one is compiled again."""
     numbers: Any = None
     """The rows' `own_numbers`, if padding lies between those of several processes."""
 
     def __call__(self, loss: Loss, raw: Array, rows: Rows) -> Array:
         """The score of the `(K, m)` centred raw predictions for the validation `rows`."""
         raw, rows, labels = lax.stop_gradient((raw, rows, self.labels))
-        weights, named = rows.weights, _named(self.given) if isinstance(self.given, str) else None
+        weights, named = (
+            rows.weights,
+            _named(self.argument) if isinstance(self.argument, str) else None,
+        )
         if named and named.takes == "differences" and loss.shifts_with_targets.any():
             labels = rows.targets
         elif loss.shifts_with_targets.any():
@@ -218,18 +232,21 @@ class Metric(Pytree):
         predictions = loss.inverse_link(raw.T if loss.output_shape else raw[0])
         if named:
             predictions = loss.point_prediction(predictions)
-        inputs = jax.tree.map(lambda own: _present(own, weights), (predictions, labels, weights))
+        inputs = jax.tree.map(
+            lambda array: _present(array, weights), (predictions, labels, weights)
+        )
         if named is None or named.takes in ("scores", "pairs"):
             inputs = jax.tree.map(self._of_all_rows, inputs)
-        score = named.function(*inputs) if named else _call(self.given, *inputs)
+        score = named.function(*inputs) if named else _call(self.argument, *inputs)
         return lax.stop_gradient(jnp.asarray(score, raw.dtype))
 
-    def _of_all_rows(self, own: Array) -> Array:
-        every = jnp.concatenate(from_each(own))
+    def _of_all_rows(self, local: Array) -> Array:
+        """One device's `local` rows joined with the others', in the user's order and unpadded."""
+        every = jnp.concatenate(from_each(local))
         if self.numbers is None:
             return every[: self.n_rows]
         numbers = jnp.concatenate(from_each(self.numbers))
-        in_order = jnp.zeros_like(every, shape=(len(every) + 1, *own.shape[1:]))
+        in_order = jnp.zeros_like(every, shape=(len(every) + 1, *local.shape[1:]))
         return in_order.at[numbers].set(every)[1:][: self.n_rows]
 
     @property
@@ -238,11 +255,12 @@ class Metric(Pytree):
         return type(self.fingerprint) is object
 
     def worsening(self, old: Array, new: Array) -> Array:
-        """From one score to another. Zero where they cannot be told apart, and the loss decides.
+        """How much worse the `new` score is than the `old`, or zero if they cannot be told apart.
 
-        That goes for a count of errors that has yet to move, and a mean that a huge label blinds.
+        At zero the loss decides, as it must for a count of errors that has yet to move, or a mean
+        that a huge label blinds.
         """
-        rise = old - new if higher_is_better(self.given) else new - old
+        rise = old - new if higher_is_better(self.argument) else new - old
         is_clear = jnp.abs(rise) > 2 * jnp.finfo(rise.dtype).eps * jnp.abs(old)
         # Any number improves on NaN, which a correlation with the first constant is.
         return jnp.where(jnp.isnan(old) & ~jnp.isnan(new), -1, jnp.where(is_clear, rise, 0))
@@ -258,35 +276,38 @@ def _call(function: Any, predictions: Array, targets: Any, weights: Array) -> Ar
 
 
 def _takes_weights(function: Callable[..., Array]) -> bool:
+    """Whether it needs a third argument, or has an optional one that is named like a weight."""
     if required_arguments(function) != 2:
         return required_arguments(function) == 3
     third = list(inspect.signature(function).parameters.values())[2:3]
-    return any("weight" in own.name and own.kind <= own.POSITIONAL_OR_KEYWORD for own in third)
+    return any("weight" in p.name and p.kind <= p.POSITIONAL_OR_KEYWORD for p in third)
 
 
-def as_metric(given: Any, loss: Loss, labels: Any, is_weighted: bool) -> Metric:
+def as_metric(
+    metric: str | Callable[..., Array], loss: Loss, labels: Any, is_weighted: bool
+) -> Metric:
     """The checked `metric` argument, for validation `labels` of the working dtypes."""
-    if isinstance(given, str):
-        if not _suits(takes := _named(given).takes, loss, labels):
+    if isinstance(metric, str):
+        if not _suits(takes := _named(metric).takes, loss, labels):
             raise ValueError(
-                f"metric={given!r} needs {_NEEDS[takes]}, and {loss!r} with this y does not give "
+                f"metric={metric!r} needs {_NEEDS[takes]}, and {loss!r} with this y does not give "
                 "that. Choose another metric, or pass a function of (predictions, targets)."
             )
-        return Metric(given, labels)
-    if not callable(given):
-        raise TypeError(f"metric must be a name or a JAX function, not {given!r}.")
-    if is_weighted and not _takes_weights(given):
+        return Metric(metric, labels)
+    if not callable(metric):
+        raise TypeError(f"metric must be a name or a JAX function, not {metric!r}.")
+    if is_weighted and not _takes_weights(metric):
         raise TypeError(
             "The held-out rows have weights, from sample_weight or class_weight, so metric must be "
             "a function of (predictions, targets, weights)."
         )
-    n_own = len(jax.tree.leaves(labels)[0])
-    n = own_span(n_own)[1]
-    example = jax.tree.map(lambda own: jax.ShapeDtypeStruct((n, *own.shape[1:]), own.dtype), labels)
+    n_local = len(jax.tree.leaves(labels)[0])
+    n = own_span(n_local)[1]
+    example = jax.tree.map(lambda a: jax.ShapeDtypeStruct((n, *a.shape[1:]), a.dtype), labels)
     raw, weights = (jax.ShapeDtypeStruct(s, float_dtype()) for s in ((n, *loss.output_shape), (n,)))
 
     def score(raw: Array, labels: Any, weights: Array, loss: Loss) -> Array:
-        return jnp.asarray(_call(given, loss.inverse_link(raw), labels, weights))
+        return jnp.asarray(_call(metric, loss.inverse_link(raw), labels, weights))
 
     try:
         traced = jax.make_jaxpr(score)(raw, example, weights, loss)
@@ -297,28 +318,33 @@ def as_metric(given: Any, loss: Loss, labels: Any, is_weighted: bool) -> Metric:
         ) from error
     if shape := traced.out_avals[0].shape:
         raise ValueError(f"metric must return one number, not shape {shape}. Take the mean.")
-    return Metric(given, labels, n, fingerprint(traced), own_numbers(n_own))
+    return Metric(metric, labels, n, fingerprint(traced), own_numbers(n_local))
 
 
-def as_labels(given: Any, loss: Loss, targets: Any, weights: Any) -> Any:
+def as_labels(metric: str | Callable[..., Array], loss: Loss, targets: Any, weights: Any) -> Any:
     """Targets that have been read, in the form and the dtypes that a metric takes."""
     if not is_structure(targets):
         return targets.astype(float_dtype())
-    return narrowed(loss._exact(targets) if isinstance(given, str) else targets, weights)
+    return narrowed(loss._exact(targets) if isinstance(metric, str) else targets, weights)
 
 
-def metric_of_some(given: Any, targets: Any, loss: Loss, weights: np.ndarray) -> Metric:
-    """For the rows that have `(n,)` weights. A user's function is shown no others."""
-    labels = as_labels(given, loss, targets, weights)
-    if not callable(given):
-        return as_metric(given, loss, labels, True)
+def metric_of_some(
+    metric: str | Callable[..., Array], targets: Any, loss: Loss, weights: np.ndarray
+) -> Metric:
+    """The metric of a fold, which holds out the rows of positive weight among `(n,)` weights.
+
+    A user's function is shown no other rows.
+    """
+    labels = as_labels(metric, loss, targets, weights)
+    if not callable(metric):
+        return as_metric(metric, loss, labels, True)
     all_weights = np.concatenate(pooled(weights))
     places, is_weighted = np.flatnonzero(all_weights), np.ptp(all_weights[all_weights > 0]) > 0
     n_held = np.count_nonzero(weights)
-    as_metric(given, loss, jax.tree.map(lambda array: array[:n_held], labels), is_weighted)
+    as_metric(metric, loss, jax.tree.map(lambda array: array[:n_held], labels), is_weighted)
 
     def of_some(predictions: Array, targets: Any, weights: Array) -> Array:
-        return _call(given, *jax.tree.map(lambda own: own[places], (predictions, targets, weights)))
+        return _call(metric, *jax.tree.map(lambda a: a[places], (predictions, targets, weights)))
 
     return as_metric(of_some, loss, labels, True)
 
@@ -326,17 +352,18 @@ def metric_of_some(given: Any, targets: Any, loss: Loss, weights: np.ndarray) ->
 def named_score(name: str, loss: Loss, predictions: Any, targets: Any, weights: Any) -> float:
     """A named metric of concrete predictions."""
     labels, floats = as_labels(name, loss, targets, weights), (predictions, weights / weights.max())
-    predictions, weights = (own.astype(float_dtype()) for own in floats)
+    predictions, weights = (array.astype(float_dtype()) for array in floats)
     return float(_score(name, predictions, labels, weights))
 
 
 @program("name")
 def _score(name: str, predictions: Array, labels: Any, weights: Array) -> Array:
-    inputs = jax.tree.map(lambda own: _present(own, weights), (predictions, labels, weights))
+    inputs = jax.tree.map(lambda array: _present(array, weights), (predictions, labels, weights))
     return _named(name).function(*inputs)
 
 
 def _suits(takes: str, loss: Loss, labels: Any) -> bool:
+    """Whether `loss` and these labels give the kind of predictions that a metric `takes`."""
     if takes == "pairs":
         is_pair = isinstance(labels, tuple) and len(labels) == 2 and all(map(is_vector, labels))
         return is_pair and not loss.output_shape
@@ -344,6 +371,6 @@ def _suits(takes: str, loss: Loss, labels: Any) -> bool:
         return False
     is_paired = labels.shape[1:] == loss.output_shape
     is_classes = loss.link == "softmax" and has_target_per_prediction(loss, labels)
-    if takes == "chances":
+    if takes == "probabilities":
         return is_classes or (is_paired and loss.link == "logit")
     return is_paired or (is_classes if takes == "scores" else labels.shape[1:] == loss.point_shape)

@@ -38,7 +38,7 @@ class Origin(NamedTuple):
     """
 
     centre: Data
-    """Taken from the host's 64-bit values."""
+    """The part that is taken from 64-bit values before they are rounded."""
     median: Any
     """The median of what remains, or zero. A model's base includes it."""
 
@@ -83,6 +83,7 @@ class Ensemble(Model):
     _columns: Binning
     _first_scale: Array
     _scale: Array
+    """The residuals' robust scale at the best constants, and after the last round that was kept."""
     _seed: Array
     """The data of the key from which each round derives its own."""
     _learning_rates: Array
@@ -92,6 +93,7 @@ class Ensemble(Model):
     _has_offset: bool | None = static(default=False)
     """Whether `predict` needs an offset, or refuses one. None means that it may have one."""
     _earlier: tuple[Stage, ...] = ()
+    """The stages before the last, whose own binning is `_columns`."""
     _column_names: tuple[Any, ...] | None = static(default=None)
     _config: BoostingConfig | None = None
     """Without its seed, which would be static there. That is `_seed`."""
@@ -220,13 +222,14 @@ class Ensemble(Model):
         return self._base.dtype
 
     def _less_centre(self) -> tuple[Self, np.ndarray]:
-        """A model of the targets less their centre, and that centre, to add at a greater width."""
+        """A model of the targets less their centre, and that centre, for adding in float64."""
         centre = np.asarray(self._origin.centre)
         shifts = self.loss.shifts_with_targets.reshape(self.loss.output_shape)
         origin = self._origin._replace(centre=np.zeros_like(centre))
         return self._replace(_origin=origin), centre * shifts
 
     def _table(self, X: ArrayLike) -> Any:
+        """`X` as checked `(n, p)` rows, with the columns in their fitted order."""
         self._require_one_fit()
         table = on_host(as_fitted_table(X, self._n_columns, self._column_names))
         require_codes(table, self._columns.categorical)
@@ -236,7 +239,7 @@ class Ensemble(Model):
         return with_full_columns(table, high_cardinality) if is_sparse(table) else table
 
     def _offsets(self, offset: ArrayLike | None, table: Data) -> Data | None:
-        """`(n, K)`, with all their digits."""
+        """The `offset` argument of a prediction as `(n, K)`, with all its digits."""
         if offset is not None and self._has_offset is False:
             raise ValueError("This model was fitted without an offset, so leave out offset=.")
         values = as_new_offset(offset, bool(self._has_offset), table, self.loss.n_outputs)
@@ -248,13 +251,17 @@ class Ensemble(Model):
     def _on_rows(
         self, method: Callable, X: ArrayLike, offset: Any, *options: Any, axis: int = 0
     ) -> Any:
-        """A compiled `method` of the rows of `X`, which lie along `axis` of its result."""
-        known = self._offsets(offset, table := self._table(X))
+        """Apply a compiled `method` to the rows of `X`, which lie along `axis` of its result.
+
+        Rows that are traced or on a device go through at once. Rows on the host go in blocks, and
+        the result is float64 if float32 would blur it.
+        """
+        offsets = self._offsets(offset, table := self._table(X))
         # No prediction reads the config, whose fields would compile programs and slow each call.
         self = self._replace(_config=None)
 
-        def narrow(known: Data | None) -> Data | None:
-            return None if known is None else known.astype(self._dtype)
+        def narrow(offsets: Data | None) -> Data | None:
+            return None if offsets is None else offsets.astype(self._dtype)
 
         def at_once() -> Array:
             is_dense = not is_sparse(table)
@@ -263,25 +270,25 @@ class Ensemble(Model):
                 if is_dense
                 else Entries.of(table, table.shape[0], table.nnz + 1)
             )
-            return row_by_row(method, self, (X, narrow(known)), *options, axis=axis)
+            return row_by_row(method, self, (X, narrow(offsets)), *options, axis=axis)
 
-        if is_traced((self, table, known, options)):
+        if is_traced((self, table, offsets, options)):
             with _kernels.plain_jax():
                 return at_once()
-        if isinstance(table, Array) or is_hidden(known):
+        if isinstance(table, Array) or is_hidden(offsets):
             return on_mesh_of(X, at_once())
 
-        def by_block(model: Self, known: Data | None) -> Array:
+        def by_block(model: Self, offsets: Data | None) -> Array:
             return in_blocks(
-                lambda *rows: method(model, rows, *options), table, narrow(known), axis=axis
+                lambda *rows: method(model, rows, *options), table, narrow(offsets), axis=axis
             )
 
-        shift, rest = self.loss._split_offsets(known)
+        shift, rest = self.loss._split_offsets(offsets)
         size = np.abs(self._origin.centre)
         if shift is not None:
             size += np.fmax.reduce(np.abs(shift), initial=0).astype(self._dtype)
         if not is_blurred(size, self._first_scale):
-            return by_block(self, known)
+            return by_block(self, offsets)
         relative, centre = self._less_centre()
         if shift is not None:
             centre = centre + (self.loss._offsets_by_output(shift) if centre.ndim else shift)
@@ -297,7 +304,7 @@ def _as_smoothing(smoothing: ArrayLike | None) -> Data | None:
 
 
 def _raw(model: Ensemble, rows: _Rows, smoothing: Array | None) -> Array:
-    X, known = rows
+    X, offsets = rows
 
     def of_stage(columns: Binning, trees: Trees) -> Array:
         if smoothing is None:
@@ -309,7 +316,7 @@ def _raw(model: Ensemble, rows: _Rows, smoothing: Array | None) -> Array:
         return jnp.where(NON_NEGATIVE_FINITE.holds(smoothing), totals, jnp.nan)
 
     totals = (of_stage(columns, trees) for columns, trees, _ in model._by_stage())
-    return _add_start(model, functools.reduce(jnp.add, totals), known)
+    return _add_start(model, functools.reduce(jnp.add, totals), offsets)
 
 
 _predict_raw = program()(_raw)
@@ -333,11 +340,11 @@ def predict_binned(model: Ensemble, by_row: Array, places: Array) -> Array:
 
 @program()
 def _predict_stages(model: Ensemble, rows: _Rows) -> Array:
-    X, known = rows
+    X, offsets = rows
 
     def add_round(bins: Binned, totals: Array, trees: Trees) -> tuple[Array, Array]:
         totals += round_values(trees, bins)
-        return totals, model.loss.inverse_link(_add_start(model, totals, known))
+        return totals, model.loss.inverse_link(_add_start(model, totals, offsets))
 
     n = X.pattern.n_rows if isinstance(X, Entries) else len(X.high)
     totals, parts, is_kept = jnp.zeros((len(model._base), n), model._dtype), [], []
@@ -351,10 +358,10 @@ def _predict_stages(model: Ensemble, rows: _Rows) -> Array:
     return jnp.concatenate(parts)[kept]
 
 
-def _add_start(model: Ensemble, totals: Array, known: Array | None) -> Array:
-    """From `(K, n)` sums of leaves to raw predictions."""
+def _add_start(model: Ensemble, totals: Array, offsets: Array | None) -> Array:
+    """The raw predictions, from the `(K, n)` sums of the leaves and any `(n, K)` offsets."""
     centres = (model._origin.centre * model.loss.shifts_with_targets)[:, None]
-    centres = centres if known is None else centres + known.T
+    centres = centres if offsets is None else centres + offsets.T
     # The centre may dwarf the rest, so it comes last.
     raw = centres + (model._base[:, None] + totals)
     return raw.T if model.loss.output_shape else raw[0]

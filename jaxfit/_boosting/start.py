@@ -1,12 +1,12 @@
 """From a checked `Task` to a `Fit` that is ready for its first round.
 
-`begin` bins the tables, centres the targets and finds the best constants. If the fit continues a
+`begin` bins the tables (`tables`) and finds the best constants (`set_up`). If the fit continues a
 model, it replays that model's rounds to recover the training predictions.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,41 +15,32 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from jaxfit import _kernels
-from jaxfit._boosting import constants, regularization, tables
+from jaxfit._boosting import regularization, tables
 from jaxfit._boosting.arguments import Task, in_validation
-from jaxfit._boosting.config import BoostingConfig, automatic_l2, automatic_leaf_rows
 from jaxfit._boosting.grow import n_level_words
 from jaxfit._boosting.metrics import Metric, as_labels, as_metric
 from jaxfit._boosting.model import Ensemble, Origin
-from jaxfit._boosting.output import has_target_per_prediction
 from jaxfit._boosting.round import with_score
+from jaxfit._boosting.set_up import FirstConstants, Ready, SetUp, centre_of, set_up
 from jaxfit._boosting.state import (
     STATE_SPECS,
     Fit,
-    OutputKinds,
     Problem,
-    Snapshot,
     State,
     Tables,
     for_rounds,
-    in_row_units,
 )
 from jaxfit._data.bins import Binning
-from jaxfit._data.checks import FINITE, NON_NEGATIVE_FINITE, POSITIVE_FINITE
 from jaxfit._data.dataset import Dataset
-from jaxfit._data.precision import Data, FloatPair, choose_centres, float_dtype
+from jaxfit._data.precision import Data, float_dtype
 from jaxfit._data.rows import Rows
-from jaxfit._data.targets import with_ranges
-from jaxfit._kernels.rows import all_rows, from_each, sum_rows
 from jaxfit._parallel.hosts import own_numbers, pooled
-from jaxfit._parallel.mesh import ROWS, WHOLE, over_rows, place_rows
+from jaxfit._parallel.mesh import WHOLE, over_rows, place_rows
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced, is_tracing
 from jaxfit._status import Status
 from jaxfit._trees.predict import round_values, with_rounds
 from jaxfit._trees.table import Trees
-from jaxfit.losses import Loss
-from jaxfit.losses._user import are_coupled
 
 _LARGE_FIT = 10**7
 """In cells times rounds: from here on the reference kernels cost seconds on a CPU."""
@@ -66,7 +57,8 @@ def begin(task: Task) -> Fit:
     )
     table, categorical = data.X, tuple(config.categorical)
     cardinality = tables.cardinality_of(table, categorical, config.max_bins)
-    sizes, inputs = pooled(data.n_rows), (data._replace(X=None), task._replace(data=None))  # type: ignore[arg-type]
+    # The table has no derivative, so tracing it costs no memory for one.
+    sizes, inputs = pooled(data.n_rows), task._replace(data=data._replace(X=None))
     row_sizes = tables.table_sizes(table, config.max_bins, mesh)
     n_rows = max(sizes) * len(sizes)
     tables.require_memory(config, loss, n_rows, row_sizes, cardinality, inputs, init, mesh)
@@ -132,27 +124,6 @@ def _placed(rows: Rows, data: Dataset, task: Task, is_hidden: bool) -> Rows:
         return jax.block_until_ready(jax.device_put(rows))
 
 
-def centre_of(rows: Rows, loss: Loss) -> Data:
-    """`Origin.centre` for a new model of these rows, which are still on the host."""
-    shape = loss.output_shape if loss.is_per_column else ()
-    if not loss.shifts_with_targets.any():
-        return np.zeros(shape, float_dtype())
-    columns = rows.targets if shape else rows.targets[:, None]
-    return choose_centres(columns, rows.weights).reshape(shape)
-
-
-class FirstConstants(NamedTuple):
-    """What a model finds before its first round. Until then, only `origin.centre` is known."""
-
-    origin: Origin
-    base: Any = None
-    base_remainder: Any = None
-    first_scale: Any = None
-    scale: Any = None
-    """The residuals' scale after the model's last round."""
-    n_rounds: Any = np.int32(0)
-
-
 def _first_constants(model: Ensemble) -> FirstConstants:
     return FirstConstants(
         origin=model._origin,
@@ -162,201 +133,6 @@ def _first_constants(model: Ensemble) -> FirstConstants:
         scale=model._scale,
         n_rounds=model.n_trees,
     )
-
-
-class SetUp(NamedTuple):
-    """What `set_up` takes."""
-
-    training: Rows
-    validation: Rows | None
-    weight_factor: Any
-    loss: Loss
-    config: BoostingConfig
-    first: FirstConstants
-    has_codes: list[Array]
-    """Whether the categorical columns of each table hold valid codes."""
-
-
-class Ready(NamedTuple):
-    """What `set_up` gives. The fields that `Problem` has too are described there."""
-
-    training: Rows
-    validation: Rows | None
-    weight_factor: Array
-    loss: Loss
-    config: BoostingConfig
-    """With every automatic value filled in."""
-    first: FirstConstants
-    outputs: OutputKinds
-    total_weight: Array
-    filler: Array
-    """The target that `centred` gives a row of weight zero."""
-    is_valid: Array
-    state: State
-
-
-def set_up(given: SetUp, mesh: Mesh | None, is_hidden: bool) -> Ready:
-    """Centre the rows, find the best constants, and fill in the config's last automatic values.
-
-    `is_hidden` says whether a transform may have kept some value from the host's checks.
-    """
-    # This is compiled apart from the bins and the rounds. It sees only the config's numbers and
-    # their units, so that one program serves any columns and any kind of tree.
-    config = given.config
-    numbers = BoostingConfig(min_leaf_unit=config.min_leaf_unit)._replace(**config._numbers)
-    ready = _set_up(given._replace(config=numbers), mesh, is_hidden)
-    for name, unit in ("min_leaf_weight", "min_leaf_unit"), ("l2", "l2_unit"):
-        if getattr(config, name) is None:
-            value = getattr(ready.config, name)
-            is_known = not is_traced(value)
-            config = config._replace(
-                **{name: np.asarray(value) if is_known else value, unit: "rows"}
-            )
-    return ready._replace(config=config, loss=given.loss)
-
-
-@program("mesh", "is_hidden")
-def _set_up(given: SetUp, mesh: Mesh | None, is_hidden: bool) -> Ready:
-    inputs = SetUp(*[WHOLE] * len(SetUp._fields))._replace(training=ROWS, validation=ROWS)
-    outputs = Ready(*[WHOLE] * len(Ready._fields))
-    outputs = outputs._replace(training=ROWS, validation=ROWS, state=STATE_SPECS)
-    core = functools.partial(_set_up_rows, is_hidden=is_hidden)
-    return over_rows(core, mesh, (inputs,), outputs)(given)
-
-
-def _set_up_rows(given: SetUp, is_hidden: bool) -> Ready:
-    loss, config, first, origin = given.loss, given.config, given.first, given.first.origin
-    is_valid = _is_valid(given) if is_hidden else jnp.bool(True)
-    rows = usable(given.training, origin, loss, is_valid)
-    median = zero = jnp.zeros_like(origin.centre)
-    if has_target_per_prediction(loss, rows.targets):
-        median = constants.medians(_filled(rows.targets, rows.weights, zero), rows.tempered)
-    if origin.median is None:
-        origin = origin._replace(median=median if loss.shifts_with_targets.any() else zero)
-    rows, held_out = centred(rows, origin, loss, median), None
-    if given.validation is not None:
-        held_out = centred(usable(given.validation, origin, loss, is_valid), origin, loss, median)
-
-    unit_loss = loss.with_scale(jnp.ones_like(median))
-    if is_hidden and loss.is_users and loss.holds_tracers and not loss.rows_interact:
-        # The host could not test whether its rows interact.
-        is_valid &= all_rows(~are_coupled(unit_loss, rows.targets))
-    n_rows, weight_factor = sum_rows(rows.sizes), jnp.where(is_valid, given.weight_factor, 1)
-    if config.min_leaf_weight is None:
-        least = automatic_leaf_rows(n_rows * config.subsample)
-        config = config._replace(min_leaf_weight=least, min_leaf_unit="rows")
-    is_on_target_scale = constants.is_on_target_scale(unit_loss, rows)
-
-    shifts = origin.median * loss.shifts_with_targets
-    if first.base is None:
-        least = in_row_units(config.min_leaf_weight, config.min_leaf_unit, weight_factor)
-        middle, scale = constants.median_and_scale(
-            loss, rows, is_on_target_scale, median - origin.median, least
-        )
-        best = constants.best_constants(
-            loss.with_scale(scale), rows, is_on_target_scale, middle, scale, is_hidden
-        )
-        base = best + shifts
-        remainder = lax.stop_gradient(best - (base - shifts))
-        first = FirstConstants(origin, base, remainder, scale, scale, first.n_rounds)
-    best = first.base - shifts + first.base_remainder
-    outputs = constants.output_kinds(
-        loss.with_scale(first.first_scale), best, rows, is_on_target_scale
-    )
-    if config.l2 is None:
-        l2 = automatic_l2(n_rows, outputs.first_curvature > 0, outputs.has_spread)
-        config = config._replace(l2=l2.reshape(loss.output_shape))
-
-    snapshot = Snapshot(first.n_rounds, first.scale, held_out.at(best) if held_out else None)
-    state = State(
-        predictions=rows.at(best),
-        recent_steps=jnp.zeros_like(rows.at(best))
-        if regularization.can_widen_scales(loss)
-        else None,
-        latest=snapshot,
-        kept=snapshot,
-        has_diverged=~jnp.isfinite(best).all(),
-    )
-    return Ready(
-        training=rows,
-        validation=held_out,
-        weight_factor=weight_factor,
-        loss=loss,
-        config=config,
-        first=first,
-        outputs=outputs,
-        total_weight=sum_rows(rows.weights),
-        filler=median,
-        is_valid=is_valid,
-        state=state,
-    )
-
-
-def _is_valid(given: SetUp) -> Array:
-    """The host's checks, for the values that a transform hid from it."""
-    loss, origin = given.loss, given.first.origin
-    checks = [given.config._is_valid(), loss.is_valid(), *given.has_codes]
-    checks += [can_fit(rows, origin, loss) for rows in (given.training, given.validation) if rows]
-    if loss.rows_interact and not loss.takes_weights:
-        checks.append(jnp.equal(given.config.subsample, 1))
-    return jnp.array(checks).all()
-
-
-def can_fit(rows: Rows, origin: Origin, loss: Loss) -> Array:
-    """Whether the targets, offsets and weights of placed `rows` are all in range."""
-    ranges = with_ranges(_less_centre(rows, origin).targets, loss.valid_targets)
-    checks = [allowed.holds(array) for _, array, allowed in ranges]
-    checks += [] if rows.offsets is None else [FINITE.holds(rows.offsets)]
-    is_usable = jnp.array([check.reshape(len(check), -1).all(axis=1) for check in checks]).all(
-        axis=0
-    )
-    is_usable = (is_usable | (rows.weights == 0)) & NON_NEGATIVE_FINITE.holds(rows.weights)
-    return all_rows(is_usable) & POSITIVE_FINITE.holds(sum_rows(rows.weights))
-
-
-def usable(rows: Rows, origin: Origin, loss: Loss, is_valid: Array) -> Rows:
-    """Placed `rows` less the centre of their targets, and less any offsets that only shift those.
-
-    An invalid problem is swapped for a trivial one, so that it cannot hold up a batch of fits.
-    """
-    rows = _less_centre(rows, origin).less_offsets(loss).where(is_valid, 1)
-    targets, offsets = jax.tree.map(
-        lambda array: jnp.where(is_valid, array, jnp.zeros_like(array)),
-        (rows.targets, rows.offsets),
-    )
-    rows = rows._replace(targets=targets, offsets=_like_a_present_row(offsets, rows.weights))
-    # What fills a row of weight zero is no real row, so its weight must have no derivative.
-    return rows.where(rows.weights > 0)
-
-
-def centred(rows: Rows, origin: Origin, loss: Loss, filler: Array) -> Rows:
-    """`usable` rows as the rounds take them, with harmless targets where the weight is zero."""
-    if has_target_per_prediction(loss, rows.targets):
-        targets = _filled(rows.targets, rows.weights, filler) - origin.median[None]
-        return rows._replace(targets=targets)
-    return rows._replace(targets=loss.prepare(_like_a_present_row(rows.targets, rows.weights)))
-
-
-def _less_centre(rows: Rows, origin: Origin) -> Rows:
-    if not isinstance(rows.targets, FloatPair):
-        return rows
-    return rows._replace(targets=rows.targets.minus(origin.centre))
-
-
-def _like_a_present_row(arrays: Any, weights: Array) -> Any:
-    """Arrays of `n` rows, in which each row of weight zero is a copy of one that counts."""
-
-    def fill(array: Array) -> Array:
-        row = (weights > 0).argmax()
-        device = (from_each(weights[row]) > 0).argmax()
-        return _filled(array, weights, from_each(array[row])[device])
-
-    return jax.tree.map(fill, arrays)
-
-
-def _filled(values: Array, weights: Array, filler: Array) -> Array:
-    is_present = (weights > 0).reshape(-1, *[1] * (values.ndim - 1))
-    return jnp.where(is_present, values, filler[None])
 
 
 def first_round(
@@ -484,7 +260,7 @@ def _with_metric(problem: Problem, state: State, metric: Metric) -> tuple[Proble
     score, is_valid = _first_score(problem, state)
     if not (is_traced(is_valid) or is_valid):
         raise ValueError(
-            f"metric={metric.given!r} is undefined on the validation rows. An area needs "
+            f"metric={metric.argument!r} is undefined on the validation rows. An area needs "
             "labels of 0 and of 1, 'mape' no target of 0, 'ndcg' a relevant row, and "
             "'concordance' an event before another row's time."
         )
@@ -500,7 +276,7 @@ def _first_score(problem: Problem, state: State) -> tuple[Array, Array]:
         score = with_score(problem, state.latest).score
         assert score is not None
         assert problem.metric is not None
-        is_defined = jnp.isfinite(score) | state.has_diverged | callable(problem.metric.given)
+        is_defined = jnp.isfinite(score) | state.has_diverged | callable(problem.metric.argument)
         return score, problem.is_valid & is_defined
 
     return over_rows(core, problem.mesh, (problem.specs, STATE_SPECS), WHOLE)(problem, state)
