@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxfit._boosting.model import Ensemble
 from jaxfit._data import frames
@@ -22,21 +23,22 @@ if TYPE_CHECKING:
 _bins = program()(Binning.bins)
 
 
-def explain(model: Any, X: Any, *, offset: Any = None) -> "shap.Explanation":
+def explain(model: Any, X: object, *, offset: ArrayLike | None = None) -> "shap.Explanation":
     """SHAP values of a booster's raw predictions, for use with `shap.plots`.
 
     For each row, `base_values` plus the sum of `values` over the columns is `predict_raw`. Both
-    are float64: `(n,)` and `(n, p)`, with a last axis of `K` for a loss with `K` outputs. An absent
-    column is averaged over by the training weight of each branch. Needs the `shap` extra.
+    are float64: `(n,)` and `(n, p)`, with a last axis of `K` for a loss with `K` outputs. These are
+    the values that `shap` calls `tree_path_dependent`: at a split on a column that is left out, the
+    two branches are averaged by their training weights. Needs the `shap` extra.
 
     Args:
         model: an `Ensemble`, or a fitted `BoostingRegressor` or `BoostingClassifier`.
         X: `n` rows, as the model's `predict` takes them.
-        offset: as `predict` takes it, if the model was fitted with one. It joins `base_values`.
+        offset: as `predict` takes it, if the model was fitted with one. It is in `base_values`.
 
     Raises:
-        TypeError, ValueError: for what has no explanation: a model without trees, a
-            batch of fits, a failed fit, or a call under a transform.
+        TypeError, ValueError: for a model that is not a booster, a batch of fits, a failed fit, or
+            a call under a transform.
     """
     with needing("shap"):
         import shap
@@ -48,21 +50,21 @@ def explain(model: Any, X: Any, *, offset: Any = None) -> "shap.Explanation":
         raise ValueError(f"This model predicts NaN, which leaves nothing to explain: {ensemble!r}.")
     p, names = ensemble._n_columns, ensemble.column_names
     table = frames.as_fitted_table(inner_table(model, X), p, names)
-    # The values have a cell for every entry in any case.
+    # The SHAP values are a dense `(n, p)` array anyway.
     table = table.toarray() if is_sparse(table) else np.asarray(table)
-    known = ensemble._offsets(offset, table)
+    offsets = ensemble._offsets(offset, table)
     base, values = _contributions(ensemble, table)
-    base = np.tile(base, (len(table), 1)) + (0 if known is None else np.asarray(known))
+    base = np.tile(base, (len(table), 1)) + (0 if offsets is None else np.asarray(offsets))
     outputs = ensemble.loss.output_shape
-    shown, classes = None, getattr(model, "classes_", None)
+    display_data, classes = None, getattr(model, "classes_", None)
     if is_estimator(model):
         pairs = zip(model._encoding.columns, table.T, strict=True)
-        shown = np.array([column.describe(encoded) for column, encoded in pairs], object).T
+        display_data = np.array([column.describe(encoded) for column, encoded in pairs], object).T
     return shap.Explanation(
         values.reshape(len(table), p, *outputs),
         base.reshape(len(table), *outputs),
         data=table,
-        display_data=shown,
+        display_data=display_data,
         output_names=[*map(str, classes)] if outputs and classes is not None else None,
         feature_names=column_labels(ensemble, p),
     )
@@ -72,9 +74,10 @@ def explain(model: Any, X: Any, *, offset: Any = None) -> "shap.Explanation":
 def _contributions(model: Ensemble, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The `(K,)` mean raw prediction, and the `(n, p, K)` contributions."""
     rows = as_float_pair(np.asarray(model._table(table)))
-    means, values = np.asarray(model._base, np.float64) + model._less_centre()[1], np.zeros(())
-    for columns, trees, n_kept in model._by_stage():
-        bins = jax.device_get(_bins(columns, rows))
-        mean, shares = contributions(kept_trees(trees, int(n_kept)), bins, model.loss.n_outputs)
-        means, values = means + mean, values + shares
+    _, y_centre = model._less_centre()
+    means, values = np.asarray(model._base, np.float64) + y_centre, np.zeros(())
+    for binning, trees, n_kept in model._by_stage():
+        bins = jax.device_get(_bins(binning, rows))
+        mean, parts = contributions(kept_trees(trees, int(n_kept)), bins, model.loss.n_outputs)
+        means, values = means + mean, values + parts
     return means, values

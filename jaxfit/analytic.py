@@ -67,6 +67,7 @@ def tukey_grad(r: ArrayLike, delta: ArrayLike) -> Array:
 def cauchy_grad(r: ArrayLike, delta: ArrayLike) -> Array:
     """`r / (1 + (r/delta)**2)`."""
     r, delta = with_threshold(r, delta)
+    # This is the product of two bounded factors, so that no square can overflow.
     cosine = ratio(delta, jnp.hypot(r, delta))
     return pseudo_huber_grad(r, delta) * cosine
 
@@ -99,6 +100,7 @@ def squared_line_grad(params: _Pair, x: ArrayLike, y: ArrayLike) -> tuple[Array,
 def _line_grad(
     params: _Pair, x: ArrayLike, y: ArrayLike, derivative: Callable[[Array], Array]
 ) -> tuple[Array, Array]:
+    """The gradient for `(m, b)` of a line's mean loss, whose `derivative` takes the residuals."""
     m, b = params
     x = as_floating(as_vector(x, "x"))
     y = as_floating(as_vector(y, "y", ("x", x)))

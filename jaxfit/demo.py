@@ -11,18 +11,21 @@ import jaxfit
 from jaxfit import analytic, datasets, losses
 
 _DELTA = 100.0
-"""In francs, about the spread of the households around the line."""
+"""Huber's threshold in francs, which is about the spread of the households around the line."""
 
 
 class _Households(NamedTuple):
     income: np.ndarray
-    """Standardised, as plain gradient descent needs."""
+    """The training rows' income, standardised as plain gradient descent needs."""
     labels: dict[str, np.ndarray]
+    """Their spending on food, `"clean"` and with `"outliers"`."""
     held_out_income: np.ndarray
     held_out_food: np.ndarray
     francs_per_unit: float
+    """The standard deviation that `income` was divided by."""
 
     def error(self, predictions: ArrayLike) -> float:
+        """The mean absolute error of predictions for the held-out rows."""
         return np.abs(np.asarray(predictions) - self.held_out_food).mean()
 
 
@@ -36,7 +39,13 @@ def _load() -> _Households:
     print(f"Outliers: {mistyped.sum()} labels are made ten times too large.")
     print(f"Error: mean absolute, in francs, on {held_out.sum()} clean held-out rows.")
     labels = {"clean": clean, "outliers": np.where(mistyped, 10 * clean, clean)}
-    return _Households(x[~held_out], labels, x[held_out], food[held_out], spread)
+    return _Households(
+        income=x[~held_out],
+        labels=labels,
+        held_out_income=x[held_out],
+        held_out_food=food[held_out],
+        francs_per_unit=spread,
+    )
 
 
 def _show_lines(data: _Households) -> None:
@@ -65,7 +74,9 @@ def _show_boosting(data: _Households) -> None:
 
 
 def _check_gradient(data: _Households) -> bool:
-    def mean_loss(params: Any, x: np.ndarray, y: np.ndarray, delta: float) -> jax.Array:
+    def mean_loss(
+        params: tuple[float, float], x: np.ndarray, y: np.ndarray, delta: float
+    ) -> jax.Array:
         slope, intercept = params
         return losses.huber(y - (slope * x + intercept), delta).mean()
 

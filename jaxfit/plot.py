@@ -5,8 +5,8 @@ fitted estimator from `jaxfit.sklearn`.
 """
 
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,11 @@ with needing("plot"):
 
 __all__ = ["descent", "fit", "importances", "learning_curve", "loss_curves", "outliers", "stages"]
 
+Fitted: TypeAlias = Any
+"""A single fit or a fitted estimator. Each function checks that it can draw that kind."""
+_Inner: TypeAlias = Line | LinearFit | Ensemble
+"""The model itself, or the one inside an estimator."""
+
 _GRID_POINTS = 400
 
 
@@ -42,7 +47,7 @@ def loss_curves(
         limit: the largest residual to draw.
     """
     functions = functions or (losses.Squared(), losses.Absolute(), losses.Huber(), losses.Tukey())
-    curves = [_of_residual(function) for function in functions]
+    curves = [_as_function_of_residual(function) for function in functions]
     ax, residuals = _axes(ax), jnp.linspace(-limit, limit, _GRID_POINTS + 1)
     for function, curve in zip(functions, curves, strict=True):
         values, slopes = jax.jvp(curve, (residuals,), (jnp.ones_like(residuals),))
@@ -57,11 +62,11 @@ def loss_curves(
 
 
 def fit(
-    model: Any,
-    X: Any,
+    model: Fitted,
+    X: object,
     y: ArrayLike,
     *,
-    group: Any = None,
+    group: object = None,
     offset: ArrayLike | None = None,
     cutoff: float = 3.0,
     ax: Axes | None = None,
@@ -84,23 +89,28 @@ def fit(
     shift = {} if offset is None else {"offset": offset}
     predicted = np.asarray(model.predict(X, **shift), np.float64)
     sizes = np.abs(targets - predicted)
-    # Where most rows are exact, the rounding of the others makes no outlier.
+    # If most rows are fitted exactly the scale is 0, and a rounding error must not be an outlier.
     rounding = 4 * np.finfo(inner._dtype).eps * np.nanmedian(np.abs(predicted))
     is_outlier = sizes > cutoff * max(np.nanmedian(sizes) / 0.6745, rounding)
 
     ax = _axes(ax)
     if table.shape[1] == 1 and not (shift or _is_category(model, inner, 0)):
         grid = _grid(table[:, 0])
-        x, curve = _along(ax, model, inner, X, 0, table[:, 0], grid)
+        x, curve = _label_x_axis(ax, model, inner, X, 0, table[:, 0], grid)
         ax.plot(curve, np.asarray(inner.predict(grid)), label="fit")
     else:
         x, ends = predicted, [np.nanmin(predicted), np.nanmax(predicted)]
         ax.plot(ends, ends, label="fit")
         ax.set_xlabel("prediction")
-    ax.scatter(x[~is_outlier], targets[~is_outlier], _dot(targets), "0.6", linewidths=0)
+    ax.scatter(x[~is_outlier], targets[~is_outlier], _marker_area(targets), "0.6", linewidths=0)
     label = f"outliers ({is_outlier.sum()} of {len(targets)})"
     ax.scatter(
-        x[is_outlier], targets[is_outlier], 2 * _dot(targets), "C3", linewidths=0, label=label
+        x[is_outlier],
+        targets[is_outlier],
+        2 * _marker_area(targets),
+        "C3",
+        linewidths=0,
+        label=label,
     )
     ax.set_ylabel(getattr(y, "name", None) or "y")
     ax.legend()
@@ -108,8 +118,8 @@ def fit(
 
 
 def outliers(
-    model: Any,
-    X: Any,
+    model: Fitted,
+    X: object,
     y: ArrayLike,
     *,
     sample_weight: ArrayLike | None = None,
@@ -117,29 +127,31 @@ def outliers(
     cutoff: float = 2.5,
     ax: Axes | None = None,
 ) -> Axes:
-    """A linear model's standardised residuals against robust leverage, which sorts its outliers.
+    """A linear model's standardised residuals against robust leverage, to tell its outliers apart.
 
-    A bad label lies above or below the bulk, and a remote row that agrees with the fit lies to its
-    right. A row that is both may have carried any fit but `fit_mm`. The furthest are numbered.
+    A row with a bad label lies above or below the rest. A row of high leverage, whose `X` is
+    unusual, lies to their right. A row that is both may have distorted any fit but that of
+    `fit_mm`. The eight most extreme rows are marked with their numbers.
 
     Args:
         X, y, sample_weight, offset: as in the model's `diagnose`.
         cutoff: a residual is large beyond this many robust standard deviations.
     """
     inner_model(model, (LinearFit,), "plot.outliers")
-    found = model.diagnose(X, y, sample_weight=sample_weight, offset=offset)
-    residuals, leverage, limit = map(np.asarray, found)
-    is_off, is_remote, ax = np.abs(residuals) > cutoff, leverage > limit, _axes(ax)
+    diagnostics = model.diagnose(X, y, sample_weight=sample_weight, offset=offset)
+    residuals, leverage = np.asarray(diagnostics.residuals), np.asarray(diagnostics.leverage)
+    limit = np.asarray(diagnostics.cutoff)
+    is_outlier, has_leverage, ax = np.abs(residuals) > cutoff, leverage > limit, _axes(ax)
     for name, colour, chosen in (
-        ("ordinary", "0.6", ~is_off & ~is_remote),
-        ("bad label", "C1", is_off & ~is_remote),
-        ("remote, and agrees", "C0", ~is_off & is_remote),
-        ("remote, and disagrees", "C3", is_off & is_remote),
+        ("ordinary", "0.6", ~is_outlier & ~has_leverage),
+        ("bad label", "C1", is_outlier & ~has_leverage),
+        ("high leverage, and agrees", "C0", ~is_outlier & has_leverage),
+        ("high leverage, and disagrees", "C3", is_outlier & has_leverage),
     ):
         points, label = (leverage[chosen], residuals[chosen]), f"{name} ({chosen.sum()})"
-        ax.scatter(*points, 2 * _dot(residuals), colour, linewidths=0, label=label)
+        ax.scatter(*points, 2 * _marker_area(residuals), colour, linewidths=0, label=label)
     for row in np.argsort(-np.maximum(np.abs(residuals) / cutoff, leverage / limit))[:8]:
-        if is_off[row] or is_remote[row]:
+        if is_outlier[row] or has_leverage[row]:
             ax.annotate(f" {row}", (leverage[row], residuals[row]), fontsize="small")
     for draw, place in (ax.axhline, cutoff), (ax.axhline, -cutoff), (ax.axvline, float(limit)):
         draw(place, color="0.4", linestyle="--", linewidth=0.8)
@@ -149,22 +161,30 @@ def outliers(
 
 
 def descent(
-    line: Line, x: ArrayLike, y: ArrayLike, delta: float, *, ax: Axes | None = None
+    line: Line, x: ArrayLike, y: ArrayLike, delta: float | None = None, *, ax: Axes | None = None
 ) -> Axes:
-    """The steps of `train_huber(x, y, delta, ..., path=True)` over the contours of its loss."""
+    """The steps of `train_huber(x, y, ..., path=True)` over the contours of its loss.
+
+    Args:
+        line: the result of that call.
+        x, y: the data that it was fitted to.
+        delta: the threshold of the loss to draw. None means `line.delta`.
+    """
     line = inner_model(line, (Line,), "plot.descent")
     if line.path is None:
         raise ValueError("This Line has no path. Fit it with train_huber(..., path=True).")
+    threshold = float(line.delta) if delta is None else delta
     table, targets = _rows(line, line, x, y)
     path = np.array(line.path, np.float64)
     path = path[:, np.isfinite(path).all(axis=0)]
     # The grid is centred on the end, so that the contours close around it.
     reach = 1.2 * np.abs(path - path[:, -1:]).max(axis=1)
     slopes, intercepts = path[:, -1:] + np.outer(np.where(reach, reach, 1), np.linspace(-1, 1, 61))
-    rows = jnp.asarray(table[:, 0]), jnp.asarray(targets)
+    xs, ys = jnp.asarray(table[:, 0]), jnp.asarray(targets)
 
     def mean_loss(params: Array) -> Array:
-        return losses.huber(rows[1] - (params[0] * rows[0] + params[1]), delta).mean()
+        slope, intercept = params
+        return losses.huber(ys - (slope * xs + intercept), threshold).mean()
 
     points = np.stack(np.meshgrid(slopes, intercepts), axis=-1).reshape(-1, 2)
     surface = np.asarray(jax.lax.map(mean_loss, points)).reshape(len(intercepts), len(slopes))
@@ -179,15 +199,15 @@ def descent(
 
 
 def stages(
-    model: Any,
-    X: Any,
+    model: Fitted,
+    X: object,
     y: ArrayLike,
     *,
-    column: Any = 0,
+    column: Hashable = 0,
     rounds: Sequence[int] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """A booster's predictions along one column, after more and more rounds, at an offset of 0.
+    """A booster's predictions along one column, after more and more rounds. Any offset is 0.
 
     Args:
         X, y: `n` rows as the model takes them, and their `(n,)` targets.
@@ -205,13 +225,15 @@ def stages(
         rounds = np.unique(np.geomspace(1, max(n_trees, 1), 5).round().astype(int)).tolist()
     rounds = [arrays.as_size(count, "Each of rounds", 1, n_trees) for count in rounds]
 
-    typical = [_typical(table[:, j], _is_category(model, inner, j)) for j in range(table.shape[1])]
+    typical = [
+        _typical_value(table[:, j], _is_category(model, inner, j)) for j in range(table.shape[1])
+    ]
     grid = np.tile(typical, (_GRID_POINTS, 1))
     grid[:, place] = _grid(table[:, place])
     curves = np.asarray(inner.staged_predict(grid, offset=0 if inner._has_offset else None))
     ax = _axes(ax)
-    x, along = _along(ax, model, inner, X, place, table[:, place], grid[:, place])
-    ax.scatter(x, targets, _dot(targets), "0.6", linewidths=0)
+    x, along = _label_x_axis(ax, model, inner, X, place, table[:, place], grid[:, place])
+    ax.scatter(x, targets, _marker_area(targets), "0.6", linewidths=0)
     colours = pyplot.get_cmap("viridis")(np.linspace(0.85, 0, len(rounds)))
     for count, colour in zip(rounds, colours, strict=True):
         ax.plot(along, curves[count - 1], color=colour, label=str(count))
@@ -220,7 +242,7 @@ def stages(
     return ax
 
 
-def learning_curve(model: Any, *, ax: Axes | None = None) -> Axes:
+def learning_curve(model: Fitted, *, ax: Axes | None = None) -> Axes:
     """A booster's mean loss after each round, on the training rows and any validation rows."""
     inner, ax = inner_model(model, (Ensemble,), "plot.learning_curve"), _axes(ax)
     rounds = np.arange(1, int(inner.n_trees) + 1)
@@ -233,7 +255,7 @@ def learning_curve(model: Any, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def importances(model: Any, *, top: int = 20, ax: Axes | None = None) -> Axes:
+def importances(model: Fitted, *, top: int = 20, ax: Axes | None = None) -> Axes:
     """A bar for each of a booster's `top` columns, by their shares of the splits' gain."""
     inner = inner_model(model, (Ensemble,), "plot.importances")
     shares = np.asarray(inner.feature_importances)
@@ -248,12 +270,13 @@ def _axes(ax: Axes | None) -> Axes:
     return pyplot.subplots(layout="constrained")[1] if ax is None else ax
 
 
-def _dot(rows: np.ndarray) -> float:
-    """A marker's area, small enough that many rows still show their density."""
+def _marker_area(rows: np.ndarray) -> float:
+    """The area of a point, small enough that many rows still show their density."""
     return float(np.clip(12_000 / max(len(rows), 1), 1, 12))
 
 
-def _one_group(fits: Any, group: Any) -> LinearFit:
+def _one_group(fits: Fitted, group: object) -> LinearFit:
+    """The fit for the label `group`, out of the result of `fit_groups`."""
     if getattr(fits, "groups", None) is None or not fits.status.ndim:
         raise ValueError("group is for the result of fit_groups, and this is another model.")
     if group is None:
@@ -262,7 +285,9 @@ def _one_group(fits: Any, group: Any) -> LinearFit:
     return jax.tree.map(lambda leaf: leaf[place], fits)
 
 
-def _of_residual(function: Any) -> Callable[[Array], Array]:
+def _as_function_of_residual(
+    function: losses.Loss | Callable[[Array], Array],
+) -> Callable[[Array], Array]:
     if not isinstance(function, losses.Loss):
         try:
             inspect.signature(function).bind(0)
@@ -276,7 +301,7 @@ def _of_residual(function: Any) -> Callable[[Array], Array]:
     return lambda residuals: function(jnp.zeros_like(residuals), residuals, scale=1.0)
 
 
-def _rows(model: Any, inner: Any, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+def _rows(model: Fitted, inner: _Inner, X: object, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """The `(n, p)` table as `inner` takes it and the `(n,)` targets, in float64."""
     if isinstance(inner, Line):
         table = frames.as_fitted_table(X, 1, None)
@@ -288,18 +313,20 @@ def _rows(model: Any, inner: Any, X: Any, y: Any) -> tuple[np.ndarray, np.ndarra
     return np.asarray(table, np.float64), np.asarray(targets, np.float64)
 
 
-def _kind(model: Any, place: int) -> str:
+def _column_kind(model: Fitted, place: int) -> str:
     return model._encoding.columns[place].kind if is_estimator(model) else "number"
 
 
-def _is_category(model: Any, inner: Any, place: int) -> bool:
+def _is_category(model: Fitted, inner: _Inner, place: int) -> bool:
     if isinstance(inner, Ensemble):
         return place in inner._columns.categorical
-    return _kind(model, place) == "category"
+    return _column_kind(model, place) == "category"
 
 
-def _typical(values: np.ndarray, is_category: bool) -> float:
-    if not (values := values[np.isfinite(values)]).size:
+def _typical_value(values: np.ndarray, is_category: bool) -> float:
+    """A column's most common level or its median, or NaN if it has no values."""
+    values = values[np.isfinite(values)]
+    if not values.size:
         return np.nan
     levels, counts = np.unique(values, return_counts=True)
     return levels[counts.argmax()] if is_category else float(np.median(values))
@@ -310,13 +337,13 @@ def _grid(values: np.ndarray) -> np.ndarray:
     return np.linspace(finite.min(), finite.max(), _GRID_POINTS)
 
 
-def _along(
-    ax: Axes, model: Any, inner: Any, X: Any, place: int, *values: np.ndarray
+def _label_x_axis(
+    ax: Axes, model: Fitted, inner: _Inner, X: object, place: int, *values: np.ndarray
 ) -> list[np.ndarray]:
-    """Label the x axis with a column, and give encoded `values` in its terms."""
-    is_series = np.ndim(X) == 1 and getattr(X, "name", None)
-    ax.set_xlabel(X.name if is_series else column_labels(inner, place + 1)[place])
-    if _kind(model, place) not in ("date", "instant"):
+    """Label the x axis as column `place`. Returns its encoded `values` to plot: dates as dates."""
+    series_name = getattr(X, "name", None) if getattr(X, "ndim", None) == 1 else None
+    ax.set_xlabel(series_name or column_labels(inner, place + 1)[place])
+    if _column_kind(model, place) not in ("date", "instant"):
         return list(values)
     locator = dates.AutoDateLocator()
     ax.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))

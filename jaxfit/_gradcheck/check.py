@@ -1,8 +1,11 @@
-"""The comparison itself, and its report."""
+"""`check_gradients`: a hand-written gradient against autodiff and finite differences.
+
+`probe.py` evaluates the function and sets the tolerances. This module compares, and reports.
+"""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +15,11 @@ from jax.flatten_util import ravel_pytree
 
 from jaxfit._data.arrays import as_numbers
 from jaxfit._data.precision import as_floating
-from jaxfit._gradcheck.probe import FORWARD, REVERSE, Neighbourhood, explore
+from jaxfit._gradcheck.probe import FORWARD, REVERSE, Neighbourhood, make_probe
 from jaxfit._parallel.pytree import is_traced
+
+_Tree: TypeAlias = Any
+"""A pytree of numbers or arrays, whose structure the user chooses."""
 
 _DIFFERENCES = "finite differences"
 
@@ -40,17 +46,18 @@ class GradientReport:
 
 
 class _Verdict(NamedTuple):
-    """What one method makes of each element, `(n,)`."""
+    """How the claimed gradient compares with that of one method. Both arrays are `(n,)`."""
 
     reference: np.ndarray
+    """The method's own gradient."""
     excess: np.ndarray
-    """The error as a multiple of the tolerance: above 1 is a failure, and NaN is no opinion."""
+    """The error as a multiple of the tolerance: above 1 is a failure, and NaN is inconclusive."""
 
 
 # By default a GPU or TPU multiplies matrices in fewer digits than the tolerances allow for.
 @jax.default_matmul_precision("highest")
 def check_gradients(
-    fun: Callable[..., Any], grad_fun: Callable[..., Any], *args: Any
+    fun: Callable[..., _Tree], grad_fun: Callable[..., _Tree], *args: object
 ) -> GradientReport:
     """Compare a hand-written gradient with forward mode, reverse mode and finite differences.
 
@@ -76,12 +83,12 @@ def check_gradients(
     flat, unravel = ravel_pytree(point)
     if flat.size == 0:
         raise ValueError("args[0] holds no numbers, which leaves no gradient to check.")
-    # This plain call lets a fault in `fun` itself surface, before any is put down to a mode.
+    # An error in `fun` itself is raised here, and not taken for an unsupported mode of autodiff.
     outputs, gradient = fun(point, *rest), grad_fun(point, *rest)
     n_outputs = sum(np.size(leaf) for leaf in jax.tree.leaves(outputs))
     if n_outputs == 0:
         raise TypeError(f"fun must return numbers, not {outputs!r}.")
-    given = _flatten_like(gradient, point)
+    claimed = _flatten_like(gradient, point)
     dtype = _precision((point, rest, outputs, gradient))
 
     def flat_fun(x: Array) -> Array:
@@ -89,48 +96,52 @@ def check_gradients(
 
     # Steps may leave the function's domain or overflow; such samples just count for nothing.
     with np.errstate(all="ignore"), jax.debug_nans(False), jax.debug_infs(False):
-        probe, gradients = explore(flat_fun, np.asarray(flat), n_outputs)
-        around = Neighbourhood(probe, np.asarray(flat, np.float64), dtype)
-        verdicts = _judge(given, gradients, around)
-    return _report(point, given, verdicts, dtype)
+        probe, gradients = make_probe(flat_fun, np.asarray(flat), n_outputs)
+        neighbourhood = Neighbourhood(probe, np.asarray(flat, np.float64), dtype)
+        verdicts = _judge(claimed, gradients, neighbourhood)
+    return _report(point, claimed, verdicts, dtype)
 
 
 def _judge(
-    given: np.ndarray, gradients: dict[str, np.ndarray], around: Neighbourhood
+    claimed: np.ndarray, gradients: dict[str, np.ndarray], neighbourhood: Neighbourhood
 ) -> dict[str, _Verdict]:
-    below, above = around.slack()
+    """The verdict of each mode of autodiff in `gradients`, and of finite differences."""
+    below, above = neighbourhood.tolerances()
 
     def excess(reference: np.ndarray, tolerance: float) -> np.ndarray:
-        allowed = tolerance * np.abs(reference) + np.where(given < reference, below, above)
-        ratio = np.where(given == reference, 0, np.abs(given - reference) / allowed)
+        allowed = tolerance * np.abs(reference) + np.where(claimed < reference, below, above)
+        ratio = np.where(claimed == reference, 0, np.abs(claimed - reference) / allowed)
         return np.where(np.isnan(ratio), np.inf, ratio)
 
-    verdicts = {name: _Verdict(g, excess(g, around.eps**0.5)) for name, g in gradients.items()}
-    difference = around.finite_difference(given)
+    verdicts = {
+        name: _Verdict(reference=gradient, excess=excess(gradient, neighbourhood.eps**0.5))
+        for name, gradient in gradients.items()
+    }
+    difference = neighbourhood.finite_difference(claimed)
     # Autodiff can return a number where the function has none, as for `log(-1)`.
-    inconclusive = np.isnan(difference) & ~np.isnan(around.centre.value)
-    mismatch = np.where(inconclusive, np.nan, excess(difference, 3 * around.confidence))
-    return verdicts | {_DIFFERENCES: _Verdict(difference, mismatch)}
+    inconclusive = np.isnan(difference) & ~np.isnan(neighbourhood.centre.value)
+    mismatch = np.where(inconclusive, np.nan, excess(difference, 3 * neighbourhood.trusted_error))
+    return verdicts | {_DIFFERENCES: _Verdict(reference=difference, excess=mismatch)}
 
 
-def _as_leaf(leaf: Any) -> Array:
+def _as_leaf(leaf: object) -> Array:
     array = as_floating(as_numbers(leaf, "args[0]"))
     # Half precision has too few digits to tell a wrong gradient from a rounded one.
     return array.astype(np.float32) if array.dtype.itemsize < 4 else array
 
 
-def _precision(tree: Any) -> np.dtype:
-    """float32 if any array that takes part is that narrow."""
+def _precision(tree: _Tree) -> np.dtype:
+    """The check's precision: float32 if any array in `tree` is that narrow, or else float64."""
     dtypes = [leaf.dtype for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype")]
     narrow = any(jnp.issubdtype(d, jnp.floating) and d.itemsize < 8 for d in dtypes)
     return np.dtype(np.float32 if narrow else np.float64)
 
 
-def _flatten_like(gradient: Any, point: Any) -> np.ndarray:
+def _flatten_like(gradient: _Tree, point: _Tree) -> np.ndarray:
     """The elements of `gradient` in the order of those of `point`, as float64."""
-    structure: Any = jax.tree.structure(point)
-    wanted, found = jax.tree.map(np.shape, point), jax.tree.map(np.shape, gradient)
-    message = f"grad_fun must return the shapes of args[0], {wanted}, not {found}."
+    structure: _Tree = jax.tree.structure(point)
+    wanted, returned = jax.tree.map(np.shape, point), jax.tree.map(np.shape, gradient)
+    message = f"grad_fun must return the shapes of args[0], {wanted}, not {returned}."
     if type(point) in (tuple, list) and not isinstance(gradient, dict) and np.iterable(gradient):
         gradient = type(point)(gradient)
     try:
@@ -142,7 +153,7 @@ def _flatten_like(gradient: Any, point: Any) -> np.ndarray:
     return np.concatenate([np.asarray(part, np.float64).ravel() for part in parts])
 
 
-def _locate(point: Any, position: int) -> tuple[str, float]:
+def _locate(point: _Tree, position: int) -> tuple[str, float]:
     """The name and the value of the element at a flat position."""
     leaves = jax.tree.leaves_with_path(point)
     starts = np.cumsum([0] + [leaf.size for _, leaf in leaves])
@@ -153,7 +164,7 @@ def _locate(point: Any, position: int) -> tuple[str, float]:
 
 
 def _report(
-    point: Any, given: np.ndarray, verdicts: dict[str, _Verdict], dtype: np.dtype
+    point: _Tree, claimed: np.ndarray, verdicts: dict[str, _Verdict], dtype: np.dtype
 ) -> GradientReport:
     overall = np.nanmax([verdict.excess for verdict in verdicts.values()], axis=0)
     worst, failures = int(overall.argmax()), int((overall > 1).sum())
@@ -161,17 +172,17 @@ def _report(
     digits = np.finfo(dtype).precision + 1
     lines = [
         f"Gradient check {'FAILED' if failures else 'passed'}: "
-        f"{failures} of {given.size} elements disagree ({dtype}).",
+        f"{failures} of {claimed.size} elements disagree ({dtype}).",
         f"Worst element: {name} = {value!s}",
         f"  {'method':<20}{'gradient':>24}  disagree",
-        f"  {'grad_fun':<20}{given[worst]:>24.{digits}g}",
+        f"  {'grad_fun':<20}{claimed[worst]:>24.{digits}g}",
     ]
     for method in FORWARD, REVERSE, _DIFFERENCES:
         if method not in verdicts:
             lines.append(f"  {method:<20}{'unavailable':>24}")
             continue
-        reference, excess = verdicts[method]
+        reference, excess = verdicts[method].reference, verdicts[method].excess
         judged = ~np.isnan(excess)
         shown = f"{reference[worst]:.{digits}g}" if judged[worst] else "inconclusive"
         lines.append(f"  {method:<20}{shown:>24}  {(excess > 1).sum()} of {judged.sum()}")
-    return GradientReport(failures == 0, name, "\n".join(lines))
+    return GradientReport(ok=failures == 0, worst=name, _table="\n".join(lines))

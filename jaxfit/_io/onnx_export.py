@@ -1,12 +1,18 @@
-"""`to_onnx`."""
+"""`to_onnx`: a model's or an estimator's `predict`, as an ONNX graph.
+
+The graph follows the steps of `predict`: encode the columns, compute the raw predictions, add any
+offset, and apply the inverse link. `onnx_trees.py` builds the trees, and `onnx_graph.py` holds the
+builder. A `str` that these functions take or return is the name of a value in the graph.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxfit._boosting.model import Ensemble
 from jaxfit._descent.line import Line
@@ -16,218 +22,20 @@ from jaxfit._linear.model import LinearFit
 from jaxfit._model import at_own_precision, is_estimator
 from jaxfit._parallel.pytree import is_traced
 from jaxfit._trees.shapley import kept_trees
-from jaxfit.losses import Loss, Quantile
-from jaxfit.losses._likelihoods import LocationScale
+from jaxfit.losses import Loss, Normal, Quantile
 
 if TYPE_CHECKING:
     import onnx
 
     from jaxfit._io.onnx_graph import Graph
+    from jaxfit.sklearn._base import Estimator
     from jaxfit.sklearn._encoding import Column, Encoding
 
-
-def to_onnx(model: Any) -> onnx.ModelProto:
-    """A model's `predict` as an ONNX graph, which runs without JAX. Needs the `onnx` extra.
-
-    The input is `X`, of `(n, p)` doubles. An estimator that was fitted on a dataframe has instead
-    one `(n, 1)` input for each column, by name: strings with `''` for a gap, or doubles with NaN.
-    Booleans are 0 and 1, and times are seconds, since 1970 in UTC. A model that was fitted with
-    offsets has a last input, `offset`, of `(n, 1)` doubles, or `(n, K)` for a booster's `K`
-    outputs.
-
-    Unlike `predict`, the graph matches levels exactly, as the fit stored them: without stray
-    spaces, and in Unicode's composed form. Any other spelling is an unseen level.
-
-    The output is `predictions`: doubles in the shape that `predict` gives. A classifier's outputs
-    are `labels` and then `probabilities`. Any of these names that a column has gets an underscore
-    after it. ONNX Runtime must be 1.23 or later: earlier ones run out of memory on categories.
-
-    Args:
-        model: an `Ensemble`, a `LinearFit`, a `Line`, or a fitted estimator from `jaxfit.sklearn`.
-
-    Raises:
-        TypeError, ValueError: for a curve, a batch of fits, a failed fit, a loss with its own
-            `inverse_link`, or a column or class that a graph cannot hold. The message names it.
-    """
-
-    if not is_estimator(model):
-        _require_exportable(model)
-        return of_model(model)
-    if not type(model).__module__.startswith("jaxfit."):
-        raise TypeError(
-            f"to_onnx cannot tell how {type(model).__name__}, a subclass, predicts. Export its "
-            "model_, or fit the estimator that it derives from."
-        )
-    _require_exportable(model._fitted_model())
-    return of_estimator(model)
-
-
-def _require_exportable(model: Any) -> None:
-    if isinstance(model, CurveFit):
-        raise TypeError(
-            "to_onnx cannot export a CurveFit, whose function is your own code. Use jax.export."
-        )
-    if not isinstance(model, Ensemble | LinearFit | Line):
-        raise TypeError(
-            "to_onnx takes an Ensemble, a LinearFit, a Line or an estimator from jaxfit.sklearn, "
-            f"not {type(model).__name__}. Of a search, pass its best_estimator_."
-        )
-    if is_traced(model):
-        raise TypeError("to_onnx cannot run under jit, vmap or grad. Return the model first.")
-    if model.status.ndim and not getattr(model, "_n_outputs", 0):
-        raise ValueError(
-            f"to_onnx takes one fit, and this {type(model).__name__} is a batch, as from "
-            "fit_groups, fit_path or vmap. Take fit i with jax.tree.map(lambda a: a[i], fits)."
-        )
-    model._require_all_digits()
-    numbers = model._base if isinstance(model, Ensemble) else model.params
-    if not all(np.isfinite(np.asarray(own)).all() for own in jax.tree.leaves(numbers)):
-        raise ValueError(f"This model predicts NaN, which leaves nothing to export: {model!r}.")
-
-
-def of_model(model: Any) -> onnx.ModelProto:
-    """The graph of a model's `predict`."""
-    from jaxfit._io.onnx_graph import Graph
-
-    graph = Graph(["X"])
-    X = graph.input("X", [getattr(model, "_n_columns", 1)])
-    raw = raw_predictions(graph, model, X)
-    _give_predictions(graph, predictions(graph, model, raw), output_shape(model))
-    return graph.model
-
-
-def of_estimator(estimator: Any) -> onnx.ModelProto:
-    """The graph of an estimator's `predict`, and of a classifier's `predict_proba`."""
-
-    model, names = estimator.model_, input_names(estimator._encoding)
-    from jaxfit._io.onnx_graph import Graph
-
-    graph = Graph(names or ["X"])
-    raw = raw_predictions(graph, model, encoded(graph, estimator._encoding, names))
-    if hasattr(estimator, "classes_"):
-        _give_classes(graph, raw, estimator)
-    else:
-        shape = () if isinstance(model.loss, LocationScale) else output_shape(model)
-        _give_predictions(graph, predictions(graph, model, raw), shape)
-    return graph.model
-
-
-def _give_predictions(graph: Graph, values: str, shape: tuple[int, ...]) -> None:
-    graph.output("predictions", values if shape else graph.columns(values, 0), shape)
-
-
-def _give_classes(graph: Graph, logits: str, estimator: Any) -> None:
-    shape = estimator.classes_.shape
-    if estimator._is_multilabel:
-        flags = graph.cast(graph.apply("Greater", logits, 0.0), np.int64)
-        graph.output("labels", flags, shape, np.int64)
-        graph.output("probabilities", graph.apply("Sigmoid", logits), shape)
-        return
-    if estimator.model_.loss.n_outputs == 1:
-        logits = graph.apply("Pad", logits, np.array([0, 1, 0, 0], np.int64))
-    classes = _as_labels(estimator.classes_)
-    labels = graph.apply("Gather", classes, graph.apply("ArgMax", logits, axis=1, keepdims=0))
-    graph.output("labels", labels, (), classes.dtype)
-    graph.output("probabilities", graph.apply("Softmax", logits), shape)
-
-
-def _as_labels(classes: np.ndarray) -> np.ndarray:
-    if classes.dtype.kind in "biuf":
-        return classes
-    if not all(isinstance(label, str) for label in classes):
-        raise TypeError(
-            f"to_onnx cannot export the class {classes[0]!r}. Fit on labels that are numbers, "
-            "booleans or text."
-        )
-    return np.array(classes.tolist(), object)
-
+_Exportable: TypeAlias = Ensemble | LinearFit | Line
 
 _INVERSE_LINKS = {"identity": "Identity", "log": "Exp", "logit": "Sigmoid", "softmax": "Softmax"}
-
-
-def output_shape(model: Any) -> tuple[int, ...]:
-    """Of one row of `predict`."""
-    return model.loss.output_shape if isinstance(model, Ensemble) else model.status.shape
-
-
-def raw_predictions(graph: Graph, model: Any, X: str) -> str:
-    """`(n, K)`, even for one output. A model that has offsets gets an input for them."""
-    if isinstance(model, Line):
-        slope, intercept = _doubles(model.slope, model.intercept)
-        return graph.apply("Add", graph.apply("Mul", X, slope), intercept)
-    raw = (_boosted if isinstance(model, Ensemble) else _linear)(model, graph, X)
-    return graph.apply("Add", raw, _offsets(graph, model)) if model._has_offset else raw
-
-
-def predictions(graph: Graph, model: Any, raw: str) -> str:
-    """The `(n, K)` values of `predict`."""
-    if isinstance(model, Line):
-        return raw
-    if isinstance(model, LinearFit) and model._n_outputs:
-        return _sorted(graph, raw, model._n_outputs)
-    loss = model.loss.column_loss
-    match type(loss).inverse_link:
-        case Loss.inverse_link:
-            return graph.apply(_INVERSE_LINKS[loss.link], raw)
-        case Quantile.inverse_link:
-            return _sorted(graph, raw, loss.n_outputs) if loss.output_shape else raw
-        case LocationScale.inverse_link:
-            scale = graph.apply("Exp", graph.columns(raw, [1]))
-            return graph.side_by_side([graph.columns(raw, [0]), scale])
-    raise TypeError(
-        f"to_onnx cannot export {loss!r}, which predicts through its own inverse_link. Declare a "
-        f"link in its place, one of {list(_INVERSE_LINKS)}."
-    )
-
-
-def _sorted(graph: Graph, raw: str, n_outputs: int) -> str:
-    # A spare row, because TopK of none ends the process in ONNX Runtime 1.23. In 1.32 it does not.
-    padded = graph.apply("Pad", raw, np.array([0, 0, 1, 0], np.int64))
-    rows = graph.apply("TopK", padded, np.array([n_outputs], np.int64), largest=0, n_results=2)
-    return graph.apply("Slice", rows, *np.array([[0], [-1]], np.int64))
-
-
-def _doubles(*arrays: Any) -> list[np.ndarray]:
-    return [np.asarray(array, np.float64) for array in arrays]
-
-
-@at_own_precision
-def _boosted(model: Ensemble, graph: Graph, X: str) -> str:
-    n_outputs = model.loss.n_outputs
-    base, centre = _doubles(model._base, model._less_centre()[1])
-    # A fit that stopped early may have kept no tree to give the result its rows.
-    n_rows = graph.apply("Shape", X, end=1)
-    total = graph.apply("Expand", base, graph.apply("Concat", n_rows, np.r_[n_outputs], axis=0))
-    for columns, trees, n_kept in model._by_stage():
-        for part in tree_sums(graph, X, columns, kept_trees(trees, int(n_kept)), n_outputs):
-            total = graph.apply("Add", total, part)
-    return graph.apply("Add", total, centre)
-
-
-def _linear(model: LinearFit, graph: Graph, X: str) -> str:
-    centres, coef, base, y_centre = _doubles(
-        model._x_centres, model.coef, model._base, model._y_centre
-    )
-    centres, coef = centres.reshape(-1, 2, model._n_columns), np.atleast_2d(coef)
-    # Each quantile has its own centres. Those of the first are near enough to keep the digits.
-    shared = centres[0, 0]
-    base = base + ((shared - centres[:, 0] - centres[:, 1]) * coef).sum(axis=1)
-    terms = graph.apply("MatMul", graph.apply("Sub", X, shared), coef.T)
-    return graph.apply("Add", graph.apply("Add", terms, base), y_centre)
-
-
-def _offsets(graph: Graph, model: Ensemble | LinearFit) -> str:
-    """An `(n, 1)` input. For a booster with `K` outputs it may be `(n, K)`, as in `predict`."""
-    name, about = graph.unreserved("offset"), "Added to the raw prediction."
-    if isinstance(model, LinearFit) or model.loss.n_outputs == 1:
-        return graph.input(name, [1], about=about)
-    given = graph.input(name, ["offsets"], about=f"{about} One column, or one for each output.")
-    has_each = graph.apply("Greater", graph.apply("Shape", given, start=1), np.int64(1))
-    is_moved = graph.apply("Or", has_each, model.loss._offsets_by_output(np.ones(1)) == 1)
-    return graph.apply("Where", is_moved, given, 0.0)
-
-
-_ABOUT = {
+"""The ONNX operator that undoes each link."""
+_INPUT_DESCRIPTIONS = {
     "number": "A number, or NaN for a gap. A boolean is 0 or 1.",
     "date": "Seconds since 1970, as if the date were in UTC, or NaN for a gap.",
     "instant": "Seconds since 1970 in UTC, or NaN for a gap.",
@@ -237,13 +45,113 @@ _ABOUT = {
 }
 
 
-def input_names(encoding: Encoding) -> list[str]:
-    """A name for each column, or none if the table is one array of numbers."""
+def to_onnx(model: Ensemble | LinearFit | Line | Estimator) -> onnx.ModelProto:
+    """A model's `predict` as an ONNX graph, which runs without JAX. Needs the `onnx` extra.
+
+    The input is `X`, of `(n, p)` doubles. An estimator that was fitted on a dataframe has instead
+    one `(n, 1)` input for each column, by name: strings with `''` for a missing value, or doubles
+    with NaN. Booleans are 0 and 1, and times are seconds since 1970 in UTC. A model that was fitted
+    with offsets has a last input, `offset`, of `(n, 1)` doubles, or `(n, K)` for a booster's `K`
+    outputs.
+
+    Unlike `predict`, the graph matches a category's levels exactly, as the fit stored them: without
+    stray spaces, and in Unicode's composed form. Any other spelling is an unseen level.
+
+    The output is `predictions`: doubles in the shape that `predict` gives. A classifier's outputs
+    are `labels` and then `probabilities`. If a column has one of these names, the graph's own name
+    gets an underscore after it. ONNX Runtime must be 1.23 or later: earlier ones run out of memory
+    on categories.
+
+    Args:
+        model: an `Ensemble`, a `LinearFit`, a `Line`, or a fitted estimator from `jaxfit.sklearn`.
+
+    Raises:
+        TypeError, ValueError: for a curve, a batch of fits, a failed fit, a loss with its own
+            `inverse_link`, or a column or class that a graph cannot hold. The message names it.
+    """
+    return _graph_of_estimator(model) if is_estimator(model) else _graph_of_model(model)
+
+
+def _graph_of_model(model_or_other: object) -> onnx.ModelProto:
+    from jaxfit._io.onnx_graph import Graph
+
+    model, graph = _as_exportable(model_or_other), Graph(reserved=["X"])
+    X = graph.input("X", [1 if isinstance(model, Line) else model._n_columns])
+    predictions = _predictions(graph, model, _raw_predictions(graph, model, X))
+    _output_predictions(graph, predictions, _output_shape(model))
+    return graph.model
+
+
+def _graph_of_estimator(estimator: Any) -> onnx.ModelProto:
+    from jaxfit._io.onnx_graph import Graph
+
+    if not type(estimator).__module__.startswith("jaxfit."):
+        raise TypeError(
+            f"to_onnx cannot tell how {type(estimator).__name__}, a subclass, predicts. Export its "
+            "model_, or fit the estimator that it derives from."
+        )
+    model, encoding = _as_exportable(estimator._fitted_model()), estimator._encoding
+    names = _input_names(encoding)
+    graph = Graph(reserved=names or ["X"])
+    raw = _raw_predictions(graph, model, _encoded_table(graph, encoding, names))
+    if hasattr(estimator, "classes_"):
+        n_logits = estimator.model_.loss.n_outputs
+        _output_classes(graph, raw, n_logits, estimator.classes_, estimator._is_multilabel)
+        return graph.model
+    predictions, shape = _predictions(graph, model, raw), _output_shape(model)
+    if isinstance(model, Ensemble) and shape:
+        columns, shape = _point_columns(model.loss), model.loss.point_shape
+        predictions = graph.columns(predictions, columns)
+    _output_predictions(graph, predictions, shape)
+    return graph.model
+
+
+def _as_exportable(model: object) -> _Exportable:
+    """`model`, or an error that says why it has no graph."""
+    if isinstance(model, CurveFit):
+        raise TypeError(
+            "to_onnx cannot export a CurveFit, whose function is your own code. Use jax.export."
+        )
+    if not isinstance(model, Ensemble | LinearFit | Line):
+        raise TypeError(
+            "to_onnx takes an Ensemble, a LinearFit, a Line or an estimator from jaxfit.sklearn, "
+            f"not {type(model).__name__}. For a search, pass its best_estimator_."
+        )
+    if is_traced(model):
+        raise TypeError("to_onnx cannot run under jit, vmap or grad. Return the model first.")
+    if model.status.ndim and not _n_quantile_fits(model):
+        raise ValueError(
+            f"to_onnx takes one fit, and this {type(model).__name__} is a batch, as from "
+            "fit_groups, fit_path or vmap. Take fit i with jax.tree.map(lambda a: a[i], fits)."
+        )
+    model._require_all_digits()
+    numbers = model._base if isinstance(model, Ensemble) else model.params
+    if not all(np.isfinite(np.asarray(leaf)).all() for leaf in jax.tree.leaves(numbers)):
+        raise ValueError(f"This model predicts NaN, which leaves nothing to export: {model!r}.")
+    return model
+
+
+def _n_quantile_fits(model: _Exportable) -> int:
+    """The size of a linear model's batch of quantiles, which predict together. Otherwise 0."""
+    return (model._n_outputs or 0) if isinstance(model, LinearFit) else 0
+
+
+def _output_shape(model: _Exportable) -> tuple[int, ...]:
+    """The shape of the model's prediction for one row."""
+    return model.loss.output_shape if isinstance(model, Ensemble) else model.status.shape
+
+
+# The inputs of an estimator.
+
+
+def _input_names(encoding: Encoding) -> list[str]:
+    """The name of each column's input, or no names if the input is one array of numbers."""
     if not encoding.is_named:
         has_text = any(_is_text(encoding.columns[j], encoding) for j in encoding.categorical)
         return [f"x{column.name}" for column in encoding.columns] if has_text else []
     names = [str(column.name) for column in encoding.columns]
-    if clashes := [name for name, count in Counter(names).items() if count > 1 or not name]:
+    clashes = [name for name, count in Counter(names).items() if count > 1 or not name]
+    if clashes:
         raise ValueError(
             f"to_onnx cannot name an input {clashes[0]!r}: the columns' labels, as text, must "
             "differ and not be empty. Rename the column, and fit again."
@@ -251,63 +159,68 @@ def input_names(encoding: Encoding) -> list[str]:
     return names
 
 
-def encoded(graph: Graph, encoding: Encoding, names: list[str]) -> str:
-    """Declare the inputs that have these `input_names`, and give the table that `model_` takes."""
-    blocks = _of_inputs(graph, encoding, names) if names else _of_array(graph, encoding)
+def _encoded_table(graph: Graph, encoding: Encoding, names: list[str]) -> str:
+    """Declare the inputs, and turn them into the table that the estimator's `model_` takes."""
+    blocks = _named_inputs(graph, encoding, names) if names else _array_input(graph, encoding)
     table = graph.side_by_side(blocks)
     if encoding.fills is None:
         return table
-    gaps = graph.apply("IsNaN", table)
-    table = graph.apply("Where", gaps, np.array(encoding.fills, np.float64), table)
+    is_missing = graph.apply("IsNaN", table)
+    table = graph.apply("Where", is_missing, np.array(encoding.fills, np.float64), table)
     if not encoding.flagged:
         return table
-    return graph.side_by_side([table, graph.cast(graph.columns(gaps, encoding.flagged), "f8")])
+    indicators = graph.cast(graph.columns(is_missing, encoding.flagged), np.float64)
+    return graph.side_by_side([table, indicators])
 
 
-def _of_inputs(graph: Graph, encoding: Encoding, names: list[str]) -> list[str]:
+def _named_inputs(graph: Graph, encoding: Encoding, names: list[str]) -> list[str]:
+    """Declare an input for each column, and return its encoded block of the table."""
     blocks = []
     for name, column in zip(names, encoding.columns, strict=True):
         is_text = _is_text(column, encoding)
-        about = _ABOUT["text" if is_text else column.kind]
-        value = graph.input(name, [1], object if is_text else np.float64, about)
-        blocks.append(_levels(graph, value, column, is_text) if column.levels else value)
+        description = _INPUT_DESCRIPTIONS["text" if is_text else column.kind]
+        value = graph.input(name, [1], object if is_text else np.float64, description)
+        blocks.append(_encoded_category(graph, value, column, is_text) if column.levels else value)
     return blocks
 
 
-def _of_array(graph: Graph, encoding: Encoding) -> list[str]:
-    """The numbers between two categories pass as one block, however many they are."""
-    X, blocks, first = graph.input("X", [p := len(encoding.columns)]), [], 0
-    for place in [*encoding.categorical, p]:
-        if first < place:
-            blocks.append(graph.apply("Slice", X, *np.array([[first], [place], [1]], np.int64)))
-        if place < p:
-            blocks.append(_levels(graph, graph.columns(X, [place]), encoding.columns[place], False))
-        first = place + 1
+def _array_input(graph: Graph, encoding: Encoding) -> list[str]:
+    """Declare the input `X`, and return its blocks: each category, and each run of numbers."""
+    n_columns = len(encoding.columns)
+    X, blocks, first = graph.input("X", [n_columns]), [], 0
+    for j in [*encoding.categorical, n_columns]:
+        if first < j:
+            blocks.append(graph.slice(X, first, j, axis=1))
+        if j < n_columns:
+            value = graph.columns(X, [j])
+            blocks.append(_encoded_category(graph, value, encoding.columns[j], is_text=False))
+        first = j + 1
     return blocks
 
 
 def _is_text(column: Column, encoding: Encoding) -> bool:
-    # The levels are all text or all numbers. A frame's category that held only gaps counts as text.
-    is_blank = encoding.is_named and column.levels == (None,)
-    return is_blank or any(isinstance(level, str) for level in column.levels[:1])
+    # The levels are all text or all numbers. A frame's category with no values counts as text.
+    is_empty = encoding.is_named and column.levels == (None,)
+    return is_empty or any(isinstance(level, str) for level in column.levels[:1])
 
 
-def _levels(graph: Graph, value: str, column: Column, is_text: bool) -> str:
-    """The `(n, 1)` codes of a category, or its `(n, levels)` indicators."""
-    keys = _keys(column, is_text)
-    if column.n_dropped is None:
-        keys = keys[: len(keys) - (column.levels[-1] is None)]
-    codes = graph.look_up(value, keys, np.arange(len(keys), dtype=np.float64), np.nan)
+def _encoded_category(graph: Graph, value: str, column: Column, is_text: bool) -> str:
+    """A category as `(n, 1)` codes for a booster, or as `(n, levels)` indicators for a line."""
+    keys, has_indicators = _level_keys(column, is_text), column.n_dropped is not None
+    if not has_indicators and column.levels[-1] is None:
+        keys = keys[:-1]
+    codes = graph.look_up(value, keys, np.arange(len(keys), dtype=np.float64), default=np.nan)
     if column.n_dropped is None:
         return codes
     kept = np.arange(column.n_dropped, len(keys))
     indicators = graph.cast(graph.apply("Equal", codes, kept.astype(np.float64)), np.float64)
+    # An unseen level gets the average effect of the known ones.
     shares = np.array(column.shares, np.float32)[kept].astype(np.float64)
     return graph.apply("Where", graph.apply("IsNaN", codes), shares, indicators)
 
 
-def _keys(column: Column, is_text: bool) -> np.ndarray:
-    """Each level as the graph is given it."""
+def _level_keys(column: Column, is_text: bool) -> np.ndarray:
+    """Each level as the graph's input spells it: a string, or a double."""
     if is_text:
         if "" in column.levels and None in column.levels:
             raise ValueError(
@@ -315,9 +228,143 @@ def _keys(column: Column, is_text: bool) -> np.ndarray:
                 "takes '' for a gap. Replace the blanks, with None or a word, and fit again."
             )
         return np.array([level or "" for level in column.levels], object)
-    if rounded := [level for level in column.levels if level is not None and float(level) != level]:
+    inexact = [level for level in column.levels if level is not None and float(level) != level]
+    if inexact:
         raise ValueError(
-            f"Column {column.name!r} has the level {rounded[0]}, which a graph's doubles cannot "
+            f"Column {column.name!r} has the level {inexact[0]}, which a graph's doubles cannot "
             "hold. Convert the column to text, and fit again."
         )
     return np.array(column.levels, np.float64)
+
+
+# The models.
+
+
+def _raw_predictions(graph: Graph, model: _Exportable, X: str) -> str:
+    """The `(n, K)` predictions before the link. A model with offsets gets an input for them."""
+    if isinstance(model, Line):
+        return _line(model, graph, X)
+    raw = _boosted(model, graph, X) if isinstance(model, Ensemble) else _linear(model, graph, X)
+    return graph.apply("Add", raw, _offset_input(graph, model)) if model._has_offset else raw
+
+
+def _doubles(array: ArrayLike) -> np.ndarray:
+    return np.asarray(array, np.float64)
+
+
+def _line(model: Line, graph: Graph, X: str) -> str:
+    height = model.intercept
+    if model._x_centre is not None and model._y_at_centre is not None:
+        X, height = graph.apply("Sub", X, _doubles(model._x_centre)), model._y_at_centre
+    return graph.apply("Add", graph.apply("Mul", X, _doubles(model.slope)), _doubles(height))
+
+
+def _linear(model: LinearFit, graph: Graph, X: str) -> str:
+    centres = _doubles(model._x_centres).reshape(-1, 2, model._n_columns)
+    coef = np.atleast_2d(_doubles(model.coef))
+    # Each quantile has its own centres. Those of the first are near enough to keep the digits.
+    shared = centres[0, 0]
+    base = _doubles(model._base) + ((shared - centres[:, 0] - centres[:, 1]) * coef).sum(axis=1)
+    terms = graph.apply("MatMul", graph.apply("Sub", X, shared), coef.T)
+    return graph.apply("Add", graph.apply("Add", terms, base), _doubles(model._y_centre))
+
+
+@at_own_precision
+def _boosted(model: Ensemble, graph: Graph, X: str) -> str:
+    n_outputs = model.loss.n_outputs
+    _, y_centre = model._less_centre()
+    # The constant is expanded to `n` rows, since a fit that stopped early may have kept no tree.
+    shape = graph.apply("Concat", graph.apply("Shape", X, end=1), np.array([n_outputs]), axis=0)
+    total = graph.apply("Expand", _doubles(model._base), shape)
+    for binning, trees, n_kept in model._by_stage():
+        for part in tree_sums(graph, X, binning, kept_trees(trees, int(n_kept)), n_outputs):
+            total = graph.apply("Add", total, part)
+    return graph.apply("Add", total, _doubles(y_centre))
+
+
+def _offset_input(graph: Graph, model: Ensemble | LinearFit) -> str:
+    """Declare the `(n, 1)` offsets. For a booster with `K` outputs they may be `(n, K)`."""
+    name, description = graph.unreserved("offset"), "Added to the raw prediction."
+    if isinstance(model, LinearFit) or model.loss.n_outputs == 1:
+        return graph.input(name, [1], description=description)
+    description += " One column, or one for each output."
+    offsets = graph.input(name, ["offsets"], description=description)
+    has_one_each = graph.apply("Greater", graph.apply("Shape", offsets, start=1), np.int64(1))
+    # A single column moves only some outputs, such as a mean but not its spread.
+    is_moved = graph.apply("Or", has_one_each, model.loss._offsets_by_output(np.ones(1)) == 1)
+    return graph.apply("Where", is_moved, offsets, 0.0)
+
+
+# The outputs.
+
+
+def _predictions(graph: Graph, model: _Exportable, raw: str) -> str:
+    """The `(n, K)` values of the model's `predict`, from the raw ones."""
+    if isinstance(model, Line):
+        return raw
+    if _n_quantile_fits(model):
+        return _sorted(graph, raw, _n_quantile_fits(model))
+    loss = model.loss.column_loss
+    # A graph cannot run Python, so it serves the methods that are written out here, whichever
+    # class has inherited them.
+    match type(loss).inverse_link:
+        case Loss.inverse_link:
+            return graph.apply(_INVERSE_LINKS[loss.link], raw)
+        case Quantile.inverse_link:
+            return _sorted(graph, raw, loss.n_outputs) if loss.output_shape else raw
+        case Normal.inverse_link:
+            scale = graph.apply("Exp", graph.columns(raw, [1]))
+            return graph.side_by_side([graph.columns(raw, [0]), scale])
+    raise TypeError(
+        f"to_onnx cannot export {loss!r}, which predicts through its own inverse_link. Declare a "
+        f"link in its place, one of {list(_INVERSE_LINKS)}."
+    )
+
+
+def _sorted(graph: Graph, raw: str, n_outputs: int) -> str:
+    """Each row in increasing order, so that quantiles do not cross."""
+    # A spare row is added, because TopK of no rows crashes ONNX Runtime 1.23. 1.32 does not.
+    padded = graph.apply("Pad", raw, np.array([0, 0, 1, 0], np.int64))
+    rows = graph.apply("TopK", padded, np.array([n_outputs], np.int64), largest=0, n_results=2)
+    return graph.slice(rows, 0, -1, axis=0)
+
+
+def _point_columns(loss: Loss) -> list[int]:
+    """The outputs that a regressor's `predict` keeps, such as the mean of a mean and a spread."""
+    # No sum, product or power of some of these numbers is another of them.
+    outputs = np.random.default_rng(0).normal(size=(2, loss.n_outputs)).astype(np.float32)
+    points = np.reshape(loss.point_prediction(outputs), (2, -1))
+    matches = (points[:, :, None] == outputs[:, None, :]).all(axis=0)
+    if not matches.any(axis=1).all():
+        raise TypeError(
+            f"to_onnx cannot export {loss!r}, whose point_prediction is more than a choice among "
+            "its outputs. Export the estimator's model_, which gives them all."
+        )
+    return matches.argmax(axis=1).tolist()
+
+
+def _output_predictions(graph: Graph, values: str, shape: tuple[int, ...]) -> None:
+    graph.output("predictions", values if shape else graph.columns(values, 0), shape)
+
+
+def _output_classes(
+    graph: Graph, logits: str, n_logits: int, classes: np.ndarray, is_multilabel: bool
+) -> None:
+    if is_multilabel:
+        flags = graph.cast(graph.apply("Greater", logits, 0.0), np.int64)
+        graph.output("labels", flags, classes.shape, np.int64)
+        graph.output("probabilities", graph.apply("Sigmoid", logits), classes.shape)
+        return
+    if n_logits == 1:
+        # Log-odds are the second class's logit, when the first's is 0.
+        logits = graph.apply("Pad", logits, np.array([0, 1, 0, 0], np.int64))
+    if classes.dtype.kind not in "biuf":
+        if not all(isinstance(label, str) for label in classes):
+            raise TypeError(
+                f"to_onnx cannot export the class {classes[0]!r}. Fit on labels that are numbers, "
+                "booleans or text."
+            )
+        classes = np.array(classes.tolist(), object)
+    labels = graph.apply("Gather", classes, graph.apply("ArgMax", logits, axis=1, keepdims=0))
+    graph.output("labels", labels, (), classes.dtype)
+    graph.output("probabilities", graph.apply("Softmax", logits), classes.shape)

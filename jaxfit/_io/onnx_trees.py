@@ -1,14 +1,20 @@
-"""A booster's trees as `TreeEnsemble` operators, which send each row where `predict` does."""
+"""A booster's trees as ONNX `TreeEnsemble` operators, which send each row where `predict` does.
+
+A numeric split compares the centred value with its bin's edge. A categorical split asks whether the
+level's bin is in a set. A high-cardinality column has more levels than bins, and each tree has its
+own table from those levels to bins.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxfit._data.bins import Binning
+from jaxfit._data.precision import Data
 from jaxfit._trees.shapley import Nodes, some_trees
 from jaxfit._trees.table import Trees
 
@@ -16,49 +22,40 @@ if TYPE_CHECKING:
     from jaxfit._io.onnx_graph import Graph
 
 _BRANCH_LEQ, _BRANCH_MEMBER = 0, 6
-_MOST_WIDE_BINS = 64
-"""For one operator. A row has a bin for each tree and wide column, too many to hold at once."""
+"""ONNX's codes for the tests `value <= threshold` and `value in set`."""
+_MAX_PER_TREE_COLUMNS = 64
+"""The most columns of per-tree bins that one operator reads. Each tree needs one for each
+high-cardinality column, which is too many to hold for all trees at once."""
 _SPARE_LEAVES = 2
-"""ONNX Runtime 1.23, unlike 1.32, takes a root for a leaf if its children have one number, even if
-only one is a leaf. With these in front, a root's leaf has a higher number than its next node."""
-
-
-class _Features(NamedTuple):
-    """What the trees of a stage read."""
-
-    table: str
-    """`(n, len(columns))` doubles: a number less its centre, or the bin of a category."""
-    columns: np.ndarray
-    edges: np.ndarray
-    """`(len(columns), max_bins - 1)`."""
-    places: dict[int, str]
-    """By wide column: each row's `(n,)` place among its levels, or one past them."""
-
-    def positions(self, wanted: Any) -> np.ndarray:
-        """Where each of the `wanted` columns is among these."""
-        order = np.argsort(self.columns)
-        return order[np.searchsorted(self.columns, wanted, sorter=order)]
+"""Unused leaves that come first. ONNX Runtime 1.23, unlike 1.32, takes a root for a leaf if its two
+children have the same number, even if only one is a leaf. With these in front, a root's leaf has a
+higher number than its next node."""
 
 
 def tree_sums(
-    graph: Graph, X: str, columns: Binning, trees: Trees, n_outputs: int
+    graph: Graph, X: str, binning: Binning, trees: Trees, n_outputs: int
 ) -> Iterator[str]:
-    """`(n, K)` parts of the sum of a stage's `kept_trees`, given the `(n, p)` doubles `X`."""
-    if not (n_trees := len(trees.value)):
+    """`(n, K)` values that add up to the sum of the trees, for the `(n, p)` doubles `X`.
+
+    `trees` are the `kept_trees` of one stage, and `binning` has that stage's bins.
+    """
+    n_trees = len(trees.value)
+    if not n_trees:
         return
-    columns = jax.device_get(columns)
-    features = _features(graph, X, columns, np.unique(Nodes.of(trees).splits.feature))
-    size = -(-_MOST_WIDE_BINS // len(features.places)) if features.places else n_trees
-    for first in range(0, n_trees, size):
-        own = some_trees(trees, slice(first, first + size))
-        nodes = Nodes.of(own)
-        table, positions = _with_wide_bins(graph, features, columns, nodes, own.level_bins)
+    binning = jax.device_get(binning)
+    inputs = _tree_inputs(graph, X, binning, np.unique(Nodes.of(trees).splits.feature))
+    n_high_cardinality = len(inputs.level_indices)
+    n_at_once = -(-_MAX_PER_TREE_COLUMNS // n_high_cardinality) if n_high_cardinality else n_trees
+    for first in range(0, n_trees, n_at_once):
+        batch = some_trees(trees, slice(first, first + n_at_once))
+        nodes = Nodes.of(batch)
+        table, node_columns = _with_per_tree_bins(graph, inputs, binning, nodes, batch.level_bins)
         is_leaf = nodes.children < 0
         children = np.where(is_leaf, ~nodes.children + _SPARE_LEAVES, nodes.children)
-        lists: dict[str, Any] = {
+        integer_attributes = {
             "tree_roots": nodes.roots,
-            "nodes_featureids": positions,
-            "nodes_missing_value_tracks_true": nodes.splits.missing_left,
+            "nodes_featureids": node_columns,
+            "nodes_missing_value_tracks_true": np.asarray(nodes.splits.missing_left),
             "nodes_truenodeids": children[:, 0],
             "nodes_falsenodeids": children[:, 1],
             "nodes_trueleafs": is_leaf[:, 0],
@@ -68,45 +65,69 @@ def tree_sums(
         yield graph.apply(
             "TreeEnsemble",
             table,
+            n_results=1,
             n_targets=n_outputs,
             leaf_weights=np.pad(nodes.value, (_SPARE_LEAVES, 0)),
-            **_conditions(features, nodes),
-            **{name: numbers.astype(int).tolist() for name, numbers in lists.items()},
+            **_split_attributes(inputs, nodes),
+            **{name: numbers.astype(int).tolist() for name, numbers in integer_attributes.items()},
         )
 
 
-def _features(graph: Graph, X: str, columns: Binning, used: np.ndarray) -> _Features:
-    is_category = np.isin(used, columns.categorical)
+class _TreeInputs(NamedTuple):
+    """The columns of `X` that the trees of a stage split on, in the form that they compare."""
+
+    table: str
+    """`(n, len(columns))` doubles: a number less its centre, or the bin of a category."""
+    columns: np.ndarray
+    """The index in `X` of each column of `table`."""
+    edges: np.ndarray
+    """`(len(columns), max_bins - 1)`, their bins' edges."""
+    level_indices: dict[int, str]
+    """For each high-cardinality column, the `(n,)` index of each row's level among all its levels.
+    An unseen level has the index after the last."""
+
+    def positions(self, columns: Data) -> np.ndarray:
+        """The index in `table` of each of these columns of `X`."""
+        order = np.argsort(self.columns)
+        return order[np.searchsorted(self.columns, columns, sorter=order)]
+
+
+def _tree_inputs(graph: Graph, X: str, binning: Binning, used: np.ndarray) -> _TreeInputs:
+    is_category = np.isin(used, binning.categorical)
     numeric, categorical = used[~is_category], used[is_category]
-    used, blocks, places = np.r_[numeric, categorical], [], {}
-    edges = columns.edges[used]
+    columns = np.concatenate([numeric, categorical])
+    edges, missing_bin = np.asarray(binning.edges[columns]), binning.max_bins - 1
+    blocks, level_indices = [], {}
     if len(numeric):
-        blocks.append(_centred(graph, graph.columns(X, numeric), columns.centres[numeric]))
-    for j, own in zip(categorical.tolist(), edges[len(numeric) :], strict=True):
-        levels = _finite(columns.levels[columns.categorical.index(j)])
-        bins = np.searchsorted(own, np.arange(len(levels))).astype(np.float64)
-        blocks.append(graph.look_up(graph.columns(X, [j]), levels, bins, columns.max_bins - 1))
-        if j in columns.high_cardinality:
-            levels = _finite(columns.all_levels[columns.high_cardinality.index(j)])
-            numbers = np.arange(len(levels), dtype=np.int64)
-            places[j] = graph.look_up(graph.columns(X, j), levels, numbers, len(levels))
-    return _Features(graph.side_by_side(blocks), used, edges, places)
+        blocks.append(_centred(graph, graph.columns(X, numeric), binning.centres[numeric]))
+    for j, column_edges in zip(categorical.tolist(), edges[len(numeric) :], strict=True):
+        levels = _without_padding(binning.levels[binning.categorical.index(j)])
+        bins = np.searchsorted(column_edges, np.arange(len(levels))).astype(np.float64)
+        blocks.append(graph.look_up(graph.columns(X, [j]), levels, bins, default=missing_bin))
+        if j in binning.high_cardinality:
+            levels = _without_padding(binning.all_levels[binning.high_cardinality.index(j)])
+            indices = np.arange(len(levels), dtype=np.int64)
+            level_indices[j] = graph.look_up(graph.columns(X, j), levels, indices, len(levels))
+    table = graph.side_by_side(blocks)
+    return _TreeInputs(table=table, columns=columns, edges=edges, level_indices=level_indices)
 
 
-def _finite(levels: np.ndarray) -> np.ndarray:
-    return levels[np.isfinite(levels)].astype(np.float64)
+def _without_padding(levels: Data) -> np.ndarray:
+    """A column's levels as doubles, without the infinities that fill up their array."""
+    return np.asarray(levels[np.isfinite(levels)], np.float64)
 
 
-def _centred(graph: Graph, values: str, centres: np.ndarray) -> str:
-    """`as_float_pair` and `FloatPair.minus`, rounding for rounding.
+def _centred(graph: Graph, values: str, centres: Data) -> str:
+    """`values - centres`, with the same roundings as `as_float_pair` and `FloatPair.minus`.
 
-    In float32 they do not quite keep the order of doubles, so no threshold could stand for them.
+    In float32 those roundings do not quite keep the order of doubles, so no threshold on the
+    original values could send every row the same way.
     """
     dtype = centres.dtype
     zero = np.zeros((), dtype)
 
     def flushed(value: str) -> str:
-        # XLA takes a denormal for zero, and ONNX Runtime does not.
+        # XLA treats a denormal as zero, and ONNX Runtime does not.
         is_tiny = graph.apply("Less", graph.apply("Abs", value), np.finfo(dtype).tiny)
         return graph.apply("Where", is_tiny, zero, value)
 
@@ -119,39 +140,51 @@ def _centred(graph: Graph, values: str, centres: np.ndarray) -> str:
     return graph.cast(flushed(graph.apply("Add", difference, low)), np.float64)
 
 
-def _with_wide_bins(
-    graph: Graph, features: _Features, columns: Binning, nodes: Nodes, level_bins: Any
+def _with_per_tree_bins(
+    graph: Graph, inputs: _TreeInputs, binning: Binning, nodes: Nodes, level_bins: Data
 ) -> tuple[str, np.ndarray]:
-    """The table with each tree's own bins of the wide columns, and the column each node reads."""
-    blocks, width = [features.table], len(features.columns)
-    positions = features.positions(nodes.splits.feature)
-    for j, places in features.places.items():
-        if (reads := nodes.splits.feature == j).any():
-            readers, index = np.unique(nodes.tree[reads], return_inverse=True)
-            n_levels = len(_finite(columns.all_levels[w := columns.high_cardinality.index(j)]))
-            bins = level_bins[readers, w, :n_levels].T
-            bins = np.pad(bins, ((0, 1), (0, 0)), constant_values=columns.max_bins - 1)
-            blocks.append(graph.cast(graph.apply("Gather", bins, places), np.float64))
-            positions[reads], width = width + index, width + len(readers)
-    return graph.side_by_side(blocks), positions
+    """The input table, followed by each tree's own bins of the high-cardinality columns it reads.
+
+    Also returns the `(N,)` column of that table that each node reads.
+    """
+    blocks, width = [inputs.table], len(inputs.columns)
+    node_columns = inputs.positions(nodes.splits.feature)
+    for j, level_indices in inputs.level_indices.items():
+        reads_column = np.asarray(nodes.splits.feature == j)
+        if not reads_column.any():
+            continue
+        trees, tree_of_node = np.unique(nodes.tree[reads_column], return_inverse=True)
+        index = binning.high_cardinality.index(j)
+        bins = level_bins[trees, index, : len(_without_padding(binning.all_levels[index]))].T
+        # The last row sends an unseen level to the bin of the missing values.
+        bins = np.pad(bins, ((0, 1), (0, 0)), constant_values=binning.max_bins - 1)
+        blocks.append(graph.cast(graph.apply("Gather", bins, level_indices), np.float64))
+        node_columns[reads_column] = width + tree_of_node
+        width += len(trees)
+    return graph.side_by_side(blocks), node_columns
 
 
-def _conditions(features: _Features, nodes: Nodes) -> dict[str, Any]:
-    """The attributes that say which rows go left, but for a missing number."""
-    feature, cut, missing_left, left_levels = nodes.splits
-    missing = features.edges.shape[1]
-    edges = features.edges[features.positions(feature), np.clip(cut, 0, missing - 1)]
-    # Nothing is at most NaN, which serves for an empty set of levels too.
-    thresholds = np.where(cut < 0, np.nan, edges)
-    modes = np.full(len(cut), _BRANCH_LEQ, np.uint8)
-    found = {"nodes_splits": thresholds.astype(np.float64), "nodes_modes": modes}
-    (sets,) = np.nonzero((cut < 0) & (missing_left | left_levels.any(axis=1)))
-    if not len(sets):
-        return found
-    words = left_levels[sets].astype("<u4").view(np.uint8)
-    goes_left = np.unpackbits(words, axis=1, count=missing + 2, bitorder="little").view(bool)
-    # A NaN ends each node's members.
-    goes_left[:, missing], goes_left[:, -1] = missing_left[sets], True
-    members = np.broadcast_to(np.r_[: missing + 1, np.nan], goes_left.shape)[goes_left]
-    modes[sets] = _BRANCH_MEMBER
-    return found | {"membership_values": members}
+def _split_attributes(inputs: _TreeInputs, nodes: Nodes) -> dict[str, np.ndarray]:
+    """The operator's attributes that say which rows go left, apart from missing numbers."""
+    splits, missing_bin = nodes.splits, inputs.edges.shape[1]
+    is_categorical = splits.cut < 0
+    edges = inputs.edges[inputs.positions(splits.feature), np.clip(splits.cut, 0, missing_bin - 1)]
+    # No value is at most NaN, so that threshold also serves for an empty set of levels.
+    thresholds = np.where(is_categorical, np.nan, edges).astype(np.float64)
+    modes = np.full(len(thresholds), _BRANCH_LEQ, np.uint8)
+    (with_set,) = np.nonzero(
+        is_categorical & (splits.missing_left | splits.left_levels.any(axis=1))
+    )
+    modes[with_set] = _BRANCH_MEMBER
+    attributes = {"nodes_splits": thresholds, "nodes_modes": modes}
+    if len(with_set):
+        words = np.asarray(splits.left_levels[with_set], "<u4").view(np.uint8)
+        goes_left = np.unpackbits(words, axis=1, count=missing_bin + 2, bitorder="little").view(
+            bool
+        )
+        goes_left[:, missing_bin] = splits.missing_left[with_set]
+        # ONNX takes all the sets in one list, with a NaN after each.
+        goes_left[:, -1] = True
+        candidates = np.append(np.arange(missing_bin + 1), np.nan)
+        attributes["membership_values"] = np.broadcast_to(candidates, goes_left.shape)[goes_left]
+    return attributes

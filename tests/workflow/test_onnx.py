@@ -148,7 +148,7 @@ def test_values_on_and_beside_every_threshold_turn_as_in_predict(serve, dtype, k
 @slow
 @pytest.mark.parametrize("most_bins", [64, 3])
 def test_wide_categories_with_several_outputs_and_unseen_codes(serve, monkeypatch, most_bins, rng):
-    monkeypatch.setattr(trees, "_MOST_WIDE_BINS", most_bins)
+    monkeypatch.setattr(trees, "_MAX_PER_TREE_COLUMNS", most_bins)
     codes = np.c_[3 * rng.integers(40, size=N), rng.integers(4, size=N), rng.integers(25, size=N)]
     targets = np.c_[codes @ [1, 9, 0] % 7, codes[:, 2] % 5 + codes[:, 1]]
     codes = np.where(rng.random((N, 3)) < 0.1, np.nan, codes)
