@@ -1,4 +1,7 @@
-"""What every fitted model shares: it keeps the precision that it was fitted in."""
+"""What all fitted models share, and how other code gets at the model inside an estimator.
+
+A model keeps the precision that it was fitted in, whatever `jax_enable_x64` is when it is used.
+"""
 
 import copy
 import dataclasses
@@ -20,18 +23,20 @@ _Tree = TypeVar("_Tree")
 
 
 class Model(Pytree):
-    """The base of `Line`, `Estimate` and `Ensemble`."""
+    """The base class of every fitted model. A subclass has a `status` and defines `_dtype`."""
 
-    _is_wide: bool = dataclasses.field(
+    _is_float64: bool = dataclasses.field(
         default_factory=lambda: float_dtype() == np.float64, kw_only=True, metadata={"static": True}
     )
-    """Whether it was fitted in float64. The leaves cannot say, since JAX may narrow them."""
+    """Whether it was fitted in float64. Its arrays cannot say, since JAX may round them."""
 
     @property
     def _dtype(self) -> np.dtype:
+        """The dtype that its floats have now."""
         raise NotImplementedError
 
     def _require_one_fit(self) -> None:
+        """Refuse a batch of models, such as `vmap` of a fit returns."""
         if vars(self)["status"].ndim:
             raise ValueError(
                 f"This {type(self).__name__} holds a batch of fits. Use it under vmap, as in "
@@ -40,7 +45,8 @@ class Model(Pytree):
             )
 
     def _require_all_digits(self) -> None:
-        if self._is_wide and self._dtype != np.float64:
+        """Refuse a float64 model whose arrays have since been rounded to float32."""
+        if self._is_float64 and self._dtype != np.float64:
             raise ValueError(
                 f"This {type(self).__name__} was fitted in float64, but its arrays have been "
                 f"narrowed to {self._dtype}, as JAX does to NumPy's. Enable jax_enable_x64."
@@ -71,8 +77,8 @@ def on_host(tree: _Tree) -> _Tree:
     return jax.tree.map(fetched, tree)
 
 
-def on_device(tree: Any) -> Any:
-    """`tree` with its NumPy arrays as JAX arrays of the very same dtypes."""
+def on_device(tree: _Tree) -> _Tree:
+    """Convert the NumPy arrays of `tree` to JAX arrays, keeping float64 even if it is disabled."""
     with jax.enable_x64(True):
         return jax.tree.map(lambda a: jax.device_put(a) if isinstance(a, np.ndarray) else a, tree)
 
@@ -80,39 +86,43 @@ def on_device(tree: Any) -> Any:
 def at_own_precision(
     method: Callable[Concatenate[_Model, _Arguments], _Result],
 ) -> Callable[Concatenate[_Model, _Arguments], _Result]:
-    """Make a model's `method` give the same bits whatever `jax_enable_x64` has since become."""
+    """Decorate a model's method to run at the model's precision, whatever JAX's setting is."""
 
     @functools.wraps(method)
     def call(self: _Model, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         self._require_all_digits()
         if self._dtype == float_dtype():
             return method(self, *args, **kwargs)
-        is_wide = self._dtype == np.float64
+        is_float64 = self._dtype == np.float64
         if not is_traced((self, args, kwargs)):
-            with jax.enable_x64(is_wide):
+            with jax.enable_x64(is_float64):
                 return method(self, *args, **kwargs)
-        # A transform fixes the precision of all that it traces, and only widening loses nothing.
-        if is_wide:
+        # A transform fixes the precision of all that it traces. A float32 model can be converted to
+        # float64 without loss, but not the other way round.
+        if is_float64:
             raise ValueError(
                 f"This {type(self).__name__} was fitted in float64, but this transform runs in "
                 "float32. Enable jax_enable_x64, or use the model outside jit, vmap and grad."
             )
-        return method(jax.tree.map(_widened, self), *args, **kwargs)
+        return method(jax.tree.map(_to_float64, self), *args, **kwargs)
 
     return in_standard_modes(call)
 
 
-def _widened(leaf: Any) -> Any:
+def _to_float64(leaf: jax.Array) -> jax.Array:
     return leaf.astype(np.float64) if getattr(leaf, "dtype", None) == np.float32 else leaf
 
 
-def is_estimator(model: Any) -> bool:
+def is_estimator(model: object) -> bool:
     """Whether `model` comes from `jaxfit.sklearn`."""
     return hasattr(model, "_fitted_model")
 
 
 def inner_model(model: Any, kinds: tuple[type, ...], caller: str) -> Any:
-    """`model`, or the one inside a fitted estimator, if it is a single fit of one of `kinds`."""
+    """Return `model`, or the model inside it if it is a fitted estimator.
+
+    Anything but a single fit of one of `kinds` is refused, in the name of the function `caller`.
+    """
     inner = model._fitted_model() if is_estimator(model) else model
     if not isinstance(inner, kinds):
         names = " or ".join(kind.__name__ for kind in kinds)
@@ -128,12 +138,12 @@ def inner_model(model: Any, kinds: tuple[type, ...], caller: str) -> Any:
     return inner
 
 
-def inner_table(model: Any, X: Any) -> Any:
-    """`X` as the `inner_model` takes it."""
+def inner_table(model: Any, X: object) -> Any:
+    """`X` as the `inner_model` takes it: encoded as numbers, if `model` is an estimator."""
     return model.encode(X) if is_estimator(model) else X
 
 
-def column_labels(model: Any, n_columns: int) -> list[str]:
-    """The names of an `inner_model`'s columns, as text."""
+def column_labels(model: object, n_columns: int) -> list[str]:
+    """The names of an `inner_model`'s columns as text, or "x0", "x1" and so on if it has none."""
     names = getattr(model, "column_names", None)
     return [str(name) for name in names] if names else [f"x{j}" for j in range(n_columns)]

@@ -1,7 +1,11 @@
-"""The mathematics that fitters share: norms, hashing, a line search and implicit derivatives."""
+"""Numerical tools that several fitters share.
+
+They are a line search, derivatives of a solution that do not go through its solver, a norm that
+cannot overflow, and a hash that gives repeatable random numbers without a key.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,44 +15,31 @@ from jax.flatten_util import ravel_pytree
 from jax.scipy.sparse.linalg import cg
 from jax.typing import ArrayLike
 
-
-def norm(vector: Array) -> Array:
-    """The Euclidean norm, where the squares would overflow or vanish too."""
-    size = jnp.abs(vector).max()
-    return size * jnp.sqrt(jnp.square(vector / jnp.where(size > 0, size, 1)).sum())
-
-
-def scrambled(first: Array, second: ArrayLike, dtype: np.dtype) -> Array:
-    """A number in [0, 1) from two integers, elementwise."""
-    bits = first.astype(jnp.uint32) * 65_537 + jnp.asarray(second, jnp.uint32) + 1
-    return (mixed(bits) >> 8).astype(dtype) / 2**24
-
-
-def mixed(bits: Array) -> Array:
-    """A one-to-one map of uint32 values, under which close ones end far apart."""
-    for _ in range(2):
-        bits = (bits ^ (bits >> 15)) * np.uint32(0x9E3779B1)
-    return bits
-
+_Params = TypeVar("_Params")
 
 _MAX_PROBES = 200
+"""The most evaluations of the derivatives in one line search."""
 
 
 class Probe(NamedTuple):
+    """The first and second derivatives of an objective along a line, at one step size."""
+
     slope: Array
     curvature: Array
 
 
 class _Search(NamedTuple):
-    """Distances downhill from the start, one for each independent search."""
+    """The state of `find_minimum`. Positions are distances downhill from zero, one per search."""
 
     position: Array
+    """The point that was probed last."""
     at_position: Probe
     low: Array
-    """The furthest point known to lie before the minimum."""
+    """The furthest point that is known to lie before the minimum."""
     high: Array
-    """The nearest point known not to."""
+    """The nearest point that is known to lie at or past it, or infinity until there is one."""
     last_move: Array
+    """The distance between the last two points."""
     done: Array
     n_probes: Array
 
@@ -56,77 +47,109 @@ class _Search(NamedTuple):
 def find_minimum(
     probe: Callable[[Array], Probe], start: Probe, noise: Array, unit: Array, sure_step: float = 0
 ) -> Array:
-    """Walk downhill from zero to where the slope is within `noise` of zero, elementwise.
+    """Run independent line searches, elementwise, each for the nearest minimum downhill from zero.
 
-    Newton steps are used while they behave. Otherwise the search widens until it has passed the
-    minimum and then bisects, which is all that a loss with kinks allows. Where a whole interval
-    is minimal, the result is its nearest end, and where the descent never ends it is NaN. A last
-    Newton step of up to `sure_step` is taken without a probe.
+    Newton steps are used while they make progress. Otherwise a search widens until it has passed
+    the minimum and then bisects, which is all that a loss with kinks allows. It never reads the
+    objective itself, whose rounding error would hide small improvements.
+
+    Args:
+        probe: gives the derivatives at an array of step sizes.
+        start: the derivatives at zero.
+        noise: the rounding error of a slope. A slope within this of zero counts as zero.
+        unit: a typical step size, which sets the first reach and the tolerance of a search.
+        sure_step: a last Newton step of up to this length is taken without being checked.
+
+    Returns:
+        The step sizes. If a whole interval is minimal, the step is its nearest end. It is NaN if
+        the descent never ends, or the first slope is not finite.
     """
     downhill = -jnp.sign(start.slope)
     eps = jnp.finfo(noise.dtype).eps
 
-    def newton(state: _Search, early: Array | int) -> tuple[Array, Array]:
-        slope, curvature = state.at_position
-        target = state.position - (downhill * slope + early) / curvature
+    def newton(state: _Search, margin: Array | int) -> tuple[Array, Array]:
+        """Where the slope should reach `-margin`, and whether that lies inside the bracket."""
+        slope, curvature = state.at_position.slope, state.at_position.curvature
+        target = state.position - (downhill * slope + margin) / curvature
         return target, (curvature > 0) & (target > state.low) & (target < state.high)
 
-    def is_level(at: Probe) -> Array:
-        # A plateau is level too, but may be the top of a bounded loss or far along a flat minimum.
-        near = jnp.maximum(noise, sure_step * at.curvature) if sure_step else noise
-        return (jnp.abs(at.slope) <= near) & (at.curvature > 0)
+    def is_minimum(at: Probe) -> Array:
+        # A zero slope without curvature may be the top of a bounded loss, or far along a flat
+        # minimum, so it does not end the search.
+        tolerance = jnp.maximum(noise, sure_step * at.curvature) if sure_step else noise
+        return (jnp.abs(at.slope) <= tolerance) & (at.curvature > 0)
 
     def advance(state: _Search) -> _Search:
-        # Aiming at zero itself could settle on the far end of a flat minimum.
-        target, usable = newton(state, noise / 2)
-        # Where the curvature is nearly zero, Newton's step is far too long.
+        # Aiming at a slope of exactly zero could settle on the far end of a flat minimum.
+        target, is_usable = newton(state, noise / 2)
+        # Until the minimum has been passed, go outward. Newton's step is capped, since it is far
+        # too long where the curvature is nearly zero.
         reach = jnp.maximum(state.low, unit) * 2.0 ** jnp.minimum(state.n_probes + 1, 16)
-        # And where its steps are lost in rounding, they would never pass the minimum.
-        trusted = usable & (state.n_probes < _MAX_PROBES // 4)
-        outward = jnp.where(trusted, jnp.minimum(target, reach), reach)
-        shrinking = jnp.abs(target - state.position) <= state.last_move / 2
-        inward = jnp.where(usable & shrinking, target, state.low / 2 + state.high / 2)
+        # Newton steps that are lost in rounding would never pass it, so they are given up in time.
+        is_trusted = is_usable & (state.n_probes < _MAX_PROBES // 4)
+        outward = jnp.where(is_trusted, jnp.minimum(target, reach), reach)
+        # After that, bisect unless Newton's steps are at least halving.
+        is_shrinking = jnp.abs(target - state.position) <= state.last_move / 2
+        inward = jnp.where(is_usable & is_shrinking, target, state.low / 2 + state.high / 2)
         position = jnp.where(jnp.isinf(state.high), outward, inward)
         position = jnp.where(state.done, state.position, position)
 
         at = probe(downhill * position)
-        before = downhill * at.slope < jnp.where(is_level(at), 0, -noise)
-        low = jnp.where(before & ~state.done, position, state.low)
-        high = jnp.where(before | state.done, state.high, position)
-        done = state.done | is_level(at) | (high - low <= eps * jnp.maximum(low, unit))
-        move = jnp.abs(position - state.position)
-        return _Search(position, at, low, high, move, done, state.n_probes + 1)
+        is_before = downhill * at.slope < jnp.where(is_minimum(at), 0, -noise)
+        low = jnp.where(is_before & ~state.done, position, state.low)
+        high = jnp.where(is_before | state.done, state.high, position)
+        done = state.done | is_minimum(at) | (high - low <= eps * jnp.maximum(low, unit))
+        return _Search(
+            position=position,
+            at_position=at,
+            low=low,
+            high=high,
+            last_move=jnp.abs(position - state.position),
+            done=done,
+            n_probes=state.n_probes + 1,
+        )
 
     zero, infinity = jnp.zeros_like(noise), jnp.full_like(noise, jnp.inf)
-    resting = ~(jnp.abs(start.slope) > noise)
-    state = _Search(zero, start, zero, infinity, infinity, resting, jnp.int32(0))
+    starts_level = ~(jnp.abs(start.slope) > noise)
+    state = _Search(
+        position=zero,
+        at_position=start,
+        low=zero,
+        high=infinity,
+        last_move=infinity,
+        done=starts_level,
+        n_probes=jnp.int32(0),
+    )
     state = lax.while_loop(lambda s: ~s.done.all() & (s.n_probes < _MAX_PROBES), advance, state)
 
-    target, usable = newton(state, 0)
+    target, is_usable = newton(state, 0)
     # On a nearly flat stretch a last, unchecked Newton step could land anywhere.
-    usable &= ~resting & (target <= 2 * state.position)
-    polished = jnp.where(usable, target, state.position)
-    steps = downhill * jnp.where(is_level(state.at_position), polished, state.low)
-    bounded = state.done | jnp.isfinite(state.high)
-    return jnp.where(jnp.isfinite(start.slope) & bounded, steps, jnp.nan)
+    is_usable &= ~starts_level & (target <= 2 * state.position)
+    polished = jnp.where(is_usable, target, state.position)
+    steps = downhill * jnp.where(is_minimum(state.at_position), polished, state.low)
+    is_bounded = state.done | jnp.isfinite(state.high)
+    return jnp.where(jnp.isfinite(start.slope) & is_bounded, steps, jnp.nan)
 
 
-def differentiable_minimum(objective: Callable[[Any], Array], solution: Any, found: Array) -> Any:
-    """Return `solution`, with derivatives for whatever `objective` closes over.
+def differentiable_minimum(
+    objective: Callable[[_Params], Array], solution: _Params, is_minimum: Array
+) -> _Params:
+    """Return `solution`, with derivatives for the values that `objective` closes over.
 
-    They are NaN unless a minimum was `found` and its Hessian can be solved with.
+    They come from the implicit function theorem, applied to `grad(objective)(solution) = 0`. They
+    are NaN unless `is_minimum` holds and the Hessian can be inverted.
     """
     flat, unravel = ravel_pytree(lax.stop_gradient(solution))
 
     def solve(hessian: Callable[[Array], Array], vector: Array) -> Array:
-        # Conjugate gradients need no matrix, so a pytree of any size works. They square the
-        # vector, hence the scaling, and fail without notice, hence the residual.
+        # Conjugate gradients need no matrix, so a pytree of any size works. They square the vector,
+        # so it is scaled first. They fail without notice, so the residual is checked.
         eps = float(jnp.finfo(vector.dtype).eps)
         size = jnp.abs(vector).max()
         unit = vector / jnp.where(size > 0, size, 1)
         answer, _ = cg(hessian, unit, tol=eps, maxiter=10 * unit.size + 20)
-        solved = jnp.abs(hessian(answer) - unit).max() <= eps**0.25
-        return jnp.where(found & solved, answer * size, jnp.nan)
+        is_solved = jnp.abs(hessian(answer) - unit).max() <= eps**0.25
+        return jnp.where(is_minimum & is_solved, answer * size, jnp.nan)
 
     return unravel(
         lax.custom_root(
@@ -139,18 +162,40 @@ def differentiable_minimum(objective: Callable[[Any], Array], solution: Any, fou
 
 
 def with_value(value: Array, formula: Array) -> Array:
-    """Exactly `value`, with the derivatives of a finite `formula` that equals it up to rounding."""
+    """Exactly `value`, with the derivatives of `formula`, which is finite and about equal to it."""
     return lax.stop_gradient(value) + (formula - lax.stop_gradient(formula))
 
 
 @jax.custom_jvp
 def known(value: Array, formula: Array) -> Array:
-    """`value`, which `formula` equals. Only a derivative then pays for the formula."""
+    """Return `value`, a result of `formula` that is known already, with the formula's derivatives.
+
+    Unlike in `with_value`, XLA computes `formula` only if a derivative is taken.
+    """
     # JAX 0.10 needs the result batched wherever its tangent is. XLA drops the unused side.
     return jnp.where(True, value, formula)
 
 
 @known.defjvp
 def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    # Not `known` again: in a scan, JAX 0.10 forgets this rule before a second derivative.
+    # This must not call `known`: in a scan, JAX 0.10 forgets this rule before a second derivative.
     return primals[1], tangents[1]
+
+
+def norm(vector: Array) -> Array:
+    """The Euclidean norm, which is right even if the squares would overflow or underflow."""
+    size = jnp.abs(vector).max()
+    return size * jnp.sqrt(jnp.square(vector / jnp.where(size > 0, size, 1)).sum())
+
+
+def scrambled(first: Array, second: ArrayLike, dtype: np.dtype) -> Array:
+    """Hash two integers, elementwise, to a pseudo-random number in [0, 1)."""
+    bits = first.astype(jnp.uint32) * 65_537 + jnp.asarray(second, jnp.uint32) + 1
+    return (mixed(bits) >> 8).astype(dtype) / 2**24
+
+
+def mixed(bits: Array) -> Array:
+    """Hash uint32 values one to one, so that close values end far apart."""
+    for _ in range(2):
+        bits = (bits ^ (bits >> 15)) * np.uint32(0x9E3779B1)
+    return bits

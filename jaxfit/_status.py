@@ -1,4 +1,8 @@
-"""How a fit ended, and how that reaches the user."""
+"""What a fit tells its user: its `Status`, warnings, a short `repr` and a progress bar.
+
+Compiled code cannot raise, so every fit returns a status. Outside a transform, a failure also gives
+a `ConvergenceWarning`.
+"""
 
 import enum
 import inspect
@@ -6,7 +10,7 @@ import sys
 import threading
 import traceback
 import warnings
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import numpy as np
@@ -14,6 +18,10 @@ from jax import Array
 from tqdm import TqdmWarning
 
 from jaxfit._parallel.pytree import is_traced
+
+# In a notebook without ipywidgets, tqdm would warn before it falls back on text.
+with warnings.catch_warnings(action="ignore", category=TqdmWarning):
+    from tqdm.auto import tqdm
 
 
 class Status(enum.IntEnum):
@@ -83,16 +91,16 @@ class ConvergenceWarning(UserWarning):
     """A fit called outside any transform ended without a usable answer."""
 
 
-def is_converged(status: Any) -> Any:
-    """Whether each entry of `status` stands for a minimum."""
+def is_converged(status: Array | np.ndarray | int) -> Any:
+    """For each entry of `status`, whether the fit reached a minimum, which need not be unique."""
     unique = (status == Status.CONVERGED) | (status == Status.PRECISION_LIMIT)
     return unique | (status == Status.RANK_DEFICIENT)
 
 
 def warn_on_failure(status: Array, fitter: str, advice: dict[Status, str] | None = None) -> None:
-    """Warn the caller of `fitter` about a failure, unless a transform hides the status.
+    """Give a `ConvergenceWarning` in the name of `fitter` if it failed and `status` is concrete.
 
-    `advice` replaces the usual message of a status.
+    `advice` replaces the usual messages of some statuses.
     """
     if is_traced(status):
         return
@@ -103,28 +111,32 @@ def warn_on_failure(status: Array, fitter: str, advice: dict[Status, str] | None
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """Warn at the line that called jaxfit."""
+    """Give a warning that points at the user's line, however deep in jaxfit it arises."""
     stack = traceback.walk_stack(inspect.currentframe())
     names = (frame.f_globals.get("__name__", "") for frame, _ in stack)
     depth = next((i for i, name in enumerate(names) if not name.startswith("jaxfit.")), 1)
     warnings.warn(message, category, stacklevel=depth + 1)
 
 
-def describe(name: str, status: Any = None, **values: Any) -> str:
-    """A one-line `repr` that also holds for batched and traced objects."""
+def describe(name: str, status: object = None, **values: object) -> str:
+    """The `repr` `name(key=value, ...)`. A batched or traced value shows its dtype and shape."""
     parts = [f"{key}={_brief(value)}" for key, value in values.items()]
     if status is not None:
-        known = _is_number(status) and status in list(Status)
-        parts.append(f"status={Status(int(status)).name if known else _brief(status)}")
+        text = _brief(status)
+        if _is_number(status) and status in list(Status):
+            text = Status(int(status)).name
+        parts.append(f"status={text}")
     return f"{name}({', '.join(parts)})"
 
 
-def _is_number(value: Any) -> bool:
-    numeric = isinstance(value, int | float | np.number | np.ndarray | jax.Array)
-    return numeric and not is_traced(value) and np.ndim(value) == 0
+def _is_number(value: object) -> TypeGuard[float]:
+    """Whether `value` is a concrete scalar."""
+    if not isinstance(value, int | float | np.number | np.ndarray | jax.Array):
+        return False
+    return not is_traced(value) and np.ndim(value) == 0
 
 
-def _brief(value: Any) -> str:
+def _brief(value: object) -> str:
     if _is_number(value):
         return f"{float(value):.7g}"
     if hasattr(value, "shape") and hasattr(value, "dtype"):
@@ -132,15 +144,12 @@ def _brief(value: Any) -> str:
     return repr(value)
 
 
-# In a notebook without ipywidgets, tqdm would warn before it falls back on text.
-with warnings.catch_warnings(action="ignore", category=TqdmWarning):
-    from tqdm.auto import tqdm
-
 _QUIET_SECONDS = 2.0
+"""A progress bar that was not asked for appears only after this long."""
 
 
 class _Bar(tqdm):
-    monitor_interval = 0  # Its thread would outlive the bar.
+    monitor_interval = 0  # tqdm's monitor thread would outlive the bar.
 
 
 # tqdm's own lock would fix the start method of `multiprocessing`, which is the user's to set.
@@ -152,8 +161,8 @@ def progress_bar(
 ) -> tqdm:
     """A bar on standard error, to be used in a `with`. `total` is None if it is unknown.
 
-    With `wanted=None` it appears once the work has proved long, and only where a person is
-    watching: in a terminal or a notebook.
+    `wanted` is the user's `progress` argument. With None, the bar appears only for long work, and
+    only in a terminal or a notebook.
     """
     return _Bar(
         desc=name,
@@ -163,10 +172,10 @@ def progress_bar(
         unit_scale=total is None,
         miniters=1,
         delay=0 if wanted else _QUIET_SECONDS,
-        disable=not (_is_watched() if wanted is None else wanted),
+        disable=not (_is_interactive() if wanted is None else wanted),
     )
 
 
-def _is_watched() -> bool:
+def _is_interactive() -> bool:
     in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
     return in_notebook or (sys.stderr is not None and sys.stderr.isatty())

@@ -15,7 +15,7 @@ from scipy import integrate, special, stats
 from sklearn.metrics import mean_tweedie_deviance
 
 from jaxfit import analytic, losses
-from jaxfit.losses._user import as_loss
+from jaxfit.losses._user import as_loss, as_loss_object
 
 # The textbook formulas, which need hundreds of digits to survive their own cancellation.
 TEXTBOOK = {
@@ -482,7 +482,7 @@ class TestSubclasses:
     def test_every_public_member_is_documented(self):
         for name, member in vars(losses.Loss).items():
             if not name.startswith("_"):
-                is_fact = isinstance(member, bool)
+                is_fact = isinstance(member, bool | None)
                 assert f"{name}:" in losses.Loss.__doc__ if is_fact else member.__doc__, name
 
     def test_nothing_is_assumed_of_it(self):
@@ -578,3 +578,134 @@ def test_a_self_concordant_loss_bends_no_faster_than_it_declares(loss, rng, floa
     second, third = jax.jvp(lambda raw: loss.hessian(raw, targets), (raw,), (jnp.ones(200),))
     assert loss.is_self_concordant
     assert (jnp.abs(third) <= second * (1 + 1e-12)).all()
+
+
+def weighted_quantile(weights):
+    return lambda values, level: np.quantile(values, level, weights=weights, method="inverted_cdf")
+
+
+class TestAnswers:
+    """What the estimators ask of a loss."""
+
+    def test_the_defaults_assume_nothing(self, rng):
+        loss, y = Expectile(0.3), rng.normal(size=(5, 2))
+        assert loss.point_prediction(y) is y
+        assert loss.point_shape == ()
+        assert loss.output_quantile_levels is None
+        assert loss.default_score_metric is None
+        assert loss.log_link_variance_power == 1
+        assert loss.fold_groups(y) is None
+        assert_array_equal(loss.fold_strata(y), y[:, 0])
+        assert_array_equal(loss.fold_strata(y[:, 1]), y[:, 1])
+        assert loss.fold_strata({"y": y}) is None
+        assert not loss.needs_calibration
+        assert_array_equal(loss.calibration(y[:, :1], y[:, 1], np.quantile), [0])
+        assert not loss.is_per_column
+        assert loss.column_loss is loss
+
+    @pytest.mark.parametrize(
+        ("loss", "family"), [(losses.Normal(), stats.norm), (losses.StudentT(3), stats.t(3).dist)]
+    )
+    def test_a_distribution_predicts_its_median(self, loss, family, rng):
+        raw = rng.normal(size=(6, 2)).astype(np.float32)
+        shapes = [3] * family.numargs
+        expected = family.median(*shapes, loc=raw[:, 0], scale=np.exp(raw[:, 1]))
+        predictions = loss.inverse_link(raw)
+        for point in (
+            loss.point_prediction(predictions),
+            loss.point_prediction(np.array(predictions)),
+        ):
+            assert point.shape == (6, *loss.point_shape)
+            assert_allclose(point, expected, rtol=1e-6)
+
+    @pytest.mark.parametrize(
+        "loss", [losses.Softmax(3), losses.Quantile([0.1, 0.5, 0.9])], ids=repr
+    )
+    def test_other_outputs_are_all_predicted(self, loss):
+        assert loss.point_shape == (3,)
+        assert loss.point_prediction(np.eye(3)).shape == (3, 3)
+
+    @pytest.mark.parametrize("q", [0.2, [0.1, 0.5, 0.75]])
+    def test_calibrated_quantiles_cover_their_levels(self, q, rng):
+        loss, counts = losses.Quantile(q), rng.integers(1, 4, 500)
+        raw, y = rng.normal(size=(500, loss.n_outputs)), rng.exponential(size=500)
+        assert_array_equal(loss.output_quantile_levels, q)
+        assert loss.needs_calibration
+        shifts = loss.calibration(raw, y, weighted_quantile(counts))
+        covered = np.repeat(y[:, None] - raw <= shifts, counts, axis=0).mean(axis=0)
+        assert (covered >= q).all()
+        assert (covered < np.add(q, 3 / counts.sum())).all()
+
+    @pytest.mark.parametrize(
+        ("loss", "noise"), [(losses.Normal(), stats.norm()), (losses.StudentT(3), stats.t(3))]
+    )
+    def test_calibration_finds_the_missing_factor_of_a_scale(self, loss, noise, rng):
+        raw, n = rng.normal(size=(20_000, 2)), 20_000
+        y = raw[:, 0] + 2.5 * np.exp(raw[:, 1]) * noise.ppf((np.arange(n) + 0.5) / n)
+        assert loss.needs_calibration
+        shifts = loss.calibration(raw, y, weighted_quantile(np.ones(n)))
+        assert_allclose(shifts, [0, np.log(2.5)], atol=1e-3)
+        # Rows that are all exact say nothing about the scale.
+        assert_array_equal(loss.calibration(raw, raw[:, 0], np.quantile), [0, 0])
+
+    @pytest.mark.parametrize(
+        "loss", [losses.Poisson(), losses.Gamma(), losses.Tweedie(1.3)], ids=repr
+    )
+    def test_the_variance_power_is_that_of_the_deviance(self, loss, rng, float64):
+        y, raw = rng.gamma(2, size=50), rng.normal(size=50)
+        deviance = 2 * (loss(raw, y) - loss(np.log(y), y)).mean()
+        power = loss.log_link_variance_power
+        assert_allclose(deviance, mean_tweedie_deviance(y, np.exp(raw), power=power), rtol=1e-10)
+
+    def test_folds_share_out_events_and_keep_queries_whole(self):
+        targets = np.array([3.0, 1.0, 2.0, 2.0]), np.array([1, 0, 0, 1])
+        assert_array_equal(losses.Cox().fold_strata(targets), targets[1])
+        assert losses.Cox().fold_groups(targets) is None
+        assert losses.Cox().default_score_metric == "concordance"
+        assert_array_equal(losses.Ranking().fold_groups(targets), targets[1])
+        assert losses.Ranking().fold_strata(targets) is None
+        assert losses.Ranking().default_score_metric == "ndcg"
+
+    def test_several_targets_are_answered_for_column_by_column(self, rng):
+        raw, y = rng.normal(size=(2, 101, 3))
+        loss = as_loss(losses.Quantile(0.25), 101, y)
+        assert loss.is_per_column
+        assert isinstance(loss.column_loss, losses.Quantile)
+        assert loss.point_shape == (3,)
+        assert loss.needs_calibration
+        assert_allclose(loss.calibration(raw, y, np.quantile), np.quantile(y - raw, 0.25, axis=0))
+        assert not as_loss(losses.Huber(), 101, y).needs_calibration
+        assert as_loss(losses.Gamma(), 101, y).log_link_variance_power == 2
+
+    def test_a_subclass_can_ask_for_calibration(self):
+        kind = subclass(calibration=lambda self, raw, targets, quantile: np.ones(1))
+        assert as_loss(kind(), 5).needs_calibration
+
+    @pytest.mark.parametrize(
+        "name", ["quantiles", "variance_power", "default_metric", "calibration"]
+    )
+    @pytest.mark.parametrize("form", ["constant", "default", "attribute", "method"])
+    def test_likely_names_are_left_to_the_user(self, name, form):
+        def formula(self, predictions, targets):
+            value = getattr(self, name)
+            return (value() if form == "method" else value) * (predictions - targets) ** 2
+
+        members, arguments = {
+            # A field without a default comes next, which a default for the first would forbid.
+            "constant": ({"__annotations__": {name: float, "other": float}}, (2.0, 1.0)),
+            "default": ({"__annotations__": {name: float}, name: 2.0}, ()),
+            "attribute": ({name: 2.0}, ()),
+            "method": ({name: lambda self: 2.0}, ()),
+        }[form]
+        loss = as_loss(subclass(formula=formula, **members)(*arguments), 5)
+        assert_allclose(loss(PREDICTIONS, TARGETS), 2 * (PREDICTIONS - TARGETS) ** 2)
+        assert not loss.needs_calibration
+        assert loss.output_quantile_levels is None
+        assert loss.default_score_metric is None
+        assert loss.log_link_variance_power == 1
+
+
+def test_a_loss_object_is_kept_and_a_function_is_wrapped():
+    loss = losses.Huber()
+    assert as_loss_object(loss) is loss
+    assert as_loss_object(optax.l2_loss).fn is optax.l2_loss

@@ -231,7 +231,7 @@ class Metric(Pytree):
             raw = raw + jnp.asarray(loss._offsets_by_output(labels - rows.targets)).T
         predictions = loss.inverse_link(raw.T if loss.output_shape else raw[0])
         if named:
-            predictions = loss.point_prediction(predictions)
+            predictions = jnp.asarray(loss.point_prediction(predictions))
         inputs = jax.tree.map(
             lambda array: _present(array, weights), (predictions, labels, weights)
         )

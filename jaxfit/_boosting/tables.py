@@ -107,7 +107,7 @@ def begin_binning(
     if isinstance(table, BinnedTable):
         return table._columns
     checks.require_no_underflow(table, "X")
-    binning = Binning(None, None, None, None, categorical, high_cardinality=cardinality.columns)
+    binning = Binning.unfitted(None, categorical, cardinality.columns)
     if is_sparse(table):
         return sparse_columns(table, rows.sizes, binning, max_bins, cardinality.n_levels)
     centres = choose_centres(table, rows.weights)

@@ -1,9 +1,14 @@
-"""`bin_table`: a table that is too large to hold as floats, at a byte a cell."""
+"""`bin_table`: binning a table that is too large to hold as floats, to keep it at a byte a cell.
+
+The table arrives in blocks of rows, and is read twice. The first pass draws a sample, from which
+the bins are found, and the second bins every row. The user's blocks may have any size, so both
+passes regroup them into slabs of one size.
+"""
 
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NoReturn, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeAlias, cast
 
 import jax
 import narwhals.stable.v2 as nw
@@ -18,13 +23,12 @@ from jaxfit._data.bins import (
     MAX_BINS,
     Binning,
     as_categorical,
+    heaviest_levels_on_host,
     high_cardinality_columns,
+    high_cardinality_of,
     level_edges,
-    listed_levels,
     require_codes,
-    room_for_levels,
 )
-from jaxfit._data.frames import as_table
 from jaxfit._data.precision import Data, FloatPair, as_float_pair, choose_centres, float_dtype
 from jaxfit._data.rows import aligned_zeros, padded_size
 from jaxfit._data.sparse import Matrix, is_sparse
@@ -37,10 +41,137 @@ from jaxfit._parallel.pytree import Pytree, is_traced, static
 from jaxfit._status import progress_bar
 
 _SLAB_CELLS = 2**20
+"""The number of cells that are worked on at once."""
+_SAMPLE_CELLS, _MIN_SAMPLE_ROWS, _MAX_SAMPLE_ROWS = 2**25, 2**15, 2**20
+"""The sample has this many cells, within these limits on its rows."""
+_CHECKED_ROWS = 4096
+"""The number of rows by which the second pass is compared with the first."""
 
 
-class Blocks:
-    """Iterating gives each block's number, and its `(n, p)` rows in the first block's columns."""
+class BinnedTable(Pytree):
+    """The bins of a table, from `bin_table`, to pass as `X` to `fit_boosting`. An immutable pytree.
+
+    Attributes:
+        shape: `(n, p)`.
+        column_names: the labels of the columns, if the blocks were dataframes, or else None.
+    """
+
+    shape: tuple[int, int] = static()
+    column_names: tuple[Hashable, ...] | None = static()
+    _by_row: Array
+    """`Bins.by_row`, padded to `padded_size(n)` rows. The arrays may be NumPy's."""
+    _places: Array
+    """`Binned.places`, with the same padding."""
+    _columns: Binning
+    _is_whole: bool = static(default=False)
+    """Whether all its floats were in memory at once. If so, there is room for a second copy of the
+    bins, by column."""
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the rows take, in bytes."""
+        return self._by_row[: len(self)].nbytes + self._places[:, : len(self)].nbytes
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(
+            "A BinnedTable holds no values, and serves only as X in fit_boosting. Pass the rows "
+            "themselves, a block at a time if they are many."
+        )
+
+    def __repr__(self) -> str:
+        return f"BinnedTable(shape={self.shape})"
+
+
+AnyTable: TypeAlias = Matrix | BinnedTable
+"""Any `X` that has been read: a dense array, a CSR array or a `BinnedTable`."""
+
+
+@in_standard_modes
+def bin_table(
+    batches: Callable[[], Iterable[object]] | object,
+    *,
+    categorical: Sequence[int] = (),
+    max_bins: int = MAX_BINS,
+    progress: bool | None = None,
+) -> BinnedTable:
+    """Bin a table block by block, for any number of calls of `fit_boosting`.
+
+    The result keeps a byte for each cell. The edges are quantiles of a uniform sample of up to
+    2**20 rows, and so do not follow a fit's weights. A category's levels are counted in all rows.
+
+    Args:
+        batches: a function that yields blocks of rows of `X`, each an array or a dataframe of shape
+            `(any, p)`. It is called twice, and must yield the same rows in the same order. Or `X`
+            itself, such as a memory map. Dataframes' columns are matched by name. An array on an
+            accelerator is binned there, with edges from all its rows.
+        categorical, max_bins: as in `fit_boosting`, which takes them from the result.
+        progress: whether to draw progress bars. None draws them for a long pass in a terminal or
+            a notebook.
+
+    Raises:
+        TypeError, ValueError: if a block cannot be read, if its columns differ from the first
+            block's, or if the rows differ between the two calls.
+    """
+    max_bins = as_size(max_bins, "max_bins", 3, MAX_BINS)
+    progress = None if progress is None else as_flag(progress, "progress")
+    if isinstance(batches, Array) and is_resident(batches) and not is_spread(batches):
+        table = frames.as_table(batches, "X")
+        checks.require_rows(table, "X")
+        return bin_whole(table, None, categorical, max_bins)
+    blocks = _Blocks(batches)
+
+    def read_slabs(stage: str, n_rows: int | None) -> Iterator[np.ndarray]:
+        with progress_bar(f"bin_table, {stage}", n_rows, progress, "rows") as bar:
+            for slab in _regroup(_check_values(blocks, categorical)):
+                yield slab
+                bar.update(len(slab))
+
+    with jax.core.eval_context():
+        binning, record = _first_pass(read_slabs("sampling", None), categorical, max_bins)
+        slabs = record.compare(read_slabs("binning", record.n_rows))
+        by_row, places = _second_pass(slabs, record.n_rows, binning)
+    return BinnedTable(
+        shape=(record.n_rows, blocks.n_columns),
+        column_names=blocks.names,
+        _by_row=cast(Array, by_row),
+        _places=cast(Array, places),
+        _columns=binning,
+    )
+
+
+@eagerly
+@in_standard_modes
+def bin_whole(
+    table: Data, frequency: object, categorical: Sequence[int], max_bins: int
+) -> BinnedTable:
+    """Bin a dense `(n, p)` table in one go on the default device, just as `fit_boosting` would."""
+    n, p = table.shape
+    counts = as_weights(None, frequency, ("X", table)).total
+    checks.require_representable(table, "X", counts)
+    categorical = as_categorical(categorical, p)
+    require_codes(table, categorical, counts)
+    checks.require_no_underflow(table, "X")
+    high_cardinality, n_levels = high_cardinality_columns(table, categorical, max_bins - 1)
+    centres = choose_centres(table, counts)
+    centres[list(categorical)] = 0
+    unfitted = Binning.unfitted(centres, categorical, high_cardinality)
+    weights = place_rows(counts, None, padded_size(n))
+    bins = bin_dense(table, weights, unfitted, max_bins, n_levels, None)
+    return BinnedTable(
+        shape=(n, p),
+        column_names=None,
+        _by_row=bins.by_row,
+        _places=bins.binned.places,
+        _columns=jax.device_get(bins.binning),
+        _is_whole=True,
+    )
+
+
+class _Blocks:
+    """The user's blocks as arrays, with the first block's columns. Each iteration is a new pass."""
 
     def __init__(self, batches: Any) -> None:
         is_listed = isinstance(batches, list | tuple) and batches and np.ndim(batches[0]) == 2
@@ -54,26 +185,25 @@ class Blocks:
                 "bin_table opens no files. Pass a function that yields the blocks, or a memory map."
             )
         self._batches = batches
-        self.names: tuple[Any, ...] | None = None
+        self.names: tuple[Hashable, ...] | None = None
         self.n_columns = 0
 
-    def __iter__(self) -> Iterator[tuple[int, np.ndarray]]:
-        is_whole = not callable(self._batches)
-        blocks = [self._batches] if is_whole else self._batches()
+    def __iter__(self) -> Iterator[np.ndarray]:
+        blocks: Any = self._batches() if callable(self._batches) else [self._batches]
         if hasattr(blocks, "shape") or not isinstance(blocks, Iterable):
-            found = "one table" if hasattr(blocks, "shape") else repr(blocks)
-            raise TypeError(f"batches() must yield blocks of rows, but it returned {found}.")
+            returned = "one table" if hasattr(blocks, "shape") else repr(blocks)
+            raise TypeError(f"batches() must yield blocks of rows, but it returned {returned}.")
         for number, block in enumerate(blocks):
             try:
                 rows = self._read(block)
-                if not is_whole and rows.shape[1] == 1 and np.ndim(block) == 1:
+                if callable(self._batches) and rows.shape[1] == 1 and np.ndim(block) == 1:
                     raise ValueError(
                         "X is a vector, which could be a row or a column. Yield blocks of shape "
                         "(rows, columns)."
                     )
             except (TypeError, ValueError) as error:
                 raise type(error)(f"In block {number}, counting from 0: {error}") from None
-            yield number, rows
+            yield rows
 
     def _read(self, block: Any) -> np.ndarray:
         if is_sparse(block):
@@ -92,294 +222,208 @@ class Blocks:
         elif self.names and set(names or ()) == set(self.names):
             rows = frames.as_fitted_table(block, self.n_columns, self.names)
         elif names or self.names:
-            found, first = (
-                f"the columns {list(own)}" if own else "no column names"
-                for own in (names, self.names)
+            these, first = (
+                f"the columns {list(labels)}" if labels else "no column names"
+                for labels in (names, self.names)
             )
-            raise ValueError(f"X has {found}, but the first block has {first}.")
-        elif (rows := frames.as_table(block, "X")).shape[1] != self.n_columns:
-            raise ValueError(
-                f"X has {rows.shape[1]} columns, but the first block has {self.n_columns}."
-            )
+            raise ValueError(f"X has {these}, but the first block has {first}.")
+        else:
+            rows = frames.as_table(block, "X")
+            if rows.shape[1] != self.n_columns:
+                raise ValueError(
+                    f"X has {rows.shape[1]} columns, but the first block has {self.n_columns}."
+                )
         return np.asarray(rows)
 
 
-def slab_rows(p: int) -> int:
-    """How many rows of `p` columns are worked on at once."""
-    return max(_SLAB_CELLS // p, 256)
+def _check_values(blocks: _Blocks, categorical: Sequence[int]) -> Iterator[np.ndarray]:
+    """Yield the blocks' rows once their values have passed the checks."""
+    for number, block in enumerate(blocks):
+        columns, size = as_categorical(categorical, block.shape[1]), _slab_rows(block.shape[1])
+        # A block may be a whole memory map, so it is checked a slab at a time.
+        for first in range(0, len(block), size):
+            rows = block[first : first + size]
+            try:
+                checks.require_representable(rows, "X")
+                require_codes(rows, columns)
+            except ValueError as error:
+                start = f", from its row {first:,} on" if first else ""
+                raise ValueError(f"In block {number}, counting from 0{start}: {error}") from None
+            yield rows
 
 
-def regrouped(blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
-    """The same rows in slabs of `slab_rows`, and then the rest. A source may reuse its memory."""
+def _regroup(blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """Yield the same rows in slabs of `_slab_rows` rows, of which the last may be shorter."""
     parts: list[np.ndarray] = []
     n_held = 0
     for block in blocks:
-        size = slab_rows(block.shape[1])
-        while len(block) >= (room := size - n_held):
-            yield np.concatenate([*parts, block[:room]])
-            parts, n_held, block = [], 0, block[room:]
+        size = _slab_rows(block.shape[1])
+        while n_held + len(block) >= size:
+            n_taken = size - n_held
+            yield np.concatenate([*parts, block[:n_taken]])
+            parts, n_held, block = [], 0, block[n_taken:]
         if len(block):
+            # The source may reuse this memory for its next block.
             parts.append(block.copy())
             n_held += len(block)
     if parts:
         yield np.concatenate(parts)
 
 
-_SAMPLE_CELLS, _FEWEST_ROWS, _MOST_ROWS = 2**25, 2**15, 2**20
-_WITNESSES = 4096
+def _slab_rows(p: int) -> int:
+    return max(_SLAB_CELLS // p, 256)
 
 
-class Survey:
-    """A uniform sample of the rows, and how often each category's levels occur in all of them.
+class _Record(NamedTuple):
+    """What the first pass saw. If the second saw other rows, they would not match `y`."""
 
-    Each row draws by its number, so the sample does not depend on where the blocks end.
+    n_rows: int
+    indices: np.ndarray
+    """The indices of a few rows."""
+    rows: np.ndarray
+    """Their values."""
+
+    def compare(self, slabs: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+        """Yield the slabs of the second pass, and raise as soon as they disagree with the first."""
+        rule = "batches() must yield the same rows in the same order each time it is called"
+        end = 0
+        for slab in slabs:
+            first, end = end, end + len(slab)
+            if end > self.n_rows:
+                raise ValueError(f"{rule}, but it gave {self.n_rows:,} rows and then more.")
+            is_inside = (first <= self.indices) & (self.indices < end)
+            rows = slab[self.indices[is_inside] - first]
+            if not np.array_equal(rows, self.rows[is_inside], equal_nan=True):
+                raise ValueError(f"{rule}, but the rows from {first:,} to {end - 1:,} differ.")
+            yield slab
+        if end < self.n_rows:
+            raise ValueError(f"{rule}, but it gave {self.n_rows:,} rows and then {end:,}.")
+
+
+def _first_pass(
+    slabs: Iterator[np.ndarray], categorical: Sequence[int], max_bins: int
+) -> tuple[Binning, _Record]:
+    first = next(slabs, None)
+    if first is None:
+        raise ValueError("X has no rows.")
+    reservoir = _Reservoir(first.shape[1], as_categorical(categorical, first.shape[1]))
+    for slab in itertools.chain([first], slabs):
+        reservoir.add(slab)
+        checks.require_rows(range(reservoir.n_rows), "X")
+    return reservoir.binning(max_bins), reservoir.record()
+
+
+class _Reservoir:
+    """A uniform sample of the rows so far, and the exact count of each level of each category.
+
+    There is one random draw for each row, so the sample does not depend on where the blocks end.
     """
 
     def __init__(self, p: int, categorical: tuple[int, ...]) -> None:
-        self.n_rows, self._categorical = 0, categorical
-        self._size = int(np.clip(_SAMPLE_CELLS // p, _FEWEST_ROWS, _MOST_ROWS))
+        self.n_rows = 0
+        self._size = int(np.clip(_SAMPLE_CELLS // p, _MIN_SAMPLE_ROWS, _MAX_SAMPLE_ROWS))
         self._generator = np.random.default_rng(0)
+        # Booleans give way to the dtype of any rows that are added.
         self._sample = np.empty((0, p), bool)
-        self._numbers = np.empty(0, np.int64)
-        self._counts = [np.zeros(0, np.int64) for _ in categorical]
+        self._indices = np.empty(0, np.int64)
+        self._level_counts = {j: np.zeros(0, np.int64) for j in categorical}
 
     def add(self, rows: np.ndarray) -> None:
         """Take in the next rows, whose category codes have been checked."""
-        numbers = self.n_rows + np.arange(len(rows))
+        indices = self.n_rows + np.arange(len(rows))
         self.n_rows += len(rows)
-        # Reservoir sampling: row `i` replaces a random one of `i + 1`, if that is in the sample.
-        draws = (self._generator.random(len(rows)) * (numbers + 1)).astype(np.int64)
-        places = np.where(numbers < self._size, numbers, draws)
+        # Once the sample is full, row `i` draws one of `i + 1` slots, and is kept if that exists.
+        draws = (self._generator.random(len(rows)) * (indices + 1)).astype(np.int64)
+        slots = np.where(indices < self._size, indices, draws)
         n_kept = min(self.n_rows, self._size)
-        dtype = np.result_type(self._sample, rows)
-        self._sample = self._sample.astype(dtype, copy=False)
-        if n_kept > len(self._numbers):
-            # Growing by each slab would copy the sample as many times.
-            room = min(4 * n_kept, self._size)
-            self._sample = _lengthened(self._sample, room)
-            self._numbers = _lengthened(self._numbers, room)
-        chosen = np.flatnonzero(places < n_kept)[::-1]
-        places, last = np.unique(places[chosen], return_index=True)
-        self._sample[places], self._numbers[places] = rows[chosen[last]], numbers[chosen[last]]
-        for i, column in enumerate(rows.T[j] for j in self._categorical):
+        self._sample = self._sample.astype(np.result_type(self._sample, rows), copy=False)
+        if n_kept > len(self._indices):
+            # Growing by one slab at a time would copy the sample for each slab.
+            capacity = min(4 * n_kept, self._size)
+            self._sample = _pad_rows(self._sample, capacity)
+            self._indices = _pad_rows(self._indices, capacity)
+        # Of the rows that drew the same slot, the last one wins.
+        chosen = np.flatnonzero(slots < n_kept)[::-1]
+        slots, winners = np.unique(slots[chosen], return_index=True)
+        self._sample[slots], self._indices[slots] = rows[chosen[winners]], indices[chosen[winners]]
+
+        for j, counts in self._level_counts.items():
+            column = rows[:, j]
             codes = column[column == column].astype(np.int64)
-            self._counts[i] = _lengthened(self._counts[i], codes.max(initial=0) + 1)
-            np.add.at(self._counts[i], codes, 1)
+            self._level_counts[j] = _pad_rows(counts, codes.max(initial=0) + 1)
+            np.add.at(self._level_counts[j], codes, 1)
 
-    def witnesses(self) -> tuple[np.ndarray, np.ndarray]:
-        """The numbers of some rows and those rows, by which a second pass is known to be alike."""
-        some = slice(0, self.n_rows, -(-min(self.n_rows, self._size) // _WITNESSES))
-        return self._numbers[some].copy(), self._sample[some].copy()
+    def record(self) -> _Record:
+        """A few of the sample's rows, with which to compare the second pass."""
+        step = -(-min(self.n_rows, self._size) // _CHECKED_ROWS)
+        some = slice(0, self.n_rows, step)
+        return _Record(
+            n_rows=self.n_rows, indices=self._indices[some].copy(), rows=self._sample[some].copy()
+        )
 
-    def columns(self, max_bins: int) -> Binning:
-        """The bins, on the host."""
-        sample, dtype = self._sample[: self.n_rows], float_dtype()
+    def binning(self, max_bins: int) -> Binning:
+        """Find the edges from the sample and the levels from their counts, as NumPy arrays."""
+        sample, categorical = self._sample[: self.n_rows], tuple(self._level_counts)
         checks.require_no_underflow(sample, "X")
         centres = choose_centres(sample, np.ones(len(sample)))
-        centres[list(self._categorical)] = 0
-        spare = 0, padded_size(len(sample)) - len(sample)
-        weights: Any = np.pad(np.ones(len(sample), dtype), spare)
+        centres[list(categorical)] = 0
+        padding = 0, padded_size(len(sample)) - len(sample)
+        weights = np.pad(np.ones(len(sample), float_dtype()), padding)
+        # A few columns at a time, so that the kernel's copies stay small beside the sample.
         width, parts = max(1, _SAMPLE_CELLS // 8 // len(weights)), []
-        for own in (slice(j, j + width) for j in range(0, len(centres), width)):
-            slab = as_float_pair(np.pad(sample[:, own], (spare, (0, 0))))
-            parts.append(jax.device_get(_edges(slab, centres[own], weights, max_bins)))
+        for first in range(0, len(centres), width):
+            span = slice(first, first + width)
+            values = as_float_pair(np.pad(sample[:, span], (padding, (0, 0))))
+            parts.append(jax.device_get(_edges(values, centres[span], weights, max_bins)))
         edges, spreads = map(np.concatenate, zip(*parts, strict=True))
 
-        def listed(columns: tuple[int, ...], room: int) -> np.ndarray:
-            found = [listed_levels(counts[j], room) for j in columns]
-            return np.array(found, dtype).reshape(len(columns), room)
-
-        counts = dict(zip(self._categorical, self._counts, strict=True))
-        high_cardinality, room = room_for_levels(
-            {j: int((c > 0).sum()) for j, c in counts.items()}, max_bins - 1
-        )
-        levels = listed(self._categorical, max_bins - 1)
-        edges[list(self._categorical)] = level_edges(levels)
-        return Binning(
-            centres,
-            levels,
-            edges,
-            spreads,
-            self._categorical,
-            listed(high_cardinality, room),
-            high_cardinality,
+        n_present = {j: int((counts > 0).sum()) for j, counts in self._level_counts.items()}
+        high_cardinality, n_levels = high_cardinality_of(n_present, max_bins - 1)
+        levels = self._levels(categorical, max_bins - 1)
+        edges[list(categorical)] = level_edges(levels)
+        return Binning.unfitted(centres, categorical, high_cardinality)._replace(
+            levels=levels,
+            edges=edges,
+            spreads=spreads,
+            all_levels=self._levels(high_cardinality, n_levels),
         )
 
+    def _levels(self, columns: tuple[int, ...], n_levels: int) -> np.ndarray:
+        levels = [heaviest_levels_on_host(self._level_counts[j], n_levels) for j in columns]
+        return np.array(levels, float_dtype()).reshape(len(columns), n_levels)
 
-def _lengthened(values: np.ndarray, n: int) -> np.ndarray:
-    """With zeros added, up to `n` rows or more."""
-    spare = ((0, n - len(values)), *[(0, 0)] * (values.ndim - 1))
-    return np.pad(values, spare) if n > len(values) else values
+
+def _pad_rows(values: np.ndarray, n: int) -> np.ndarray:
+    """Append rows of zeros, if there are fewer than `n` rows."""
+    padding = ((0, n - len(values)), *[(0, 0)] * (values.ndim - 1))
+    return np.pad(values, padding) if n > len(values) else values
 
 
 @program("max_bins")
-def _edges(slab: FloatPair, centres: Data, weights: Array, max_bins: int) -> tuple[Array, Array]:
-    return _kernels.bin_edges(slab.minus(centres), weights, max_bins)
+def _edges(values: FloatPair, centres: Data, weights: Data, max_bins: int) -> tuple[Array, Array]:
+    return _kernels.bin_edges(values.minus(centres), cast(Array, weights), max_bins)
 
 
-class BinnedTable(Pytree):
-    """The bins of a table, from `bin_table`, to pass as `X` to `fit_boosting`. An immutable pytree.
-
-    Attributes:
-        shape: `(n, p)`.
-        column_names: the labels of the columns, if the blocks were dataframes, or else None.
-    """
-
-    shape: tuple[int, int] = static()
-    column_names: tuple[Any, ...] | None = static()
-    _by_row: Any
-    """As in `Bins`, padded to `padded_size(n)` rows."""
-    _places: Any
-    """As in `Binned`, likewise."""
-    _columns: Binning
-    _is_whole: bool = static(default=False)
-    """Whether its floats were all in memory, which then has room for its bins by column too."""
-
-    @property
-    def nbytes(self) -> int:
-        """The memory that the rows take."""
-        return (self._by_row[: len(self)]).nbytes + self._places[:, : len(self)].nbytes
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(
-            "A BinnedTable holds no values, and serves only as X in fit_boosting. Pass the rows "
-            "themselves, a block at a time if they are many."
-        )
-
-    def __repr__(self) -> str:
-        return f"BinnedTable(shape={self.shape})"
-
-
-AnyTable: TypeAlias = Matrix | BinnedTable
-"""Any `X` that has been read: a dense array, a CSR array or a `BinnedTable`."""
-
-
-@in_standard_modes
-def bin_table(
-    batches: Callable[[], Iterable[Any]] | Any,
-    *,
-    categorical: Sequence[int] = (),
-    max_bins: int = MAX_BINS,
-    progress: bool | None = None,
-) -> BinnedTable:
-    """Bin a table block by block, for any number of calls of `fit_boosting`.
-
-    It keeps a byte for each cell. The edges are quantiles of a uniform sample of up to 2**20 rows,
-    and so do not follow a fit's weights. A category's levels are counted in all rows.
-
-    Args:
-        batches: a function that yields blocks of rows of `X`, each an array or a dataframe of shape
-            `(any, p)`. It is called twice, and must yield the same rows in the same order. Or `X`
-            itself, such as a memory map. Dataframes' columns are matched by name. An array on an
-            accelerator is binned there, with edges from all its rows.
-        categorical, max_bins: as in `fit_boosting`, which takes them from the result.
-        progress: whether to draw progress bars. None draws them for a long pass in a terminal or
-            a notebook.
-
-    Raises:
-        TypeError, ValueError: for a block that cannot be read or has other columns than the
-            first, by its number, and for rows that differ between the two calls.
-    """
-    max_bins = as_size(max_bins, "max_bins", 3, MAX_BINS)
-    progress = None if progress is None else as_flag(progress, "progress")
-    if isinstance(batches, Array) and is_resident(batches) and not is_spread(batches):
-        checks.require_rows(table := as_table(batches, "X"), "X")
-        return bin_whole(table, None, categorical, max_bins)
-    blocks = Blocks(batches)
-
-    def checked() -> Iterator[np.ndarray]:
-        for number, block in blocks:
-            codes, size = as_categorical(categorical, block.shape[1]), slab_rows(block.shape[1])
-            # A block may be a whole memory map.
-            for first in range(0, len(block), size):
-                try:
-                    checks.require_representable(rows := block[first : first + size], "X")
-                    require_codes(rows, codes)
-                except ValueError as error:
-                    start = f", from its row {first:,} on" if first else ""
-                    raise ValueError(
-                        f"In block {number}, counting from 0{start}: {error}"
-                    ) from None
-                yield rows
-
-    def slabs(name: str, total: int | None) -> Iterator[np.ndarray]:
-        with progress_bar(f"bin_table, {name}", total, progress, "rows") as bar:
-            for slab in regrouped(checked()):
-                yield slab
-                bar.update(len(slab))
-
-    with jax.core.eval_context():
-        n, columns, witnesses = _surveyed(slabs("sampling", None), categorical, max_bins)
-        by_row, places = _filled(_alike(slabs("binning", n), n, *witnesses), n, columns)
-    return BinnedTable((n, blocks.n_columns), blocks.names, by_row, places, columns)
-
-
-@eagerly
-@in_standard_modes
-def bin_whole(
-    table: Data, frequency: Any, categorical: Sequence[int], max_bins: int
-) -> BinnedTable:
-    """On the default device, the bins that `fit_boosting` would give a dense `(n, p)` table."""
-    (n, p), counts = table.shape, as_weights(None, frequency, ("X", table)).total
-    checks.require_representable(table, "X", counts)
-    require_codes(table, codes := as_categorical(categorical, p), counts)
-    checks.require_no_underflow(table, "X")
-    high_cardinality, n_levels = high_cardinality_columns(table, codes, max_bins - 1)
-    centres = choose_centres(table, counts)
-    centres[list(codes)] = 0
-    columns = Binning(centres, None, None, None, codes, high_cardinality=high_cardinality)
-    weights = place_rows(counts, None, padded_size(n))
-    by_row, binned, columns, _ = bin_dense(table, weights, columns, max_bins, n_levels, None)
-    return BinnedTable((n, p), None, by_row, binned.places, jax.device_get(columns), True)
-
-
-def _surveyed(
-    slabs: Iterator[np.ndarray], categorical: Sequence[int], max_bins: int
-) -> tuple[int, Binning, tuple[np.ndarray, np.ndarray]]:
-    if (first := next(slabs, None)) is None:
-        raise ValueError("X has no rows.")
-    survey = Survey(first.shape[1], as_categorical(categorical, first.shape[1]))
-    for slab in itertools.chain([first], slabs):
-        survey.add(slab)
-        checks.require_rows(range(survey.n_rows), "X")
-    return survey.n_rows, survey.columns(max_bins), survey.witnesses()
-
-
-def _alike(
-    slabs: Iterator[np.ndarray], n: int, numbers: np.ndarray, rows: np.ndarray
-) -> Iterator[np.ndarray]:
-    """The `slabs`, if they hold `n` rows with these among them. Others would not match `y`."""
-    cure = "batches() must yield the same rows in the same order each time it is called"
-    end = 0
+def _second_pass(
+    slabs: Iterator[np.ndarray], n: int, binning: Binning
+) -> tuple[np.ndarray, np.ndarray]:
+    """Bin all `n` rows. Return `BinnedTable._by_row` and `BinnedTable._places`."""
+    n_padded, p = padded_size(n), len(binning.centres)
+    by_row = aligned_zeros((n_padded, p + -p % 8), np.dtype(np.uint8))
+    places = np.zeros((len(binning.high_cardinality), n_padded), np.int32)
+    first = 0
     for slab in slabs:
-        first, end = end, end + len(slab)
-        if end > n:
-            raise ValueError(f"{cure}, but it gave {n:,} rows and then more.")
-        own = (first <= numbers) & (numbers < end)
-        if not np.array_equal(slab[numbers[own] - first], rows[own], equal_nan=True):
-            raise ValueError(f"{cure}, but the rows from {first:,} to {end - 1:,} differ.")
-        yield slab
-    if end < n:
-        raise ValueError(f"{cure}, but it gave {n:,} rows and then {end:,}.")
-
-
-def _filled(slabs: Iterator[np.ndarray], n: int, columns: Binning) -> tuple[np.ndarray, np.ndarray]:
-    n_rows, p, first = padded_size(n), len(columns.centres), 0
-    by_row = aligned_zeros((n_rows, p + -p % 8), np.dtype(np.uint8))
-    places = np.zeros((len(columns.high_cardinality), n_rows), np.int32)
-    for slab in slabs:
-        size, own = len(slab), slice(first, first + len(slab))
-        spare = min(slab_rows(p), n_rows) - size
-        found = _bins(as_float_pair(np.pad(slab, ((0, spare), (0, 0))) if spare else slab), columns)
-        by_row[own], places[:, own] = np.asarray(found[0])[:size], np.asarray(found[1])[:, :size]
+        size = len(slab)
+        # The last slab is padded like the others, so that all share one compiled program.
+        values = as_float_pair(_pad_rows(slab, min(_slab_rows(p), n_padded)))
+        slab_by_row, slab_places = _bins(values, binning)
+        by_row[first : first + size] = np.asarray(slab_by_row)[:size]
+        places[:, first : first + size] = np.asarray(slab_places)[:, :size]
         first += size
     return by_row, places
 
 
 @program()
-def _bins(slab: FloatPair, columns: Binning) -> tuple[Array, Array]:
-    rows = columns.bins(slab)
-    return Bins.of(rows.by_column).by_row, rows.places
+def _bins(slab: FloatPair, binning: Binning) -> tuple[Array, Array]:
+    binned = binning.bins(slab)
+    return Bins.of(cast(Array, binned.by_column)).by_row, binned.places

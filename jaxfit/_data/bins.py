@@ -1,4 +1,15 @@
-"""A table's bins, and what a model remembers of the columns in order to bin new rows."""
+"""What bins are: the map from a column's values to one byte each, which is all that trees read.
+
+`Binning` is that map, which a model keeps in order to bin new rows. `Binned` is a table after it.
+Of a column's `max_bins` bins, the last holds the missing values.
+
+A numeric column is cut at edges. A categorical column holds codes 0, 1, 2 and so on, and each of
+its levels has a bin to itself. A high-cardinality column has more levels than there are bins, so
+each tree groups its levels into bins anew, and the table keeps each row's level beside the bins.
+
+In shapes, `p` counts all columns, `c` the categorical ones and `h` the high-cardinality ones. `L`
+is the number of levels that each high-cardinality column has room for.
+"""
 
 import operator
 from typing import Any, Self
@@ -12,7 +23,7 @@ from jaxfit import _kernels
 from jaxfit._data.checks import Range, class_codes, entry, first_place, holds_everywhere
 from jaxfit._data.precision import Data, FloatPair
 from jaxfit._data.rows import Entries
-from jaxfit._data.sparse import entry_rows, is_sparse
+from jaxfit._data.sparse import Matrix, entry_rows, is_sparse
 from jaxfit._kernels import Compact, SparseBins, segment_sum
 from jaxfit._kernels.rows import min_rows, n_devices
 from jaxfit._parallel.devices import eagerly, is_resident, is_spread
@@ -20,328 +31,368 @@ from jaxfit._parallel.hosts import pooled
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import Pytree, is_traced, static
 
-_MOST_LEVELS = 2**15
+MAX_BINS = 256
+"""A bin's number fits in one byte."""
+_MAX_LEVELS = 2**15
+"""A high-cardinality column keeps at most this many levels, and the rarer ones count as missing."""
 
 
-def as_categorical(categorical: Any, n_columns: int) -> tuple[int, ...]:
-    """Distinct column indices from 0, in order."""
-    try:
-        given = list(() if categorical is None else categorical)
-        if any(np.asarray(index).dtype == bool for index in given):
-            raise TypeError
-        indices = [operator.index(index) for index in given]
-    except TypeError:
-        raise TypeError(
-            f"categorical must be a list of column indices, such as [0, 3], not {categorical!r}."
-        ) from None
-    if outside := [index for index in indices if not -n_columns <= index < n_columns]:
-        raise ValueError(f"categorical names the columns {outside}, but X has {n_columns}.")
-    return tuple(sorted({index % n_columns for index in indices}))
+class Binning(Pytree):
+    """The map from the values of `p` columns to their bins. Its arrays may be NumPy's."""
 
+    centres: Array
+    """`(p,)`: subtracted from the values before they are rounded. Zero for a categorical column."""
+    levels: Array
+    """`(c, max_bins - 1)`: the codes that have a bin of their own, sorted and padded with +inf."""
+    edges: "Array | Ragged"
+    """`(p, max_bins - 1)`, padded with +inf. A centred value is in bin `j` or a lower one exactly
+    when it is `<= edges[j]`. A large sparse table has `Ragged` edges, without the padding."""
+    spreads: Array
+    """`(p,)`: each column's robust standard deviation, which is the unit of `smoothing`."""
+    categorical: tuple[int, ...] = static()
+    """The indices of the `c` categorical columns."""
+    all_levels: Array = None  # type: ignore[assignment]
+    """`(h, L)`: like `levels`, but with all the levels of the high-cardinality columns."""
+    high_cardinality: tuple[int, ...] = static(default=())
+    """The indices of the `h` categorical columns that may have more levels than bins."""
 
-def codes(table: Any, categorical: tuple[int, ...]) -> Any:
-    """The `(n, c)` categorical columns of a table."""
-    return table[:, np.array(categorical, int)]
+    @classmethod
+    def unfitted(
+        cls,
+        centres: Data | None,
+        categorical: tuple[int, ...],
+        high_cardinality: tuple[int, ...] = (),
+    ) -> Self:
+        """What is known before the training rows are binned. All the other arrays are None."""
+        unknown = dict.fromkeys(("levels", "edges", "spreads", "all_levels"))
+        kinds = {"categorical": categorical, "high_cardinality": high_cardinality}
+        return cls._unchecked({"centres": centres, **unknown, **kinds})
 
+    @property
+    def max_bins(self) -> int:
+        """The most bins that a column can have, including that of the missing values."""
+        return self.edges.shape[-1] + 1
 
-def are_codes(values: Data) -> Data:
-    """Which values are category codes or missing."""
-    return class_codes().holds(values) | (values != values)
+    @property
+    def n_bins(self) -> np.ndarray:
+        """`(p,)`: how many bins each column uses, apart from that of the missing values."""
+        if isinstance(self.edges, Ragged):
+            return jax.device_get(self.edges).lengths + 1
+        return np.isfinite(np.asarray(self.edges)).sum(axis=1) + 1
 
-
-@eagerly
-def require_codes(table: Any, categorical: tuple[int, ...], weights: Data | None = None) -> None:
-    """Refuse a concrete value that is no category code, except in a row of weight zero."""
-    if is_traced((table, weights)) or not categorical:
-        return
-    if is_resident(table) and holds_everywhere(table, Range(are_codes, "a code"), categorical):
-        return
-    given = codes(table, categorical)
-    values = given.data if is_sparse(given) else given
-    values = values.astype(float) if is_resident(table) else np.asarray(values, np.float64)
-    with np.errstate(invalid="ignore"):
-        bad = ~are_codes(values)
-    if weights is not None and bad.any():
-        bad = bad & (weights > 0)[entry_rows(given) if is_sparse(given) else (..., None)]
-    if bad.any():
-        value = entry(values, place := first_place(bad))
-        row, column = (
-            (entry_rows(given)[*place], given.indices[*place]) if is_sparse(given) else place
+    def bins(self, X: FloatPair | Entries) -> "Binned":
+        """Bin `(n, p)` rows. Sparse ones need `with_full_columns` for `high_cardinality`."""
+        by_column: Array | SparseBins
+        if isinstance(X, FloatPair):
+            by_column = self.bins_of(self.read(X))
+            codes = take_columns(X.high, self.high_cardinality)
+        else:
+            by_column = self._sparse_bins(X)
+            rows = jnp.arange(X.pattern.n_rows)[:, None]
+            columns = jnp.array([self.high_cardinality], jnp.int32)
+            entries = X.pattern.find(columns, rows, len(self.centres))
+            codes = jnp.take(X.values.high, entries, mode="fill", fill_value=0)
+        return Binned(
+            by_column=by_column,
+            places=level_places(codes, self.all_levels),
+            high_cardinality=self.high_cardinality,
+            max_bins=self.max_bins,
         )
-        raise ValueError(
-            f"X[{row}, {categorical[column]}] is {value:g}, but a category "
-            f"code must be {class_codes().words}. Number the levels from 0, and use NaN for a "
-            "missing one, which pandas codes as -1."
-        )
+
+    def read(self, X: FloatPair) -> Array:
+        """The `(n, p)` values that are compared with the edges.
+
+        Numbers are centred. A category's code becomes its index in `levels`, or else NaN.
+        """
+        table = X.minus(self.centres)
+        if not self.categorical:
+            return table
+        codes = take_columns(table, self.categorical)
+        indices = jax.vmap(_index_among, (1, 0), 1)(codes, self.levels)
+        return table.at[:, np.array(self.categorical)].set(indices)
+
+    def bins_of(self, values: Array) -> Array:
+        """The `(p, n)` bins of the values that `read` gave."""
+        if not isinstance(self.edges, Ragged):
+            return _kernels.bin_values(values, self.edges)
+        return self._search_edges(jnp.indices(values.shape[::-1], jnp.int32)[0], values.T)
+
+    def equals(self, other: "Binning") -> bool:
+        """Whether both are known to give every row the same bins. Traced arrays are not known."""
+        if self is other or is_traced((self, other)):
+            return self is other
+        structure: object = jax.tree.structure(self)
+        if structure != jax.tree.structure(other):
+            return False
+        return all(map(np.array_equal, jax.tree.leaves(self), jax.tree.leaves(other)))
+
+    def _search_edges(self, columns: Array, values: Array) -> Array:
+        """The bin of each of `values`, in the column that `columns` gives for it."""
+        bins = Ragged.of(self.edges).count_below(columns, _kernels.flush_subnormals(values))
+        return jnp.where(jnp.isnan(values), self.max_bins - 1, bins).astype(jnp.uint8)
+
+    def _sparse_bins(self, X: Entries) -> SparseBins:
+        """Bin each entry of a sparse table, and the zero that its absent entries stand for."""
+        centres, all_columns = jnp.asarray(self.centres), jnp.arange(len(self.centres))
+        # Each column's row in `levels`, or -1 for a numeric column.
+        level_rows = np.full(len(centres), -1, np.int32)
+        level_rows[list(self.categorical)] = range(len(self.categorical))
+
+        def bin_cells(columns: Array, cells: FloatPair) -> Array:
+            values = cells.minus(centres[columns])
+            if self.categorical:
+                levels, rows = Ragged.of(self.levels), jnp.asarray(level_rows)[columns]
+                index = levels.count_below(rows.clip(0), values)
+                is_listed = (levels[rows.clip(0), index] == values) & jnp.isfinite(values)
+                values = jnp.where(rows < 0, values, jnp.where(is_listed, index, jnp.nan))
+            return self._search_edges(columns, values)
+
+        n_used = jnp.asarray(Ragged.of(self.edges).lengths + 1)
+        # A tree may put the levels of a high-cardinality column in any bin.
+        n_used = n_used.at[np.array(self.high_cardinality, int)].set(MAX_BINS)
+        n_used = n_used.clip(max=self.max_bins - 1).astype(jnp.uint8)
+        absent = bin_cells(all_columns, FloatPair(high=jnp.zeros_like(centres), low=None))
+        bins = bin_cells(X.pattern.columns, X.values)
+        return SparseBins(pattern=X.pattern, bins=bins, absent=absent, n_used=n_used)
 
 
-def high_cardinality_columns(
-    table: Any, categorical: tuple[int, ...], n_bins: int
-) -> tuple[tuple[int, ...], int]:
-    """The columns that may have more levels than `n_bins`, and room for the levels of any."""
+class Binned(Pytree):
+    """The bins of `n` rows, as trees read them."""
 
-    def most_levels(column: Any) -> int:
-        if is_traced(column):
-            return len(table)
-        if is_spread(column):
-            return min(
-                len(table), int(jnp.where(are_codes(column) & (column > 0), column, 0).max()) + 1
-            )
-        if is_sparse(column):
-            column = np.pad(column.data, (0, int(column.nnz < column.shape[0])))
-        levels = pooled(np.unique(np.asarray(column, np.float64)))
-        return int((np.unique(np.concatenate(levels)) >= 0).sum())
+    by_column: Array | Compact
+    """`(p, n)` uint8, or a `Compact` layout that is indexed in the same way."""
+    places: Array
+    """`(h, n)`: each row's index in `Binning.all_levels`, or `L` for a missing or unknown level."""
+    high_cardinality: tuple[int, ...] = static()
+    """As in `Binning`."""
+    max_bins: int = static()
+    """As in `Binning`."""
 
-    if categorical and is_resident(table) and not is_spread(table):
-        with jax.core.eval_context():
-            counts = _level_counts(table, categorical).tolist()
-        return room_for_levels(dict(zip(categorical, counts, strict=True)), n_bins)
-    columns = table.tocsc() if is_sparse(table) and categorical else table
-    return room_for_levels({j: most_levels(columns[:, j]) for j in categorical}, n_bins)
-
-
-@program("categorical")
-def _level_counts(table: Array, categorical: tuple[int, ...]) -> Array:
-    def count(column: Array) -> Array:
-        return (jnp.diff(jnp.sort(jnp.where(column >= 0, column, -1)), prepend=-1) > 0).sum()
-
-    return lax.map(count, codes(table, categorical).T.astype(float))
-
-
-def room_for_levels(counts: dict[int, int], n_bins: int) -> tuple[tuple[int, ...], int]:
-    """`high_cardinality_columns`, from each categorical column's count of levels."""
-    high_cardinality = {j: int(count) for j, count in counts.items() if count > n_bins}
-    room = (
-        min(1 << (max(high_cardinality.values()) - 1).bit_length(), _MOST_LEVELS)
-        if high_cardinality
-        else 0
-    )
-    return tuple(high_cardinality), room
-
-
-def listed_levels(totals: np.ndarray, n_levels: int) -> np.ndarray:
-    """`heaviest_levels` on the host, from the total weight of each code from 0."""
-    present = np.flatnonzero(totals)
-    kept = np.sort(present[np.argsort(-totals[present], kind="stable")[:n_levels]])
-    return np.append(kept, np.full(n_levels - len(kept), np.inf))
-
-
-def level_edges(levels: np.ndarray) -> np.ndarray:
-    """The `(c, e)` edges that give each of `(c, e)` listed levels a bin of its own."""
-    edges = np.full_like(levels, np.inf)
-    edges[:, :-1] = np.where(levels[:, 1:] < np.inf, np.arange(levels.shape[1] - 1) + 0.5, np.inf)
-    return edges
-
-
-def heaviest_levels(codes: Array, weights: Array, n_levels: int) -> Array:
-    """The heaviest of `(n,)` codes in order, and then +inf. Of equals, the lowest are kept.
-
-    It weighs a window of codes at a time, skipping those that are empty, and so needs no sort.
-    """
-    width = min(max(2**12, n_levels), 4 * len(codes) * n_devices())
-    codes = jnp.where(class_codes().holds(codes) & (weights > 0), codes, jnp.inf)
-
-    def weigh(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        first, levels, totals = state
-        cell = jnp.where(codes >= first, jnp.minimum(codes - first, width), width)
-        (found,) = segment_sum(cell.astype(jnp.uint16), weights, [], width)
-        totals = jnp.append(totals, found)
-        totals, kept = lax.top_k(totals, n_levels)
-        levels = jnp.append(levels, first + jnp.arange(width, dtype=codes.dtype))[kept]
-        return min_rows(jnp.where(codes - first >= width, codes, jnp.inf)), levels, totals
-
-    none = jnp.zeros(n_levels, codes.dtype)
-    _, levels, totals = lax.while_loop(
-        lambda s: s[0] < jnp.inf, weigh, (min_rows(codes), none, none)
-    )
-    return jnp.sort(jnp.where(totals > 0, levels, jnp.inf))
-
-
-def numbered(codes: Array, levels: Array) -> Array:
-    """The place of each of `(n,)` codes among the `heaviest_levels`, or else NaN."""
-    place = jnp.searchsorted(levels, codes)
-    found = (levels.at[place].get(mode="clip") == codes) & jnp.isfinite(codes)
-    return jnp.where(found, place.astype(codes.dtype), jnp.nan)
-
-
-def places_among(given: Array, all_levels: Array) -> Array:
-    """The `(w, n)` places of `(n, w)` codes among `(w, L)` levels, or else `L`."""
-    if not len(all_levels):
-        return jnp.zeros((0, given.shape[0]), jnp.int32)
-    numbers = jax.vmap(numbered, (1, 0))(given, all_levels)
-    return jnp.where(jnp.isnan(numbers), all_levels.shape[1], numbers).astype(jnp.int32)
+    def for_tree(self, level_bins: Array) -> Array | Compact:
+        """The `(p, n)` bins for one tree, which groups `all_levels` into `(h, L)` `level_bins`."""
+        if not self.high_cardinality:
+            return self.by_column
+        bins = jnp.take_along_axis(level_bins, self.places, 1, "fill", self.max_bins - 1)
+        if isinstance(self.by_column, Compact):
+            return self.by_column.with_columns(jnp.array(self.high_cardinality), bins)
+        return self.by_column.at[np.array(self.high_cardinality)].set(bins)
 
 
 class Ragged(Pytree):
-    """Stands in for a `(p, width)` array whose rows rise, and end in any number of +inf."""
+    """A `(p, width)` array of sorted rows that are padded with +inf, stored without the padding.
 
-    values: Any
-    """The rows in turn, without those ends. One more +inf keeps it from being empty."""
-    starts: Any
-    """`(p + 1,)` int32."""
+    Most columns of a sparse table have one or two edges, so the padding would be nearly all of it.
+    """
+
+    values: Array
+    """All the rows, end to end. A final +inf keeps the array from being empty."""
+    starts: Array
+    """`(p + 1,)` int32: row `j` is `values[starts[j] : starts[j + 1]]`."""
     width: int = static()
 
     @classmethod
-    def of(cls, table: Any) -> Self:
-        if isinstance(table, cls):
+    def of(cls, table: "Array | Ragged") -> "Ragged":
+        """View a plain array as a `Ragged` one whose rows keep their padding."""
+        if isinstance(table, Ragged):
             return table
         p, width = table.shape
-        return cls(table.ravel(), width * jnp.arange(p + 1, dtype=jnp.int32), width)
+        values = table.ravel()
+        return cls(values=values, starts=width * jnp.arange(p + 1, dtype=jnp.int32), width=width)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return *self.starts.shape[:-1], self.starts.shape[-1] - 1, self.width
 
     @property
-    def lengths(self) -> Any:
+    def lengths(self) -> Array:
+        """`(p,)`: the number of values that each row stores."""
         return self.starts[1:] - self.starts[:-1]
 
-    def is_sound(self) -> bool:
-        """Whether NumPy arrays, with any leading axes, hold what this class describes."""
-        size, lengths = self.values.shape[-1], np.diff(self.starts)
-        ends = self.starts[..., :1] == 0, self.starts[..., -1:] < size
-        if not (lengths.size and np.all(ends) and ((lengths >= 0) & (lengths < self.width)).all()):
-            return False
-        begins = np.zeros(self.values.shape, bool)
-        np.put_along_axis(begins, self.starts, True, -1)
-        is_rising = begins[..., 1:] | (self.values[..., :-1] <= self.values[..., 1:])
-        return bool(is_rising.all() and not np.isnan(self.values).any())
-
-    def __getitem__(self, index: Any) -> Any:
-        """`[rows]`, or `[rows, places]` for two arrays of indices."""
+    def __getitem__(self, index: slice | int | Data | tuple[Data, Data]) -> Any:
+        """Index the padded array by `[rows]` or `[rows, positions]`. NumPy in gives NumPy out."""
         if not isinstance(index, tuple):
-            rows = np.arange(self.shape[0])[index][..., None]
-            index = rows, np.arange(self.width).reshape(*[1] * (rows.ndim - 1), -1)
+            chosen = np.arange(self.shape[0])[index][..., None]
+            index = chosen, np.arange(self.width).reshape(*[1] * (chosen.ndim - 1), -1)
         xp = jnp if any(isinstance(a, Array) for a in jax.tree.leaves((self, index))) else np
-        (rows, places), starts = index, xp.asarray(self.starts)
-        at = starts[rows] + places
+        rows, positions = index
+        starts = xp.asarray(self.starts)
+        at = starts[rows] + positions
         return xp.where(at < starts[rows + 1], xp.take(self.values, at, mode="clip"), xp.inf)
 
     def count_below(self, rows: Array, values: Array) -> Array:
-        """For each value, how many lie below it in its own row."""
-        at, ends = jnp.asarray(self.starts)[rows], jnp.asarray(self.starts)[rows + 1]
-        first = at
+        """For each of `values`, how many entries of its row are smaller, by binary search."""
+        first, ends = jnp.asarray(self.starts)[rows], jnp.asarray(self.starts)[rows + 1]
+        at = first
         for power in reversed(range(self.width.bit_length())):
             after = at + 2**power
             is_below = jnp.take(self.values, after - 1, mode="clip") < values
             at = jnp.where((after <= ends) & is_below, after, at)
         return at - first
 
-
-MAX_BINS = 256
-
-
-class Binned(Pytree):
-    """`n` rows as trees read them."""
-
-    by_column: Any
-    """`(p, n)` bins, or `Compact` ones."""
-    places: Any
-    """`(w, n)`: each row's place among a wide column's `all_levels`, or else one past them."""
-    high_cardinality: tuple[int, ...] = static()
-    max_bins: int = static()
-
-    def for_tree(self, level_bins: Array) -> Any:
-        """The `(p, n)` bins, for a tree that gave the wide columns' levels these `(w, L)` ones."""
-        if not self.high_cardinality:
-            return self.by_column
-        own = jnp.take_along_axis(level_bins, self.places, 1, "fill", self.max_bins - 1)
-        if isinstance(self.by_column, Compact):
-            return self.by_column.with_columns(jnp.array(self.high_cardinality), own)
-        return self.by_column.at[np.array(self.high_cardinality)].set(own)
+    def is_sound(self) -> bool:
+        """Whether NumPy arrays from a file, with any leading axes, are as this class describes."""
+        size, lengths = self.values.shape[-1], np.diff(self.starts)
+        is_inside = np.all((self.starts[..., :1] == 0, self.starts[..., -1:] < size))
+        if not (lengths.size and is_inside and ((lengths >= 0) & (lengths < self.width)).all()):
+            return False
+        begins_row = np.zeros(self.values.shape, bool)
+        np.put_along_axis(begins_row, np.asarray(self.starts), True, -1)
+        is_sorted = begins_row[..., 1:] | (self.values[..., :-1] <= self.values[..., 1:])
+        return bool(is_sorted.all() and not np.isnan(np.asarray(self.values)).any())
 
 
-class Binning(Pytree):
-    """The coordinates of `p` columns, `c` of them categorical.
+def as_categorical(categorical: Any, n_columns: int) -> tuple[int, ...]:
+    """Read the argument `categorical` as sorted, distinct indices. Negative ones count back."""
+    try:
+        listed = list(() if categorical is None else categorical)
+        # A boolean mask would pass for the indices 0 and 1.
+        if any(np.asarray(index).dtype == bool for index in listed):
+            raise TypeError
+        indices = [operator.index(index) for index in listed]
+    except TypeError:
+        raise TypeError(
+            f"categorical must be a list of column indices, such as [0, 3], not {categorical!r}."
+        ) from None
+    outside = [index for index in indices if not -n_columns <= index < n_columns]
+    if outside:
+        raise ValueError(f"categorical names the columns {outside}, but X has {n_columns}.")
+    return tuple(sorted({index % n_columns for index in indices}))
 
-    Until the training rows have been binned, only the centres are known and the rest are None.
+
+def take_columns(table: Matrix, columns: tuple[int, ...]) -> Any:
+    """Some columns of a table, or none, as a table of the same type."""
+    return table[:, np.array(columns, int)]
+
+
+def are_codes(values: Data) -> Data:
+    """Whether each value is a category's code or is missing."""
+    return class_codes().holds(values) | (values != values)
+
+
+@eagerly
+def require_codes(table: Matrix, categorical: tuple[int, ...], weights: Data | None = None) -> None:
+    """Refuse a concrete value in a categorical column that is no code, unless its weight is 0."""
+    if is_traced((table, weights)) or not categorical:
+        return
+    if is_resident(table) and holds_everywhere(table, Range(are_codes, "a code"), categorical):
+        return
+    codes = take_columns(table, categorical)
+    values = codes.data if is_sparse(codes) else codes
+    values = values.astype(float) if is_resident(table) else np.asarray(values, np.float64)
+    with np.errstate(invalid="ignore"):
+        is_bad = ~are_codes(values)
+    if weights is not None and is_bad.any():
+        rows = entry_rows(codes) if is_sparse(codes) else (..., None)
+        is_bad = is_bad & (weights > 0)[rows]
+    if not is_bad.any():
+        return
+    index = first_place(is_bad)
+    row, column = (entry_rows(codes)[*index], codes.indices[*index]) if is_sparse(codes) else index
+    raise ValueError(
+        f"X[{row}, {categorical[column]}] is {entry(values, index):g}, but a category "
+        f"code must be {class_codes().words}. Number the levels from 0, and use NaN for a "
+        "missing one, which pandas codes as -1."
+    )
+
+
+def high_cardinality_columns(
+    table: Matrix, categorical: tuple[int, ...], n_bins: int
+) -> tuple[tuple[int, ...], int]:
+    """Count the levels of the categorical columns, and return `high_cardinality_of` the counts.
+
+    The counts of a traced or a sharded table are upper bounds.
     """
 
-    centres: Any
-    """`(p,)`. Zero for a categorical column."""
-    levels: Any
-    """`(c, max_bins - 1)`. The codes that have a bin of their own, in order, and then +inf."""
-    edges: Any
-    """`(p, max_bins - 1)`. A centred value is in a bin up to `j` just when it is `<= edges[j]`.
-    They are `Ragged` if they come from a sparse table."""
-    spreads: Any
-    """`(p,)`. The unit of `smoothing`."""
-    categorical: tuple[int, ...] = static()
-    all_levels: Any = None
-    """`(w, L)`, like `levels`, for the `w` columns that are `high_cardinality`."""
-    high_cardinality: tuple[int, ...] = static(default=())
-    """The categorical columns that may have more levels than bins."""
+    def count_levels(column: Matrix) -> int:
+        if is_traced(column):
+            return len(table)
+        if is_spread(column):
+            highest = jnp.where(are_codes(column) & (column > 0), column, 0).max()
+            return min(len(table), int(highest) + 1)
+        if is_sparse(column):
+            has_zero = column.nnz < column.shape[0]
+            column = np.pad(column.data, (0, int(has_zero)))
+        levels = pooled(np.unique(np.asarray(column, np.float64)))
+        return int((np.unique(np.concatenate(levels)) >= 0).sum())
 
-    def read(self, X: FloatPair) -> Array:
-        """`(n, p)` centred values. A category becomes its bin, or NaN if it has none."""
-        table = X.minus(self.centres)
-        if not self.categorical:
-            return table
-        numbers = jax.vmap(numbered, (1, 0), 1)(codes(table, self.categorical), self.levels)
-        return table.at[:, np.array(self.categorical)].set(numbers)
+    if categorical and is_resident(table) and not is_spread(table):
+        with jax.core.eval_context():
+            counts = _level_counts(table, categorical).tolist()
+        return high_cardinality_of(dict(zip(categorical, counts, strict=True)), n_bins)
+    by_column = table.tocsc() if is_sparse(table) and categorical else table
+    return high_cardinality_of({j: count_levels(by_column[:, j]) for j in categorical}, n_bins)
 
-    def bins(self, X: FloatPair | Entries) -> Binned:
-        """The bins of `(n, p)` values. If they are sparse, the wide columns store their zeros."""
-        by_column: Any
-        if isinstance(X, FloatPair):
-            by_column, given = self.bins_of(self.read(X)), codes(X.high, self.high_cardinality)
-        else:
-            by_column, rows = self._sparse_bins(X), jnp.arange(X.pattern.n_rows)[:, None]
-            at = X.pattern.find(
-                jnp.array([self.high_cardinality], jnp.int32), rows, len(self.centres)
-            )
-            given = jnp.take(X.values.high, at, mode="fill", fill_value=0)
-        return Binned(
-            by_column, places_among(given, self.all_levels), self.high_cardinality, self.max_bins
-        )
 
-    def bins_of(self, values: Array) -> Array:
-        """The `(p, n)` bins of what `read` gave."""
-        if not isinstance(self.edges, Ragged):
-            return _kernels.bin_values(values, self.edges)
-        return self._searched(jnp.indices(values.shape[::-1], jnp.int32)[0], values.T)
+@program("categorical")
+def _level_counts(table: Data, categorical: tuple[int, ...]) -> Array:
+    def count(column: Array) -> Array:
+        return (jnp.diff(jnp.sort(jnp.where(column >= 0, column, -1)), prepend=-1) > 0).sum()
 
-    def _searched(self, columns: Array, values: Array) -> Array:
-        bins = Ragged.of(self.edges).count_below(columns, _kernels.flush_subnormals(values))
-        return jnp.where(jnp.isnan(values), self.max_bins - 1, bins).astype(jnp.uint8)
+    return lax.map(count, take_columns(table, categorical).T.astype(float))
 
-    def _sparse_bins(self, X: Entries) -> SparseBins:
-        centres, every = jnp.asarray(self.centres), jnp.arange(len(self.centres))
-        kinds = np.full(len(centres), -1, np.int32)
-        kinds[list(self.categorical)] = range(len(self.categorical))
 
-        def bins(columns: Array, given: FloatPair) -> Array:
-            values = given.minus(centres[columns])
-            if self.categorical:
-                levels, own = Ragged.of(self.levels), jnp.asarray(kinds)[columns]
-                place = levels.count_below(own.clip(0), values)
-                is_listed = (levels[own.clip(0), place] == values) & jnp.isfinite(values)
-                values = jnp.where(own < 0, values, jnp.where(is_listed, place, jnp.nan))
-            return self._searched(columns, values)
+def high_cardinality_of(counts: dict[int, int], n_bins: int) -> tuple[tuple[int, ...], int]:
+    """The columns whose count of levels exceeds `n_bins`, and `L`, the room for their levels.
 
-        n_used = (
-            jnp.asarray(Ragged.of(self.edges).lengths + 1)
-            .at[np.array(self.high_cardinality, int)]
-            .set(MAX_BINS)
-        )
-        n_used = n_used.clip(max=self.max_bins - 1).astype(jnp.uint8)
-        absent = bins(every, FloatPair(jnp.zeros_like(centres), None))
-        return SparseBins(X.pattern, bins(X.pattern.columns, X.values), absent, n_used)
+    `L` is a power of two, so that similar tables share a compiled program.
+    """
+    columns = tuple(j for j, count in counts.items() if count > n_bins)
+    if not columns:
+        return (), 0
+    most = int(max(counts.values()))
+    return columns, min(1 << (most - 1).bit_length(), _MAX_LEVELS)
 
-    def equals(self, other: "Binning") -> bool:
-        """Whether both are known to give every row the same bins."""
-        if self is other or is_traced((self, other)):
-            return self is other
-        own, others = map(jax.tree.flatten, (self, other))
-        return own[1:] == others[1:] and all(map(np.array_equal, own[0], others[0]))
 
-    @property
-    def n_bins(self) -> np.ndarray:
-        """`(p,)`: how many each column has for its values."""
-        if isinstance(self.edges, Ragged):
-            return jax.device_get(self.edges).lengths + 1
-        return np.isfinite(np.asarray(self.edges)).sum(axis=1) + 1
+def heaviest_levels(codes: Array, weights: Array, n_levels: int) -> Array:
+    """The `n_levels` of `(n,)` codes with the most weight, sorted and padded with +inf.
 
-    @property
-    def max_bins(self) -> int:
-        return self.edges.shape[-1] + 1
+    Ties go to the lower code. The rows may be sharded, so they are not sorted. A loop sums the
+    weights of one window of consecutive codes at a time, and skips windows that are empty.
+    """
+    width = min(max(2**12, n_levels), 4 * len(codes) * n_devices())
+    codes = jnp.where(class_codes().holds(codes) & (weights > 0), codes, jnp.inf)
+
+    def has_codes_left(state: tuple[Array, Array, Array]) -> Array:
+        first, _, _ = state
+        return first < jnp.inf
+
+    def add_window(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        first, levels, totals = state
+        slots = jnp.where(codes >= first, jnp.minimum(codes - first, width), width)
+        (window_totals,) = segment_sum(slots.astype(jnp.uint16), weights, [], width)
+        totals, kept = lax.top_k(jnp.append(totals, window_totals), n_levels)
+        levels = jnp.append(levels, first + jnp.arange(width, dtype=codes.dtype))[kept]
+        return min_rows(jnp.where(codes - first >= width, codes, jnp.inf)), levels, totals
+
+    zeros = jnp.zeros(n_levels, codes.dtype)
+    _, levels, totals = lax.while_loop(has_codes_left, add_window, (min_rows(codes), zeros, zeros))
+    return jnp.sort(jnp.where(totals > 0, levels, jnp.inf))
+
+
+def heaviest_levels_on_host(totals: np.ndarray, n_levels: int) -> np.ndarray:
+    """`heaviest_levels` in NumPy, where `totals[code]` is the weight of each code."""
+    present = np.flatnonzero(totals)
+    kept = np.sort(present[np.argsort(-totals[present], kind="stable")[:n_levels]])
+    return np.append(kept, np.full(n_levels - len(kept), np.inf))
+
+
+def level_edges(levels: np.ndarray) -> np.ndarray:
+    """The edges 0.5, 1.5 and so on, which put the `i`-th of a column's `levels` in bin `i`."""
+    edges = np.full_like(levels, np.inf)
+    edges[:, :-1] = np.where(levels[:, 1:] < np.inf, np.arange(levels.shape[1] - 1) + 0.5, np.inf)
+    return edges
+
+
+def level_places(codes: Array, all_levels: Array) -> Array:
+    """`Binned.places` for `(n, h)` codes and `(h, L)` levels."""
+    if not len(all_levels):
+        return jnp.zeros((0, codes.shape[0]), jnp.int32)
+    indices = jax.vmap(_index_among, (1, 0))(codes, all_levels)
+    return jnp.where(jnp.isnan(indices), all_levels.shape[1], indices).astype(jnp.int32)
+
+
+def _index_among(codes: Array, levels: Array) -> Array:
+    """The index of each of `(n,)` codes in the sorted `levels`, as a float, or else NaN."""
+    index = jnp.searchsorted(levels, codes)
+    is_listed = (levels.at[index].get(mode="clip") == codes) & jnp.isfinite(codes)
+    return jnp.where(is_listed, index.astype(codes.dtype), jnp.nan)

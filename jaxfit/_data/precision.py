@@ -1,12 +1,18 @@
-"""The working precision, and how 64-bit data enters it without losing its digits."""
+"""The working precision, and how 64-bit data enters it without losing its digits.
+
+A fit runs in float32 unless `jax_enable_x64` is set. Rounding a timestamp or a large ID straight to
+float32 would merge neighbouring values. So such a column first has a centre subtracted, either on
+the host (`centred`) or inside a compiled program, to which it travels as a `FloatPair`.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxfit._kernels import rounding_level as rounding_level
 from jaxfit._parallel.devices import eagerly, is_resident, is_spread
@@ -14,48 +20,90 @@ from jaxfit._parallel.hosts import own_span, pooled
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced
 
-Data = np.ndarray | Array
-"""Input as it arrives: on the host at its full width, or already in JAX."""
+Data: TypeAlias = np.ndarray | Array
+"""An array as it arrived: on the host with all its bits, or already in JAX."""
+
+_Value = TypeVar("_Value")
 
 _SAMPLE_ROWS = 2048
+"""The number of rows from which the centre of a column is chosen."""
 
 
 def float_dtype() -> np.dtype:
-    """float32, or float64 where the user has enabled it."""
+    """The working precision: float32, or float64 if the user has enabled it."""
     return jax.dtypes.canonicalize_dtype(np.float64)
 
 
-def owned(values: Any) -> Any:
-    """`values`, or a copy if they are NumPy's.
+def owned(values: _Value) -> _Value:
+    """A copy of a NumPy array, or any other value as it is.
 
-    JAX may share a NumPy array's memory, and read it after the caller has refilled it. So what is
-    handed over must be a copy, unless the call waits for its results.
+    JAX may share a NumPy array's memory, and read it after the caller has refilled it. So a user's
+    array must be copied before JAX gets it, unless the call waits for its results.
     """
     return values.copy("K") if isinstance(values, np.ndarray) else values
 
 
 def narrow(values: Data) -> Array:
-    """Round to the working precision. Host integers skip JAX's int32, where they would wrap."""
+    """Round to the working precision. The cast comes first, as JAX would wrap int64 to int32."""
     return jnp.asarray(values.astype(float_dtype()))
 
 
-def as_floating(values: Any) -> Array:
-    """As a JAX array that keeps a floating dtype, and otherwise takes the working one."""
-    if not isinstance(values, jax.Array | float):
-        values = jnp.asarray(values) if is_traced(values) else np.asarray(values)
-    floating = isinstance(values, float) or jnp.issubdtype(values.dtype, jnp.floating)
-    return jnp.asarray(owned(values)) if floating else narrow(values)
+def as_floating(values: object) -> Array:
+    """Convert to a JAX array. Floats keep their dtype, and the rest take the working precision."""
+    if isinstance(values, float):
+        return jnp.asarray(values)
+    if isinstance(values, Array):
+        array: Data = values
+    else:
+        array = jnp.asarray(values) if is_traced(values) else np.asarray(values)
+    if jnp.issubdtype(array.dtype, jnp.floating):
+        return jnp.asarray(owned(array))
+    return narrow(array)
+
+
+def loses_digits(values: Data) -> bool:
+    """Whether `values` are concrete, and have a dtype that the working precision would round."""
+    # float32 has 24 bits for digits, so it cannot hold every integer of its own size.
+    is_integer = jnp.issubdtype(values.dtype, jnp.integer)
+    has_more_bits = values.dtype.itemsize + is_integer > float_dtype().itemsize
+    return has_more_bits and float_dtype() == np.float32 and not is_traced(values)
+
+
+def combine_in_jax(*vectors: Data) -> bool:
+    """Whether to add or subtract these arrays with JAX, and not with NumPy.
+
+    Traced and sharded arrays leave no choice. Arrays on one accelerator stay there too, unless one
+    of them has digits that only NumPy would keep.
+    """
+    if is_traced(vectors) or is_spread(vectors):
+        return True
+    return is_resident(vectors) and not any(map(loses_digits, vectors))
+
+
+def is_blurred(centre: ArrayLike, spread: ArrayLike) -> bool:
+    """Whether float32 is too coarse for values that vary by `spread` around a float32 `centre`.
+
+    That is so if its rounding error there exceeds a thousandth of the spread, in any entry.
+    """
+    centre, spread = np.asarray(centre), np.asarray(spread)
+    resolution = np.abs(centre) * np.finfo(np.float32).eps
+    is_coarse = resolution > np.where(spread > 0, spread, 1) / 1e3
+    return centre.dtype == np.float32 and bool(is_coarse.any())
 
 
 class FloatPair(NamedTuple):
-    """Values held as `high + low`: about 48 bits in two float32 arrays."""
+    """Values held as the sum `high + low`, which gives two float32 arrays about 48 bits.
 
-    high: Any
-    low: Any
-    """None where `high` has every digit."""
+    The arrays may be NumPy's until they are passed to a compiled program.
+    """
+
+    high: Array
+    """The values, rounded to the working precision."""
+    low: Array | None
+    """What that rounding dropped, or None if the dtype had no more digits."""
 
     def minus(self, centre: Data) -> Array:
-        """The values relative to `centre`, one per column, rounded once the offset is gone."""
+        """The values less `centre`, which has one entry per column, with the low digits kept."""
         difference = self.high - jnp.broadcast_to(centre, self.high.shape)
         if self.low is None:
             return jnp.asarray(difference)
@@ -63,53 +111,35 @@ class FloatPair(NamedTuple):
         return lax.optimization_barrier(difference) + self.low
 
 
-def loses_digits(values: Data) -> bool:
-    """Whether `values` are concrete, and wider than the working precision."""
-    integer = jnp.issubdtype(values.dtype, jnp.integer)
-    wider = values.dtype.itemsize + integer > float_dtype().itemsize
-    return wider and float_dtype() == np.float32 and not is_traced(values)
-
-
-def combine_in_jax(*vectors: Data) -> bool:
-    """Whether JAX must add or subtract these. If one has more digits than JAX keeps, NumPy does."""
-    if is_traced(vectors) or is_spread(vectors):
-        return True
-    return is_resident(vectors) and not any(map(loses_digits, vectors))
-
-
-def is_blurred(centre: Any, spread: Any) -> bool:
-    """Whether float32 would hide a thousandth of the targets' `spread` at their `centre`."""
-    centre, spread = np.asarray(centre), np.asarray(spread)
-    resolution = np.abs(centre) * np.finfo(np.float32).eps
-    return centre.dtype == np.float32 and (resolution > np.where(spread > 0, spread, 1) / 1e3).any()
-
-
 def as_float_pair(values: Data) -> FloatPair:
-    """`values` at the working precision, with the digits that plain rounding would drop.
+    """Split `values` into their rounding to the working precision and the remainder.
 
-    Host arrays stay on the host and may not be `owned`, for the caller to pad or to share out.
+    NumPy arrays stay on the host, for the caller to pad or shard. They may share the input's
+    memory: see `owned`.
     """
     if not loses_digits(values):
-        return FloatPair(values.astype(float_dtype(), copy=False), None)
+        return FloatPair(high=cast(Array, values.astype(float_dtype(), copy=False)), low=None)
     if is_resident(values):
-        return _widen_integers(values)
+        return _split_integers(values)
     values = np.asarray(values)
     with np.errstate(over="ignore", invalid="ignore"):
         high = values.astype(np.float32)
         low = np.subtract(values, high, out=np.empty_like(high), casting="unsafe")
     low[~np.isfinite(high)] = 0
-    return FloatPair(high, low)
+    return FloatPair(high=cast(Array, high), low=cast(Array, low))
 
 
 @program()
-def _widen_integers(values: Data) -> FloatPair:
+def _split_integers(values: Data) -> FloatPair:
+    """`as_float_pair` for 32-bit integers on a device, where there is no float64 to subtract in."""
     # float32 holds the upper 24 bits exactly, and the lowest 8.
-    high, upper, lowest = (v.astype(np.float32) for v in (values, values >> 8 << 8, values & 255))
-    return FloatPair(high, (upper - high) + lowest)
+    parts = values, values >> 8 << 8, values & 255
+    high, upper, lowest = (cast(Array, part).astype(np.float32) for part in parts)
+    return FloatPair(high=high, low=(upper - high) + lowest)
 
 
 def centred(table: Data, centres: np.ndarray) -> Data:
-    """An `(n, p)` table less its `choose_centres`, rounded only once they are gone."""
+    """Subtract its `choose_centres` from an `(n, p)` table, and only then round it."""
     if not loses_digits(table):
         return table.astype(float_dtype(), copy=False)
     if is_resident(table):
@@ -120,32 +150,48 @@ def centred(table: Data, centres: np.ndarray) -> Data:
 
 
 def choose_centres(table: Data, weights: Data) -> np.ndarray:
-    """A centre for each column of an `(n, p)` table, at which float32 tells its values apart.
+    """For each column of an `(n, p)` table, a centre around which float32 tells its values apart.
 
-    The centre is zero where rounding loses nothing. Only the precision depends on the choice,
-    so a sample of the rows is enough.
+    The centres are zero if rounding loses nothing. Only the precision of a fit depends on them, so
+    a sample of the rows is enough.
     """
     if not loses_digits(table):
         return np.zeros(table.shape[1], float_dtype())
 
-    def draw(n_present: int) -> np.ndarray:
-        first, n = own_span(n_present)
+    def draw(n_local: int) -> np.ndarray:
+        # Every process draws the same sample of all processes' rows, and keeps those that it has.
+        first, n = own_span(n_local)
         # Evenly spaced rows could fall in step with periodic data.
         drawn = np.random.default_rng(0).choice(n, min(n, _SAMPLE_ROWS), replace=False) - first
-        return drawn[(drawn >= 0) & (drawn < n_present)]
+        return drawn[(drawn >= 0) & (drawn < n_local)]
 
-    sample = np.concatenate(pooled(_present_rows(table, weights, draw).astype(np.float64)))
+    sample = np.concatenate(pooled(_fetch_rows(table, weights, draw).astype(np.float64)))
     return np.array([centre_of(column) for column in sample.T], np.float32)
 
 
+def centre_of(column: np.ndarray) -> float:
+    """Of three candidate centres, the one around which float32 keeps most values distinct."""
+    column = np.sort(column[np.abs(column) < np.finfo(np.float32).max / 2])
+    if column.size == 0:
+        return 0.0
+    distinct = np.unique(column)
+    # The median suits most columns, zero suits values over many magnitudes, and the median of the
+    # distinct values suits timestamps among which one placeholder is the majority.
+    candidates = np.array([column[column.size // 2], 0, distinct[distinct.size // 2]], np.float32)
+    return max(candidates, key=lambda c: np.unique((distinct - c).astype(np.float32)).size)
+
+
 def spaced_rows(table: Data, weights: Data, most: int) -> np.ndarray:
-    """On the host, up to `most` evenly spaced rows among those of positive weight."""
-    return _present_rows(table, weights, lambda n: np.arange(0, n, -(-n // most) if n else 1))
+    """Fetch up to `most` evenly spaced rows to the host, from among those of positive weight."""
+    return _fetch_rows(table, weights, lambda n: np.arange(0, n, -(-n // most) if n else 1))
 
 
 @eagerly
-def _present_rows(table: Data, weights: Data, choose: Callable[[int], np.ndarray]) -> np.ndarray:
-    """Of the `m` rows of positive weight, those numbered `choose(m)`. No others leave a device."""
+def _fetch_rows(table: Data, weights: Data, choose: Callable[[int], np.ndarray]) -> np.ndarray:
+    """Number the `m` rows of positive weight from 0, and fetch those that `choose(m)` lists.
+
+    No other row leaves its device. Traced or sharded weights are all taken to be positive.
+    """
     if is_traced(weights) or is_spread(weights):
         rows: Data = choose(len(table))
     elif is_resident(weights):
@@ -156,15 +202,3 @@ def _present_rows(table: Data, weights: Data, choose: Callable[[int], np.ndarray
         rows = choose(n_present)
         rows = rows if n_present == len(table) else np.flatnonzero(weights)[rows]
     return np.asarray((table if is_resident(table) else np.asarray(table))[np.asarray(rows)])
-
-
-def centre_of(column: np.ndarray) -> float:
-    """That of some values at which float32 tells the most of them apart."""
-    column = np.sort(column[np.abs(column) < np.finfo(np.float32).max / 2])
-    if column.size == 0:
-        return 0.0
-    distinct = np.unique(column)
-    # The median suits most columns, zero suits values over many magnitudes, and the median of the
-    # distinct values suits timestamps among which one placeholder is the majority.
-    candidates = np.array([column[column.size // 2], 0, distinct[distinct.size // 2]], np.float32)
-    return max(candidates, key=lambda c: np.unique((distinct - c).astype(np.float32)).size)

@@ -1,7 +1,12 @@
-"""Rows as compiled programs take them, padded so that tables of nearly one size share a program."""
+"""Rows in the form that compiled programs take: padded, and placed on their devices.
+
+XLA compiles a program for each shape, so the number of rows is rounded up to one of a few sizes.
+A fit pads with rows of weight zero (`Rows`, `padded_size`). A prediction runs block by block
+(`in_blocks`). A sparse table has its entries padded too (`Entries`).
+"""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Generic, NamedTuple, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +16,7 @@ from jax.sharding import Mesh
 from scipy import sparse
 
 from jaxfit._data.precision import Data, FloatPair, as_float_pair
-from jaxfit._data.sparse import entry_rows, is_sparse
+from jaxfit._data.sparse import Matrix, entry_rows, is_sparse
 from jaxfit._kernels import Pattern
 from jaxfit._parallel.devices import has_accelerator, is_hidden
 from jaxfit._parallel.mesh import place_rows
@@ -20,141 +25,170 @@ from jaxfit._parallel.pytree import Pytree
 if TYPE_CHECKING:
     from jaxfit.losses import Loss
 
-
-class Entries(Pytree):
-    pattern: Pattern
-    values: FloatPair
-    """`(m,)`."""
-
-    @classmethod
-    def of(cls, table: sparse.csr_array, n_rows: int, n_entries: int) -> Self:
-        """A copy, padded to these sizes."""
-        starts = np.pad(table.indptr.astype(np.int32), (0, n_rows - table.shape[0]), "edge")
-        spare = 0, n_entries - table.nnz
-        columns = np.pad(table.indices.astype(np.int32, copy=False), spare)
-        return cls(Pattern(starts, columns), as_float_pair(np.pad(table.data, spare)))  # type: ignore[arg-type]
-
-
-def with_full_columns(table: sparse.csr_array, columns: tuple[int, ...]) -> sparse.csr_array:
-    """The same table, in which these columns store their zeros."""
-    if not columns:
-        return table
-    rows, places = np.meshgrid(np.arange(table.shape[0], dtype=np.int32), np.int32(columns))
-    cells = np.append(entry_rows(table), rows), np.append(table.indices, places)
-    return sparse.csr_array((np.pad(table.data, (0, rows.size)), cells), table.shape)
-
+_Targets = TypeVar("_Targets")
+_Table = TypeVar("_Table")
 
 _BLOCK_CELLS = 2**21
+"""The most cells in a block of `in_blocks` on a CPU."""
 _ACCELERATOR_BLOCK_CELLS = 2**24
-"""Enough that a transfer outlasts the calls around it. The host pads the last block."""
+"""The same on an accelerator, where a transfer must be long to outweigh the calls around it."""
 
 
-class Rows(NamedTuple):
-    """The labels of `n` rows: training rows, validation rows, or one device's share of either.
+class Rows(NamedTuple, Generic[_Targets]):
+    """All that a fit knows of `n` rows apart from `X`. They are training or validation rows.
 
-    A row of weight zero is absent, which is how rows are padded, sampled and held out.
+    A row of weight zero is absent, which is how rows are padded, sampled and held out. The arrays
+    may be NumPy's until they are `placed`.
     """
 
-    targets: Any
-    """`(n,)` or `(n, K)`, which are `FloatPair` once placed and plain again once centred. Or a tuple or
-    a dict of arrays with `n` rows."""
-    weights: Any
-    counts: Any = None
-    """How many rows of the sample each row is, or None if that is its weight."""
-    offsets: Any = None
-    """`(n, K)`, to add to the raw predictions."""
+    targets: _Targets
+    """An `(n,)` or `(n, K)` array, or a tuple or a dict of arrays with `n` rows. `placed` turns a
+    single array into a `FloatPair`, which the fit turns back by subtracting a centre."""
+    weights: Array
+    """`(n,)`: as `Weights.total`."""
+    counts: Array | None = None
+    """`(n,)`: how many observations each row stands for, or None if that equals its weight."""
+    offsets: Array | None = None
+    """`(n, K)`: the known part of the raw predictions, or None."""
 
     @property
-    def sizes(self) -> Any:
-        """The `counts`, whether or not they are the weights."""
+    def sizes(self) -> Array:
+        """How many observations each row stands for: `counts`, or `weights` in its absence."""
         return self.weights if self.counts is None else self.counts
 
     @property
-    def tempered(self) -> Any:
-        """The weights for a median, which one heavy row must not decide alone."""
+    def tempered(self) -> Array:
+        """The weights capped at 10 typical ones, so that no single row decides a median."""
         return self.weights if self.counts is None else jnp.minimum(self.weights, 10 * self.counts)
 
     def where(self, chosen: Array, otherwise: int = 0) -> Self:
-        """With the weight of the rows that are not `chosen` replaced."""
-        weights, counts = jax.tree.map(lambda own: jnp.where(chosen, own, otherwise), self[1:3])
+        """Set the weight and the count of each row that is not `chosen` to `otherwise`."""
+        weights = jnp.where(chosen, self.weights, otherwise)
+        counts = None if self.counts is None else jnp.where(chosen, self.counts, otherwise)
         return self._replace(weights=weights, counts=counts)
 
-    def placed(self, mesh: Mesh | None, n_rows: int) -> Self:
-        """Padded to `n_rows` or more, and shared out over `mesh`."""
-        rows = (
-            self._replace(targets=as_float_pair(self.targets))
-            if hasattr(self.targets, "ndim")
-            else self
-        )
-        return jax.tree.map(lambda own: place_rows(own, mesh, n_rows), rows)
+    def placed(self, mesh: Mesh | None, n_rows: int) -> "Rows":
+        """Pad to at least `n_rows` rows, and put them on the default device or shard on `mesh`."""
+        rows: Rows = self
+        if isinstance(self.targets, Data):
+            rows = rows._replace(targets=as_float_pair(self.targets))
+        return jax.tree.map(lambda array: place_rows(array, mesh, n_rows), rows)
 
-    def less_offsets(self, loss: "Loss") -> Self:
-        """The same problem, in which offsets that only shift the targets are taken from them."""
+    def less_offsets(self: "Rows", loss: "Loss") -> "Rows":
+        """The same problem, with the offsets taken from the targets as far as `loss` allows."""
         shift, rest = loss._split_offsets(self.offsets)
         if shift is None:
             return self
         with np.errstate(invalid="ignore", over="ignore"):
-            return self._replace(targets=self.targets - shift, offsets=rest)
+            return self._replace(targets=self.targets - shift, offsets=cast(Array | None, rest))
 
     def at(self, constants: Array) -> Array:
-        """The `(K, n)` raw predictions of a model of `(K,)` constants."""
+        """The `(K, n)` raw predictions of a model that is just `(K,)` constants, plus offsets."""
         raw = jnp.broadcast_to(constants[:, None], (len(constants), len(self.weights)))
         return raw if self.offsets is None else raw + self.offsets.T
 
 
+def padded_size(n: int) -> int:
+    """Round a number of rows up, so that tables of nearly one size share a compiled program.
+
+    From 8,192 rows on there are eight sizes in each doubling, which wastes at most an eighth of
+    the work. Small tables take little time, so they have fewer sizes, down to two in a doubling.
+    """
+    next_power = 1 << n.bit_length()
+    step = max(64, min(next_power // 4, 1024), next_power // 16)
+    return n + -n % step
+
+
 def place_pair(values: Data, mesh: Mesh | None, n_rows: int) -> FloatPair:
-    """Rows with all their digits, padded to `n_rows` or more and shared out over `mesh`."""
+    """Pad and place an array as `Rows.placed` does, as a `FloatPair` that keeps its digits."""
     return jax.tree.map(lambda part: place_rows(part, mesh, n_rows), as_float_pair(values))
 
 
-def on_host(values: Data) -> Data:
-    """`values` as a NumPy array, if that takes no copy."""
+def on_host(values: _Table) -> _Table | np.ndarray:
+    """View a concrete JAX array on one CPU device as a NumPy array. Leave all else as it is."""
     return np.asarray(values) if isinstance(values, Array) and not is_hidden(values) else values
 
 
 def aligned_zeros(shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
-    """Zeros that begin at a cache line, which JAX on a CPU takes without a copy."""
+    """Zeros whose memory begins at a cache line, so that JAX on a CPU takes them without a copy."""
     memory = np.zeros(shape[0] * shape[1] * dtype.itemsize + 64, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
 
 
-def padded_size(n: int) -> int:
-    """The next of eight sizes in each doubling, or of two while rows take no time to speak of."""
-    step = max(64, min(1 << n.bit_length() >> 2, 1024), 1 << n.bit_length() >> 4)
-    return n + -n % step
+class Entries(Pytree):
+    """A CSR table with `m` entries, padding included, as a compiled program takes it."""
+
+    pattern: Pattern
+    """The row and the column of each entry."""
+    values: FloatPair
+    """`(m,)`: the value of each entry."""
+
+    @classmethod
+    def of(cls, table: sparse.csr_array, n_rows: int, n_entries: int) -> Self:
+        """Copy `table`, padded to these numbers of rows and of entries."""
+        row_starts = np.pad(table.indptr.astype(np.int32), (0, n_rows - table.shape[0]), "edge")
+        padding = 0, n_entries - table.nnz
+        columns = np.pad(table.indices.astype(np.int32, copy=False), padding)
+        pattern = Pattern(row_starts=cast(Array, row_starts), columns=cast(Array, columns))
+        return cls(pattern=pattern, values=as_float_pair(np.pad(table.data, padding)))
 
 
-def in_blocks(function: Callable, X: Any, *more: Any, axis: int = 0) -> Array:
-    """`function` of `(n, p)` rows, by blocks of few sizes. `axis` is the rows of its result.
+def with_full_columns(table: sparse.csr_array, columns: tuple[int, ...]) -> sparse.csr_array:
+    """The same table, with an entry in every row of these columns, even where it is zero."""
+    if not columns:
+        return table
+    new_rows, new_columns = np.meshgrid(
+        np.arange(table.shape[0], dtype=np.int32), np.int32(columns)
+    )
+    cells = np.append(entry_rows(table), new_rows), np.append(table.indices, new_columns)
+    # A new zero is added to any entry that its cell already has.
+    return sparse.csr_array((np.pad(table.data, (0, new_rows.size)), cells), table.shape)
 
-    Any `more` arguments have `n` rows too, or are None. Blocks also bound the memory, and the rows
-    have been read in full once this returns.
+
+def in_blocks(
+    function: Callable[..., Array], X: Matrix, *more: Data | None, axis: int = 0
+) -> Array:
+    """Apply a row-wise `function` to a concrete `(n, p)` table, a block of rows at a time.
+
+    A block's length is a power of two, which bounds both the memory and the number of compiled
+    programs. `X` has been read in full when this returns, so the caller may then refill it.
+
+    Args:
+        function: takes a block of `X`, as a `FloatPair` or as `Entries`, and a block of each of
+            `more`.
+        X: the table.
+        more: further arrays with `n` rows, or None.
+        axis: the axis of the function's result along which the rows lie.
     """
-    (n, p), parts = X.shape, []
-    row_size = 8 + X.nnz // max(n, 1) if is_sparse(X) else p
-    n_cells, n_ahead = (_ACCELERATOR_BLOCK_CELLS, 1) if has_accelerator() else (_BLOCK_CELLS, 0)
-    most = max(n_cells // max(row_size, 1), 256)
-    size = 1 << min(max(n - 1, 7).bit_length(), most.bit_length() - 1)
-    # All is known, even if a transform is tracing the caller.
+    n, p = X.shape
+    cells_per_row = 8 + X.nnz // max(n, 1) if is_sparse(X) else p
+    # An accelerator works on one block while the host fetches the last and sends the next.
+    n_cells, n_pending = (_ACCELERATOR_BLOCK_CELLS, 1) if has_accelerator() else (_BLOCK_CELLS, 0)
+    max_rows = max(n_cells // max(cells_per_row, 1), 256)
+    size = 1 << min(max(n - 1, 7).bit_length(), max_rows.bit_length() - 1)
+    results: list[Data] = []
+    # The inputs are concrete, so compute now, even if a transform is tracing the caller.
     with jax.core.eval_context():
         for first in range(0, max(n, 1), size):
-            blocks = (_block(array, first, size) for array in more)
-            parts.append(function(_rows(X, first, size), *blocks))
-            # An accelerator works on one block while the host fetches the last and sends the next.
-            if len(parts) > n_ahead:
-                parts[-1 - n_ahead] = np.asarray(parts[-1 - n_ahead])
-        parts[-1] = np.asarray(parts[-1])[(slice(None),) * axis + (slice(n - first),)]
-        return jax.device_put(np.concatenate(parts, axis))
+            others = (None if array is None else _block(array, first, size) for array in more)
+            results.append(function(_table_block(X, first, size), *others))
+            if len(results) > n_pending:
+                results[-1 - n_pending] = np.asarray(results[-1 - n_pending])
+        without_padding = (slice(None),) * axis + (slice(n - first),)
+        results[-1] = np.asarray(results[-1])[without_padding]
+        return jax.device_put(np.concatenate(results, axis))
 
 
-def _rows(X: Any, first: int, size: int) -> FloatPair | Entries:
-    if not is_sparse(X):
-        return as_float_pair(_block(X, first, size))
-    block = X[first : first + size]
-    return Entries.of(block, size, max(256, 1 << block.nnz.bit_length()))
+def _table_block(X: Matrix, first: int, size: int) -> FloatPair | Entries:
+    if is_sparse(X):
+        block = X[first : first + size]
+        return Entries.of(block, size, max(256, 1 << block.nnz.bit_length()))
+    return as_float_pair(_block(X, first, size))
 
 
-def _block(array: Any, first: int, size: int) -> Any:
-    if array is None or len(array := array[first : first + size]) == size:
-        return array
-    return np.concatenate([array, np.zeros((size - len(array), *array.shape[1:]), array.dtype)])
+def _block(array: Data, first: int, size: int) -> Data:
+    """The `size` rows from `first` on, padded with zeros past the end."""
+    block = array[first : first + size]
+    if len(block) == size:
+        return block
+    return np.concatenate([block, np.zeros((size - len(block), *block.shape[1:]), block.dtype)])

@@ -1,6 +1,9 @@
-"""The one reader of SciPy's sparse matrices, in which an absent entry is zero."""
+"""Reading SciPy's sparse matrices, in which an absent entry is zero.
 
-from typing import Any, TypeAlias
+Every format becomes one canonical CSR array here, so that no later stage has to allow for others.
+"""
+
+from typing import TypeAlias, TypeGuard
 
 import numpy as np
 from scipy import sparse
@@ -10,17 +13,17 @@ from jaxfit._data.precision import Data
 Matrix: TypeAlias = Data | sparse.csr_array
 """An `(n, p)` table of numbers that has been read: a dense array, or a canonical CSR array."""
 
-_MOST_ENTRIES = 2**31 - 2**27
-"""Entries are numbered in 32 bits, with room for padding."""
+_MAX_ENTRIES = 2**31 - 2**27
+"""Entries are numbered in int32, with room for padding."""
 
 
-def is_sparse(value: Any) -> bool:
+def is_sparse(value: object) -> TypeGuard[sparse.csr_array]:
     """Whether `value` is a SciPy sparse array or matrix, of any format."""
     return isinstance(value, sparse.sparray | sparse.spmatrix)
 
 
-def as_sparse(value: Any, name: str) -> sparse.csr_array:
-    """`value` with shape `(n, p)`: each row's entries in order, none twice and none zero.
+def as_sparse(value: sparse.sparray | sparse.spmatrix, name: str) -> sparse.csr_array:
+    """Convert to an `(n, p)` CSR array with sorted columns, no duplicates and no stored zeros.
 
     A vector is one column. The result may share the caller's memory, which is never written to.
     """
@@ -28,8 +31,8 @@ def as_sparse(value: Any, name: str) -> sparse.csr_array:
         raise ValueError(f"{name} must have shape (n,) or (n, p) with p >= 1, not {value.shape}.")
     if value.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers, not {value.dtype}.")
-    if value.nnz > _MOST_ENTRIES:
-        raise ValueError(f"{name} has {value.nnz:,} entries, and the limit is {_MOST_ENTRIES:,}.")
+    if value.nnz > _MAX_ENTRIES:
+        raise ValueError(f"{name} has {value.nnz:,} entries, and the limit is {_MAX_ENTRIES:,}.")
     table = sparse.csr_array(value if value.ndim == 2 else value.reshape((value.shape[0], 1)))
     if not (table.has_canonical_format and table.data.all()):
         table = table.copy()
@@ -39,5 +42,5 @@ def as_sparse(value: Any, name: str) -> sparse.csr_array:
 
 
 def entry_rows(table: sparse.csr_array) -> np.ndarray:
-    """The row of each of `table.data`."""
+    """The row of each entry of `table.data`, as `table.indices` is its column."""
     return np.repeat(np.arange(table.shape[0], dtype=np.int32), np.diff(table.indptr))

@@ -1,67 +1,90 @@
-"""Levels, classes and groups as people type them."""
+"""Matching the labels of levels, classes and groups that people have typed in different ways.
+
+Labels that differ only in spaces or in Unicode form are the same label. Labels that differ in case
+are fitted apart, with a warning, but a new label matches a fitted one in another case if there is
+only one such. Labels that are not text are compared as they are.
+"""
 
 import functools
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from jaxfit._status import warn
 
+_Label = TypeVar("_Label")
 
-def tidied(level: Any) -> Any:
-    """A level without stray spaces, in Unicode's composed form."""
+
+def tidied(level: _Label) -> _Label | str:
+    """Trim and collapse the spaces of a text label, and put it in Unicode's composed form (NFC)."""
     if not isinstance(level, str):
         return level
     return " ".join(unicodedata.normalize("NFC", level).split())
 
 
-def _folded(level: Any) -> Any:
-    if not isinstance(level, str):
-        return level
-    return tidied(unicodedata.normalize("NFKC", level).casefold())
+def merged(labels: np.ndarray, holder: str) -> tuple[np.ndarray, np.ndarray]:
+    """Merge the sorted, distinct `labels` that are equal once `tidied`.
+
+    `holder` names the argument that they came from, for `warn_about_case`.
+
+    Returns:
+        The labels that are kept, and for each of `labels` its index among those.
+    """
+    if labels.dtype.kind not in "OUT" or not len(labels):
+        return labels, np.arange(len(labels))
+    listed = labels.tolist()
+    kept_spelling = {tidied(label): label for label in listed}
+    # A spelling that is tidy already is preferred.
+    kept_spelling |= {label: label for label in listed if label in kept_spelling}
+    warn_about_case(holder, list(kept_spelling))
+    positions = {label: position for position, label in enumerate(listed)}
+    replacements = [positions[kept_spelling[tidied(label)]] for label in listed]
+    kept, index = np.unique(replacements, return_inverse=True)
+    return labels[kept], index
 
 
-def _by_spelling(levels: Iterable[Any]) -> dict[Any, list[Any]]:
-    alike = defaultdict(list)
-    for level in levels:
-        alike[_folded(level)].append(level)
-    return alike
+def matched(labels: Sequence[Hashable], places: Mapping[Any, int], absent: int = -1) -> np.ndarray:
+    """Look each label up in `places`, and give `absent` for one that has no match.
 
+    An exact match comes first, then one that is equal once `tidied`, and then one in another case.
+    An inexact match must be the only one of its kind.
+    """
+    groups = functools.cache(lambda: _group_ignoring_case(places))
 
-def matched(given: Sequence[Any], places: dict[Any, int], absent: int = -1) -> np.ndarray:
-    """Each label's place: that of the exact label, or else of the only one that it could be."""
-    alike = functools.cache(lambda: _by_spelling(places))
-
-    def place(label: Any) -> int:
+    def look_up(label: Hashable) -> int:
         if label in places or not isinstance(label, str):
             return places.get(label, absent)
-        found = alike().get(_folded(label), [])
-        found = [known for known in found if tidied(known) == tidied(label)] or found
-        return places[found[0]] if len(found) == 1 else absent
+        candidates = groups().get(_casefolded(label), [])
+        candidates = [known for known in candidates if tidied(known) == tidied(label)] or candidates
+        return places[candidates[0]] if len(candidates) == 1 else absent
 
-    return np.fromiter(map(place, given), np.int32, len(given))
+    return np.fromiter(map(look_up, labels), np.int32, len(labels))
 
 
-def warn_about_case(holder: str, levels: Sequence[Any]) -> None:
-    """They may be one level, such as "Paris" and "paris", or two, such as "mW" and "MW"."""
-    if alike := [group for group in _by_spelling(levels).values() if len(group) > 1]:
+def warn_about_case(holder: str, levels: Iterable[Hashable]) -> None:
+    """Warn about levels that differ only in case, in the argument or column named `holder`.
+
+    They cannot be merged: "Paris" and "paris" are one level, but "mW" and "MW" are two.
+    """
+    alike = [group for group in _group_ignoring_case(levels).values() if len(group) > 1]
+    if alike:
         warn(
             f"{holder} has labels that differ only in case, such as {alike[:3]}, and "
             "they are fitted apart. If they are the same, give them one spelling."
         )
 
 
-def merged(labels: np.ndarray, holder: str) -> tuple[np.ndarray, np.ndarray]:
-    """Sorted distinct labels less any that respell another, and each one's place among those."""
-    if labels.dtype.kind not in "OUT" or not len(labels):
-        return labels, np.arange(len(labels))
-    given = labels.tolist()
-    chosen = {tidied(label): label for label in given}
-    chosen |= {label: label for label in given if label in chosen}
-    warn_about_case(holder, list(chosen))
-    places = {label: place for place, label in enumerate(given)}
-    kept, index = np.unique([places[chosen[tidied(label)]] for label in given], return_inverse=True)
-    return labels[kept], index
+def _group_ignoring_case(levels: Iterable[Hashable]) -> dict[Hashable, list[Hashable]]:
+    groups = defaultdict(list)
+    for level in levels:
+        groups[_casefolded(level)].append(level)
+    return groups
+
+
+def _casefolded(level: Hashable) -> Hashable:
+    if not isinstance(level, str):
+        return level
+    return tidied(unicodedata.normalize("NFKC", level).casefold())

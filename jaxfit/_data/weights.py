@@ -1,13 +1,22 @@
-"""What `sample_weight` and `frequency` mean: the first is relative, and the second counts rows."""
+"""Reading `sample_weight` and `frequency`, and combining them into one weight for each row.
+
+`frequency` counts identical rows, so it adds to the size of the sample. `sample_weight` only says
+how much a row matters beside the others. It is divided by its typical value, so that multiplying
+all weights by one number changes no automatic choice, and so that float32 can hold them.
+"""
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Sized
+from types import ModuleType
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
-from jaxfit._data.arrays import as_vector, n_rows
+from jaxfit._data.arrays import RowsOf, as_vector, n_rows
 from jaxfit._data.checks import (
     NON_NEGATIVE_FINITE,
     Range,
@@ -23,95 +32,110 @@ from jaxfit._parallel.mesh import place_rows
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced
 
-_WHOLE = Range(
+_WHOLE_NUMBER = Range(
     lambda v: (v >= 0) & (v < np.inf) & (v == v.round()),
     "a whole number of rows (other weights belong in sample_weight)",
 )
 _ZERO = Range(lambda v: v == 0, "zero")
-_MODERATE = Range(lambda v: (v == 0) | (v > 1e-15) & (v < 1e15), "safe to round to float32")
-_HEAVIEST = 100
-"""In typical weights. A row counts as no heavier than this towards what is typical."""
+_SAFE_IN_FLOAT32 = Range(lambda v: (v == 0) | (v > 1e-15) & (v < 1e15), "safe to round to float32")
+_MAX_WEIGHT_RATIO = 100
+"""The typical weight is a mean in which no weight counts as more than this many typical ones."""
 
 
 class Weights(NamedTuple):
-    """The weights of a problem's `(..., n)` rows, at the working precision."""
+    """The weights of `n` rows, at the working precision. Leading axes stand for several problems.
 
-    total: Any
-    """`frequency` times `sample_weight`, in units of the typical `sample_weight`."""
-    counts: Any
-    """`frequency`, and zero for a row without weight. None where it would equal `total`."""
-    factor: Any
-    """`(...)`. It takes a number in the units of `sample_weight` to those of `total`."""
+    The arrays are NumPy's if the user's were.
+    """
+
+    total: Array
+    """`(..., n)`: `frequency * sample_weight`, divided by the typical `sample_weight`."""
+    counts: Array | None
+    """`(..., n)`: `frequency`, or zero for a row of weight zero. None if it would equal `total`."""
+    factor: Array
+    """`(...)`: one over the typical `sample_weight`. See `in_typical_weights`."""
 
     @property
-    def rows(self) -> Any:
-        """How many rows of the sample each row is."""
+    def rows(self) -> Array:
+        """How many observations each row stands for: `counts`, or `total` in its absence."""
         return self.total if self.counts is None else self.counts
 
 
-def as_weights(sample_weight: Any, frequency: Any, rows_of: tuple[str, Data]) -> Weights:
-    """The checked weights of one problem."""
-    if holders() is None and not is_sparse(rows_of[1]):
+def as_weights(sample_weight: object, frequency: object, rows_of: RowsOf) -> Weights:
+    """Read, check and combine the weights of one problem."""
+    _, table = rows_of
+    if holders() is None and not is_sparse(table):
         sample_weight, frequency = sent_ahead(sample_weight), sent_ahead(frequency)
     return weigh(*read_weights(sample_weight, frequency, rows_of))
 
 
-def sent_ahead(weights: Any) -> Any:
-    """Long NumPy weights on the accelerator, which checks and scales them in far less time."""
+def sent_ahead(weights: object) -> object:
+    """Move long NumPy weights to the accelerator, which checks and scales them far faster.
+
+    Anything else is returned as it is, and so are weights too extreme to round to float32.
+    """
     is_long = type(weights) is np.ndarray and weights.dtype.kind in "iuf" and crosses_whole(weights)
-    if not (is_long and holds_everywhere(weights, _MODERATE)):
+    array = cast(np.ndarray, weights)
+    if not (is_long and holds_everywhere(array, _SAFE_IN_FLOAT32)):
         return weights
-    return place_rows(weights.astype(float_dtype(), copy=False), None)
+    return place_rows(array.astype(float_dtype(), copy=False), None)
 
 
 def read_weights(
-    sample_weight: Any, frequency: Any, rows_of: tuple[str, Data]
+    sample_weight: object, frequency: object, rows_of: RowsOf
 ) -> tuple[Data | None, Data]:
-    """Both as `(n,)` arrays. Concrete ones keep 64 bits, so that tiny ones survive."""
-    table, relative = rows_of[1], None
+    """Read both as `(n,)` arrays. Those on the host are float64, so that tiny weights survive.
+
+    An absent `sample_weight` stays None, and an absent `frequency` becomes ones.
+    """
+    relative = None
     if sample_weight is not None:
-        relative = _checked(sample_weight, "sample_weight", NON_NEGATIVE_FINITE, rows_of)
-    if frequency is not None:
-        counts = _checked(frequency, "frequency", _WHOLE, rows_of)
-        with jax.core.eval_context():
-            is_known = not is_traced((relative, counts))
-            if relative is not None and is_known and not _any((relative > 0) & (counts > 0)):
-                raise ValueError("sample_weight or frequency is zero in every row.")
-            if not is_traced(counts):
-                require_representable(np.asarray(counts.sum()), "the total of frequency")
-        return relative, counts
-    return relative, one_each(table)
+        relative = _read_one(sample_weight, "sample_weight", NON_NEGATIVE_FINITE, rows_of)
+    if frequency is None:
+        _, table = rows_of
+        return relative, one_each(table)
+    counts = _read_one(frequency, "frequency", _WHOLE_NUMBER, rows_of)
+    with jax.core.eval_context():
+        is_concrete = not is_traced((relative, counts))
+        if relative is not None and is_concrete and not _any((relative > 0) & (counts > 0)):
+            raise ValueError("sample_weight or frequency is zero in every row.")
+        if not is_traced(counts):
+            require_representable(np.asarray(counts.sum()), "the total of frequency")
+    return relative, counts
 
 
-def one_each(table: Any) -> Data:
-    """`(n,)` ones, which take no memory on the host."""
-    if is_spread(table):
+def one_each(table: Sized) -> Data:
+    """`(n,)` ones for the rows of `table`: sharded like it, or else a view that takes no memory."""
+    if isinstance(table, Array) and is_spread(table):
         return jnp.ones_like(table.reshape(len(table), -1)[:, 0], float_dtype())
     return np.broadcast_to(np.ones((), float_dtype()), n_rows(table))
 
 
-def _checked(value: Any, name: str, allowed: Range, rows_of: tuple[str, Data]) -> Data:
-    given = as_vector(value, name, rows_of)
-    if is_traced(given):
-        # NaN fails every core's check.
-        return jnp.where(allowed.holds(given := given.astype(float_dtype())), given, jnp.nan)
+def _read_one(value: object, name: str, allowed: Range, rows_of: RowsOf) -> Data:
+    weights = as_vector(value, name, rows_of)
+    if is_traced(weights):
+        # No error can be raised here, but a NaN weight gives any fit the status INVALID_INPUT.
+        weights = weights.astype(float_dtype())
+        return jnp.where(allowed.holds(weights), weights, jnp.nan)
     with jax.core.eval_context():
-        values = given.astype(float) if is_resident(given) else np.asarray(given, np.float64)
-    require(values, name, allowed)
-    if not _any(values):
+        weights = weights.astype(float) if is_resident(weights) else np.asarray(weights, np.float64)
+    require(weights, name, allowed)
+    if not _any(weights):
         raise ValueError(f"{name} is zero in every row, which leaves nothing to fit.")
-    return values
+    return weights
 
 
 def _any(values: Data) -> bool:
+    """Whether any value is not zero, on any process."""
     return any(pooled(not holds_everywhere(values, _ZERO)))
 
 
 def weigh(relative: Data | None, counts: Data) -> Weights:
-    """From the results of `read_weights`, or several problems' rows of them."""
+    """Combine the results of `read_weights`. Both may have leading axes, for several problems."""
     dtype = float_dtype()
     if relative is None:
-        return Weights(counts.astype(dtype, copy=False), None, np.ones(counts.shape[:-1], dtype))
+        total, factor = counts.astype(dtype, copy=False), np.ones(counts.shape[:-1], dtype)
+        return Weights(total=cast(Array, total), counts=None, factor=cast(Array, factor))
     if is_traced((relative, counts)) or is_spread((relative, counts)):
         return _weigh_on_device(relative, counts)
     with np.errstate(over="ignore"), jax.core.eval_context():
@@ -121,39 +145,55 @@ def weigh(relative: Data | None, counts: Data) -> Weights:
                 return weigh(relative, np.asarray(counts))
             weights = _weigh_on_device(relative, place_rows(counts, None))
         else:
-            weights = _weigh(np, relative, counts.astype(np.float64))
-        is_uneven = any(pooled(bool((weights.total != weights.counts).any())))
+            weights = _normalise(np, relative, counts.astype(np.float64))
+        is_uneven = any(pooled(bool((weights.total != weights.rows).any())))
     return weights if is_uneven else weights._replace(counts=None)
-
-
-def _weigh(xp: Any, relative: Any, counts: Any) -> Weights:
-    each: dict[str, Any] = {"axis": -1, "keepdims": True}
-    relative = xp.where(counts == 0, 0 * relative, relative)
-    largest = functools.reduce(xp.maximum, pooled(relative.max(**each, initial=0)))
-    largest = xp.where(largest > 0, largest, 1)
-    counts, relative = counts * (relative != 0), relative / largest
-    n_rows, unit = xp.maximum(sum(pooled(counts.sum(**each))), 1), xp.ones_like(largest)
-    # The mean, but one that a few enormous weights cannot raise above all the others.
-    for _ in range(10):
-        capped = xp.minimum(relative, xp.clip(n_rows / 4, 2, _HEAVIEST) * unit)
-        last, unit = unit, xp.maximum(sum(pooled((counts * capped).sum(**each))) / n_rows, 1e-12)
-        if xp is np and (unit == last).all():
-            break
-    total = counts * xp.maximum(relative / unit, 1e-20)
-    factor = xp.minimum(1 / unit / largest, np.finfo(float_dtype()).max)[..., 0]
-    return Weights(*(xp.asarray(part, float_dtype()) for part in (total, counts, factor)))
 
 
 @program()
 def _weigh_on_device(relative: Data, counts: Data) -> Weights:
-    return _weigh(jnp, relative, counts)
+    return _normalise(jnp, relative, counts)
 
 
-def relative_weights(total: Any, counts: Any) -> Any:
-    """The weight of each single copy of `(n,)` rows."""
-    return total / jnp.where(counts > 0, counts, 1)
+def _normalise(xp: ModuleType, relative: Data, counts: Data) -> Weights:
+    """Divide the weights by their typical value, with `xp` as NumPy or `jax.numpy`.
+
+    The typical weight `t` solves `t = mean(min(weight, cap * t))`. That is the plain mean, unless a
+    few enormous weights would raise it above all the others.
+    """
+    # The product keeps a NaN, which marks a traced weight as invalid.
+    weights = xp.where(counts == 0, 0 * relative, relative)
+    largest = functools.reduce(xp.maximum, pooled(weights.max(axis=-1, keepdims=True, initial=0)))
+    largest = xp.where(largest > 0, largest, 1)
+    counts, weights = counts * (weights != 0), weights / largest
+
+    def sum_over_rows(values: Data) -> ArrayLike:
+        return sum(pooled(values.sum(axis=-1, keepdims=True)))
+
+    n, typical = xp.maximum(sum_over_rows(counts), 1), xp.ones_like(largest)
+    for _ in range(10):
+        capped = xp.minimum(weights, xp.clip(n / 4, 2, _MAX_WEIGHT_RATIO) * typical)
+        previous, typical = typical, xp.maximum(sum_over_rows(counts * capped) / n, 1e-12)
+        if xp is np and (typical == previous).all():
+            break
+    dtype = float_dtype()
+    total = counts * xp.maximum(weights / typical, 1e-20)
+    factor = xp.minimum(1 / typical / largest, np.finfo(dtype).max)[..., 0]
+    return Weights(
+        total=xp.asarray(total, dtype),
+        counts=xp.asarray(counts, dtype),
+        factor=xp.asarray(factor, dtype),
+    )
 
 
-def in_typical_weights(amount: Any, factor: Any) -> Any:
-    """A penalty or a limit that the user gave in the units of `sample_weight`."""
+def relative_weights(total: Data, counts: Data) -> Array:
+    """The weight of one observation in each row: `total / counts`, or zero for an absent row."""
+    return cast(Array, total / jnp.where(counts > 0, counts, 1))
+
+
+def in_typical_weights(amount: ArrayLike, factor: Data) -> Array:
+    """Convert a penalty or a limit from the units of `sample_weight` to those of `Weights.total`.
+
+    `factor` is `Weights.factor`. The result is capped, so that sums of it cannot overflow.
+    """
     return jnp.minimum(amount * factor, jnp.finfo(factor.dtype).max / 1e4)

@@ -231,7 +231,7 @@ class _Contents(NamedTuple):
             if owner == parent:
                 fields[attribute] = self.arrays.get(name)
         if not parent:
-            fields["_is_wide"] = any(array.dtype == np.float64 for array in self.arrays.values())
+            fields["_is_float64"] = any(array.dtype == np.float64 for array in self.arrays.values())
         return fields
 
     def loss(self) -> Loss:

@@ -1,7 +1,8 @@
 """Losses as pure, elementwise functions of the residual `r = y - prediction`.
 
-`jnp.where` differentiates both of its branches, so each branch here gets an input on which it is
-harmless. A NaN residual always takes a branch that passes it on to the derivative.
+`jnp.where` differentiates both of its branches, and an infinity in the unused one would make the
+derivative NaN. So each branch gets a harmless input wherever it is unused. A NaN residual always
+takes a branch that passes it on to the derivative.
 """
 
 import math
@@ -17,21 +18,21 @@ PROBABILITY = Range(lambda q: (q > 0) & (q < 1), "strictly between 0 and 1")
 
 
 def with_threshold(r: ArrayLike, delta: ArrayLike) -> tuple[Array, Array]:
-    """`r` and a checked `delta` as arrays of the dtype of `r`."""
+    """Check `delta`, and return `r` and `delta` as arrays of the floating dtype of `r`."""
     require(delta, "delta", NON_NEGATIVE)
     r = as_floating(r)
     return r, jnp.asarray(owned(delta), r.dtype)
 
 
 def with_quantile(r: ArrayLike, q: ArrayLike) -> tuple[Array, Array]:
-    """`r` and a checked `q` as arrays of the dtype of `r`."""
+    """Check `q`, and return `r` and `q` as arrays of the floating dtype of `r`."""
     require(q, "q", PROBABILITY)
     r = as_floating(r)
     return r, jnp.asarray(owned(q), r.dtype)
 
 
 def ratio(numerator: Array, denominator: Array) -> Array:
-    """A quotient that stays finite at the threshold of a perfect fit, which is zero."""
+    """Divide, with 1 in place of a zero denominator. A perfect fit has a threshold of zero."""
     return numerator / jnp.where(denominator == 0, 1, denominator)
 
 
@@ -89,8 +90,9 @@ def tukey(r: ArrayLike, delta: ArrayLike) -> Array:
     """
     r, delta = with_threshold(r, delta)
     capped = jnp.where(jnp.abs(r) >= delta, delta, r)
-    room = 1 - jnp.square(ratio(capped, delta))
-    return jnp.square(capped) / 6 * (1 + room + jnp.square(room))
+    # This uses `1 - v**3 = (1 - v) * (1 + v + v**2)`, whose left side cancels for small residuals.
+    v = 1 - jnp.square(ratio(capped, delta))
+    return jnp.square(capped) / 6 * (1 + v + jnp.square(v))
 
 
 def cauchy(r: ArrayLike, delta: ArrayLike) -> Array:

@@ -1,9 +1,13 @@
-"""The loss objects that are negative log-likelihoods, up to terms free of the predictions."""
+"""The built-in losses that are negative log-likelihoods, up to terms free of the predictions.
+
+In order: classes (`Logistic`, `Softmax`), counts and amounts (`Poisson`, `Gamma`, `Tweedie`), a
+location with a scale (`Normal`, `StudentT`), and rows that compete (`Cox`, `Ranking`).
+"""
 
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,21 +23,12 @@ from jaxfit._data.precision import Data
 from jaxfit._data.targets import ranks
 from jaxfit._parallel.pytree import static
 from jaxfit.losses import _functions
-from jaxfit.losses._base import Loss
+from jaxfit.losses._base import Loss, LossTargets, Mean, WeightedQuantile
 
 
-def _log(mean: Array) -> Array:
-    """What never occurs has its best constant at minus infinity, so it is given a trace."""
+def _finite_log(mean: Array) -> Array:
+    """The logarithm, with 1e-6 in place of 0, so that a class that never occurs starts finite."""
     return jnp.log(jnp.where(mean == 0, 1e-6, mean))
-
-
-class _LogOfMean(Loss):
-    link: ClassVar[str] = "log"
-    predicts_mean: ClassVar[bool] = True
-    is_self_concordant: ClassVar[bool] = True
-
-    def best_constant(self, targets: Array, mean: Callable[[Array], Array]) -> Array:
-        return _log(mean(targets))
 
 
 class Logistic(Loss):
@@ -52,9 +47,9 @@ class Logistic(Loss):
         margin = jnp.where(positive, predictions, -predictions)
         return jnp.log1p(jnp.exp(-margin)) + margin * jnp.where(positive, 1 - targets, targets)
 
-    def best_constant(self, targets: Array, mean: Callable[[Array], Array]) -> Array:
+    def best_constant(self, targets: Array, mean: Mean) -> Array:
         # `1 - mean(targets)` would lose a rare class to rounding.
-        return _log(mean(targets)) - _log(mean(1 - targets))
+        return _finite_log(mean(targets)) - _finite_log(mean(1 - targets))
 
 
 class Softmax(Loss):
@@ -77,9 +72,9 @@ class Softmax(Loss):
         chosen = classes == jnp.broadcast_to(targets[..., None], shape)
         return jnp.where(chosen.any(axis=-1), -jnp.where(chosen, logs, 0).sum(axis=-1), jnp.nan)
 
-    def best_constant(self, targets: Array, mean: Callable[[Array], Array]) -> Array:
+    def best_constant(self, targets: Array, mean: Mean) -> Array:
         chosen = targets[:, None] == jnp.arange(self.n_classes)[None]
-        return _log(mean(chosen.astype(targets.dtype)))
+        return _finite_log(mean(chosen.astype(targets.dtype)))
 
     @property
     def valid_targets(self) -> Range:
@@ -90,19 +85,31 @@ class Softmax(Loss):
         return (self.n_classes,)
 
     def one_output(self, raw: Array, targets: Array, index: Array) -> tuple[Loss, Array, Array]:
-        # One class against the rest is logistic, so a line search need not read the other classes.
-        def fold(combine: Callable[[Array, Array], Array], start: float) -> Array:
+        # One class against the rest is a logistic loss of `raw[index] - logsumexp(the others)`. So
+        # a line search need not read the other classes again.
+        def reduce_others(combine: Callable[[Array, Array], Array], start: float) -> Array:
             def step(k: Array, total: Array) -> Array:
                 return jnp.where(k == index, total, combine(total, raw[k]))
 
             # Unrolled, this is one pass over the rows. A reduction would store each (K, n) operand.
             return lax.fori_loop(0, len(raw), step, jnp.full_like(targets, start), unroll=16)
 
-        largest = lax.stop_gradient(fold(jnp.maximum, -np.inf))
+        largest = lax.stop_gradient(reduce_others(jnp.maximum, -np.inf))
         # The class left out may be far larger, and its overflow would spoil a gradient.
-        total = fold(lambda total, own: total + jnp.exp(jnp.minimum(own - largest, 1)), 0)
+        total = reduce_others(lambda total, F: total + jnp.exp(jnp.minimum(F - largest, 1)), 0)
         rest = largest + jnp.log(total)
         return Logistic(), raw[index] - rest, (targets == index).astype(raw.dtype)
+
+
+class _LogOfMean(Loss):
+    """A loss whose raw prediction is the logarithm of the targets' mean."""
+
+    link: ClassVar[str] = "log"
+    predicts_mean: ClassVar[bool] = True
+    is_self_concordant: ClassVar[bool] = True
+
+    def best_constant(self, targets: Array, mean: Mean) -> Array:
+        return _finite_log(mean(targets))
 
 
 class Poisson(_LogOfMean):
@@ -147,16 +154,20 @@ class Tweedie(_LogOfMean):
 
     def formula(self, predictions: Array, targets: Array) -> Array:
         rise, fall = 2 - self.power, self.power - 1
-        # A group of zeros drives its prediction down until this would overflow.
+        # A group of zero targets drives its prediction down, until this would overflow.
         falling = jnp.exp(jnp.where(targets > 0, -fall * predictions, 0))
         return jnp.exp(rise * predictions) / rise + targets * falling / fall
 
 
 class LocationScale(Loss):
-    """Raw predictions are `(n, 2)`: a location, and the logarithm of a scale."""
+    """A distribution whose raw predictions are `(n, 2)`: a location, and the log of a scale.
+
+    A subclass gives the standard form, at location 0 and scale 1, by its loss and its quantiles.
+    """
 
     _floor: ArrayLike = dataclasses.field(default=0.0, init=False)
-    """Noise that every row is taken to have. Exact rows would drive the loss to minus infinity."""
+    """A lower limit on the noise, at the level of rounding. Without it, rows that are fitted
+    exactly would drive their scale to zero and the loss to minus infinity."""
     output_shape: ClassVar[tuple[int, ...]] = (2,)
     point_shape: ClassVar[tuple[int, ...]] = ()
     shifts_with_targets: ClassVar[np.ndarray] = np.array([True, False])
@@ -165,29 +176,24 @@ class LocationScale(Loss):
         return predictions[..., 0]
 
     def calibration(
-        self, raw: np.ndarray, targets: np.ndarray, quantile: Callable[[np.ndarray, float], float]
+        self, raw: np.ndarray, targets: np.ndarray, quantile: WeightedQuantile
     ) -> np.ndarray:
-        # The central 90% is matched, since outliers would decide a variance.
+        # Rescale so that the central 90% interval covers 90% of the held-out rows. Matching the
+        # variance instead would leave the result to outliers.
         sizes = np.abs(targets - raw[:, 0]) / np.exp(raw[:, 1].astype(np.float64))
-        return np.array([0, np.log(quantile(sizes, 0.9) / self._unit_quantile(0.95) or 1)])
-
-    def _unit_quantile(self, level: float) -> float:
-        """The quantile of the distribution at location 0 and scale 1."""
-        raise NotImplementedError
+        return np.array([0, np.log(quantile(sizes, 0.9) / self._standard_quantile(0.95) or 1)])
 
     def formula(self, predictions: Array, targets: Array) -> Array:
-        return self._of_pair(predictions[..., 0], predictions[..., 1], targets)
+        return self._loss_at(predictions[..., 0], predictions[..., 1], targets)
 
     def one_output(self, raw: Array, targets: Array, index: Array) -> tuple[Loss, Array, Array]:
-        return _OneOfPair(self, raw[1 - index], index == 0), raw[index], targets
+        loss = _LocationOrScale(whole=self, other=raw[1 - index], is_location=index == 0)
+        return loss, raw[index], targets
 
-    def _of_pair(self, location: Array, log_scale: Array, targets: Array) -> Array:
+    def _loss_at(self, location: Array, log_scale: Array, targets: Array) -> Array:
         precision = jnp.exp(-log_scale)
-        of_floor = jnp.square(self._floor * precision) / 2
-        return self._at_unit_scale((targets - location) * precision) + of_floor + log_scale
-
-    def _at_unit_scale(self, residuals: Array) -> Array:
-        raise NotImplementedError
+        floor_loss = jnp.square(self._floor * precision) / 2
+        return self._standard_loss((targets - location) * precision) + floor_loss + log_scale
 
     def inverse_link(self, raw: Array) -> Array:
         return jnp.stack([raw[..., 0], jnp.exp(raw[..., 1])], axis=-1)
@@ -198,18 +204,27 @@ class LocationScale(Loss):
             _floor=jnp.where(jnp.greater(scale, 0), info.eps * scale, info.tiny**0.4)
         )
 
+    def _standard_loss(self, residuals: Array) -> Array:
+        """The negative log density at location 0 and scale 1."""
+        raise NotImplementedError
 
-class _OneOfPair(Loss):
-    """A `LocationScale` as a function of one output, which spares a search the `(n, 2)` arrays."""
+    def _standard_quantile(self, level: float) -> float:
+        """The quantile at location 0 and scale 1."""
+        raise NotImplementedError
+
+
+class _LocationOrScale(Loss):
+    """`LocationScale.one_output`. Unlike the default, it builds no `(n, 2)` array at each call."""
 
     whole: LocationScale
     other: Array
+    """`(n,)`: the output that is held fixed."""
     is_location: Array
 
     def formula(self, predictions: Array, targets: Array) -> Array:
-        pair = predictions, self.other
-        location, log_scale = (jnp.where(self.is_location, *own) for own in (pair, pair[::-1]))
-        return self.whole._of_pair(location, log_scale, targets)
+        location = jnp.where(self.is_location, predictions, self.other)
+        log_scale = jnp.where(self.is_location, self.other, predictions)
+        return self.whole._loss_at(location, log_scale, targets)
 
 
 class Normal(LocationScale):
@@ -220,10 +235,10 @@ class Normal(LocationScale):
 
     predicts_mean: ClassVar[bool] = True
 
-    def _unit_quantile(self, level: float) -> float:
+    def _standard_quantile(self, level: float) -> float:
         return special.ndtri(level)
 
-    def _at_unit_scale(self, residuals: Array) -> Array:
+    def _standard_loss(self, residuals: Array) -> Array:
         return jnp.square(residuals) / 2 + math.log(2 * math.pi) / 2
 
 
@@ -239,44 +254,53 @@ class StudentT(LocationScale):
     df: ArrayLike = 4.0
     _constants: ClassVar[dict[str, Range]] = {"df": POSITIVE_FINITE}
 
-    def _unit_quantile(self, level: float) -> float:
+    def _standard_quantile(self, level: float) -> float:
         return special.stdtrit(np.asarray(self.df, float), level)
 
-    def _at_unit_scale(self, residuals: Array) -> Array:
+    def _standard_loss(self, residuals: Array) -> Array:
         df = jnp.asarray(self.df, residuals.dtype)
         constant = gammaln(df / 2) - gammaln((df + 1) / 2) + jnp.log(math.pi * df) / 2
         return (df + 1) / df * _functions.cauchy(residuals, jnp.sqrt(df)) + constant
 
 
 class _Competition(Loss):
-    """A sum of `observed * (log(sum(exp(F) of the rivals)) - F)`.
+    """A loss in which each row competes with a set of rivals: a risk set, or a query.
 
-    A row's gradient is then its expected count less the observed one. With the logarithms replaced
-    by their tangents the loss lies below Poisson's, whose curvature is that expected count.
+    It is the sum over the rows of `observed * (log(sum(exp(F) over the rivals)) - F)`. A row's
+    gradient is its expected count of wins less the observed one. Replacing each logarithm by its
+    tangent gives an upper bound that is a Poisson loss, whose hessian is the expected count.
+    `derivatives` returns that bound on the hessian.
     """
 
     rows_interact = True
     is_self_concordant: ClassVar[bool] = True
 
-    def observed(self, targets: Any, weights: Array) -> Array:
-        """The `(n,)` weighted counts that the rows won."""
+    def observed(self, targets: LossTargets, weights: Array) -> Array:
+        """The `(n,)` weighted counts of wins: a row's event, or its share of its query's gain."""
         raise NotImplementedError
 
-    def derivatives(self, predictions: Array, targets: Any, weights: Array) -> tuple[Array, Array]:
+    def derivatives(
+        self, predictions: Array, targets: LossTargets, weights: Array
+    ) -> tuple[Array, Array]:
         gradients = jax.grad(self.total)(predictions, targets, weights)
         return gradients, gradients + self.observed(targets, weights)
 
-    def best_constant(self, targets: Any, mean: Any) -> Array:
+    def best_constant(self, targets: LossTargets, mean: Mean) -> Array:
+        # Adding a constant to every prediction changes nothing.
         return jnp.zeros(())
 
 
 class _RiskSets(NamedTuple):
+    """The targets of `Cox`, sorted so that each risk set is a prefix of `order`."""
+
     events: Array
+    """`(n,)`: whether each row had an event, in the original order."""
     order: Array
     """The rows from the latest time to the earliest. Among equal times, events come last."""
     first: Array
+    """For each position in that order, the first position with the same time and outcome."""
     last: Array
-    """For each place in that order, the two ends of its run of one time and one outcome."""
+    """Likewise, the last such position."""
 
 
 class Cox(_Competition):
@@ -288,7 +312,7 @@ class Cox(_Competition):
 
     link: ClassVar[str] = "log"
     default_score_metric: ClassVar[str] = "concordance"
-    valid_targets: ClassVar[Any] = (
+    valid_targets: ClassVar[tuple[Range, Range]] = (
         Range(FINITE.holds, "a finite time"),
         Range(lambda event: (event == 0) | (event == 1), "1 for an event, or 0 if censored"),
     )
@@ -304,22 +328,23 @@ class Cox(_Competition):
         ends = (time[1:] != time[:-1]) | (is_censored[1:] != is_censored[:-1])
         first = lax.cummax(jnp.where(jnp.append(True, ends), places, 0))
         last = lax.cummin(jnp.where(jnp.append(ends, True), places, len(time) - 1), reverse=True)
-        return _RiskSets(events, order, first, last)
+        return _RiskSets(events=events, order=order, first=first, last=last)
 
     def observed(self, targets: _RiskSets, weights: Array) -> Array:
         return weights * targets.events
 
     def total(self, predictions: Array, targets: _RiskSets, weights: Array) -> Array:
-        _, order, first, last = targets
-        # The hazards are kept where the floats hold their squares, which a derivative takes.
+        order, first, last = targets.order, targets.first, targets.last
+        # A derivative squares the hazards. So their logarithms are shifted and clipped to within
+        # `reach` of zero, where the squares neither overflow nor vanish.
         reach = -0.45 * np.log(jnp.finfo(predictions.dtype).tiny)
         top = lax.stop_gradient(jnp.where(weights > 0, predictions, -jnp.inf).max())
         logs = jnp.maximum(jnp.where(weights > 0, predictions - top, 0), -2 * reach) + reach
-        at_risk = _running((weights * jnp.exp(logs))[order])
+        at_risk = _prefix_sums((weights * jnp.exp(logs))[order])
 
-        # Of `d` tied events, the `k`-th finds `k/d` of their hazard gone from the risk set.
+        # Efron's rule: for the `k`-th of `d` tied events, `k/d` of their hazard has left the set.
         observed = self.observed(targets, weights)[order]
-        counts = _running((observed > 0).astype(jnp.int32))
+        counts = _prefix_sums((observed > 0).astype(jnp.int32))
         n_tied = jnp.maximum(counts[last + 1] - counts[first], 1)
         gone = (counts[:-1] - counts[first]).astype(logs.dtype) / n_tied
         rivals = gone * at_risk[first] + (1 - gone) * at_risk[last + 1]
@@ -328,12 +353,12 @@ class Cox(_Competition):
         won = self.observed(targets, weights) * (logs - reach)
         return (jnp.where(observed > 0, mean_weight * terms, 0) - won).sum()
 
-    def _exact(self, targets: Any) -> Any:
+    def _exact(self, targets: LossTargets) -> LossTargets:
         return ranks(targets[0]), targets[1]
 
 
-def _running(values: Array) -> Array:
-    """The `(n + 1,)` sums of the values before each place."""
+def _prefix_sums(values: Array) -> Array:
+    """The `(n + 1,)` sums of the first 0, 1, ..., `n` values."""
     return jnp.pad(jnp.cumsum(values), (1, 0))
 
 
@@ -341,12 +366,12 @@ class Ranking(_Competition):
     """A listwise loss for NDCG: within each query, the cross-entropy of a softmax. For boosting.
 
     Targets are `(relevance, query)`, both `(n,)`. Rows with one integer `query` are ranked against
-    one another, wherever they lie. Each is owed a share of its query's softmax in proportion to its
-    gain, `2**relevance - 1`. Predictions are scores, of which the highest ranks first.
+    one another, wherever they lie. A row's target probability in its query's softmax is in
+    proportion to its gain, `2**relevance - 1`. Predictions are scores: the highest ranks first.
     """
 
     default_score_metric: ClassVar[str] = "ndcg"
-    valid_targets: ClassVar[Any] = (
+    valid_targets: ClassVar[tuple[Range, Range]] = (
         Range(lambda relevance: (relevance >= 0) & (relevance <= 31), "a relevance from 0 to 31"),
         Range(lambda query: query % 1 == 0, "a query's integer id"),
     )
@@ -363,8 +388,8 @@ class Ranking(_Competition):
         gains = weights * jnp.expm1(np.log(2).item() * relevance.astype(weights.dtype))
         parts = jnp.stack([gains, weights, weights > 0], axis=1)
         gain, weight, size = jax.ops.segment_sum(parts, query, len(query)).T
-        # A query counts by the mean weight of its rows, whatever their number, as in NDCG. A row
-        # that is alone has nothing to teach.
+        # A query counts by the mean weight of its rows, whatever their number, as in NDCG. A query
+        # of one row has nothing to rank.
         counts = (gain > 0) & (size > 1)
         return gains * (counts * weight / jnp.where(counts, size * gain, 1))[query]
 
@@ -376,5 +401,5 @@ class Ranking(_Competition):
         terms = jnp.log(jnp.where(weights > 0, rivals, 1)) - logs
         return (self.observed(targets, weights) * terms).sum()
 
-    def _exact(self, targets: Any) -> Any:
+    def _exact(self, targets: LossTargets) -> LossTargets:
         return targets[0], ranks(targets[1])

@@ -1,8 +1,11 @@
-"""The loss objects that depend on `targets - predictions` alone."""
+"""The built-in losses that depend only on the residual `r = targets - predictions`.
+
+Each wraps a function of `_functions` in a `Loss`, which adds its constants and its facts.
+"""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,14 +18,14 @@ from jaxfit._data.precision import float_dtype
 from jaxfit._parallel.pytree import is_traced
 from jaxfit._status import describe
 from jaxfit.losses import _functions
-from jaxfit.losses._base import Loss
+from jaxfit.losses._base import Loss, LossTargets, Mean, WeightedQuantile
 
 
-class _Residual(Loss):
+class _OfResidual(Loss):
     is_residual: ClassVar[bool] = True
 
 
-class Squared(_Residual):
+class Squared(_OfResidual):
     """`r**2`. Fits the mean, and follows outliers."""
 
     is_least_squares: ClassVar[bool] = True
@@ -31,11 +34,11 @@ class Squared(_Residual):
     def formula(self, predictions: Array, targets: Array) -> Array:
         return _functions.squared(targets - predictions)
 
-    def best_constant(self, targets: Array, mean: Callable[[Array], Array]) -> Array:
+    def best_constant(self, targets: Array, mean: Mean) -> Array:
         return mean(targets)
 
 
-class Absolute(_Residual):
+class Absolute(_OfResidual):
     """`|r|`. Fits the median."""
 
     is_kinked = True
@@ -44,7 +47,7 @@ class Absolute(_Residual):
         return _functions.absolute(targets - predictions)
 
 
-class Quantile(_Residual):
+class Quantile(_OfResidual):
     """The pinball loss. Fits the `q`-quantile, for `q` strictly between 0 and 1.
 
     Boosting also takes `K` increasing values of `q`. Predictions then have shape `(n, K)`, and the
@@ -55,7 +58,7 @@ class Quantile(_Residual):
     _fitted_shape: tuple[int, ...] | None = dataclasses.field(
         default=None, init=False, metadata={"static": True}
     )
-    """The shape of `q` in one fit. A batch of fits gives `q` an axis that is no output."""
+    """The shape of `q` in one fit. A batch of fits adds an axis to `q`, but adds no outputs."""
     is_kinked = True
     _constants: ClassVar[dict[str, Range]] = {"q": _functions.PROBABILITY}
 
@@ -82,19 +85,20 @@ class Quantile(_Residual):
         return self.q
 
     def calibration(
-        self, raw: np.ndarray, targets: np.ndarray, quantile: Callable[[np.ndarray, float], float]
+        self, raw: np.ndarray, targets: np.ndarray, quantile: WeightedQuantile
     ) -> np.ndarray:
-        levels = np.asarray(self.q, float).ravel()
-        return np.array(list(map(quantile, (targets[:, None] - raw).T, levels)))
+        # After this shift, the share `q` of the held-out targets lies at or below the prediction.
+        residuals, levels = targets[:, None] - raw, np.asarray(self.q, float).ravel()
+        return np.array([quantile(r, q) for r, q in zip(residuals.T, levels, strict=True)])
 
     def one_output(self, raw: Array, targets: Array, index: Array) -> tuple[Loss, Array, Array]:
         return self._replace(q=jnp.ravel(self.q)[index], _fitted_shape=()), raw[index], targets
 
     def inverse_link(self, raw: Array) -> Array:
-        # Sorting never raises the summed pinball loss.
+        # Sorting keeps the quantiles from crossing, and never raises the summed pinball loss.
         return jnp.sort(raw, axis=-1) if self.output_shape else raw
 
-    def _for_fit(self, targets: Any) -> Self:
+    def _for_fit(self, targets: LossTargets) -> Self:
         q = as_numbers(self.q, "q")
         q = (q if is_traced(q) else np.asarray(q)).astype(float_dtype())
         if q.ndim > 1 or q.size == 0 or not (is_traced(q) or (np.diff(q.ravel()) > 0).all()):
@@ -105,15 +109,18 @@ class Quantile(_Residual):
         return super().is_valid() & (jnp.diff(jnp.ravel(self.q)) > 0).all()
 
 
-class _Thresholded(_Residual):
+class _Thresholded(_OfResidual):
+    """A loss `_function(r, delta)`, where `delta` defaults to `k` times the residuals' scale."""
+
     delta: ArrayLike | None = None
     k: ArrayLike = dataclasses.field(kw_only=True)
     _constants: ClassVar[dict[str, Range]] = {"delta": POSITIVE_FINITE, "k": POSITIVE_FINITE}
-    _function: ClassVar[Any]
+    _function: ClassVar[Callable[..., Array]]
 
     def __repr__(self) -> str:
-        shown: dict[str, Any] = {"k": self.k} if self.delta is None else {"delta": self.delta}
-        return describe(type(self).__name__, **shown)
+        if self.delta is None:
+            return describe(type(self).__name__, k=self.k)
+        return describe(type(self).__name__, delta=self.delta)
 
     def formula(self, predictions: Array, targets: Array) -> Array:
         return type(self)._function(targets - predictions, self.delta)
@@ -136,28 +143,28 @@ class Huber(_Thresholded):
     """
 
     k: ArrayLike = dataclasses.field(default=1.345, kw_only=True)
-    _function: ClassVar[Any] = _functions.huber
+    _function = _functions.huber
 
 
 class PseudoHuber(_Thresholded):
     """A smooth Huber loss. `delta` and `k` are as in `Huber`."""
 
     k: ArrayLike = dataclasses.field(default=1.287, kw_only=True)
-    _function: ClassVar[Any] = _functions.pseudo_huber
+    _function = _functions.pseudo_huber
 
 
 class LogCosh(_Thresholded):
     """A smooth Huber loss that turns linear sooner. `delta` and `k` are as in `Huber`."""
 
     k: ArrayLike = dataclasses.field(default=1.205, kw_only=True)
-    _function: ClassVar[Any] = _functions.log_cosh
+    _function = _functions.log_cosh
 
 
 class Cauchy(_Thresholded):
-    """A non-convex loss under which far rows count ever less. `delta` and `k` are as in `Huber`."""
+    """A non-convex loss whose gradient fades for outliers. `delta` and `k` are as in `Huber`."""
 
     k: ArrayLike = dataclasses.field(default=2.385, kw_only=True)
-    _function: ClassVar[Any] = _functions.cauchy
+    _function = _functions.cauchy
     is_convex: ClassVar[bool] = False
 
 
@@ -165,5 +172,5 @@ class Tukey(_Thresholded):
     """A non-convex loss that ignores rows beyond `delta`. `delta` and `k` are as in `Huber`."""
 
     k: ArrayLike = dataclasses.field(default=4.685, kw_only=True)
-    _function: ClassVar[Any] = _functions.tukey
+    _function = _functions.tukey
     is_convex: ClassVar[bool] = False

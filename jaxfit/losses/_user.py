@@ -1,4 +1,9 @@
-"""Losses made from the user's own functions, and what a fitter accepts as `loss=`."""
+"""Losses made from the user's functions, and reading a fitter's `loss` argument.
+
+`Residual` and `Custom` make a `Loss` of a function. `as_loss` is what every fitter calls. It checks
+a user's loss by tracing it, and finds out by evaluating it whether it has a kink and whether its
+rows interact.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -8,17 +13,17 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
 from jaxfit._data.arrays import as_numbers, as_size
 from jaxfit._data.checks import FINITE, Range, class_codes
-from jaxfit._data.precision import float_dtype, owned, rounding_level
-from jaxfit._data.targets import is_structure, is_vector, with_ranges, working_dtype
+from jaxfit._data.precision import Data, float_dtype, owned, rounding_level
+from jaxfit._data.targets import is_range, is_structure, is_vector, with_ranges, working_dtype
 from jaxfit._parallel.programs import fingerprint, program
 from jaxfit._parallel.pytree import is_traced, static
 from jaxfit.losses import _functions
-from jaxfit.losses._base import LINKS, Loss, overrides
+from jaxfit.losses._base import LINKS, Loss, LossTargets, overrides
 from jaxfit.losses._columns import PerColumn
 
 
@@ -26,7 +31,7 @@ class Residual(Loss):
     """`s**2 * rho(r/s)`, where `s` is the residuals' robust scale, which the fitter estimates.
 
     Args:
-        rho: an elementwise JAX function of the standardised residuals, least at zero.
+        rho: an elementwise JAX function of the standardised residuals, with its minimum at zero.
     """
 
     rho: Callable[[Array], Array] = static()
@@ -74,6 +79,7 @@ class Custom(Loss):
     n_outputs: int = static(default=1)
     link: str = static(default="identity")
     params: tuple[Any, ...] = ()
+    # Whether `fn` takes integer targets, or None until a fit has found that out.
     _is_for_codes: bool | None = field(default=None, init=False, metadata={"static": True})
     is_users: ClassVar[bool] = True
 
@@ -91,35 +97,17 @@ class Custom(Loss):
     def __repr__(self) -> str:
         return _name(self.fn)
 
-    def formula(self, predictions: Array, targets: Any) -> Array:
+    def formula(self, predictions: Array, targets: LossTargets) -> Array:
         return self._call(predictions, targets)
 
-    def total(self, predictions: Array, targets: Any, weights: Array) -> Array:
+    def total(self, predictions: Array, targets: LossTargets, weights: Array) -> Array:
         if not self.takes_weights:
             return super().total(predictions, targets, weights)
         return self._call(predictions, targets, weights)
 
     @property
-    def takes_weights(self) -> bool:
-        return required_arguments(self.fn) == 3 + len(self.params)
-
-    def _call(self, predictions: Array, targets: Any, *weights: Array) -> Array:
-        if self._takes_codes(predictions, targets, *weights):
-            targets = targets.astype(jnp.int32)
-        return self.fn(predictions, targets, *weights, *self.params)
-
-    def _takes_codes(self, predictions: Any, targets: Any, *weights: Any) -> bool:
-        """Whether `fn` needs integer targets. Amounts must not be: their squares overflow int32."""
-        if not is_vector(targets):
-            return False
-        if self.link == "softmax" or self._is_for_codes is not None:
-            return self.link == "softmax" or bool(self._is_for_codes)
-        try:
-            jax.eval_shape(lambda *own: self.fn(*own, *self.params), predictions, targets, *weights)
-        except (TypeError, ValueError, IndexError, AssertionError):
-            # If integers are not the cure, the call with them raises the real fault again.
-            return True
-        return False
+    def output_shape(self) -> tuple[int, ...]:
+        return (self.n_outputs,) if self.n_outputs > 1 else ()
 
     @property
     def valid_targets(self) -> Range:
@@ -128,13 +116,36 @@ class Custom(Loss):
         return class_codes() if self._is_for_codes else FINITE
 
     @property
-    def output_shape(self) -> tuple[int, ...]:
-        return (self.n_outputs,) if self.n_outputs > 1 else ()
+    def takes_weights(self) -> bool:
+        return required_arguments(self.fn) == 3 + len(self.params)
 
-    def _for_fit(self, targets: Any) -> Self:
-        raw, weights = _rows_like(self, targets)
-        codes = self._takes_codes(raw, targets, *[weights] * self.takes_weights)
-        return self._replace(_is_for_codes=codes)
+    def _for_fit(self, targets: LossTargets) -> Self:
+        raw, weights = _abstract_inputs(self, targets)
+        arguments = (raw, targets, weights) if self.takes_weights else (raw, targets)
+        return self._replace(_is_for_codes=self._takes_codes(*arguments))
+
+    def _call(self, predictions: Array, targets: LossTargets, *weights: Array) -> Array:
+        if self._takes_codes(predictions, targets, *weights):
+            targets = targets.astype(jnp.int32)
+        return self.fn(predictions, targets, *weights, *self.params)
+
+    def _takes_codes(self, predictions: object, targets: LossTargets, *weights: object) -> bool:
+        """Whether `fn` needs integer targets, as it does if it fails on floats.
+
+        Floats are tried first, since the square of an amount could overflow int32.
+        """
+        if not is_vector(targets):
+            return False
+        if self.link == "softmax":
+            return True
+        if self._is_for_codes is not None:
+            return self._is_for_codes
+        try:
+            jax.eval_shape(lambda *a: self.fn(*a, *self.params), predictions, targets, *weights)
+        except (TypeError, ValueError, IndexError, AssertionError):
+            # If integers are not the cure, the call with them raises the real error again.
+            return True
+        return False
 
 
 def _name(function: Callable) -> str:
@@ -142,7 +153,7 @@ def _name(function: Callable) -> str:
 
 
 def required_arguments(function: Callable) -> int:
-    """How many positional arguments `function` cannot do without."""
+    """How many positional arguments of `function` have no default."""
     try:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:
@@ -150,17 +161,24 @@ def required_arguments(function: Callable) -> int:
     return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
 
 
-def as_loss(loss: Any, n_rows: int, targets: Any = None, n_probed: int | None = None) -> Loss:
-    """A fitter's `loss` argument as an object with constants of the working dtype.
+def as_loss(
+    loss: object, n_rows: int, targets: LossTargets = None, n_probed: int | None = None
+) -> Loss:
+    """Read a fitter's `loss` argument as a checked `Loss`, with constants of the working dtype.
 
-    A user's loss is checked on `n_rows` rows, and probed on as many or `n_probed`. A fitter that
-    takes more than a vector of targets passes them, for their form.
+    Args:
+        loss: a `Loss`, or a function of predictions and targets.
+        n_rows: the number of rows with which a user's loss is traced.
+        targets: the fit's targets, of which only the form and the dtypes are used. With `(n, K)`
+            targets, a loss of one output is applied to each column. None stands for a linear fit,
+            which takes nothing but a vector.
+        n_probed: the number of rows with which a user's loss is evaluated, if not `n_rows`.
     """
     loss = as_loss_object(loss)
     if isinstance(loss, PerColumn):
-        return _per_column(loss, n_rows, targets, n_probed)
+        return _as_per_column(loss, n_rows, targets, n_probed)
     if loss.is_users:
-        _require_sound(loss)
+        _require_consistent_facts(loss)
     if targets is None and (loss.takes_weights or not isinstance(loss.valid_targets, Range)):
         raise ValueError(
             f"A linear fit needs one target and one loss for each row, but {loss!r} takes several "
@@ -170,63 +188,40 @@ def as_loss(loss: Any, n_rows: int, targets: Any = None, n_probed: int | None = 
         loss._require_form(targets)
         if not (is_structure(targets) or is_vector(targets)):
             if not loss.output_shape:
-                return _per_column(PerColumn(loss, targets.shape[1]), n_rows, targets, n_probed)
+                per_column = PerColumn(each=loss, n_columns=targets.shape[1])
+                return _as_per_column(per_column, n_rows, targets, n_probed)
             if not loss.is_users or loss.shifts_with_targets.any():
                 raise ValueError(
                     f"y has {targets.shape[1]} columns, but {loss!r} has several outputs for one "
                     "target. Pass y of shape (n,), or use a loss of one output for each column."
                 )
-    example = _example(targets, n_rows)
+    abstract = _abstract_targets(targets, n_rows)
     if not loss.is_users:
-        return loss._for_fit(example)
+        return loss._for_fit(abstract)
     leaves = (leaf for leaf in fields(loss) if not leaf.metadata.get("static"))
-    loss = loss._replace(**{leaf.name: _constant(loss, leaf) for leaf in leaves})._for_fit(example)
-    loss = loss._replace(_fingerprint=_fingerprint(loss, example))
-    if loss.takes_weights:
-        return loss._replace(rows_interact=True)
-    with jax.ensure_compile_time_eval():
-        ones = jax.tree.map(
-            lambda own: np.ones(own.shape, own.dtype), _example(targets, n_probed or n_rows)
-        )
-        is_kinked, interact = (not is_traced(flag) and bool(flag) for flag in _probe(loss, ones))
-    is_kinked |= bool(type(loss).is_kinked)
-    return loss._replace(is_kinked=is_kinked, rows_interact=interact or loss.rows_interact)
+    loss = loss._replace(**{leaf.name: _read_constant(loss, leaf) for leaf in leaves})
+    loss = loss._for_fit(abstract)
+    loss = loss._replace(_fingerprint=_fingerprint(loss, abstract))
+    return _with_probed_facts(loss, _abstract_targets(targets, n_probed or n_rows))
 
 
-def _per_column(loss: PerColumn, n_rows: int, targets: Any, n_probed: int | None) -> Loss:
-    if targets is not None and getattr(targets, "shape", ())[1:] != loss.output_shape:
-        raise ValueError(f"The loss is {loss!r}, so y must have shape (n, {loss.n_columns}).")
+def as_split_loss(loss: object, n_rows: int, targets: LossTargets = None) -> Loss:
+    """`as_loss` for a fit that also calls it with other rows: one device's, or validation rows.
+
+    A loss that works only for exactly `n_rows` rows is refused.
+    """
     try:
-        each = as_loss(loss.each, n_rows, _example(None, n_rows), n_probed)
-    except (TypeError, ValueError, IndexError) as error:
-        error.add_note(
-            "A loss of one output gets each column of y by itself. To have it take them together, "
-            "pass y as a tuple of arrays."
-        )
-        raise
-    if each.rows_interact:
-        raise ValueError(
-            f"The rows of {each!r} interact, so it is not fitted to each column of y. Pass the "
-            "arrays that it takes together as a tuple, or fit each column on its own."
-        )
-    return loss._replace(each=each)
-
-
-def _example(targets: Any, n_rows: int) -> Any:
-    """The shapes and dtypes in which `n_rows` rows of such targets reach a loss."""
-    if not is_structure(targets):
-        columns = () if targets is None else targets.shape[1:]
-        return jax.ShapeDtypeStruct((n_rows, *columns), float_dtype())
-    return jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct((n_rows, *leaf.shape[1:]), working_dtype(leaf)), targets
-    )
-
-
-def _rows_like(loss: Loss, targets: Any) -> tuple[Any, Any]:
-    """The shapes and dtypes of the predictions and the weights that go with `targets`."""
-    n_rows, dtype = jax.tree.leaves(targets)[0].shape[0], float_dtype()
-    raw = jax.ShapeDtypeStruct((n_rows, *loss.output_shape), dtype)
-    return raw, jax.ShapeDtypeStruct((n_rows,), dtype)
+        return as_loss(loss, n_rows + 1, targets, n_probed=12)
+    except (TypeError, ValueError, IndexError, AssertionError) as error:
+        cause = error
+    # If the number of rows was not the cause, this raises the real error.
+    checked = as_loss(loss, n_rows, targets)
+    raise ValueError(
+        f"The loss {checked!r} works on exactly {n_rows} rows, as if it "
+        "held an array with an entry for each. mesh= cannot split that, and validation= has other "
+        "rows. Pass weights as sample_weight. In fit_boosting, pass any other such array among the "
+        "targets, as y=(labels, array), which reaches the loss as it is."
+    ) from cause
 
 
 def as_loss_object(loss: object) -> Loss:
@@ -249,12 +244,34 @@ def as_loss_object(loss: object) -> Loss:
     return Custom(loss)
 
 
-def _require_sound(loss: Loss) -> None:
-    """Refuse a subclass whose facts could only mislead a fitter."""
+def _as_per_column(
+    loss: PerColumn, n_rows: int, targets: LossTargets, n_probed: int | None
+) -> Loss:
+    """`as_loss` for the loss of each column."""
+    if targets is not None and getattr(targets, "shape", ())[1:] != loss.output_shape:
+        raise ValueError(f"The loss is {loss!r}, so y must have shape (n, {loss.n_columns}).")
+    try:
+        each = as_loss(loss.each, n_rows, _abstract_targets(None, n_rows), n_probed)
+    except (TypeError, ValueError, IndexError) as error:
+        error.add_note(
+            "A loss of one output gets each column of y by itself. To have it take them together, "
+            "pass y as a tuple of arrays."
+        )
+        raise
+    if each.rows_interact:
+        raise ValueError(
+            f"The rows of {each!r} interact, so it is not fitted to each column of y. Pass the "
+            "arrays that it takes together as a tuple, or fit each column on its own."
+        )
+    return loss._replace(each=each)
+
+
+def _require_consistent_facts(loss: Loss) -> None:
+    """Refuse a subclass whose facts are malformed, or contradict one another."""
     name = type(loss).__name__
     parent: Any = next(b for b in type(loss).__mro__ if b.__module__.startswith("jaxfit."))
-    is_same = type(loss).formula is parent.formula and type(loss).total is parent.total
-    if parent is not Loss and not is_same:
+    keeps_formula = type(loss).formula is parent.formula and type(loss).total is parent.total
+    if parent is not Loss and not keeps_formula:
         raise TypeError(
             f"{name} replaces the formula of {parent.__name__}, whose facts may then be false. "
             "Subclass losses.Loss, and call the other loss in formula()."
@@ -263,8 +280,8 @@ def _require_sound(loss: Loss) -> None:
         raise ValueError(f"link must be one of {list(LINKS)}, not {loss.link!r}.")
     if loss.output_shape != ((loss.n_outputs,) if loss.n_outputs > 1 else ()):
         raise ValueError(f"{name} must declare K > 1 outputs as output_shape = (K,).")
-    ranges = jax.tree.leaves(loss.valid_targets, is_leaf=lambda node: isinstance(node, Range))
-    if not ranges or not all(isinstance(own, Range) for own in ranges):
+    ranges = jax.tree.leaves(loss.valid_targets, is_leaf=is_range)
+    if not ranges or not all(map(is_range, ranges)):
         raise TypeError(
             f"{name}.valid_targets must be a losses.Range(holds, words), or one for each array."
         )
@@ -276,84 +293,108 @@ def _require_sound(loss: Loss) -> None:
         )
 
 
-def _constant(loss: Loss, leaf: Field) -> Any:
-    """A field's leaves as arrays, with floats in one dtype, so that new ones compile nothing."""
-    if hasattr(Loss, leaf.name):
+def _read_constant(loss: Loss, leaf: Field) -> object:
+    """Read one field as arrays, with floats in the working dtype, so new ones compile nothing."""
+    # A constant called `calibration` is harmless: see `Loss.needs_calibration`.
+    if hasattr(Loss, leaf.name) and leaf.name != "calibration":
         raise TypeError(f"{leaf.name} is a fact, not a constant. Leave out its annotation.")
 
-    def as_constant(value: Any) -> Any:
+    def as_array(value: object) -> Data:
         array = as_numbers(value, leaf.name)
         is_float = leaf.type in (float, "float") or jnp.issubdtype(array.dtype, jnp.floating)
         return array.astype(float_dtype()) if is_float else owned(array)
 
-    return jax.tree.map(as_constant, getattr(loss, leaf.name))
+    return jax.tree.map(as_array, getattr(loss, leaf.name))
 
 
-def _fingerprint(loss: Loss, example: Any) -> object:
-    """The `fingerprint` of all that a fit asks of the loss."""
+def _abstract_targets(targets: LossTargets, n_rows: int) -> LossTargets:
+    """The shapes and dtypes in which `n_rows` rows of such targets reach a loss."""
+    if not is_structure(targets):
+        columns = () if targets is None else targets.shape[1:]
+        return ShapeDtypeStruct((n_rows, *columns), float_dtype())
+    return jax.tree.map(
+        lambda leaf: ShapeDtypeStruct((n_rows, *leaf.shape[1:]), working_dtype(leaf)), targets
+    )
 
-    def everything(raw: Array, weights: Array, targets: Any, loss: Loss) -> Any:
+
+def _abstract_inputs(loss: Loss, targets: LossTargets) -> tuple[ShapeDtypeStruct, ShapeDtypeStruct]:
+    """The shapes and dtypes of the raw predictions and of the weights that go with `targets`."""
+    n_rows, dtype = jax.tree.leaves(targets)[0].shape[0], float_dtype()
+    return ShapeDtypeStruct((n_rows, *loss.output_shape), dtype), ShapeDtypeStruct((n_rows,), dtype)
+
+
+def _fingerprint(loss: Loss, targets: LossTargets) -> object:
+    """Trace every method that a compiled fit calls, and return the `fingerprint` of the result.
+
+    This checks the shapes that the methods return. And since the fingerprint is a static field of
+    the loss, a change to a variable that they read compiles a new program.
+    """
+
+    def call_all(raw: Array, weights: Array, targets: LossTargets, loss: Loss) -> object:
         loss = loss.with_scale(1.0)
         ranges = with_ranges(targets, loss.valid_targets)
         checks = [allowed.holds(leaf) for _, leaf, allowed in ranges], loss.is_valid()
+        hessian: Array | bool
         if loss.takes_weights:
-            values = loss._checked_total(raw, targets := loss.prepare(targets), weights)
+            targets = loss.prepare(targets)
+            values = loss._checked_total(raw, targets, weights)
             gradient, hessian = loss.derivatives(raw, targets, weights)
         else:
             values, gradient = loss(raw, targets), loss.gradient(raw, targets)
-            hessian = overrides(loss, "hessian") and loss.hessian(raw, targets)  # type: ignore[assignment]
+            hessian = overrides(loss, "hessian") and loss.hessian(raw, targets)
         if jnp.shape(gradient) != raw.shape:
             raise ValueError(f"gradient must have shape {raw.shape}, not {jnp.shape(gradient)}.")
         start = loss.best_constant(targets, lambda rows: rows.mean(axis=0))
         return values, gradient, hessian, start, checks, loss.inverse_link(raw)
 
-    return fingerprint(jax.make_jaxpr(everything)(*_rows_like(loss, example), example, loss))
+    return fingerprint(jax.make_jaxpr(call_all)(*_abstract_inputs(loss, targets), targets, loss))
+
+
+def _with_probed_facts(loss: Loss, targets: LossTargets) -> Loss:
+    """Set `is_kinked` and `rows_interact`, if the loss declares them or `_probe` finds them."""
+    if loss.takes_weights:
+        return loss._replace(rows_interact=True)
+    with jax.ensure_compile_time_eval():
+        ones = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), targets)
+        # Traced constants give traced answers, which count as False.
+        is_kinked, interact = (not is_traced(flag) and bool(flag) for flag in _probe(loss, ones))
+    is_kinked |= bool(type(loss).is_kinked)
+    return loss._replace(is_kinked=is_kinked, rows_interact=interact or loss.rows_interact)
 
 
 @program()
-def _probe(loss: Loss, ones: Any) -> tuple[Array, Array]:
-    """Whether the loss is straight on both sides of the target, and whether its rows interact."""
-    unit, is_straight = loss.with_scale(1.0), jnp.bool(False)
+def _probe(loss: Loss, ones: LossTargets) -> tuple[Array, Array]:
+    """Whether the loss is linear on each side of the target, and whether its rows interact.
+
+    `ones` are targets of the right form, filled with ones.
+    """
+    scaled, is_linear = loss.with_scale(1.0), jnp.bool(False)
     if is_vector(ones) and not (loss.output_shape or type(loss).is_kinked):
         slack = rounding_level(ones.dtype)
-        jumps = jax.vmap(lambda far: unit._jumps(ones, 1e-6, far, 1 - slack, 1 + slack))
-        is_straight = jumps(np.array([1e-2, 0.9, 1e4], ones.dtype)).all()
+        jumps = jax.vmap(lambda far: scaled._gradient_jumps(ones, 1e-6, far, 1 - slack, 1 + slack))
+        is_linear = jumps(np.array([1e-2, 0.9, 1e4], ones.dtype)).all()
 
-    # Rows with equal targets might be no pair to a ranking loss, nor rows that differ in all.
-    def labels(least: int) -> Any:
+    # A ranking loss may only couple rows that agree in one array of the targets and differ in
+    # another. So array `j` holds bit `j % 3` of the row's number, added to `lowest`.
+    def varied_targets(lowest: int) -> LossTargets:
         leaves, structure = jax.tree.flatten(ones)
-        bits = (jnp.arange(len(leaves[0])) >> j % 3 & 1 for j in range(len(leaves)))
-        columns = (jnp.broadcast_to(b, a.T.shape).T for a, b in zip(leaves, bits, strict=True))
-        pairs = zip(leaves, columns, strict=True)
-        return jax.tree.unflatten(
-            structure, [(least + own).astype(leaf.dtype) for leaf, own in pairs]
-        )
+        varied = []
+        for j, leaf in enumerate(leaves):
+            bits = (jnp.arange(len(leaves[0])) >> (j % 3)) & 1
+            varied.append((lowest + jnp.broadcast_to(bits, leaf.T.shape).T).astype(leaf.dtype))
+        return jax.tree.unflatten(structure, varied)
 
     trials = (0,) if is_vector(ones) else (0, 1)
-    return is_straight, jnp.array([are_coupled(unit, labels(least)) for least in trials]).any()
+    return is_linear, jnp.array([are_coupled(scaled, varied_targets(i)) for i in trials]).any()
 
 
-def are_coupled(loss: Loss, targets: Any) -> Array:
-    """Whether moving every third row's prediction changes the gradient of another row."""
-    shape, dtype = _rows_like(loss, targets)[0].shape, float_dtype()
+def are_coupled(loss: Loss, targets: LossTargets) -> Array:
+    """Whether moving every third row's prediction changes the gradient of any other row."""
+    raw, _ = _abstract_inputs(loss, targets)
+    shape, dtype = raw.shape, raw.dtype
     moved = (jax.lax.broadcasted_iota(jnp.int32, shape, 0) % 3 == 0).astype(dtype)
-    # A softmax would not notice if all its outputs moved alike.
+    # A softmax would not notice if all its outputs moved by the same amount.
     moves = moved * (1 + jax.lax.broadcasted_iota(dtype, shape, 1)) if shape[1:] else moved
     half = jnp.full(shape, 0.5, dtype)
     _, change = jax.jvp(lambda raw: loss.gradient(raw, targets), (half,), (moves,))
     return (jnp.abs(change) * (1 - moved) > 0).any()
-
-
-def as_split_loss(loss: Any, n_rows: int, targets: Any = None) -> Loss:
-    """`as_loss` where other rows than the `n_rows` are seen: a device's, or held-out ones."""
-    try:
-        return as_loss(loss, n_rows + 1, targets, n_probed=12)
-    except (TypeError, ValueError, IndexError, AssertionError) as error:
-        fault = error
-    # Any other fault is raised again here.
-    raise ValueError(
-        f"The loss {as_loss(loss, n_rows, targets)!r} works on exactly {n_rows} rows, as if it "
-        "held an array with an entry for each. mesh= cannot split that, and validation= has other "
-        "rows. Pass weights as sample_weight. In fit_boosting, pass any other such array among the "
-        "targets, as y=(labels, array), which reaches the loss as it is."
-    ) from fault

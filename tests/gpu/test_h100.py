@@ -67,7 +67,7 @@ def test_deep_trees(cards):
 
 def test_binning(cards):
     def binned(X, weights):
-        columns = Binning(np.zeros(P, np.float32), None, None, None, ())
+        columns = Binning.unfitted(np.zeros(P, np.float32), ())
         return bin_dense(X, weights, columns, 256, 0, as_mesh(cards.mesh, None))
 
     program = h100.compiled(binned, cards.X, cards.y)

@@ -108,7 +108,7 @@ def test_any_source_gives_the_same_bins(table, tmp_path):
 
 
 def test_bins_follow_neither_the_order_nor_the_sizes_of_blocks(monkeypatch, rng):
-    monkeypatch.setattr("jaxfit._data.binned_table._MOST_ROWS", 2**15)
+    monkeypatch.setattr("jaxfit._data.binned_table._MAX_SAMPLE_ROWS", 2**15)
     monkeypatch.setattr("jaxfit._data.binned_table._SLAB_CELLS", 2**16)
     n = 1_000_000
     rising = np.c_[np.sort(rng.lognormal(size=n)), np.arange(n) == n // 3].astype(np.float32)
