@@ -1,7 +1,7 @@
 """`Booster`: boosting a round at a time, inside the user's own training loop."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -111,7 +111,7 @@ class Booster(Pytree):
         categorical = as_categorical(config.categorical, table.shape[1])
         tables.require_values(table, categorical, None)
         cardinality = tables.cardinality_of(table, categorical, config.max_bins)
-        equal = Rows(targets=None, weights=np.ones(table.shape[0], float_dtype()))
+        equal = Rows(targets=None, weights=cast(Array, np.ones(table.shape[0], float_dtype())))
         binning = tables.begin_binning(table, equal, categorical, config.max_bins, cardinality)
         source = tables.Source(table, equal.weights)
         bins, binning, has_codes = tables.bin_tables(

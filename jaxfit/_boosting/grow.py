@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -139,7 +139,8 @@ def _bins_for_tree(tables: Tables, level_bins: Array) -> Bins | Compact:
     """The training bins, in which the high-cardinality columns have this tree's `level_bins`."""
     by_column, by_row = tables.training.for_tree(level_bins), tables.by_row
     if by_row is None:
-        return by_column
+        return cast(Compact, by_column)
+    by_column = cast(Array, by_column)
     if tables.training.high_cardinality:
         columns = jnp.array(tables.training.high_cardinality)
         by_row = by_row.at[:, columns].set(by_column[columns].T)

@@ -9,7 +9,7 @@ Code that fits several times, such as the estimators and cross-validation, first
 """
 
 import contextlib
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -283,9 +283,9 @@ def _with_offset(rows: Rows, offset: Data, loss: "Loss") -> Rows:
                 )
     is_shift = loss.shifts_with_targets.any()
     if combine_in_jax(rows.targets, offset) if is_shift else is_hidden((rows.targets, offset)):
-        rows = rows._replace(offsets=loss._offsets_by_output(offset))
+        rows = rows._replace(offsets=cast(jax.Array, loss._offsets_by_output(offset)))
     else:
-        offsets = loss._offsets_by_output(np.asarray(offset, np.float64))
+        offsets = cast(jax.Array, loss._offsets_by_output(np.asarray(offset, np.float64)))
         rows = rows._replace(targets=jax.device_get(rows.targets), offsets=offsets)
         rows = rows.less_offsets(loss)
     with np.errstate(over="ignore"):

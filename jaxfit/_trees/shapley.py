@@ -9,7 +9,7 @@ rule gives exactly.
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import jax
 import numpy as np
@@ -102,7 +102,7 @@ def add_contributions(values: np.ndarray, nodes: Nodes, rows: Binned) -> float:
 
     # It compares bins with cuts, so every row turns as it does in `predict`.
     used, features = np.unique(nodes.splits.feature, return_inverse=True)
-    bins = rows.by_column[used].T
+    bins = cast(np.ndarray, rows.by_column)[used].T
     explainer = shap.TreeExplainer({"trees": list(_as_dicts(nodes, features))})
     table = np.where(bins == rows.max_bins - 1, np.nan, bins)
     values[used] += explainer.shap_values(table, check_additivity=False).T
