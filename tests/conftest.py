@@ -1,8 +1,11 @@
+"""The options, compiler settings and fixtures that all the tests share."""
+
 import ctypes
 import gc
 import math
 import os
 import re
+import tempfile
 
 import jax
 import numpy as np
@@ -19,6 +22,9 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 4)))
 # Each worker, and each process that a test starts, would otherwise reserve 75% of a GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The idle threads of OpenMP and OpenBLAS spin, and so take the cores from the other workers.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 OPTIONAL_PACKAGES = {
     *("formulaic", "hypothesis", "matplotlib", "onnx", "onnxruntime", "polars", "pyarrow"),
@@ -30,10 +36,8 @@ CPU_FILES = {
     "test_same_bits.py",
 }
 """These tests start processes whose subject is the CPU, or an install that needs the network."""
-QUICK_EMITTERS = (
-    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters,xla_cpu_disable_tiled_emitter"
-)
-"""XLA's older code generator compiles 3 to 5 times as fast. JAX 0.12 ignores the first option."""
+COMPILER_VARIABLES = "XLA_FLAGS", "JAX_DISABLE_MOST_OPTIMIZATIONS", "JAX_COMPILATION_CACHE_DIR"
+"""The settings of the compiler that the tests pass on to the processes that they start."""
 
 
 def pytest_addoption(parser, pluginmanager):
@@ -49,13 +53,43 @@ def pytest_addoption(parser, pluginmanager):
 
 
 def pytest_configure(config):
+    """Nearly all of the tests' time goes on tracing and compiling, so make both cheaper."""
     # The tables are small, so XLA's optimisations would take far longer than they save.
-    jax.config.update("jax_disable_most_optimizations", not config.getoption("optimize"))
-    flags = os.environ.get("XLA_FLAGS", "")
-    if not config.getoption("optimize") and QUICK_EMITTERS not in flags:
-        os.environ["XLA_FLAGS"] = f"{QUICK_EMITTERS} {flags}".strip()
+    set_in_all_processes("jax_disable_most_optimizations", not config.getoption("optimize"))
+    if not config.getoption("optimize"):
+        use_quick_code_generator()
+    share_compiled_programs(config)
     # Tracing makes millions of objects that live long, and each full collection visits them all.
     gc.set_threshold(100_000, 20, 100)
+
+
+def set_in_all_processes(option, value):
+    """Set one of JAX's options here, in pytest's workers, and in the processes that tests start."""
+    jax.config.update(option, value)
+    os.environ[option.upper()] = str(value)
+
+
+def use_quick_code_generator():
+    """XLA's older code generator for CPUs compiles 3 to 5 times as fast. JAX 0.12 dropped it."""
+    # XLA ignores an unknown extra option, but aborts on an unknown flag.
+    options = "xla_cpu_disable_new_fusion_emitters,xla_cpu_disable_tiled_emitter"
+    flags = f"--xla_backend_extra_options={options}"
+    if jax.__version_info__ < (0, 12):
+        flags += " --xla_cpu_parallel_codegen_split_count=1"
+    if flags not in os.environ.get("XLA_FLAGS", ""):
+        os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}".strip()
+
+
+def share_compiled_programs(config):
+    """Keep compiled programs on disk until the run ends, so that no two processes compile the same.
+
+    The `compilations` fixture counts a program that is read from the disk like any other.
+    """
+    set_in_all_processes("jax_persistent_cache_min_compile_time_secs", 0)
+    if not jax.config.jax_compilation_cache_dir:
+        folder = tempfile.TemporaryDirectory(prefix="jaxfit-programs-")
+        config.add_cleanup(folder.cleanup)
+        set_in_all_processes("jax_compilation_cache_dir", folder.name)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -138,11 +172,21 @@ def _stand_in_on_request(request):
         request.getfixturevalue("cuda")
 
 
-@pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
+@pytest.fixture(
+    params=[np.float32, pytest.param(np.float64, marks=pytest.mark.extended)],
+    ids=["float32", "float64"],
+)
 def dtype(request):
     """Run a test in each of JAX's two precisions."""
     with jax.enable_x64(request.param is np.float64):
         yield request.param
+
+
+@pytest.fixture
+def users_compiler(monkeypatch):
+    """The processes that a test starts compile as a user's do: with optimisations and no cache."""
+    for variable in COMPILER_VARIABLES:
+        monkeypatch.delenv(variable, raising=False)
 
 
 @pytest.fixture

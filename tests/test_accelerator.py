@@ -38,14 +38,7 @@ def command(tmp_path):
     def run(*arguments, python=sys.executable, cwd=ROOT, **variables):
         report = tmp_path / "report.md"
         options = "--rows", "10000", "--seconds", "3600", "--out", report
-        # Compiling would take most of the time. Many rows need the same programs.
-        variables |= {
-            "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "programs"),
-            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-            "PYTEST_ADDOPTS": "",
-            # Beside another test, the peers' spinning threads would make them 50 times slower.
-            "OMP_NUM_THREADS": "1",
-        }
+        variables["PYTEST_ADDOPTS"] = ""
         line = python, "-m", "benchmarks.accelerator", *options, *arguments
         status = subprocess.run(line, cwd=cwd, env=os.environ | variables).returncode
         rows = [row[2:] for row in report.read_text().splitlines() if row.startswith("| ")]
@@ -105,7 +98,7 @@ def test_a_bare_copy_runs_on_the_cuda_kernels_and_a_failing_row_ends_no_other(co
 
 def test_every_other_row_is_right_and_has_its_targets(command):
     parts = "boosting", "small-fits", "estimator", "variants", "kernels"
-    status, rows = command("--cpu", "--only", *parts, JAX_DISABLE_MOST_OPTIMIZATIONS="1")
+    status, rows = command("--cpu", "--only", *parts)
     assert (status, failures(rows)) == (0, set())
     text = "\n".join(rows.values())
     assert text.count("trees a second") + text.count("it is not installed") == 18

@@ -81,10 +81,12 @@ def check_demo(output, kernels="native"):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("users_compiler")
 @pytest.mark.parametrize("route", ["a wheel from a git URL", "a folder with no compiler"])
 def test_the_demo_runs_installed_and_outside_the_checkout(tmp_path, route):
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".git", ".venv*", ".*_cache"))
+    unwanted = shutil.ignore_patterns(".git", ".venv*", ".*_cache", "*.so")
+    shutil.copytree(ROOT, source, ignore=unwanted)
     pip, variables = (sys.executable, "-m", "pip"), {}
     if "wheel" in route:
         git = "git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"

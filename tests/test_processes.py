@@ -226,7 +226,8 @@ def work(process, port, folder):
     _jax.make_gloo_tcp_collectives = gloo
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_num_cpu_devices", 2)
-    jax.config.update("jax_disable_most_optimizations", True)
+    # As on hosts that share no disk, each process compiles for itself.
+    jax.config.update("jax_enable_compilation_cache", False)
     # A shell's background jobs ignore the signal.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     jax.distributed.initialize(

@@ -268,7 +268,8 @@ def test_long_numpy_weights_may_have_any_unit(unit, request, monkeypatch):
 def test_default_weights_take_no_memory_on_the_host(accelerator, monkeypatch):
     monkeypatch.setattr(devices, "_LARGE_CELLS", N)
     x = jnp.linspace(0, 1, 2**20)
-    boosted(x, x)
+    # The call after one that compiles reads the process's list of mappings, which can be long.
+    boosted(x, x), boosted(x, x)
     tracemalloc.start()
     try:
         boosted(x, x)

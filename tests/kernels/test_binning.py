@@ -84,6 +84,7 @@ def test_bins_are_the_quantiles(rng, kernels, n, max_bins, precision, weighted):
         np.testing.assert_array_equal(np.searchsorted(edges, values[used]), bins[used], name)
 
 
+@pytest.mark.extended
 def test_a_long_column_of_whole_numbers_with_frequent_ones(rng, kernels):
     """It condenses to a few hundred items, and is then read again in full."""
     X = np.round(rng.exponential(np.geomspace(40, 400, 12), (51_000, 12))).astype(np.float32)

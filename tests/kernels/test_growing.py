@@ -153,6 +153,7 @@ def test_native_trees_equal_the_reference_when_a_node_is_parted_in_pieces(on_cpu
 
 
 @for_seeds(25)
+@pytest.mark.extended
 def test_trees_equal_the_reference_with_factors_by_level_and_any_depth(dtype, compiled, seed):
     rng = np.random.default_rng(seed)
     assert_same_tree(
@@ -162,6 +163,7 @@ def test_trees_equal_the_reference_with_factors_by_level_and_any_depth(dtype, co
 
 @pytest.mark.parametrize("capacity", [TreeCapacity(16), TreeCapacity(13, best_first=True)], ids=str)
 @for_seeds(25)
+@pytest.mark.extended
 def test_trees_equal_the_reference_with_groups(dtype, compiled, capacity, seed):
     rng = np.random.default_rng(seed)
     arguments = with_limits(rng, random_growth(rng, 300, 5, 40, dtype, True), n_groups=3)

@@ -74,6 +74,7 @@ def test_ordered_bits_sort_as_the_floats(dtype):
 
 
 @for_seeds(25)
+@pytest.mark.extended
 def test_long_columns_whatever_a_sample_of_them_shows(dtype, kernels, seed):
     rng, n = np.random.default_rng(seed), 40_000
     values = rng.normal(size=n).round(rng.choice([0, 2, 9])).astype(dtype)

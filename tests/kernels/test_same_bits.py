@@ -42,6 +42,7 @@ def results():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("users_compiler")
 def test_native_threads_and_widths_change_no_bit():
     digests = set()
     for n_threads, bits in (1, 512), (2, 128), (13, 256):

@@ -106,6 +106,7 @@ def test_segments_do_not_spoil_one_another(rng, any_method):
 
 
 @pytest.mark.parametrize("n_segments", [1, 7])
+@pytest.mark.extended
 def test_segment_sums_stay_accurate(rng, any_method, n_segments):
     # Added one at a time, this many equal values lose three digits.
     weights = np.full(1_000_001, 0.1, np.float32)

@@ -57,6 +57,7 @@ def test_one_table_serves_many_fits_and_is_continued(table):
     np.testing.assert_array_equal(rest.predict(X), whole.predict(X))
 
 
+@pytest.mark.extended
 def test_a_large_table_is_fitted_without_a_second_copy(table, monkeypatch):
     is_held = np.arange(N) % 4 == 0
     options = SMALL | {"sample_weight": ~is_held, "validation": (table, y, is_held)}
@@ -107,6 +108,7 @@ def test_any_source_gives_the_same_bins(table, tmp_path):
     np.testing.assert_array_equal(model.predict(FRAME.iloc[:, ::-1]), model.predict(X))
 
 
+@pytest.mark.extended
 def test_bins_follow_neither_the_order_nor_the_sizes_of_blocks(monkeypatch, rng):
     monkeypatch.setattr("jaxfit._data.binned_table._MAX_SAMPLE_ROWS", 2**15)
     monkeypatch.setattr("jaxfit._data.binned_table._SLAB_CELLS", 2**16)

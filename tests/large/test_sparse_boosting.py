@@ -55,6 +55,7 @@ def test_a_sparse_fit_is_the_dense_one(dtype):
     assert np.abs(model.predict(NEW_S) - NEW_y).mean() < 0.5 * np.abs(NEW_y - y.mean()).mean()
 
 
+@pytest.mark.extended
 def test_with_categories_weights_constraints_and_validation():
     options = SMALL | {"categorical": [4, 5], "max_bins": 16, "max_leaves": 6, "colsample": 0.9}
     options |= {"frequency": np.arange(N) % 3, "monotone": np.arange(P) == 0}
@@ -89,6 +90,7 @@ def test_a_table_without_entries_gives_the_best_constant(model):
     assert model.predict(S[:0]).shape == (0,)
 
 
+@pytest.mark.extended
 def test_stages_of_both_kinds_are_saved_and_loaded(model):
     later = fit_boosting(NEW, NEW_y, losses.Squared(), init=model, **SMALL)
     last = fit_boosting(S, y, losses.Squared(), init=later, **SMALL)
@@ -98,6 +100,7 @@ def test_stages_of_both_kinds_are_saved_and_loaded(model):
     np.testing.assert_allclose(stages[7::8], expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.extended
 def test_gradients_flow_through_a_sparse_fit_and_its_predictions():
     def gradient(rows):
         def first(y):
@@ -114,6 +117,7 @@ def test_explanations_add_up(model):
     np.testing.assert_allclose(totals, model.predict(NEW)[:5], rtol=1e-5)
 
 
+@pytest.mark.extended
 def test_memory_follows_the_entries(rng):
     n, p = 20_000, 200_000
     wide = sparse.random_array((n, p), density=3 / p, format="csr", rng=rng)
