@@ -22,8 +22,11 @@ from jaxfit._kernels import Kernels, kernels
 from jaxfit._linear.curve_model import CurveFit
 from jaxfit._linear.curves import fit_curve
 from jaxfit._linear.diagnostics import Diagnostics
-from jaxfit._linear.fit import fit_groups, fit_linear, fit_mm, fit_path
+from jaxfit._linear.fit import fit_linear
+from jaxfit._linear.groups import fit_groups
+from jaxfit._linear.mm import fit_mm
 from jaxfit._linear.model import LinearFit
+from jaxfit._linear.path import fit_path
 from jaxfit._status import ConvergenceWarning, Status
 
 __all__ = [

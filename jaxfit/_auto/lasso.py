@@ -16,8 +16,8 @@ from jaxfit._data.precision import Data
 from jaxfit._data.samples import Sample, quantile
 from jaxfit._data.sparse import Matrix, is_sparse
 from jaxfit._kernels import NORMAL_MAD
-from jaxfit._linear.fit import fit_path
 from jaxfit._linear.model import LinearFit
+from jaxfit._linear.path import fit_path
 from jaxfit._linear.sparse import less_medians
 from jaxfit._parallel.devices import array_module
 from jaxfit._parallel.programs import program

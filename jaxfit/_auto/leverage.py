@@ -24,7 +24,7 @@ from jaxfit._data.precision import Data, narrow
 from jaxfit._data.samples import Sample, quantile
 from jaxfit._data.sparse import Matrix, is_sparse
 from jaxfit._kernels import NORMAL_MAD
-from jaxfit._linear.design import MOST_COLUMNS
+from jaxfit._linear.arguments import MOST_COLUMNS
 from jaxfit._linear.model import LinearFit
 from jaxfit._parallel.devices import array_module
 

@@ -1,5 +1,10 @@
-"""A linear fit's penalties and bounds, as the user gives them."""
+"""The options of a linear fit: the loss, the penalties, the bounds and when to stop.
 
+`Options` holds them as the user passed them, and `read_settings` checks them and returns the
+`Settings` that compiled code takes. The arguments that describe rows are read in `data.py`.
+"""
+
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -7,72 +12,209 @@ import numpy as np
 from jax import Array
 
 from jaxfit._data import checks
-from jaxfit._data.arrays import as_numbers, as_scalar
-from jaxfit._data.checks import NON_NEGATIVE_FINITE, Range
+from jaxfit._data.arrays import as_flag, as_numbers, as_scalar, as_size
+from jaxfit._data.checks import NON_NEGATIVE, NON_NEGATIVE_FINITE, Range
 from jaxfit._data.precision import Data, float_dtype
-from jaxfit._linear.design import MOST_COLUMNS
-from jaxfit._parallel.pytree import is_traced
+from jaxfit._parallel.pytree import Pytree, is_traced, static
 from jaxfit.losses import Loss
+
+MOST_COLUMNS = 4096
+"""The most columns for which a fit forms a Gram matrix. A fit of more is matrix-free: it uses only
+products with the table, and needs a penalty."""
+
+Names = Sequence[Hashable] | None
+"""The names of the coefficients, such as a dataframe's column labels, or None."""
 
 _LOWER = Range(lambda v: v < np.inf, "a number or -inf")
 _UPPER = Range(lambda v: v > -np.inf, "a number or inf")
 
 
-class Penalty(NamedTuple):
-    """In the user's units. The last four are None if nothing needs them."""
+class Options(NamedTuple):
+    """A fitter's arguments other than its rows, unchecked. `fit_linear` describes them."""
 
-    l2: Any
-    l1: Any = None
-    l1_weights: Any = None
-    lower: Any = None
-    upper: Any = None
-    """The last three are `(p,)`."""
+    loss: object
+    max_steps: object
+    tol: object = None
+    fit_intercept: object = False
+    covariance: object = "robust"
+    l1: object = 0.0
+    l1_weights: object = None
+    l2: object = 0.0
+    bounds: object = None
+    key: object = None
+    """The random key of `fit_mm`."""
+
+
+class StoppingRule(NamedTuple):
+    """The solver stops after `max_steps`, or at a step shorter than `tol` times the noise."""
+
+    max_steps: Data
+    tol: Data
+
+
+class Lasso(NamedTuple):
+    """The penalty `l1 * sum(l1_weights * |coef|)`, and the bounds `lower <= coef <= upper`.
+
+    They belong together because one active-set solver handles both. `l1` is a scalar, which is 0
+    in a fit with bounds alone, and the other fields have shape `(p,)`.
+    """
+
+    l1: Data
+    l1_weights: Data
+    lower: Data
+    upper: Data
+
+
+class LinearPenalty(NamedTuple):
+    """The penalties and the bounds on the coefficients, in the units of the user's data."""
+
+    l2: Data
+    lasso: Lasso | None = None
+    """None for a fit without `l1` or bounds that is not matrix-free."""
 
     def is_valid(self) -> Array:
         """Whether the values, which may be traced, can be fitted with."""
-        if self.l1 is None:
+        if self.lasso is None:
             return NON_NEGATIVE_FINITE.holds(self.l2)
-        amounts = NON_NEGATIVE_FINITE.holds(jnp.hstack([self.l2, self.l1, self.l1_weights]))
-        ordered = (self.lower <= self.upper) & _LOWER.holds(self.lower) & _UPPER.holds(self.upper)
-        is_held = len(self.l1_weights) <= MOST_COLUMNS or self.l1 + self.l2 > 0
-        return amounts.all() & ordered.all() & is_held
+        l1, l1_weights = self.lasso.l1, self.lasso.l1_weights
+        lower, upper = self.lasso.lower, self.lasso.upper
+        are_amounts = NON_NEGATIVE_FINITE.holds(jnp.hstack([self.l2, l1, l1_weights]))
+        are_ordered = (lower <= upper) & _LOWER.holds(lower) & _UPPER.holds(upper)
+        is_enough = len(l1_weights) <= MOST_COLUMNS or l1 + self.l2 > 0
+        return are_amounts.all() & are_ordered.all() & is_enough
 
     @property
     def has_l1(self) -> bool:
-        """Whether `l1` may be positive."""
-        return self.l1 is not None and (is_traced(self.l1) or bool(self.l1 > 0))
+        """Whether `l1` is positive, or is traced and so may be."""
+        return self.lasso is not None and (is_traced(self.lasso.l1) or bool(self.lasso.l1 > 0))
 
 
-def as_penalty(
-    loss: Loss, p: int, l2: Any, l1: Any, l1_weights: Any, bounds: Any, names: Any
-) -> Penalty:
-    """The checked arguments, if a fit of `p` columns can minimise them together with `loss`.
+class FitFlags(NamedTuple):
+    """The options that decide a code path, and so are static arguments of compiled programs."""
 
-    `names` are the labels of the columns, or None.
+    fit_intercept: bool
+    is_classical: bool
+    """Whether `covariance="classical"`."""
+    has_l1: bool
+    is_matrix_free: bool
+    """Whether there are more than `MOST_COLUMNS` columns."""
+
+    @property
+    def is_factorised(self) -> bool:
+        """Whether the fit ends by factorising its whole Gram matrix, for the rank and errors."""
+        return not (self.has_l1 or self.is_matrix_free)
+
+
+class Settings(Pytree):
+    """The checked options. The numbers are leaves, so that new values compile nothing."""
+
+    loss: Loss
+    penalty: LinearPenalty
+    stopping: StoppingRule
+    flags: FitFlags = static()
+
+    def by_argument(self) -> dict[str, object]:
+        """The settings under the names that the user knows, for comparing them across processes."""
+        lasso = self.penalty.lasso
+        return {
+            "loss": self.loss,
+            **self.stopping._asdict(),
+            "l2": self.penalty.l2,
+            **(dict.fromkeys(Lasso._fields) if lasso is None else lasso._asdict()),
+            "fit_intercept": self.flags.fit_intercept,
+            "covariance": self.flags.is_classical,
+        }
+
+
+def read_settings(
+    options: Options, loss: Loss, n_columns: int, names: Names, takes_quantiles: bool = False
+) -> Settings:
+    """Check the options of a fit of `n_columns` columns, or raise an error that names the bad one.
+
+    `loss` is `options.loss` as a `Loss` object. It must have one output, unless its outputs are
+    quantiles and the fitter `takes_quantiles`.
     """
-    l2, l1 = as_scalar(l2, "l2", NON_NEGATIVE_FINITE), as_scalar(l1, "l1", NON_NEGATIVE_FINITE)
-    given = [name for name, own in (("l2", l2), ("l1", l1)) if is_traced(own) or own > 0]
-    if given and loss.is_kinked and loss.needs_scale:
+    if loss.output_shape and not (takes_quantiles and loss.quantiles is not None):
         raise ValueError(
-            f"{loss!r} is straight on both sides of zero, so it has no scale to weigh {given[0]} "
-            "against. Use losses.Absolute() or losses.Quantile(q)."
+            f"{loss!r} has several outputs, and a linear fit has one. Use fit_boosting, or fit "
+            "each output on its own. For several quantiles, use fit_linear with a number as l1."
         )
-    if p > MOST_COLUMNS and not given:
-        raise ValueError(
-            f"X has {p} columns, and this fit's limit is {MOST_COLUMNS} without a penalty. "
-            "Give it l1 or l2."
-        )
-    l1_weights = in_order(1 if l1_weights is None else l1_weights, "l1_weights", names)
-    weights = _each(l1_weights, "l1_weights", NON_NEGATIVE_FINITE, p)
-    if "l1" not in given and bounds is None and p <= MOST_COLUMNS:
-        return Penalty(l2)
-    return Penalty(
-        l2, l1, weights, *as_bounds((None, None) if bounds is None else bounds, p, names)
+    penalty = _read_penalty(options, loss, n_columns, names)
+    if options.covariance not in ("robust", "classical"):
+        raise ValueError(f"covariance must be 'robust' or 'classical', not {options.covariance!r}.")
+    flags = FitFlags(
+        fit_intercept=as_flag(options.fit_intercept, "fit_intercept"),
+        is_classical=options.covariance == "classical",
+        has_l1=penalty.has_l1,
+        is_matrix_free=n_columns > MOST_COLUMNS,
+    )
+    stopping = _read_stopping_rule(options, loss, flags)
+    return Settings(loss=loss, penalty=penalty, stopping=stopping, flags=flags)
+
+
+def _read_stopping_rule(options: Options, loss: Loss, flags: FitFlags) -> StoppingRule:
+    max_steps, tol = options.max_steps, options.tol
+    if not (isinstance(max_steps, Array) and is_traced(max_steps)):
+        max_steps = np.asarray(as_size(max_steps, "max_steps", 1))
+    if tol is None and flags.is_matrix_free and loss.is_kinked:
+        # Conjugate gradients slow down as the kink sharpens. At this tolerance the objective is
+        # within about 0.05% of its minimum, and the rest would take ten to twenty times as long.
+        tol = 1e-2
+    elif tol is None:
+        tol = 1e-5 if float_dtype() == np.float32 else 1e-10
+    return StoppingRule(
+        max_steps=max_steps.astype(np.int32), tol=as_scalar(tol, "tol", NON_NEGATIVE)
     )
 
 
-def as_sides(bounds: Any) -> tuple[Any, Any]:
-    """The lower and the upper bounds, unchecked."""
+def _read_penalty(options: Options, loss: Loss, n_columns: int, names: Names) -> LinearPenalty:
+    l2 = as_scalar(options.l2, "l2", NON_NEGATIVE_FINITE)
+    l1 = as_scalar(options.l1, "l1", NON_NEGATIVE_FINITE)
+    active = [name for name, value in (("l2", l2), ("l1", l1)) if is_traced(value) or value > 0]
+    if active and loss.is_kinked and loss.needs_scale:
+        raise ValueError(
+            f"{loss!r} is straight on both sides of zero, so it has no scale to weigh {active[0]} "
+            "against. Use losses.Absolute() or losses.Quantile(q)."
+        )
+    if n_columns > MOST_COLUMNS and not active:
+        raise ValueError(
+            f"X has {n_columns} columns, and this fit's limit is {MOST_COLUMNS} without a penalty. "
+            "Give it l1 or l2."
+        )
+    l1_weights = 1 if options.l1_weights is None else options.l1_weights
+    l1_weights = _one_per_coefficient(
+        in_order(l1_weights, "l1_weights", names), "l1_weights", NON_NEGATIVE_FINITE, n_columns
+    )
+    if "l1" not in active and options.bounds is None and n_columns <= MOST_COLUMNS:
+        return LinearPenalty(l2=l2)
+    bounds = (None, None) if options.bounds is None else options.bounds
+    lower, upper = _read_bounds(bounds, n_columns, names)
+    return LinearPenalty(l2=l2, lasso=Lasso(l1=l1, l1_weights=l1_weights, lower=lower, upper=upper))
+
+
+def _read_bounds(bounds: object, n_columns: int, names: Names) -> tuple[Data, Data]:
+    """The `(p,)` lower and upper bounds. None, for a side or an entry, means no bound."""
+
+    def read_side(side: object, name: str, allowed: Range, unbounded: float) -> Data:
+        side = in_order(side, name, names)
+        if isinstance(side, list | tuple):
+            side = [unbounded if entry is None else entry for entry in side]
+        return _one_per_coefficient(unbounded if side is None else side, name, allowed, n_columns)
+
+    lower_side, upper_side = as_sides(bounds)
+    lower = read_side(lower_side, "bounds[0]", _LOWER, -np.inf)
+    upper = read_side(upper_side, "bounds[1]", _UPPER, np.inf)
+    if not is_traced((lower, upper)) and (lower > upper).any():
+        j = np.flatnonzero(lower > upper)[0]
+        raise ValueError(
+            f"bounds cross for coefficient {(names or range(n_columns))[j]!r}: the lower is "
+            f"{lower[j]:g} and the upper is {upper[j]:g}. Pass them as (lower, upper)."
+        )
+    return lower, upper
+
+
+def as_sides(bounds: Any) -> tuple[object, object]:
+    """Split the argument `bounds` into its lower and its upper side, which stay unchecked."""
     if not hasattr(bounds, "__len__") or isinstance(bounds, dict | str) or len(bounds) != 2:
         raise TypeError(
             f"bounds must be one pair (lower, upper), such as (0, None), not {bounds!r}. "
@@ -86,8 +228,11 @@ def as_sides(bounds: Any) -> tuple[Any, Any]:
     return bounds[0], bounds[1]
 
 
-def in_order(values: Any, name: str, names: Any) -> Any:
-    """A pandas Series that has labels, in the order of the columns' `names`."""
+def in_order(values: Any, name: str, names: Names) -> Any:
+    """Put a pandas Series that is indexed by column name into the order of the columns.
+
+    Any other value is returned as it is. `name` is the argument's, for the error message.
+    """
     if not (names and hasattr(values, "reindex")):
         return values
     if sorted(map(repr, values.index)) == sorted(map(repr, names)):
@@ -97,36 +242,15 @@ def in_order(values: Any, name: str, names: Any) -> Any:
     return values
 
 
-def as_bounds(bounds: Any, p: int, names: Any) -> tuple[Data, Data]:
-    """`(p,)` lower and upper bounds. None, for a side or an entry, is no bound."""
-
-    def side(given: Any, name: str, allowed: Range, far: float) -> Data:
-        if isinstance(given := in_order(given, name, names), list | tuple):
-            given = [far if entry is None else entry for entry in given]
-        return _each(far if given is None else given, name, allowed, p)
-
-    lower, upper = as_sides(bounds)
-    lower, upper = (
-        side(lower, "bounds[0]", _LOWER, -np.inf),
-        side(upper, "bounds[1]", _UPPER, np.inf),
-    )
-    if not is_traced((lower, upper)) and (crossed := np.flatnonzero(lower > upper)).size:
-        j = crossed[0]
-        raise ValueError(
-            f"bounds cross for coefficient {(names or range(p))[j]!r}: the lower is {lower[j]:g} "
-            f"and the upper is {upper[j]:g}. Pass them as (lower, upper)."
-        )
-    return lower, upper
-
-
-def _each(value: Any, name: str, allowed: Range, p: int) -> Data:
+def _one_per_coefficient(value: object, name: str, allowed: Range, n_columns: int) -> Data:
+    """Check one number or `(p,)` numbers, and return them with shape `(p,)`."""
     array = as_numbers(value, name)
-    if array.shape not in ((), (p,)):
+    if array.shape not in ((), (n_columns,)):
         raise ValueError(
-            f"{name} must be one number, or one for each of the {p} coefficients, not shape "
-            f"{array.shape}."
+            f"{name} must be one number, or one for each of the {n_columns} coefficients, not "
+            f"shape {array.shape}."
         )
     checks.require(array, name, allowed)
     checks.require_representable(array, name)
-    xp: Any = jnp if is_traced(array) else np
-    return xp.broadcast_to(xp.asarray(array), (p,)).astype(float_dtype())
+    xp = jnp if is_traced(array) else np
+    return xp.broadcast_to(xp.asarray(array), (n_columns,)).astype(float_dtype())

@@ -1,12 +1,15 @@
-"""The Levenberg-Marquardt method for a curve and its scale, in one `while_loop`.
+"""`fit_curve`: non-linear regression by the Levenberg-Marquardt method.
 
-Each step measures the fit as the linear solver would on the curve's tangent, and then tries a
-damped move. Whether that helped is summed from each row's own change.
+Near any parameters a curve is a linear model whose columns are its derivatives. So each step
+measures convergence and updates the scale as the linear solver would on that tangent, and the
+standard errors are the tangent's at the solution. Only the step itself differs: it is damped, and
+kept only if the loss falls.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from types import ModuleType
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,24 +19,64 @@ from jax.typing import ArrayLike
 
 from jaxfit._data import checks
 from jaxfit._data.arrays import as_vector
+from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import Data, float_dtype
-from jaxfit._data.weights import as_weights
-from jaxfit._linear import shell
-from jaxfit._linear.arguments import Penalty, as_sides
-from jaxfit._linear.assembly import estimate_fields, on_either, within_bounds
-from jaxfit._linear.columns import Columns
-from jaxfit._linear.core import needs_convex_start, rough_limits
-from jaxfit._linear.curve_model import CurveFit, Formula, as_input, as_params, names_of, ravel
-from jaxfit._linear.design import Design
-from jaxfit._linear.findings import Findings, findings_at
-from jaxfit._linear.implicit import with_derivatives
+from jaxfit._linear.arguments import (
+    MOST_COLUMNS,
+    FitFlags,
+    LinearPenalty,
+    Options,
+    Settings,
+    StoppingRule,
+    read_settings,
+)
+from jaxfit._linear.curve_model import (
+    CURVE_ADVICE,
+    Curve,
+    CurveFit,
+    FlatCurve,
+    PyTree,
+    as_curve_input,
+    as_params,
+    flat_bounds,
+    parameter_names,
+    ravel,
+)
+from jaxfit._linear.data import LinearData, ScaledTable, checked_rows
+from jaxfit._linear.derivatives import Linearise, with_derivatives
+from jaxfit._linear.design import Design, Standardisation, prepare
 from jaxfit._linear.labels import as_clusters
-from jaxfit._linear.moves import as_metric, newton_move
-from jaxfit._linear.objective import LEAST_DAMPING, Objective, Point, Role, as_objective
-from jaxfit._linear.problem import Form, Frame, Training, prepare
-from jaxfit._linear.scale import Gap, Progress, Rescaled, change_of_psi, rescale
-from jaxfit._linear.solver import RUNNING, Limits, Solution, judge, measure, should_reweight
-from jaxfit._linear.summary import CURVE_ADVICE
+from jaxfit._linear.newton import as_hessian, newton_step
+from jaxfit._linear.objective import (
+    LEAST_DAMPING,
+    Convergence,
+    Iterate,
+    Objective,
+    ScaleRole,
+    ScaleSearch,
+    ScaleUpdate,
+    as_objective,
+    change_of_psi,
+    update_scale,
+)
+from jaxfit._linear.results import (
+    FitStatistics,
+    estimate_fields,
+    in_numpy_unless_traced,
+    statistics_at,
+    unscaled_coefficients,
+)
+from jaxfit._linear.solver import (
+    Solution,
+    is_running,
+    measure_convergence,
+    needs_convex_start,
+    rough_stopping_rule,
+    should_use_irls,
+    starting_solution,
+    status_after_step,
+    stopped,
+)
 from jaxfit._numerics import norm
 from jaxfit._parallel.mesh import place_rows
 from jaxfit._parallel.programs import in_standard_modes, program
@@ -43,221 +86,22 @@ from jaxfit.losses import Huber, Loss
 from jaxfit.losses._user import as_loss
 
 _FIRST_DAMPING, _MOST_DAMPING = 1e-2, 1e15
-_LEAST_RATIO = 1e-3
-
-Linearise = Callable[[Array], tuple[Design, Array]]
-"""From coefficients to a design whose columns are the curve's derivatives, and its values."""
-
-
-class _State(NamedTuple):
-    solution: Solution
-    damping: Array
-    growth: Array
-    """The factor by which a failure raises the damping. It doubles while they go on."""
-    lengths: Array
-    """`(k,)`, the largest that the columns have had lately. Damping is in proportion."""
-    gap: Gap
-    first_force: Array
-
-
-def solve_curve(
-    linearise: Linearise,
-    objective: Objective,
-    coef: Array,
-    scale: Array,
-    least: Array,
-    limits: Limits,
-) -> Solution:
-    """Minimise from `coef` and a positive `scale`, which stays above `least`."""
-    zero = jnp.zeros_like(scale)
-    start = Solution(coef, scale, scale, None, None, jnp.int32(RUNNING), jnp.int32(0))
-    step = functools.partial(_step, linearise, objective, least, limits.tol)
-    end = lax.while_loop(
-        lambda s: (s.solution.status == RUNNING) & (s.solution.n_steps < limits.max_steps),
-        # The curve may close over arrays that are being differentiated.
-        lambda state: lax.stop_gradient(step(state)),
-        _State(start, zero + _FIRST_DAMPING, zero + 2, 0 * coef, Gap.first(scale), zero),
-    ).solution
-    return end._replace(status=jnp.where(end.status == RUNNING, Status.MAX_STEPS, end.status))
-
-
-def _step(
-    linearise: Linearise, objective: Objective, least: Array, tol: Array, state: _State
-) -> _State:
-    old, eps = state.solution, jnp.finfo(least.dtype).eps
-    design, fitted = linearise(old.coef)
-    at = objective.at(old.coef, fitted, old.scale)
-    reweights = should_reweight(objective, state.gap, old.n_steps)
-    prop = jnp.clip(state.damping / _FIRST_DAMPING, LEAST_DAMPING, 1)
-    weights = design.weights * objective.curvatures(at, prop, reweights)
-    metric = as_metric(design, weights)
-
-    pull, force = design.total(at.psi), design.sum(jnp.abs(at.psi))
-    first_force = jnp.where(old.n_steps == 0, force, state.first_force)
-    move = newton_move(design, metric, at.coef, pull, force)
-    is_stale, blur = move.length > state.gap.doubt / 3, eps * design.mean(jnp.abs(fitted))
-    progress = measure(objective, at, metric, move, (force, first_force), is_stale, tol, blur)
-    new = rescale(objective, at, progress, state.gap, least, tol, reweights)
-    if objective.role is not Role.UNIT:
-        pull += design.total(change_of_psi(objective, at, new.scale, move.length, reweights))
-
-    lengths = jnp.maximum(metric.sizes * jnp.sqrt(metric.weight), state.lengths / 2)
-    damped = design._replace(ridge=state.damping * jnp.square(lengths))
-    move = newton_move(damped, as_metric(damped, weights), at.coef, pull, force)
-    trial = at.coef + move.length * move.direction if move.target is None else move.target
-    change = trial - at.coef
-    expected = ((pull + damped.ridge * change) * (change / new.scale)).sum() / 2
-    ahead, values = linearise(trial)
-    ratio = _gain(design, objective, at._replace(scale=new.scale), values) / expected
-    if design.constraints is not None:
-        # A curve is often infinitely steep on its bound, and there would be no step from there.
-        ratio = jnp.where(jnp.isfinite(ahead.columns).all(), ratio, jnp.nan)
-    # Rounding in the curve's values hides a smaller gain, and then only the gradient can tell.
-    is_blind = expected <= 8 * eps * norm(design.weights * at.psi * (fitted / new.scale))
-    is_nearer = progress.distance < state.gap.doubt
-    ratio = jnp.where(is_blind & ~jnp.isnan(ratio), jnp.where(is_nearer, 1, 0.2), ratio)
-    is_better = ratio > _LEAST_RATIO
-
-    eased = state.damping * jnp.maximum(1 - (2 * ratio - 1) ** 3, 0.1)
-    damping = jnp.where(is_better, jnp.maximum(eased, eps**2), state.damping * state.growth)
-    status = _judge(at, progress, new, tol, damping > _MOST_DAMPING)
-    coef = jnp.where(is_better, trial, at.coef)
-    solution = Solution(coef, new.scale, new.spread, None, None, status, old.n_steps + 1)
-    growth = jnp.where(is_better, 2, 2 * state.growth)
-    return _State(solution, damping, growth, lengths, new.gap, first_force)
-
-
-def _judge(at: Point, progress: Progress, new: Rescaled, tol: Array, is_stuck: Array) -> Array:
-    """A curve's own rounding is unknown, so being stuck this near the minimum is put down to it."""
-    is_near = progress.distance <= at.scale / 1e3 + 64 * progress.rounding
-    progress = progress._replace(is_resolved=progress.is_resolved | (is_stuck & is_near))
-    return judge(at, progress, new, tol, jnp.bool(True), is_stuck, jnp.zeros_like(tol))
-
-
-def _gain(design: Design, objective: Objective, at: Point, fitted: Array) -> Array:
-    """How much lower the loss is at the `(n,)` fitted values, over the scale. NaN if they are."""
-    shift = fitted - at.fitted
-    before, after = (objective.value(at.fitted, own, at.scale) for own in (0 * shift, shift))
-    # A far row's two losses would agree in all their digits.
-    is_small = jnp.abs(shift) < jnp.maximum(jnp.abs(at.residuals), at.scale) / 100
-    by_slope = objective.psi(at.fitted, shift / 2, at.scale) * (shift / at.scale)
-    return design.sum(jnp.where(is_small, by_slope, before - after))
-
-
-@program("formula")
-def tangent(formula: Formula, flat: Any, X: Any, weights: Any) -> tuple[Array, Array]:
-    """The curve's `(n,)` values and `(k, n)` derivatives, which are zero in rows without weight."""
-
-    def along(direction: Array) -> tuple[Array, Array]:
-        return jax.jvp(lambda at: jnp.where(weights > 0, formula(at, X), 0), (flat,), (direction,))
-
-    values, slopes = jax.vmap(along, out_axes=(None, 0))(jnp.eye(len(flat), dtype=flat.dtype))
-    # At a dose of zero, autodiff multiplies zero by infinity where the curve does not move.
-    return values, jnp.where(jnp.isnan(slopes), 0, slopes)
-
-
-@program("formula", "form", "is_differentiable")
-def fit_one(
-    formula: Formula,
-    start: Any,
-    data: Training,
-    options: tuple[Loss, Penalty, Limits],
-    form: Form,
-    is_differentiable: bool,
-) -> tuple[Frame, Findings]:
-    """Fit a curve of `data.X` from the `(k,)` parameters `start`."""
-    loss, penalty, limits = options
-    if is_differentiable:
-        data = data._replace(X=jax.tree.map(functools.partial(_filled, data.weights), data.X))
-    values, slopes = lax.stop_gradient(tangent(formula, start, data.X, data.weights))
-    units = jnp.where(
-        jnp.isfinite(values).all(), _power_of_two(jnp.abs(slopes).max(axis=1)), jnp.nan
-    )
-    columns = Columns(None, jnp.zeros_like(units), units)
-    design, frame = prepare(data._replace(X=columns), loss, penalty, limits, intercept=False)
-    ridge, bounds = jax.tree.map(lambda own: own[1:], (design.ridge, design.constraints))
-    design = design._replace(ridge=ridge, constraints=bounds)
-
-    def linearise(coef: Array) -> tuple[Design, Array]:
-        values, slopes = tangent(formula, coef / frame.units, data.X, data.weights)
-        return design._replace(columns=slopes / frame.units[:, None]), values
-
-    limits = limits._replace(max_steps=jnp.where(frame.valid, limits.max_steps, 0))
-    fixed = lax.stop_gradient((design, start * frame.units, values, frame.scale, loss, limits))
-    solution = _minimise(lambda coef: lax.stop_gradient(linearise(coef)), *fixed)
-    objective = as_objective(loss, design)
-    if is_differentiable:
-        solution = with_derivatives(design, objective, solution, linearise)
-    local, fitted = linearise(solution.coef)
-    at = objective.at(solution.coef, fitted, solution.scale)
-    # R-squared is about the mean, whether or not the curve has a constant term.
-    centred = form._replace(intercept=True)
-    return frame, findings_at(at, local, objective, frame, loss, solution, data.clusters, centred)
-
-
-def _filled(weights: Any, leaf: Array) -> Array:
-    """Without gaps in the rows that have no weight, where zero times NaN would spoil a gradient."""
-    if leaf.shape[:1] != weights.shape:
-        return leaf
-    is_absent = jnp.expand_dims(weights == 0, range(1, leaf.ndim))
-    return jnp.where(is_absent & ~jnp.isfinite(leaf), leaf[weights.argmax()][None], leaf)
-
-
-def _power_of_two(sizes: Array) -> Array:
-    """Units that change no digit of a parameter."""
-    return jnp.where(sizes < jnp.inf, jnp.ldexp(jnp.ones_like(sizes), jnp.frexp(sizes)[1]), sizes)
-
-
-def _minimise(
-    linearise: Linearise,
-    design: Design,
-    coef: Array,
-    values: Array,
-    size: Array,
-    loss: Loss,
-    limits: Limits,
-) -> Solution:
-    """`values` are the curve's at the start, and `size` is that of the targets."""
-    objective, n_steps = as_objective(loss, design), jnp.int32(0)
-    least = jnp.finfo(size.dtype).eps * size
-    residuals = objective.residuals(values)
-    scale = objective.spread(residuals)
-    scale = jnp.where(scale > 0, scale, size)
-    if needs_convex_start(loss):
-        huber = as_objective(as_loss(Huber(), 0), design)
-        convex = solve_curve(
-            linearise, huber, coef, scale, least, rough_limits(design, loss, limits)
-        )
-        coef, scale, n_steps = convex.coef, convex.scale, convex.n_steps
-    limits = limits._replace(max_steps=limits.max_steps - n_steps)
-    solution = solve_curve(linearise, objective, coef, scale, least, limits)
-    return solution._replace(n_steps=n_steps + solution.n_steps)
-
-
-@on_either
-def assemble(xp: Any, frame: Any, penalty: Penalty, found: Any, form: Form) -> CurveFit:
-    """The fit, with one vector as its parameters, and no function."""
-    flat, on_bound = within_bounds(xp, found.solution.coef, frame.units, penalty)
-    to_user = xp.diag(1 / frame.units)
-    fields = estimate_fields(xp, frame, found, to_user, on_bound, xp.zeros_like(on_bound))
-    return CurveFit(**fields, params=xp.where(xp.isnan(fields["scale"]), xp.nan, flat), _model=None)
-
-
-_MOST_PARAMETERS = 4096
+_LEAST_GAIN_RATIO = 1e-3
+"""A step is kept if the loss falls by this share of what the tangent predicted."""
 
 
 @in_standard_modes
 def fit_curve(
-    model: Callable[[Any, Any], Array],
-    params: Any,
-    X: Any,
+    model: Curve,
+    params: PyTree,
+    X: PyTree,
     y: ArrayLike,
     loss: Loss | Callable[[Array, Array], Array] = Huber(),
     *,
     sample_weight: ArrayLike | None = None,
     frequency: ArrayLike | None = None,
     offset: ArrayLike | None = None,
-    bounds: tuple[Any, Any] | None = None,
+    bounds: tuple[object, object] | None = None,
     covariance: Literal["robust", "classical"] = "robust",
     clusters: ArrayLike | None = None,
     max_steps: ArrayLike = 1000,
@@ -286,92 +130,322 @@ def fit_curve(
     Warns:
         ConvergenceWarning: if no single minimum was reached. Under a transform, read `.status`.
     """
-    params, rows = as_params(params), ("y", as_vector(y, "y"))
-    X = as_input(model, params, X)
-    checks.require_rows(rows[1], "y")
-    formula, start = Formula.of(model, params, X, len(rows[1])), ravel(jax.tree.leaves(params))
-    if (k := len(start)) > _MOST_PARAMETERS:
-        raise ValueError(f"params has {k} numbers, and the limit is {_MOST_PARAMETERS}.")
-    shell.require_one_output(loss := as_loss(loss, len(rows[1])))
-    if bounds is not None:
-        lower, upper = as_sides(bounds)
-        bounds = _side(lower, params, -np.inf), _side(upper, params, np.inf)
-    penalty, limits, form = shell.as_options(
-        loss,
-        start,
-        names=names_of(params),
+    params, targets = as_params(params), as_vector(y, "y")
+    X = as_curve_input(model, params, X)
+    checks.require_rows(targets, "y")
+    curve, start = FlatCurve.of(model, params, X, len(targets)), ravel(jax.tree.leaves(params))
+    if len(start) > MOST_COLUMNS:
+        raise ValueError(f"params has {len(start)} numbers, and the limit is {MOST_COLUMNS}.")
+    options = Options(
+        loss=loss,
         covariance=covariance,
-        bounds=bounds,
+        bounds=None if bounds is None else flat_bounds(bounds, params),
         max_steps=max_steps,
         tol=tol,
     )
-    if bounds is not None:
-        start = (jnp if is_traced((start, penalty)) else np).clip(start, *penalty[-2:])
-
-    weights, dtype = as_weights(sample_weight, frequency, rows), float_dtype()
-    targets, shift = shell.as_targets(y, offset, rows, weights.total, loss, centres=False)
-    weights = weights._replace(total=place_rows(weights.total, None))
-    columns = X, targets.astype(dtype), shift, as_clusters(clusters, rows, weights.total)
-    data = Training(*columns, *weights, np.zeros(k, dtype), np.zeros((), dtype))
-    options = loss, penalty, limits
-    is_hidden = is_traced((start, data, options)) or loss.holds_tracers or formula.holds_tracers
-    frame, found = fit_one(formula, start, data, options, form, is_hidden)
-    fit = assemble(frame, penalty, found, form)
-    fit = fit._replace(
-        params=formula.unravel(fit.params), _model=model, _has_offset=offset is not None
+    loss = as_loss(loss, len(targets))
+    settings = read_settings(options, loss, len(start), parameter_names(params))
+    if (lasso := settings.penalty.lasso) is not None:
+        start = (jnp if is_traced((start, lasso)) else np).clip(start, lasso.lower, lasso.upper)
+    # `X` may be any pytree, so the targets stand in for the table that sets the number of rows.
+    dataset = Dataset.of_table(
+        targets[:, None],
+        targets,
+        sample_weight=sample_weight,
+        frequency=frequency,
+        offset=offset,
+        groups=clusters,
     )
+    data = _curve_data(dataset, loss, len(start))
+
+    holds_tracers = loss.holds_tracers or curve.holds_tracers
+    is_differentiable = holds_tracers or is_traced((start, X, data, settings))
+    scaling, statistics = _fit_curve(curve, start, X, data, settings, is_differentiable)
+    fit = _curve_model(scaling, settings.penalty, statistics, settings.flags)
     if not is_traced(fit.status):
-        _report(fit.status, formula, start, data)
-    return fit
+        _report_failure(fit.status, curve, start, X, data.rows.weights)
+    return fit._replace(
+        params=curve.unravel(fit.params), _model=model, _has_offset=offset is not None
+    )
 
 
-def _side(given: Any, params: Any, far: float) -> Data:
-    """One side of the bounds, with an entry for each parameter."""
-
-    def filled(bound: Any, part: Any) -> list[Any]:
-        leaves = jax.tree.leaves(part)
-        if bound is None or np.isscalar(bound) or getattr(bound, "shape", None) == ():
-            xp: Any = jnp if is_traced(bound) else np
-            return [xp.full(leaf.shape, far if bound is None else bound) for leaf in leaves]
-        if hasattr(part, "shape") and np.shape(bound) == part.shape:
-            return [bound if hasattr(bound, "shape") else [far if b is None else b for b in bound]]
-        parts = {} if hasattr(part, "shape") else _children(part)
-        in_order = _is_positional(bound, part)
-        given = dict(zip(parts, bound, strict=True)) if in_order else _children(bound)
-        is_short = isinstance(bound, list | tuple) and len(given) < len(parts)
-        if is_short or not (parts and given.keys() <= parts.keys()):
-            raise ValueError(
-                f"Each side of bounds must be None, one number, or a pytree like params. "
-                f"{bound!r} does not match {jax.tree.map(np.shape, part)!r}."
-            )
-        pairs = ((given.get(name), own) for name, own in parts.items())
-        return [entry for pair in pairs for entry in filled(*pair)]
-
-    return ravel(filled(given, params))
+def _curve_data(dataset: Dataset, loss: Loss, n_params: int) -> LinearData:
+    """The checked rows. Nothing is centred, since a curve need not have a constant term."""
+    dtype, zeros = float_dtype(), np.zeros(n_params, float_dtype())
+    rows, weight_factor = checked_rows(dataset, loss, fit_intercept=False)
+    rows = rows._replace(targets=rows.targets.astype(dtype), weights=place_rows(rows.weights, None))
+    return LinearData(
+        X=ScaledTable(values=None, centres=zeros, units=zeros + 1),
+        rows=rows,
+        clusters=as_clusters(dataset.groups, ("y", dataset.y), rows.weights),
+        weight_factor=weight_factor,
+        x_centres=zeros,
+        y_centre=np.zeros((), dtype),
+    )
 
 
-def _is_positional(bound: Any, part: Any) -> bool:
-    """Whether `bound` lists an entry for each item of a container that has an order of its own."""
-    is_list = type(bound) in (list, tuple) or hasattr(bound, "shape")
-    return is_list and isinstance(part, list | tuple) and len(bound) == len(part)
+@program("curve", "is_differentiable")
+def _fit_curve(
+    curve: FlatCurve,
+    start: Data,
+    X: PyTree,
+    data: LinearData,
+    settings: Settings,
+    is_differentiable: bool,
+) -> tuple[Standardisation, FitStatistics]:
+    """The pure core: fit `curve` from the `(k,)` parameters `start`."""
+    loss, weights = settings.loss, data.rows.weights
+    if is_differentiable:
+        X = jax.tree.map(functools.partial(_fill_absent_rows, weights), X)
+    values, jacobian = lax.stop_gradient(_tangent(curve, start, X, weights))
+    # The units are powers of two, which change no digit of a parameter.
+    units = _power_of_two_above(jnp.abs(jacobian).max(axis=1))
+    units = jnp.where(jnp.isfinite(values).all(), units, jnp.nan)
+    table = ScaledTable(values=None, centres=jnp.zeros_like(units), units=units)
+    design, scaling = prepare(data._replace(X=table), settings)
+    # `prepare` leaves room for an intercept, which a curve does not have.
+    ridge, constraints = jax.tree.map(lambda part: part[1:], (design.ridge, design.constraints))
+    design = design._replace(ridge=ridge, constraints=constraints)
+
+    def linearise(coef: Array) -> tuple[Design, Array]:
+        values, jacobian = _tangent(curve, coef / scaling.units, X, weights)
+        return design._replace(columns=jacobian / scaling.units[:, None]), values
+
+    max_steps = jnp.where(scaling.is_valid, settings.stopping.max_steps, 0)
+    stopping = settings.stopping._replace(max_steps=max_steps)
+    problem = design, start * scaling.units, values, scaling.y_scale, loss, stopping
+    solution = _minimise_curve(
+        lambda coef: lax.stop_gradient(linearise(coef)), *lax.stop_gradient(problem)
+    )
+    objective = as_objective(loss, design)
+    if is_differentiable:
+        solution = with_derivatives(design, objective, solution, linearise)
+    tangent, fitted = linearise(solution.coef)
+    at = objective.at(solution.coef, fitted, solution.scale)
+    # R-squared is about the mean, whether or not the curve has a constant term.
+    flags = settings.flags._replace(fit_intercept=True)
+    statistics = statistics_at(
+        at, tangent, objective, scaling, loss, solution, data.clusters, flags
+    )
+    return scaling, statistics
 
 
-def _children(node: Any) -> dict[str, Any]:
-    """By their keys, attributes or positions, as text."""
-    found = jax.tree.leaves_with_path(node, is_leaf=lambda other: other is not node)
-    return {jax.tree_util.keystr(path, simple=True): child for path, child in found}
+@program("curve")
+def _tangent(curve: FlatCurve, params: Data, X: PyTree, weights: Data) -> tuple[Array, Array]:
+    """The curve's `(n,)` values and `(k, n)` derivatives, which are zero in rows without weight."""
+
+    def along(direction: Array) -> tuple[Array, Array]:
+        return jax.jvp(lambda at: jnp.where(weights > 0, curve(at, X), 0), (params,), (direction,))
+
+    values, jacobian = jax.vmap(along, out_axes=(None, 0))(jnp.eye(len(params), dtype=params.dtype))
+    # At a dose of zero, autodiff multiplies zero by infinity where the curve does not move.
+    return values, jnp.where(jnp.isnan(jacobian), 0, jacobian)
 
 
-def _report(status: Array, formula: Formula, start: Data, data: Training) -> None:
-    """Raise or warn about a fit that failed."""
+def _fill_absent_rows(weights: Array, leaf: Array) -> Array:
+    """Replace NaN in the rows without weight, since zero times NaN would spoil a gradient."""
+    if leaf.shape[:1] != weights.shape:
+        return leaf
+    is_absent = jnp.expand_dims(weights == 0, range(1, leaf.ndim))
+    return jnp.where(is_absent & ~jnp.isfinite(leaf), leaf[weights.argmax()][None], leaf)
+
+
+def _power_of_two_above(sizes: Array) -> Array:
+    return jnp.where(sizes < jnp.inf, jnp.ldexp(jnp.ones_like(sizes), jnp.frexp(sizes)[1]), sizes)
+
+
+def _minimise_curve(
+    linearise: Linearise,
+    design: Design,
+    coef: Array,
+    values: Array,
+    y_scale: Array,
+    loss: Loss,
+    stopping: StoppingRule,
+) -> Solution:
+    """Solve from `coef`, where the curve has these `values`, by way of Huber's fit if need be."""
+    objective, n_steps = as_objective(loss, design), jnp.int32(0)
+    least_scale = jnp.finfo(y_scale.dtype).eps * y_scale
+    scale = objective.residual_scale(objective.residuals(values))
+    scale = jnp.where(scale > 0, scale, y_scale)
+    if needs_convex_start(loss):
+        huber = as_objective(as_loss(Huber(), 0), design)
+        rough = rough_stopping_rule(design, loss, stopping)
+        huber_fit = _levenberg_marquardt(linearise, huber, coef, scale, least_scale, rough)
+        coef, scale, n_steps = huber_fit.coef, huber_fit.scale, huber_fit.n_steps
+    stopping = stopping._replace(max_steps=stopping.max_steps - n_steps)
+    solution = _levenberg_marquardt(linearise, objective, coef, scale, least_scale, stopping)
+    return solution._replace(n_steps=n_steps + solution.n_steps)
+
+
+class _MarquardtState(NamedTuple):
+    solution: Solution
+    damping: Array
+    damping_growth: Array
+    """The factor by which a rejected step raises the damping. It doubles while rejections go on."""
+    column_norms: Array
+    """`(k,)`, the largest norms that the columns have had lately. They scale the damping."""
+    scale_search: ScaleSearch
+    first_abs_psi: Array
+    """The weighted sum of `|psi|` at the start."""
+
+
+def _levenberg_marquardt(
+    linearise: Linearise,
+    objective: Objective,
+    coef: Array,
+    scale: Array,
+    least_scale: Array,
+    stopping: StoppingRule,
+) -> Solution:
+    """Minimise from `coef` and a positive `scale`, which stays above `least_scale`."""
+    zero = jnp.zeros_like(scale)
+    start = _MarquardtState(
+        solution=starting_solution(coef, scale),
+        damping=zero + _FIRST_DAMPING,
+        damping_growth=zero + 2,
+        column_norms=0 * coef,
+        scale_search=ScaleSearch.start(scale),
+        first_abs_psi=zero,
+    )
+    step = functools.partial(_step, linearise, objective, least_scale, jnp.asarray(stopping.tol))
+    end = lax.while_loop(
+        lambda state: is_running(state.solution, stopping),
+        # The curve may close over arrays that are being differentiated.
+        lambda state: lax.stop_gradient(step(state)),
+        start,
+    )
+    return stopped(end.solution)
+
+
+def _step(
+    linearise: Linearise,
+    objective: Objective,
+    least_scale: Array,
+    tol: Array,
+    state: _MarquardtState,
+) -> _MarquardtState:
+    old, search, eps = state.solution, state.scale_search, jnp.finfo(least_scale.dtype).eps
+    design, fitted = linearise(old.coef)
+    at = objective.at(old.coef, fitted, old.scale)
+    is_irls = should_use_irls(objective, search, old.n_steps)
+    row_damping = jnp.clip(state.damping / _FIRST_DAMPING, LEAST_DAMPING, 1)
+    weights = design.weights * objective.curvatures(at, row_damping, is_irls)
+    hessian = as_hessian(design, weights)
+
+    # The undamped step measures the distance to the minimum.
+    descent, abs_psi = design.combine_weighted_rows(at.psi), design.sum(jnp.abs(at.psi))
+    first_abs_psi = jnp.where(old.n_steps == 0, abs_psi, state.first_abs_psi)
+    step = newton_step(design, hessian, at.coef, descent, abs_psi)
+    is_slow, rounding = step.length > search.distance / 3, eps * design.mean(jnp.abs(fitted))
+    convergence = measure_convergence(
+        objective, at, hessian, step, abs_psi, first_abs_psi, is_slow, tol, rounding
+    )
+    update = update_scale(objective, at, convergence, search, least_scale, tol, is_irls)
+    if objective.scale_role is not ScaleRole.UNIT:
+        psi_change = change_of_psi(objective, at, update.scale, step.length, is_irls)
+        descent += design.combine_weighted_rows(psi_change)
+
+    # The damped step is tried, and its gain is compared with what the tangent predicts.
+    column_norms = jnp.maximum(hessian.sizes * jnp.sqrt(hessian.weight), state.column_norms / 2)
+    damped = design._replace(ridge=state.damping * jnp.square(column_norms))
+    step = newton_step(damped, as_hessian(damped, weights), at.coef, descent, abs_psi)
+    trial = at.coef + step.length * step.direction if step.end is None else step.end
+    change = trial - at.coef
+    predicted = ((descent + damped.ridge * change) * (change / update.scale)).sum() / 2
+    trial_design, trial_fitted = linearise(trial)
+    gain_ratio = _gain(design, objective, at._replace(scale=update.scale), trial_fitted) / predicted
+    if design.constraints is not None:
+        # A curve is often infinitely steep on its bound, and there would be no step from there.
+        gain_ratio = jnp.where(jnp.isfinite(trial_design.dense_columns).all(), gain_ratio, jnp.nan)
+    # Rounding in the curve's values hides a smaller gain, and then only the gradient can tell.
+    is_too_small = predicted <= 8 * eps * norm(design.weights * at.psi * (fitted / update.scale))
+    by_gradient = jnp.where(convergence.distance < search.distance, 1, 0.2)
+    gain_ratio = jnp.where(is_too_small & ~jnp.isnan(gain_ratio), by_gradient, gain_ratio)
+    is_accepted = gain_ratio > _LEAST_GAIN_RATIO
+
+    eased = jnp.maximum(state.damping * jnp.maximum(1 - (2 * gain_ratio - 1) ** 3, 0.1), eps**2)
+    damping = jnp.where(is_accepted, eased, state.damping * state.damping_growth)
+    return _MarquardtState(
+        solution=Solution(
+            coef=jnp.where(is_accepted, trial, at.coef),
+            scale=update.scale,
+            residual_scale=update.residual_scale,
+            status=_status(at, convergence, update, tol, is_stuck=damping > _MOST_DAMPING),
+            n_steps=old.n_steps + 1,
+        ),
+        damping=damping,
+        damping_growth=jnp.where(is_accepted, 2, 2 * state.damping_growth),
+        column_norms=column_norms,
+        scale_search=update.search,
+        first_abs_psi=first_abs_psi,
+    )
+
+
+def _gain(design: Design, objective: Objective, at: Iterate, fitted: Array) -> Array:
+    """How much lower the loss is at the `(n,)` values `fitted` than `at`, divided by the scale.
+
+    It is the sum of each row's own change, and NaN if any of `fitted` is.
+    """
+    shift = fitted - at.fitted
+    before = objective.value(at.fitted, 0 * shift, at.scale)
+    after = objective.value(at.fitted, shift, at.scale)
+    # An outlier's two losses would agree in all their digits, so its change comes from its slope.
+    is_small = jnp.abs(shift) < jnp.maximum(jnp.abs(at.residuals), at.scale) / 100
+    by_slope = objective.psi(at.fitted, shift / 2, at.scale) * (shift / at.scale)
+    return design.sum(jnp.where(is_small, by_slope, before - after))
+
+
+def _status(
+    at: Iterate, convergence: Convergence, update: ScaleUpdate, tol: Array, is_stuck: Array
+) -> Array:
+    """The status after a step.
+
+    The rounding error of a user's curve is unknown. So a fit that is stuck very near its minimum
+    counts as having reached the limit of precision.
+    """
+    is_near = convergence.distance <= at.scale / 1e3 + 64 * convergence.rounding
+    convergence = convergence._replace(is_resolved=convergence.is_resolved | (is_stuck & is_near))
+    return status_after_step(
+        at,
+        convergence,
+        update,
+        tol,
+        is_trusted=jnp.bool(True),
+        is_stuck=is_stuck,
+        length=jnp.zeros_like(tol),
+    )
+
+
+@in_numpy_unless_traced
+def _curve_model(
+    xp: ModuleType,
+    scaling: Standardisation,
+    penalty: LinearPenalty,
+    statistics: FitStatistics,
+    flags: FitFlags,
+) -> CurveFit:
+    """The fit in the user's units, with its parameters still one vector, and no function yet."""
+    coef = statistics.solution.coef
+    params, is_on_bound = unscaled_coefficients(xp, coef, scaling.units, penalty.lasso)
+    to_user, is_absent = xp.diag(1 / scaling.units), xp.zeros_like(is_on_bound)
+    fields = estimate_fields(xp, scaling, statistics, to_user, is_on_bound, is_absent)
+    params = xp.where(xp.isnan(fields["scale"]), xp.nan, params)
+    return CurveFit(**fields, params=params, _model=None)
+
+
+def _report_failure(status: Array, curve: FlatCurve, start: Data, X: PyTree, weights: Data) -> None:
+    """Raise an error if the curve was not finite at its start, and warn of any other failure."""
     if int(status) == Status.INVALID_INPUT:
-        values, slopes = tangent(formula, start, data.X, data.weights)
+        values, jacobian = _tangent(curve, start, X, weights)
         name = "model(params, X)"
         if jnp.isfinite(values).all():
             # On a CPU the maximum of many values can pass over a NaN, and a sum cannot.
-            name, values = f"The derivative of {name}", jnp.abs(slopes / len(slopes)).sum(axis=0)
-        if (bad := ~jnp.isfinite(values)).any():
-            row = int(bad.argmax())
+            name = f"The derivative of {name}"
+            values = jnp.abs(jacobian / len(jacobian)).sum(axis=0)
+        is_bad = ~jnp.isfinite(values)
+        if is_bad.any():
+            row = int(is_bad.argmax())
             raise ValueError(
                 f"{name} is {float(values[row])} in row {row} at the start. Start from other "
                 "params, or if that row of X is missing a value, drop it or give it weight 0."

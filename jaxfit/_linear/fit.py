@@ -1,33 +1,83 @@
-"""The linear fitters."""
+"""`fit_linear`, and the parts of it that the other linear fitters share.
+
+`run_fitter` does what surrounds any fit: it reads the `Dataset`, enters the mesh, and gives the
+warnings. `fit_one` is the pure core, from placed rows to a model.
+"""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxfit._data.arrays import as_key
-from jaxfit._data.dataset import holding_own_rows, own_rows
-from jaxfit._data.frames import column_names
-from jaxfit._data.weights import read_weights
-from jaxfit._linear import alerts, core, labels, mm, shell
-from jaxfit._linear.groups import fit_buckets, lay_out
-from jaxfit._linear.labels import as_clusters
+from jaxfit._data.dataset import Dataset, holding_own_rows
+from jaxfit._data.precision import Data, loses_digits, spaced_rows
+from jaxfit._data.sparse import is_sparse
+from jaxfit._linear.arguments import Options, Settings, read_settings
+from jaxfit._linear.data import (
+    DATA_SPECS,
+    LinearData,
+    centred_data,
+    one_quantile,
+    placed,
+    require_dense,
+    require_numeric_table,
+)
+from jaxfit._linear.design import prepare
 from jaxfit._linear.model import LinearFit
-from jaxfit._linear.path import as_steps, fit_along
-from jaxfit._linear.summary import ADVICE, MM_ADVICE
+from jaxfit._linear.results import fit_statistics, linear_model
+from jaxfit._linear.solver import find_solution
+from jaxfit._linear.sparse import sparse_rank
+from jaxfit._linear.summary import LINEAR_ADVICE
+from jaxfit._parallel.devices import is_spread
 from jaxfit._parallel.hosts import pooled, require_agreement
-from jaxfit._parallel.mesh import as_mesh, outside_mesh, released, retyped, typed_mesh
-from jaxfit._parallel.programs import in_standard_modes
+from jaxfit._parallel.mesh import (
+    WHOLE,
+    as_mesh,
+    outside_mesh,
+    over_rows,
+    place_rows,
+    released,
+    retyped,
+    typed_mesh,
+)
+from jaxfit._parallel.programs import in_standard_modes, program
 from jaxfit._parallel.pytree import is_traced
-from jaxfit._status import ConvergenceWarning, warn
+from jaxfit._status import ConvergenceWarning, Status, is_converged, warn
 from jaxfit.losses import Huber, Loss
 from jaxfit.losses._user import as_loss, as_split_loss
 
-_ROWS = "X", "y", "sample_weight", "frequency", "offset", "clusters"
+RANK_SAMPLE_ROWS = 20_000
+"""After a rank-deficient fit, the host checks the rank of about this many rows in float64."""
+LOST_RANK_ADVICE = (
+    "the columns of X are too nearly dependent for the working precision, one far row dwarfs the "
+    "others, or the loss ignores the rows that tell the columns apart. Centre columns before "
+    "taking powers or products of them, drop such a row, or pass float64 columns."
+)
+
+
+class RowArguments(NamedTuple):
+    """A fitter's arguments that describe the rows, unchecked."""
+
+    X: object
+    y: object
+    sample_weight: object
+    frequency: object
+    offset: object
+    clusters: object = None
+
+
+class CheckedFit(NamedTuple):
+    """A fit, with what the host found wrong with it."""
+
+    fit: LinearFit
+    warnings: list[str]
+    needs_float64: bool = False
+    """Whether rounding the table may have lost it a coefficient, so that it should be refitted."""
 
 
 @in_standard_modes
@@ -45,15 +95,16 @@ def fit_linear(
     l1: ArrayLike = 0.0,
     l1_weights: ArrayLike | None = None,
     l2: ArrayLike = 0.0,
-    bounds: tuple[Any, Any] | None = None,
+    bounds: tuple[object, object] | None = None,
     max_steps: ArrayLike = 1000,
     tol: ArrayLike | None = None,
     mesh: Mesh | None = None,
 ) -> LinearFit:
     """Minimise `sum(sample_weight * loss) + l1 * sum(|coef|) + l2/2 * sum(coef**2)`.
 
-    The data needs no scaling. A loss without a `delta` has its scale, `median(|r|) / 0.6745`,
-    estimated with the fit. A loss that may not be convex starts from the Huber fit.
+    The data needs no scaling. For a robust loss without a `delta`, the scale of the residuals `r`,
+    `median(|r|) / 0.6745`, is estimated together with the coefficients. A loss that may not be
+    convex starts from the Huber fit.
 
     Works under `jit`, `vmap` and `grad`. Derivatives with respect to the data, the penalties, the
     bounds and the loss's constants are those of the solution itself, and NaN if it was not reached.
@@ -64,12 +115,12 @@ def fit_linear(
         y: shape `(n,)` or `(n, 1)`.
         loss: a `losses.Loss`, or a JAX function `(predictions, targets)` giving one loss per row.
             `losses.Quantile` with `K` values of `q` gives a batch of `K` fits.
-        sample_weight: shape `(n,)`, how much each row matters beside the others. Zero removes it.
+        sample_weight: shape `(n,)`, relative weights of the rows. Zero removes a row.
         frequency: shape `(n,)`, how many identical rows each row stands for.
         offset: shape `(n,)`, added to the raw prediction, such as the log of an exposure.
         fit_intercept: whether to fit an intercept, which is never penalised.
-        covariance: `"robust"` holds whatever the noise's spread depends on. `"classical"` assumes
-            one spread, or the likelihood's own, as R and statsmodels do.
+        covariance: `"robust"` gives sandwich errors, which allow for heteroscedastic noise.
+            `"classical"` assumes one variance, or the likelihood's own, as R and statsmodels do.
         clusters: shape `(n,)`, a label for each row. Errors then allow for any dependence among
             the rows of a cluster. Traced labels must be numbers.
         l1: the lasso penalty, in the units of `X` and `y`. It makes coefficients exactly zero.
@@ -93,203 +144,182 @@ def fit_linear(
     Warns:
         ConvergenceWarning: if no minimum was reached. Under a transform, read `.status`.
     """
-    return _fit(_linear, dict(locals()))
+    arguments = RowArguments(
+        X=X, y=y, sample_weight=sample_weight, frequency=frequency, offset=offset, clusters=clusters
+    )
+    options = Options(
+        loss=loss,
+        fit_intercept=fit_intercept,
+        covariance=covariance,
+        l1=l1,
+        l1_weights=l1_weights,
+        l2=l2,
+        bounds=bounds,
+        max_steps=max_steps,
+        tol=tol,
+    )
+    return run_fitter(_fit_linear, arguments, options, mesh)
 
 
-def _linear(X: Any, y: Any, loss: Any, mesh: Mesh | None, **options: Any) -> alerts.Outcome:
-    if mesh is None:
-        table = shell.as_table(X)
-    else:
-        table = shell.as_dense_table(X, "a linear fit on a mesh", "leave out mesh")
-    loss = (as_loss if mesh is None else as_split_loss)(loss, table.shape[0])
-    shell.require_one_output(loss, takes_quantiles=True)
-    penalty, limits, form = shell.as_options(loss, table, **options)
-    data = shell.as_training(table, y, loss, **options)
-    named = limits._asdict() | penalty._asdict() | form.by_argument
-    require_agreement(mesh, table, loss=loss, **named)
-    n_rows = shell.n_padded(data, loss)
-    if mesh is None:
-        ready = shell.with_columns(data, X, n_rows, form.intercept)
-        fit = core.fit_one(ready, loss, penalty, limits, form)
-    else:
-        ready = shell.with_table(data, X, n_rows, mesh)
-        fit = released(core.fit_split(ready, loss, penalty, limits, form, mesh))
-    return alerts.outcome_of(fit, table, data.weights, form.intercept, mesh, "fit_linear", ADVICE)
+def _fit_linear(dataset: Dataset, options: Options, mesh: Mesh | None) -> CheckedFit:
+    if mesh is not None:
+        require_dense(dataset, "a linear fit on a mesh", "leave out mesh")
+    loss = (as_loss if mesh is None else as_split_loss)(options.loss, dataset.n_rows)
+    n_columns, names = dataset.X.shape[1], dataset.column_names
+    settings = read_settings(options, loss, n_columns, names, takes_quantiles=True)
+    data = centred_data(dataset, settings)
+    require_agreement(mesh, dataset.X, **settings.by_argument())
+    ready = placed(data, dataset, settings, mesh)
+    fit = (
+        fit_one(ready, settings) if mesh is None else released(_fit_on_mesh(ready, settings, mesh))
+    )
+    return check_fit(fit, data, settings, mesh, "fit_linear", LINEAR_ADVICE)
 
 
-@in_standard_modes
-def fit_path(
-    X: ArrayLike,
-    y: ArrayLike,
-    loss: Loss | Callable[[Array, Array], Array] = Huber(),
-    *,
-    n_penalties: int = 100,
-    min_ratio: ArrayLike | None = None,
-    l1: ArrayLike | None = None,
-    sample_weight: ArrayLike | None = None,
-    frequency: ArrayLike | None = None,
-    offset: ArrayLike | None = None,
-    fit_intercept: bool = True,
-    l1_weights: ArrayLike | None = None,
-    l2: ArrayLike = 0.0,
-    bounds: tuple[Any, Any] | None = None,
-    max_steps: ArrayLike = 1000,
-    tol: ArrayLike | None = None,
+def run_fitter(
+    fitter: Callable[[Dataset, Options, Mesh | None], CheckedFit],
+    arguments: RowArguments,
+    options: Options,
+    users_mesh: Mesh | None,
 ) -> LinearFit:
-    """`fit_linear` for a falling sequence of lasso penalties, each started from the one before.
-
-    Every array of the result has a leading axis of penalties, which are its `.l1`. The first is
-    the least that makes every penalised coefficient zero, and the rest fall by equal factors.
-
-    Args:
-        X: shape `(n, p)`, dense or sparse, or `(n,)` for one column.
-        y: shape `(n,)` or `(n, 1)`.
-        n_penalties: how many fits to make.
-        min_ratio: the last penalty over the first. None means 1e-3, or 1e-2 if `p >= n`.
-        l1: shape `(m,)`, falling penalties of your own in place of those.
-        loss, sample_weight, frequency, offset, fit_intercept: as in `fit_linear`.
-        l1_weights, l2, bounds, max_steps, tol: likewise.
-    """
-    return _fit(_path, dict(locals()))
-
-
-def _path(X: Any, y: Any, loss: Any, mesh: None, l1: Any, **options: Any) -> alerts.Outcome:
-    table = shell.as_table(X)
-    shell.require_one_output(loss := as_loss(loss, table.shape[0]))
-    penalty, limits, form = shell.as_options(loss, table, l1=1.0, **options)
-    data = shell.as_training(table, y, loss, **options)
-    steps = as_steps(l1, options["n_penalties"], options["min_ratio"], data)
-    ready = shell.with_columns(data, X, shell.n_padded(data, loss), form.intercept)
-    fit = fit_along(ready, loss, penalty, steps, l1 is None, limits, form)
-    return alerts.outcome_of(fit, table, data.weights, form.intercept, None, "fit_path", ADVICE)
-
-
-@in_standard_modes
-def fit_mm(
-    X: ArrayLike,
-    y: ArrayLike,
-    *,
-    sample_weight: ArrayLike | None = None,
-    frequency: ArrayLike | None = None,
-    offset: ArrayLike | None = None,
-    fit_intercept: bool = True,
-    covariance: Literal["robust", "classical"] = "robust",
-    clusters: ArrayLike | None = None,
-    key: Array | None = None,
-    mesh: Mesh | None = None,
-) -> LinearFit:
-    """MM regression, which resists bad values of `X` as well as of `y`, in up to half the rows.
-
-    A search among random subsets of the rows finds the fit with the smallest robust scale. A
-    bisquare fit at that scale then regains 95% efficiency. The constants are those of R's `lmrob`.
-
-    Works under `jit`, `vmap` and `grad`, and raises and warns, as `fit_linear` does.
-
-    Args:
-        X: shape `(n, p)` with `p` up to 256, or `(n,)` for one column.
-        y: shape `(n,)` or `(n, 1)`.
-        sample_weight: shape `(n,)`, how much each row matters beside the others. Zero removes it.
-        frequency: shape `(n,)`, how many identical rows each row stands for.
-        offset, fit_intercept, clusters, mesh: as in `fit_linear`.
-        covariance: `"classical"` is that of `lmrob`, and `"robust"` corrects it for leverage.
-        key: a JAX random key for the subsets. None gives the same ones in every run.
-    """
-    return _fit(_mm, dict(locals()))
-
-
-def _mm(X: Any, y: Any, key: Any, mesh: Mesh | None, **options: Any) -> alerts.Outcome:
-    table = shell.as_dense_table(X, "MM regression", "use Huber's or Tukey's loss", 256)
-    key = as_key(key)
-    _, limits, form = shell.as_options(Huber(), table, max_steps=5000, **options)
-    data = shell.as_training(table, y, Huber(), **options)
-    require_agreement(mesh, table, key=key, **form.by_argument)
-    ready = shell.with_table(data, X, len(table), mesh)
-    if mesh is None:
-        fit = mm.fit_high_breakdown(ready, key, limits, form)
-    else:
-        fit = released(mm.fit_split(ready, key, limits, form, mesh))
-    return alerts.outcome_of(fit, table, data.weights, form.intercept, mesh, "fit_mm", MM_ADVICE)
-
-
-@in_standard_modes
-def fit_groups(
-    X: ArrayLike,
-    y: ArrayLike,
-    groups: ArrayLike,
-    loss: Loss | Callable[[Array, Array], Array] = Huber(),
-    *,
-    sample_weight: ArrayLike | None = None,
-    frequency: ArrayLike | None = None,
-    offset: ArrayLike | None = None,
-    fit_intercept: bool = True,
-    covariance: Literal["robust", "classical"] = "robust",
-    clusters: ArrayLike | None = None,
-    l1: ArrayLike = 0.0,
-    l1_weights: ArrayLike | None = None,
-    l2: ArrayLike = 0.0,
-    bounds: tuple[Any, Any] | None = None,
-    max_steps: ArrayLike = 1000,
-    tol: ArrayLike | None = None,
-    mesh: Mesh | None = None,
-) -> LinearFit:
-    """`fit_linear` on each group of rows, in one call. Groups may have any sizes.
-
-    Every array of the result has a leading axis of groups, in the order of its sorted `.groups`.
-    A group with too few distinct rows for its coefficients has `Status.RANK_DEFICIENT`, and one
-    that fails spoils no other.
-
-    Args:
-        X: shape `(n, p)`, or `(n,)` for one column.
-        y: shape `(n,)` or `(n, 1)`.
-        groups: shape `(n,)`, each row's label: numbers, text or dates, in any order. It decides
-            the shapes, so under a transform it must be concrete.
-        loss, sample_weight, frequency, offset, fit_intercept: as in `fit_linear`, for each group.
-        covariance, clusters, l1, l1_weights, l2, bounds, max_steps, tol: likewise.
-        mesh: share the groups among the devices of this `jax.sharding.Mesh`, in one process.
-    """
-    return _fit(_groups, dict(locals()))
-
-
-def _groups(
-    X: Any, y: Any, groups: Any, loss: Any, mesh: Mesh | None, **options: Any
-) -> alerts.Outcome:
-    if mesh is not None and mesh.is_multi_process:
-        raise ValueError(
-            "mesh spans several processes, and fit_groups keeps each group whole. Give each "
-            "process its own groups, and a mesh of its own devices."
+    """Read the rows, call `fitter(dataset, options, mesh)`, and give its warnings."""
+    mesh = as_mesh(users_mesh, arguments.X)
+    callers_mesh = None if mesh is None else typed_mesh((arguments, options))
+    with outside_mesh(mesh), holding_own_rows(mesh, arguments.X, (arguments, options)):
+        rows, typed_options = arguments, options
+        if mesh is not None and is_traced((arguments, options)):
+            rows, typed_options = retyped((arguments, options), mesh.abstract_mesh)
+        dataset = Dataset.read(
+            rows.X,
+            rows.y,
+            sample_weight=rows.sample_weight,
+            frequency=rows.frequency,
+            offset=rows.offset,
+            groups=rows.clusters,
+            groups_name="clusters",
         )
-    table = shell.as_dense_table(X, "fit_groups", "call fit_linear on each group's rows")
-    rows, (names, index) = ("X", table), labels.distinct(groups, len(table))
-    shell.require_one_output(loss := as_loss(loss, len(table)))
-    penalty, limits, form = shell.as_options(loss, table, **options)
-    relative, counts = given = read_weights(options["sample_weight"], options["frequency"], rows)
-    weights = counts if relative is None else counts * (relative > 0)
-    targets = shell.as_targets(y, options["offset"], rows, weights, loss, form.intercept)
-    columns = table, *targets, as_clusters(options["clusters"], rows, weights)
-    shell.require_finite(X, table, weights)
-    centre_y = form.intercept and loss.is_residual
-    laid_out, places = lay_out(columns, given, index, form.intercept, centre_y, mesh)
-    fit = fit_buckets(laid_out, places, (loss, penalty, limits), form, mesh)
-    fit = fit if mesh is None else released(fit)
-    fit = fit._replace(_labels=labels.Labels(names), _group=jnp.arange(len(names), dtype=jnp.int32))
-    return alerts.outcome_of_groups(fit, table, weights, index, form.intercept)
-
-
-def _fit(fitter: Callable[..., alerts.Outcome], arguments: dict[str, Any]) -> LinearFit:
-    """What all the fitters do around their work: meshes, precision, warnings and names."""
-    mesh, names = as_mesh(arguments.get("mesh"), arguments["X"]), column_names(arguments["X"])
-    numbers = {name: value for name, value in arguments.items() if is_traced([value])}
-    callers_mesh = None if mesh is None else typed_mesh(list(numbers.values()))
-    with outside_mesh(mesh), holding_own_rows(mesh, arguments["X"], numbers):
-        given = arguments | retyped(numbers, getattr(mesh, "abstract_mesh", None)) | {"mesh": mesh}
-        rows = {name: given[name] for name in _ROWS if name in given}
-        outcome = fitter(**given | dict(zip(rows, own_rows(rows, names), strict=True)), names=names)
-        needs_float64 = any(pooled(outcome.needs_float64))
+        require_numeric_table(dataset)
+        checked = fitter(dataset, typed_options, mesh)
+        needs_float64 = any(pooled(checked.needs_float64))
     if needs_float64:
-        # For columns such as the powers of a year, which differ only beyond float32's digits.
+        # Columns such as the powers of a year differ only beyond the digits of float32.
         with jax.enable_x64(True):
-            return _fit(fitter, arguments)
-    for message in outcome.warnings:
+            return run_fitter(fitter, arguments, options, users_mesh)
+    for message in checked.warnings:
         warn(message, ConvergenceWarning)
-    has_offset = arguments["offset"] is not None
-    return retyped(outcome.fit, callers_mesh)._replace(_column_names=names, _has_offset=has_offset)
+    fit = retyped(checked.fit, callers_mesh)
+    return fit._replace(_column_names=dataset.column_names, _has_offset=dataset.offset is not None)
+
+
+def fit_one(data: LinearData, settings: Settings) -> LinearFit:
+    """Fit one linear model, or one for each quantile. Bad values give a status and NaN.
+
+    Each stage is a program of its own, so that a new loss or number of rows compiles only the
+    stages that it changes.
+    """
+    design, scaling = prepare(data, settings)
+    is_differentiable = is_traced(design) or settings.loss.holds_tracers
+
+    def fit_loss(loss: Loss) -> LinearFit:
+        problem = design, scaling, loss
+        if is_differentiable:
+            problem = lax.stop_gradient(problem)
+        solution = find_solution(*problem, settings.stopping)
+        statistics = fit_statistics(
+            design, scaling, loss, solution, data.clusters, settings.flags, is_differentiable
+        )
+        return linear_model(scaling, settings.penalty, statistics, settings.flags)
+
+    def fit_quantile(level: Data) -> LinearFit:
+        return fit_loss(one_quantile(settings.loss, level))
+
+    if not settings.loss.output_shape:
+        return fit_loss(settings.loss)
+    levels = cast(Data, settings.loss.quantiles)
+    if is_traced(settings.loss):
+        fits = lax.map(fit_quantile, levels)
+    else:
+        fits = jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(fit_quantile, levels))
+    return fits._replace(_has_outputs=True)
+
+
+@program("mesh")
+def _fit_on_mesh(data: LinearData, settings: Settings, mesh: Mesh) -> LinearFit:
+    """`fit_one`, with each device of `mesh` working on its own rows."""
+    return over_rows(fit_one, mesh, (DATA_SPECS, WHOLE), WHOLE)(data, settings)
+
+
+def check_fit(
+    fit: LinearFit,
+    data: LinearData,
+    settings: Settings,
+    mesh: Mesh | None,
+    fitter: str,
+    advice: dict[Status, str],
+) -> CheckedFit:
+    """Word a warning for each way in which the fits of one table failed.
+
+    `data` is from before it was placed, so that its table has all its digits. `fitter` is the name
+    that the user called.
+    """
+    if is_traced(fit):
+        return CheckedFit(fit=fit, warnings=[])
+    warnings = [f"{fitter}: {advice.get(status, status.message)}" for status in failures(fit)]
+    if (np.asarray(fit.status) == Status.RANK_DEFICIENT).any():
+        table, fitted_rank = cast(Data, data.X), np.asarray(fit.rank).min()
+        rank = _table_rank(table, data.rows.weights, settings.flags.fit_intercept, mesh)
+        # Columns that really depend on one another are no fault, and the status tells of them.
+        if rank > fitted_rank:
+            lost = f"Only {fitted_rank} of {rank} coefficients could be fitted: {LOST_RANK_ADVICE}"
+            return CheckedFit(
+                fit=fit, warnings=[lost, *warnings], needs_float64=loses_digits(table)
+            )
+    return CheckedFit(fit=fit, warnings=warnings)
+
+
+def failures(fit: LinearFit) -> list[Status]:
+    """The distinct statuses of the fits in a batch that did not converge."""
+    codes = np.unique(np.asarray(fit.status))
+    return [Status(code) for code in codes[~is_converged(codes)]]
+
+
+def _table_rank(table: Data, weights: Data, fit_intercept: bool, mesh: Mesh | None) -> int:
+    """How many coefficients the user's table determines. A sample of rows gives a lower bound."""
+    if is_sparse(table):
+        return sparse_rank(table, np.asarray(weights) > 0, fit_intercept)
+    if mesh is not None and is_spread(table):
+        table = _sample_of_own_shards(table, weights, mesh)
+        weights = np.ones(len(table))
+    sample = spaced_rows(table, weights, RANK_SAMPLE_ROWS)
+    return dense_rank(sample, fit_intercept) if len(sample) else 0
+
+
+def _sample_of_own_shards(table: Data, weights: Data, mesh: Mesh) -> np.ndarray:
+    """Evenly spaced rows of positive weight from the shards that this process holds."""
+    table_shards = place_rows(table, mesh).addressable_shards
+    weight_shards = place_rows(weights, mesh).addressable_shards
+    samples = []
+    for table_shard, weight_shard in zip(table_shards, weight_shards, strict=True):
+        rows = np.flatnonzero(np.asarray(weight_shard.data))
+        stride = 1 + len(rows) * len(table_shards) // RANK_SAMPLE_ROWS
+        samples.append(np.asarray(table_shard.data[rows[::stride]]))
+    return np.concatenate(samples)
+
+
+def dense_rank(table: np.ndarray, fit_intercept: bool) -> int:
+    """How many coefficients these rows determine, beyond the rounding of the table's own dtype."""
+    sample = table.astype(np.float64)
+    eps = jnp.finfo(table.dtype if jnp.issubdtype(table.dtype, jnp.floating) else float).eps
+    rounding = 4 * float(eps) * np.abs(sample)
+    if fit_intercept:
+        sample -= np.median(sample, axis=0)
+    # Each column is divided by the median size of its non-zero values, and each row by its largest
+    # entry, so that one extreme row cannot hide the others.
+    sizes = np.sort(np.abs(sample), axis=0)
+    middles = np.minimum((len(sizes) + (sizes == 0).sum(axis=0)) // 2, len(sizes) - 1)
+    units = sizes[middles, np.arange(sizes.shape[1])]
+    units[units == 0] = np.inf
+    design = np.c_[np.full(len(sample), float(fit_intercept)), sample / units]
+    row_sizes = np.maximum(np.abs(design).max(axis=1, keepdims=True), 1)
+    noise = np.linalg.norm(rounding / units / row_sizes) + 1e-10 * len(sample) ** 0.5
+    return int(np.linalg.matrix_rank(design / row_sizes, tol=noise))

@@ -1,127 +1,311 @@
-"""Laying ragged groups out as a few rectangular batches, and fitting those."""
+"""`fit_groups`: one linear model for each group of rows, where groups may have any sizes.
 
-from typing import Any
+`vmap` needs rectangular arrays. So groups of similar size go into one bucket and are padded to its
+largest. A bucket is cut into batches, which are fitted one after another, each by one `vmap`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
+from jax.typing import ArrayLike
 
+from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import Data, centred, float_dtype, loses_digits
-from jaxfit._data.weights import weigh
+from jaxfit._data.rows import Rows
+from jaxfit._data.weights import one_each, weigh
 from jaxfit._kernels.rows import holds_all_rows
-from jaxfit._linear.arguments import Penalty
-from jaxfit._linear.core import fit_one
+from jaxfit._linear.arguments import Options, Settings, read_settings
+from jaxfit._linear.data import LinearData, checked_rows, require_dense, require_finite_table
+from jaxfit._linear.fit import (
+    LOST_RANK_ADVICE,
+    RANK_SAMPLE_ROWS,
+    CheckedFit,
+    RowArguments,
+    dense_rank,
+    failures,
+    fit_one,
+    run_fitter,
+)
+from jaxfit._linear.labels import Clusters, Labels, as_clusters, encode_labels
 from jaxfit._linear.model import LinearFit
-from jaxfit._linear.problem import Form, Training
-from jaxfit._linear.solver import Limits
+from jaxfit._linear.summary import LINEAR_ADVICE
 from jaxfit._parallel.devices import array_module, has_accelerator
-from jaxfit._parallel.mesh import ROWS, WHOLE, over_rows, place_rows
-from jaxfit._parallel.programs import program
+from jaxfit._parallel.mesh import ROWS, WHOLE, over_rows, place_rows, released
+from jaxfit._parallel.programs import in_standard_modes, program
 from jaxfit._parallel.pytree import is_traced
-from jaxfit.losses import Loss
+from jaxfit._status import Status
+from jaxfit.losses import Huber, Loss
+from jaxfit.losses._user import as_loss
 
 _BATCH_ROWS = 2**17
-"""A batch stays in cache, and waits only for the slowest of its own groups."""
+"""A batch of this many rows stays in a CPU's cache, and waits only for its own slowest group."""
 _ACCELERATOR_BATCH_CELLS = 2**28
-"""An accelerator wants all groups at once, so this only bounds the memory."""
+"""An accelerator is fastest on all groups at once, so this only bounds the memory."""
 _FREE_PADDING = 2**18
 """Fitting this many more rows takes less time than compiling another shape."""
+_ADVICE = LINEAR_ADVICE | {Status.INVALID_INPUT: "sample_weight is zero in every row."}
+
+
+@in_standard_modes
+def fit_groups(
+    X: ArrayLike,
+    y: ArrayLike,
+    groups: ArrayLike,
+    loss: Loss | Callable[[Array, Array], Array] = Huber(),
+    *,
+    sample_weight: ArrayLike | None = None,
+    frequency: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    fit_intercept: bool = True,
+    covariance: Literal["robust", "classical"] = "robust",
+    clusters: ArrayLike | None = None,
+    l1: ArrayLike = 0.0,
+    l1_weights: ArrayLike | None = None,
+    l2: ArrayLike = 0.0,
+    bounds: tuple[object, object] | None = None,
+    max_steps: ArrayLike = 1000,
+    tol: ArrayLike | None = None,
+    mesh: Mesh | None = None,
+) -> LinearFit:
+    """`fit_linear` on each group of rows, in one call. Groups may have any sizes.
+
+    Every array of the result has a leading axis of groups, in the order of its sorted `.groups`.
+    A group with too few distinct rows for its coefficients has `Status.RANK_DEFICIENT`, and one
+    that fails spoils no other.
+
+    Args:
+        X: shape `(n, p)`, or `(n,)` for one column.
+        y: shape `(n,)` or `(n, 1)`.
+        groups: shape `(n,)`, each row's label: numbers, text or dates, in any order. It decides
+            the shapes, so under a transform it must be concrete.
+        loss, sample_weight, frequency, offset, fit_intercept: as in `fit_linear`, for each group.
+        covariance, clusters, l1, l1_weights, l2, bounds, max_steps, tol: likewise.
+        mesh: share the groups among the devices of this `jax.sharding.Mesh`, in one process.
+    """
+    arguments = RowArguments(
+        X=X, y=y, sample_weight=sample_weight, frequency=frequency, offset=offset, clusters=clusters
+    )
+    options = Options(
+        loss=loss,
+        fit_intercept=fit_intercept,
+        covariance=covariance,
+        l1=l1,
+        l1_weights=l1_weights,
+        l2=l2,
+        bounds=bounds,
+        max_steps=max_steps,
+        tol=tol,
+    )
+    return run_fitter(functools.partial(_fit_groups, groups=groups), arguments, options, mesh)
+
+
+def _fit_groups(
+    dataset: Dataset, options: Options, mesh: Mesh | None, *, groups: object
+) -> CheckedFit:
+    if mesh is not None and mesh.is_multi_process:
+        raise ValueError(
+            "mesh spans several processes, and fit_groups keeps each group whole. Give each "
+            "process its own groups, and a mesh of its own devices."
+        )
+    require_dense(dataset, "fit_groups", "call fit_linear on each group's rows")
+    labels, group_codes = encode_labels(groups, dataset.n_rows)
+    loss = as_loss(options.loss, dataset.n_rows)
+    settings = read_settings(options, loss, dataset.X.shape[1], dataset.column_names)
+    rows = _unweighted_rows(dataset, settings)
+    clusters = as_clusters(dataset.groups, ("X", dataset.X), rows.weights)
+    require_finite_table(dataset, rows.weights)
+    padded, positions = _lay_out(dataset, rows, clusters, group_codes, settings, mesh)
+    fits = _fit_buckets(padded, positions, settings, mesh)
+    fits = fits if mesh is None else released(fits)
+    fits = fits._replace(_labels=Labels(labels), _group=jnp.arange(len(labels), dtype=jnp.int32))
+    return _check_fits(fits, dataset.X, rows.weights, group_codes, settings.flags.fit_intercept)
+
+
+def _unweighted_rows(dataset: Dataset, settings: Settings) -> Rows:
+    """The checked rows, with weights that only count them.
+
+    `sample_weight` is relative within each group, so `_lay_out` applies it.
+    """
+    if dataset.sample_weight is not None:
+        counts = _row_counts(dataset) * (dataset.sample_weight > 0)
+        dataset = dataset._replace(sample_weight=None, frequency=counts)
+    return checked_rows(dataset, settings.loss, settings.flags.fit_intercept)[0]
+
+
+def _row_counts(dataset: Dataset) -> Data:
+    return one_each(dataset.X) if dataset.frequency is None else dataset.frequency
 
 
 def buckets(sizes: np.ndarray) -> list[np.ndarray]:
-    """The groups that share each shape, largest first.
+    """Sort the groups of these sizes into buckets, the largest first, and list each one's members.
 
     A bucket takes groups until padding them to its first would more than double its rows.
     """
     left = np.argsort(-sizes, kind="stable")
-    found = []
+    members = []
     while len(left):
-        padded = sizes[left[0]] * np.arange(1, len(left) + 1)
-        count = np.count_nonzero(padded <= 2 * sizes[left].cumsum() + _FREE_PADDING)
-        found.append(left[:count])
+        padded_rows = sizes[left[0]] * np.arange(1, len(left) + 1)
+        count = np.count_nonzero(padded_rows <= 2 * sizes[left].cumsum() + _FREE_PADDING)
+        members.append(left[:count])
         left = left[count:]
-    return found
+    return members
 
 
-def lay_out(
-    columns: tuple,
-    given: tuple[Any, Data],
-    index: np.ndarray,
-    centre_x: bool,
-    centre_y: bool,
+def _lay_out(
+    dataset: Dataset,
+    rows: Rows,
+    clusters: Clusters | None,
+    group_codes: np.ndarray,
+    settings: Settings,
     mesh: Mesh | None,
-) -> tuple[list[Training], np.ndarray]:
-    """Buckets with leading axes `(batches, groups)`, and each group's place among them all.
+) -> tuple[list[LinearData], np.ndarray]:
+    """The data of each bucket, and each group's position among the groups of all buckets.
 
-    `columns` are the first four fields of a `Training`, and `given` is from `read_weights`. A
-    group's weights are relative to its own. Each device of a `mesh` gets whole batches.
+    Every array of a bucket has the leading axes `(batches, groups)`. Each device of a `mesh` gets
+    whole batches.
     """
-    (X, y, *others), (relative, counts) = columns, given
-    sizes = np.bincount(index)
-    by_group, starts = np.argsort(index, kind="stable"), sizes.cumsum() - sizes
-    laid_out, places, taken = [], np.empty(len(sizes), np.int32), 0
-    most_rows = _ACCELERATOR_BATCH_CELLS // (X.shape[1] + 8) if has_accelerator() else _BATCH_ROWS
+    sizes, n_columns = np.bincount(group_codes), dataset.X.shape[1]
+    rows_by_group, starts = np.argsort(group_codes, kind="stable"), sizes.cumsum() - sizes
+    batch_rows = _ACCELERATOR_BATCH_CELLS // (n_columns + 8) if has_accelerator() else _BATCH_ROWS
+    padded, positions, n_placed = [], np.empty(len(sizes), np.int32), 0
     for members in buckets(sizes):
         width = sizes[members[0]]
-        n_batches = -(-len(members) // max(1, most_rows // width))
+        n_batches = -(-len(members) // max(1, batch_rows // width))
         n_batches += -n_batches % (1 if mesh is None else mesh.size)
-        places[members] = taken + np.arange(len(members))
+        positions[members] = n_placed + np.arange(len(members))
+        # The last group is repeated to fill the batches, and a group's last row to fill its width.
         members = np.pad(members, (0, -len(members) % n_batches), "edge").reshape(n_batches, -1, 1)
-        taken += members.size
-
-        rows = by_group[starts[members] + np.minimum(np.arange(width), sizes[members] - 1)]
-        inside = np.arange(width) < sizes[members]
-        weights = weigh(None if relative is None else relative[rows], counts[rows] * inside)
-        table, x_centres = _less_centres(X.take(rows, axis=0), weights.total, centre_x)
-        targets, y_centres = _less_centres(y[rows][..., None], weights.total, centre_y)
-        own = jax.tree.map(lambda values, rows=rows: values[rows], others)
-        bucket = Training(
-            table, targets[..., 0], own[0], own[1], *weights, x_centres, y_centres[..., 0]
-        )
-        laid_out.append(jax.tree.map(lambda a: place_rows(a, mesh), bucket) if mesh else bucket)
-    return laid_out, places
+        n_placed += members.size
+        indices = rows_by_group[starts[members] + np.minimum(np.arange(width), sizes[members] - 1)]
+        is_real = np.arange(width) < sizes[members]
+        bucket = _gather_bucket(dataset, rows, clusters, indices, is_real, settings)
+        if mesh is not None:
+            bucket = jax.tree.map(lambda values: place_rows(values, mesh), bucket)
+        padded.append(bucket)
+    return padded, positions
 
 
-def _less_centres(tables: Data, weights: Data, wanted: bool) -> tuple[Data, np.ndarray]:
-    """`(..., n, p)` tables at the working precision, each less its own `(..., p)` centres.
+def _gather_bucket(
+    dataset: Dataset,
+    rows: Rows,
+    clusters: Clusters | None,
+    indices: np.ndarray,
+    is_real: np.ndarray,
+    settings: Settings,
+) -> LinearData:
+    """The rows at `(batches, groups, width)` indices. Each group is weighted and centred alone."""
+    fit_intercept = settings.flags.fit_intercept
+    relative, offsets, clusters = jax.tree.map(
+        lambda values: values[indices], (dataset.sample_weight, rows.offsets, clusters)
+    )
+    weights = weigh(relative, _row_counts(dataset)[indices] * is_real)
+    table, x_centres = _less_centres(dataset.X.take(indices, axis=0), weights.total, fit_intercept)
+    targets, y_centres = _less_centres(
+        rows.targets[indices][..., None], weights.total, fit_intercept and settings.loss.is_residual
+    )
+    return LinearData(
+        X=table,
+        rows=Rows(
+            targets=targets[..., 0], weights=weights.total, counts=weights.counts, offsets=offsets
+        ),
+        clusters=clusters,
+        weight_factor=weights.factor,
+        x_centres=x_centres,
+        y_centre=y_centres[..., 0],
+    )
 
-    Groups may lie years apart and span minutes, so that no shared centre would do.
+
+def _less_centres(tables: Data, weights: Data, is_centred: bool) -> tuple[Data, np.ndarray]:
+    """Round `(..., n, p)` tables to the working precision, each less its own `(..., p)` centres.
+
+    Groups may lie years apart and each span minutes, so that no shared centre would keep their
+    digits. The centres are zero unless `is_centred` and rounding would lose digits.
     """
     centres = np.zeros((*tables.shape[:-2], 1, tables.shape[-1]), float_dtype())
-    if wanted and loses_digits(tables):
+    if is_centred and loses_digits(tables):
         xp = array_module(tables)
-        present = np.ones(weights.shape, bool) if is_traced(weights) else xp.asarray(weights) > 0
-        ordered = xp.where(present[..., None, :], xp.swapaxes(tables, -1, -2), np.nan)
+        is_present = np.ones(weights.shape, bool) if is_traced(weights) else xp.asarray(weights) > 0
+        columns = xp.where(is_present[..., None, :], xp.swapaxes(tables, -1, -2), np.nan)
         with np.errstate(over="ignore"):
-            ordered = xp.sort(ordered.astype(np.float32).copy())
+            ordered = xp.sort(columns.astype(np.float32).copy())
         middle = xp.isfinite(ordered).sum(axis=-1, keepdims=True) // 2
         medians = xp.swapaxes(xp.take_along_axis(ordered, middle, axis=-1), -1, -2)
         centres = xp.where(xp.isfinite(medians), medians, 0)
     return centred(tables, centres), centres[..., 0, :]
 
 
-@program("form", "mesh")
-def fit_buckets(
-    laid_out: list[Training],
-    places: Data,
-    options: tuple[Loss, Penalty, Limits],
-    form: Form,
-    mesh: Mesh | None,
+@program("mesh")
+def _fit_buckets(
+    padded: list[LinearData], positions: Data, settings: Settings, mesh: Mesh | None
 ) -> LinearFit:
-    """One fit for each group, in the order of `places`."""
+    """The pure core: a batch of one fit for each group, in the order of their labels."""
 
-    def fit_bucket(bucket: Training, options: tuple[Loss, Penalty, Limits]) -> LinearFit:
-        def fit(data: Training) -> LinearFit:
-            data = data._replace(clusters=data.clusters and data.clusters.renumbered())
-            return fit_one(data, *options, form)
+    def fit_bucket(bucket: LinearData, settings: Settings) -> LinearFit:
+        def fit_group(data: LinearData) -> LinearFit:
+            clusters = None if data.clusters is None else data.clusters.renumbered()
+            return fit_one(data._replace(clusters=clusters), settings)
 
+        # The devices share out groups and not rows, so no sum over rows may cross them.
         with holds_all_rows(True):
-            return lax.map(jax.vmap(fit), bucket)
+            return lax.map(jax.vmap(fit_group), bucket)
 
-    def merge(*leaves: Array) -> Array:
-        return jnp.concatenate([lax.collapse(leaf, 0, 2) for leaf in leaves])[places]
+    def in_order(*leaves: Array) -> Array:
+        return jnp.concatenate([lax.collapse(leaf, 0, 2) for leaf in leaves])[positions]
 
-    split = over_rows(fit_bucket, mesh, (ROWS, WHOLE), ROWS)
-    return jax.tree.map(merge, *(split(bucket, options) for bucket in laid_out))
+    fit_on_devices = over_rows(fit_bucket, mesh, (ROWS, WHOLE), ROWS)
+    return jax.tree.map(in_order, *(fit_on_devices(bucket, settings) for bucket in padded))
+
+
+def _check_fits(
+    fits: LinearFit, table: Data, weights: Data, group_codes: np.ndarray, fit_intercept: bool
+) -> CheckedFit:
+    """Word a warning for each way in which some groups failed, with examples of their labels."""
+    if is_traced(fits):
+        return CheckedFit(fit=fits, warnings=[])
+
+    def examples(is_chosen: np.ndarray) -> str:
+        labels = np.asarray(fits.groups)
+        first = labels[is_chosen][:3].tolist()
+        return f"fit_groups: {is_chosen.sum()} of {len(labels)} groups, such as {first},"
+
+    warnings = [
+        f"{examples(np.asarray(fits.status) == status)} ended as {status.name}. "
+        f"{_ADVICE.get(status, status.message)}"
+        for status in failures(fits)
+    ]
+    has_lost_rank = _has_lost_rank(fits, table, weights, group_codes, fit_intercept)
+    if not has_lost_rank.any():
+        return CheckedFit(fit=fits, warnings=warnings)
+    lost = f"{examples(has_lost_rank)} lost coefficients: {LOST_RANK_ADVICE}"
+    return CheckedFit(fit=fits, warnings=[lost, *warnings], needs_float64=loses_digits(table))
+
+
+def _has_lost_rank(
+    fits: LinearFit, table: Data, weights: Data, group_codes: np.ndarray, fit_intercept: bool
+) -> np.ndarray:
+    """For each group, whether its rows determine more coefficients than its fit could."""
+    is_suspect = np.asarray(fits.status) == Status.RANK_DEFICIENT
+    if not is_suspect.any():
+        return is_suspect
+    present, fitted_ranks = np.flatnonzero(np.asarray(weights)), np.asarray(fits.rank)
+    sizes = np.bincount(group_codes[present], minlength=len(fitted_ranks))
+    is_suspect &= sizes > fitted_ranks
+    if not is_suspect.any():
+        return is_suspect
+    present = present[is_suspect[group_codes[present]]]
+    in_order = present[np.argsort(group_codes[present], kind="stable")]
+    by_group = np.split(in_order, sizes[is_suspect].cumsum()[:-1])
+    sampled = [rows[:: -(-len(rows) // RANK_SAMPLE_ROWS)] for rows in by_group]
+    # Only the samples of the suspect groups leave a device, in one transfer.
+    values = np.asarray(table[np.concatenate(sampled)])
+    samples = np.split(values, np.cumsum([len(rows) for rows in sampled[:-1]], dtype=int))
+    true_ranks = [dense_rank(sample, fit_intercept) for sample in samples]
+    has_lost_rank = np.zeros_like(is_suspect)
+    has_lost_rank[is_suspect] = true_ranks > fitted_ranks[is_suspect]
+    return has_lost_rank

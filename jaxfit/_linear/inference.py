@@ -1,33 +1,54 @@
-"""The covariance of a fit's coefficients."""
+"""The covariance of the coefficients, from which standard errors and intervals follow.
+
+Most formulas are a sandwich, `bread @ meat @ bread`. The bread is the inverse of the Hessian, and
+the meat is the covariance of the gradient, summed over rows or clusters. Both are computed in a
+basis in which the Hessian is close to the identity, so that float32 keeps its digits.
+"""
 
 import enum
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.scipy.stats import norm
 
 from jaxfit._data.weights import relative_weights
 from jaxfit._kernels import Metric, dot, weighted_sum
 from jaxfit._kernels.rows import max_rows
-from jaxfit._linear.design import Design
+from jaxfit._linear.design import Design, Standardisation
 from jaxfit._linear.labels import Clusters
-from jaxfit._linear.objective import Objective, Point, in_scales, select_share, slopes_at_kink
-from jaxfit._linear.problem import Frame
-from jaxfit._linear.solver import Solution
+from jaxfit._linear.objective import (
+    Iterate,
+    Objective,
+    in_scales,
+    psi_beside_kink,
+    weighted_quantile,
+)
+from jaxfit._linear.solver import Factors
+from jaxfit._linear.sparse import SparseColumns
 from jaxfit._numerics import known
 from jaxfit._parallel.pytree import Pytree, static
 from jaxfit.losses import Loss
 
 _MOST_LEVERAGE = 0.95
-_MOST_SUPPOSED_LEVERAGE = 0.15
-"""A remote row that the loss clips would be clipped in most other samples too."""
+"""HC3 divides by `1 - leverage`, and caps the leverage here."""
+_MOST_POTENTIAL_LEVERAGE = 0.15
+"""The cap on the leverage that a clipped row is credited with. It is low because a high-leverage
+row that the loss clips would be clipped in most other samples too."""
 _KERNEL_WIDTH = 0.6
-"""A normal kernel of this width has the variance of a uniform one of width 1."""
+"""A normal kernel of this standard deviation has the variance of a uniform one on [-1, 1]."""
+_MOST_CLUSTER_CELLS = 2**26
+_MOST_CLUSTER_LEVERAGE = 0.9
+_INVERSE_ROOT_SERIES = np.polynomial.Chebyshev.interpolate(
+    lambda leverage: (1 - leverage) ** -0.5, 12, [0, _MOST_CLUSTER_LEVERAGE]
+).coef
+"""The Chebyshev series of `(1 - h) ** -0.5`. It is right to four digits up to
+`_MOST_CLUSTER_LEVERAGE`, and beyond that it falls short and stays finite."""
 
 
 class Method(enum.Enum):
-    """How standard errors are found, as `summary` words it."""
+    """The formula of the standard errors. Files hold the name, and `summary` prints the value."""
 
     HC3 = "the sandwich formula with a correction for leverage (HC3)"
     H1 = "Huber's H1, which assumes noise of one spread in all rows"
@@ -40,6 +61,7 @@ class Method(enum.Enum):
     DENSITY = "a kernel estimate of the noise's density, which assumes one spread in all rows"
     POWELL_CR1 = "Powell's sandwich by cluster (CR1)"
     POWELL_CR2 = "Powell's sandwich by cluster, with a correction for leverage (CR2)"
+    # These two have no standard errors, and their values say why.
     NONE = "the file holds none for this loss. Fit the model again"
     INTERACTING = (
         "the loss's rows interact, and the formulas take each row alone. Bootstrap instead, by "
@@ -48,149 +70,268 @@ class Method(enum.Enum):
 
     @property
     def is_for_kink(self) -> bool:
+        """Whether the fit's loss has a kink, as absolute and quantile loss do."""
         return self.name.startswith("POWELL") or self in (Method.DENSITY, Method.NONE)
 
 
 class Covariance(Pytree):
-    """`root @ middle @ root.T`, held apart since the product's entries can overflow."""
+    """The `(k, k)` covariance `root @ middle @ root.T`, whose own entries could overflow."""
 
-    root: Any
-    middle: Any
-    """Both are None if there is no covariance."""
+    root: Array | None
+    middle: Array | None
+    """Both are None if the fit has no covariance."""
     dof: Array
+    """The degrees of freedom of Student's t, for intervals and tests."""
     method: Method = static()
 
 
-def method_of(loss: Loss, is_classical: bool, is_clustered: bool) -> Method:
+class ScaledScores(NamedTuple):
+    """Each row's term of the gradient, as `unit * values`, so that squares cannot overflow."""
+
+    unit: Array
+    values: Array
+
+
+def choose_method(loss: Loss, is_classical: bool, is_clustered: bool) -> Method:
     """The formula for this loss and these options."""
-    if loss.rows_interact and not loss.is_kinked:
+    if loss.is_kinked:
+        if is_clustered:
+            return Method.POWELL_CR1 if is_classical else Method.POWELL_CR2
+        return Method.DENSITY if is_classical else Method.POWELL
+    if loss.rows_interact:
         return Method.INTERACTING
     if is_clustered:
-        return Method["POWELL_" * loss.is_kinked + ("CR1" if is_classical else "CR2")]
+        return Method.CR1 if is_classical else Method.CR2
     if not is_classical:
-        return Method.POWELL if loss.is_kinked else Method.HC3
-    if loss.is_kinked or loss.is_residual:
-        return Method.DENSITY if loss.is_kinked else Method.H1
+        return Method.HC3
+    if loss.is_residual:
+        return Method.H1
     return Method.FISHER if loss.is_likelihood else Method.SANDWICH
 
 
-def covariance_of(
+def estimate_covariance(
     method: Method,
     design: Design,
     objective: Objective,
-    at: Point,
-    solution: Solution,
-    frame: Frame,
+    at: Iterate,
+    factors: Factors,
+    scaling: Standardisation,
     clusters: Clusters | None,
 ) -> Covariance:
-    """The covariance of the design's coefficients."""
-    basis, metric, psi, hessian = solution.basis, solution.metric, at.psi, objective.hessians(at)
-    dof = frame.n_rows - basis.rank
+    """The covariance of the design's coefficients at the solution `at`."""
+    basis, psi, hessians = factors.hessian, at.psi, objective.hessians(at)
+    dof = scaling.n_rows - factors.gram.rank
     if method.is_for_kink:
-        up, down = slopes_at_kink(design, objective)
-        q, square = design.mean(up) / design.mean(up - down), -up * down
-        density, unit = _density_at_zero(design, at, q, basis)
-        # Without clusters only the mean square of psi matters, and that is known.
-        typical = (square > 0) * jnp.sqrt(jnp.where(square > 0, square, 1))
-        psi = unit * (psi if clusters else typical)
-        metric, hessian = basis, (up - down) * density
+        basis = factors.gram
+        psi, hessians = _expected_at_kink(design, objective, at, basis, clusters is not None)
     if clusters is not None or method in (Method.HC3, Method.POWELL):
-        hessian = _steadied(design, hessian, basis, objective.is_direct)
-    bread = design.inverse_gram(hessian, metric)
+        hessians = _shrunk_to_mean(design, hessians, factors.gram, objective.aims_at_targets)
+    bread = design.inverse_gram(hessians, basis)
 
     if clusters is not None:
-        size = _size(psi)
-        sums = clusters.row_sums(design, design.weights * psi / size)
-        filling, dof = clusters.filling(design, sums, hessian, metric, method.name.endswith("CR2"))
-        root, middle = size * metric.root, dot(bread, dot(filling, bread))
+        unit, is_cr2 = _largest_size(psi), method in (Method.CR2, Method.POWELL_CR2)
+        sums = _sum_rows_by_cluster(design, clusters, design.weights * psi / unit)
+        meat, dof = cluster_meat(design, clusters, sums, hessians, basis, is_cr2)
+        root, middle = unit * basis.root, dot(bread, dot(meat, bread))
     elif method is Method.HC3:
-        size, scores = left_out(design, psi, hessian, metric, bread, objective.is_direct)
-        root, middle = size * metric.root, _sandwich(design, scores, metric, bread)
+        scores = hc3_scores(design, psi, hessians, basis, bread, objective.aims_at_targets)
+        root, middle = scores.unit * basis.root, _sandwich(design, scores.values, basis, bread)
     elif method in (Method.H1, Method.DENSITY):
-        hessian = hessian if method is Method.H1 else jnp.full_like(psi, design.mean(hessian))
-        root, middle = _h1(design, psi, hessian, basis, frame.n_rows)
+        if method is Method.DENSITY:
+            hessians = jnp.full_like(psi, design.mean(hessians))
+        root, middle = _huber_h1(design, psi, hessians, factors.gram, scaling.n_rows)
     elif method is Method.FISHER:
-        root, middle = metric.root * jnp.sqrt(frame.weight_factor), bread
+        root, middle = basis.root * jnp.sqrt(scaling.weight_factor), bread
     else:
-        scores = psi * relative_weights(design.weights, design.counts)
-        middle = _sandwich(design, scores / _size(scores), metric, bread)
-        root, middle = _size(scores) * metric.root, middle * frame.n_rows / dof
-    return Covariance(jnp.where(design.mean(hessian) > 0, root, jnp.nan), middle, dof, method)
+        scores = _as_scaled(psi * relative_weights(design.weights, design.counts))
+        middle = _sandwich(design, scores.values, basis, bread)
+        root, middle = scores.unit * basis.root, middle * scaling.n_rows / dof
+    root = jnp.where(design.mean(hessians) > 0, root, jnp.nan)
+    return Covariance(root=root, middle=middle, dof=dof, method=method)
+
+
+def _sandwich(design: Design, scores: Array, basis: Metric, bread: Array) -> Array:
+    meat = design.gram(design.counts * jnp.square(scores), basis.root)
+    return dot(bread, dot(meat, bread))
+
+
+def _huber_h1(
+    design: Design, psi: Array, hessians: Array, gram: Metric, n_rows: Array
+) -> tuple[Array, Array]:
+    """The `root` and `middle` of Huber's (1981) first covariance.
+
+    It is `c**2 * sum(psi**2) / (n - rank) / mean(hessians)**2` times the inverse Gram matrix,
+    where `c` corrects for small samples. For squared loss that is weighted least squares' own.
+    """
+    mean = design.mean(hessians)
+    correction = 1 + gram.rank / n_rows * design.mean(jnp.square(hessians - mean)) / mean**2
+    noise = correction * root_sum_square(psi, design.weights) / jnp.sqrt(n_rows - gram.rank) / mean
+    return noise * gram.root, _inverse_gram_in_own_basis(design, gram)
+
+
+def _inverse_gram_in_own_basis(design: Design, gram: Metric) -> Array:
+    """The identity matrix, but with the derivatives of the inverse Gram matrix that it equals."""
+    return known(jnp.eye(len(gram.root)), design.inverse_gram(1, gram))
+
+
+def hc3_scores(
+    design: Design, psi: Array, hessians: Array, basis: Metric, bread: Array, is_noisy: Array | bool
+) -> ScaledScores:
+    """Each row's weighted `psi / (1 - leverage)`, which is about its psi had it been left out.
+
+    `is_noisy` says whether the `(n,)` hessians depend on the noise, as a robust loss's do.
+    """
+    weights, relative = design.weights, relative_weights(design.weights, design.counts)
+    leverage_per_curvature = relative * design.row_lengths(basis.root, bread)
+    leverage, weighted_sizes = leverage_per_curvature * hessians, weights * jnp.abs(hessians)
+    # A row where the loss is straight has no leverage, but would have had in another sample.
+    usual_curvature = weighted_sum(jnp.abs(hessians), weighted_sizes)
+    usual_curvature /= design.sum(jnp.abs(hessians))
+    potential = jnp.minimum(leverage_per_curvature * usual_curvature, _MOST_POTENTIAL_LEVERAGE)
+    leverage = jnp.where(is_noisy, jnp.maximum(leverage, potential), leverage)
+    scores = psi / (1 - jnp.clip(leverage, 0, _MOST_LEVERAGE))
+    # A row that alone decides a coefficient has no residual, so it gets the typical psi instead.
+    typical = root_sum_square(psi, weights) / jnp.sqrt(design.sum(1))
+    is_interpolated = (leverage > _MOST_LEVERAGE) & (jnp.abs(scores) < typical)
+    return _as_scaled(relative * jnp.where(is_interpolated, typical, scores))
+
+
+def _shrunk_to_mean(design: Design, hessians: Array, gram: Metric, is_noisy: Array | bool) -> Array:
+    """Move each row's hessian towards the mean by `leverage**2`, if the hessians are noisy.
+
+    A few rows may determine a coefficient, and by chance all lie where the loss is straight. Its
+    standard error would then be huge.
+    """
+    lengths = design.row_lengths(gram.root, _inverse_gram_in_own_basis(design, gram))
+    leverage = relative_weights(design.weights, design.counts) * lengths
+    share = jnp.where(is_noisy, jnp.square(jnp.minimum(leverage, 1)), 0)
+    return hessians + share * (design.mean(hessians) - hessians)
+
+
+def _expected_at_kink(
+    design: Design, objective: Objective, at: Iterate, gram: Metric, is_clustered: bool
+) -> tuple[Array, Array]:
+    """The `(n,)` psi and hessians that stand in for a kinked loss's own, up to one common factor.
+
+    A row's expected hessian is the jump in psi times the density of its residual at zero.
+    """
+    above, below = psi_beside_kink(design, objective)
+    level, psi_variance = design.mean(above) / design.mean(above - below), -above * below
+    density, bandwidth = _density_at_zero(design, at, level, gram)
+    # Without clusters only the mean square of psi matters, and that is known exactly.
+    typical = (psi_variance > 0) * jnp.sqrt(jnp.where(psi_variance > 0, psi_variance, 1))
+    return bandwidth * (at.psi if is_clustered else typical), (above - below) * density
+
+
+def _density_at_zero(
+    design: Design, at: Iterate, level: Array, gram: Metric
+) -> tuple[Array, Array]:
+    """Powell's kernel estimate of the density of each row's residual at zero.
+
+    The kernel takes in the share of the rows that Hall and Sheather (1988) recommend for the
+    quantile `level`. The density is zero if more rows than that lie on the fit.
+
+    Returns:
+        The `(n,)` densities times the bandwidth, and the bandwidth.
+    """
+    weights, z = design.weights, norm.ppf(level)
+    n_rows = design.sum(1) / design.mean(relative_weights(weights, design.counts))
+    half_share = (1.96**2 * 1.5 * norm.pdf(z) ** 2 / (2 * z**2 + 1) / n_rows) ** (1 / 3)
+    # The fit passes through `rank` rows, whose residuals say nothing of the noise.
+    exact_share = gram.rank / weighted_sum(1, design.counts)
+    half_share = jnp.minimum(half_share, jnp.minimum(level, 1 - level))
+    share = exact_share + (1 - exact_share) * 2 * half_share
+    bandwidth = weighted_quantile(jnp.abs(at.residuals), weights, share) * _KERNEL_WIDTH
+    bandwidth = jnp.maximum(bandwidth, at.scale)
+    density = norm.pdf(jnp.clip(in_scales(at.residuals, bandwidth), -10, 10))
+    is_exact = jnp.abs(at.residuals) <= 2 * at.scale
+    mean_of_others = (design.mean(density) - exact_share * norm.pdf(0.0)) / (1 - exact_share)
+    has_many_ties = design.mean(is_exact) > share
+    return jnp.where(has_many_ties, 0, jnp.where(is_exact, mean_of_others, density)), bandwidth
+
+
+def cluster_meat(
+    design: Design,
+    clusters: Clusters,
+    gradients: Array,
+    hessians: Array,
+    basis: Metric,
+    is_cr2: bool,
+) -> tuple[Array, Array]:
+    """The meat of CR1 or CR2 in the basis `basis.root`, and its degrees of freedom.
+
+    `gradients` are the `(n_slots, k)` sums of each cluster's weighted gradients.
+    """
+    sums, n_rows = dot(gradients, basis.root), weighted_sum(1, design.counts)
+    n_clusters = (clusters.sums(design.weights) > 0).sum().astype(sums.dtype)
+    correction: Array | int = 1
+    if is_cr2:
+        sums = _cr2_adjusted(design, clusters, sums, jnp.maximum(hessians, 0), basis)
+    else:
+        correction = n_clusters / (n_clusters - 1) * (n_rows - 1) / (n_rows - basis.rank)
+    has_missing_label = design.sum(jnp.less(clusters.codes, 0)) > 0
+    return correction * jnp.where(has_missing_label, jnp.nan, 1) * dot(sums.T, sums), n_clusters - 1
+
+
+def _cr2_adjusted(
+    design: Design, clusters: Clusters, sums: Array, hessians: Array, basis: Metric
+) -> Array:
+    """Bell and McCaffrey's (2002) `(I - H)**-0.5 @ sums`, where `H` is each cluster's leverage.
+
+    The power is a Chebyshev series in `H`. Clenshaw's recurrence evaluates it by products with the
+    table, so that no cluster needs a matrix of its own.
+    """
+    root, bread, columns = basis.root, design.inverse_gram(hessians, basis), design.columns
+    rows = columns if isinstance(columns, SparseColumns) else dot(columns.T, root)
+
+    def times_cluster_hessians(vectors: Array) -> Array:
+        if isinstance(rows, SparseColumns):
+            fitted = rows.cluster_products(dot(vectors, root.T), clusters.codes)
+            factors = fitted * design.weights * hessians
+            return dot(_sum_rows_by_cluster(design, clusters, factors), root)
+        factors = (rows * vectors[clusters.codes]).sum(axis=1) * design.weights * hessians
+        return clusters.sums(rows * factors[:, None])
+
+    def times_leverage(vectors: Array) -> Array:
+        """The product with `H`, after its range is mapped onto the series' own, [-1, 1]."""
+        return 2 / _MOST_CLUSTER_LEVERAGE * times_cluster_hessians(dot(vectors, bread)) - vectors
+
+    def clenshaw(carry: tuple[Array, Array], term: Array) -> tuple[tuple[Array, Array], None]:
+        last, before = carry
+        return (term * sums + 2 * times_leverage(last) - before, last), None
+
+    terms = jnp.asarray(_INVERSE_ROOT_SERIES, sums.dtype)
+    last, before = lax.scan(clenshaw, (terms[-1] * sums, 0 * sums), terms[-2:0:-1])[0]
+    return terms[0] * sums + times_leverage(last) - before
+
+
+def _sum_rows_by_cluster(design: Design, clusters: Clusters, factors: Array) -> Array:
+    """The `(n_slots, k)` sums of the design's rows, each times its entry of `factors`."""
+    if not isinstance(design.columns, SparseColumns):
+        return clusters.sums((design.columns * factors[None]).T)
+    k, n_entries = len(design.ridge), design.columns.by_row.values.size
+    if clusters.n_slots * k > max(_MOST_CLUSTER_CELLS, n_entries):
+        raise ValueError(
+            f"Errors by cluster need a dense table of about {clusters.n_slots:,} clusters by "
+            f"{k:,} coefficients, which is far larger than the sparse X. Use coarser "
+            "clusters, or pass X.toarray()."
+        )
+    return design.columns.cluster_sums(factors, clusters.codes, clusters.n_slots)
 
 
 def root_sum_square(values: Array, weights: Array) -> Array:
-    """`sqrt(sum(weights * values**2))`, in any units."""
-    size = _size(values)
-    total = weighted_sum(jnp.square(values / size), weights)
-    return size * jnp.sqrt(jnp.where(total > 0, total, 1)) * (total > 0)
+    """`sqrt(sum(weights * values**2))`, without overflow, and with a finite derivative at zero."""
+    scaled = _as_scaled(values)
+    total = weighted_sum(jnp.square(scaled.values), weights)
+    return scaled.unit * jnp.sqrt(jnp.where(total > 0, total, 1)) * (total > 0)
 
 
-def _size(values: Array) -> Array:
+def _as_scaled(values: Array) -> ScaledScores:
+    unit = _largest_size(values)
+    return ScaledScores(unit=unit, values=values / unit)
+
+
+def _largest_size(values: Array) -> Array:
+    """`max(|values|)`, or 1 if that is zero, without derivatives."""
     size = max_rows(jnp.abs(lax.stop_gradient(values)))
     return jnp.where(size > 0, size, 1)
-
-
-def _h1(
-    design: Design, psi: Array, hessian: Array, basis: Metric, n_rows: Array
-) -> tuple[Array, Array]:
-    """Huber's (1981) first covariance. For squared loss it is that of weighted least squares."""
-    mean = design.mean(hessian)
-    correction = 1 + basis.rank / n_rows * design.mean(jnp.square(hessian - mean)) / mean**2
-    noise = correction * root_sum_square(psi, design.weights) / jnp.sqrt(n_rows - basis.rank) / mean
-    return noise * basis.root, known(jnp.eye(len(basis.root)), design.inverse_gram(1, basis))
-
-
-def _sandwich(design: Design, scores: Array, metric: Metric, bread: Array) -> Array:
-    filling = design.gram(design.counts * jnp.square(scores), metric.root)
-    return dot(bread, dot(filling, bread))
-
-
-def _steadied(design: Design, hessian: Array, basis: Metric, is_random: Any) -> Array:
-    """Hessians drawn towards their mean, if they depend on the noise as a robust loss's do.
-
-    A few rows may determine a coefficient, and by chance all lie where the loss is straight.
-    """
-    plain = known(jnp.eye(len(basis.root)), design.inverse_gram(1, basis))
-    lengths = design.row_lengths(basis.root, plain)
-    leverage = relative_weights(design.weights, design.counts) * lengths
-    share = jnp.where(is_random, jnp.square(jnp.minimum(leverage, 1)), 0)
-    return hessian + share * (design.mean(hessian) - hessian)
-
-
-def _density_at_zero(design: Design, at: Point, q: Array, basis: Metric) -> tuple[Array, Array]:
-    """Each row's `(n,)` estimate of the density of its residual at zero, in a unit; and that unit.
-
-    The kernel's width takes in the share of the rows that Hall and Sheather (1988) recommend.
-    """
-    weights, z = design.weights, norm.ppf(q)
-    n_rows = design.sum(1) / design.mean(relative_weights(weights, design.counts))
-    half = (1.96**2 * 1.5 * norm.pdf(z) ** 2 / (2 * z**2 + 1) / n_rows) ** (1 / 3)
-    # The fit passes through `rank` rows, whose residuals say nothing of the noise.
-    passed = basis.rank / weighted_sum(1, design.counts)
-    share = passed + (1 - passed) * 2 * jnp.minimum(half, jnp.minimum(q, 1 - q))
-    width = select_share(jnp.abs(at.residuals), weights, share) * _KERNEL_WIDTH
-    width = jnp.maximum(width, at.scale)
-    density = norm.pdf(jnp.clip(in_scales(at.residuals, width), -10, 10))
-    is_passed = jnp.abs(at.residuals) <= 2 * at.scale
-    mean = (design.mean(density) - passed * norm.pdf(0.0)) / (1 - passed)
-    is_tied = design.mean(is_passed) > share
-    return jnp.where(is_tied, 0, jnp.where(is_passed, mean, density)), width
-
-
-def left_out(
-    design: Design, psi: Array, hessian: Array, metric: Metric, bread: Array, is_random: Any
-) -> tuple[Array, Array]:
-    """A unit, and in it each row's `(n,)` weighted psi over one less its leverage."""
-    weights, relative = design.weights, relative_weights(design.weights, design.counts)
-    reach = relative * design.row_lengths(metric.root, bread)
-    leverage, sizes = reach * hessian, weights * jnp.abs(hessian)
-    # A row on a straight part has no leverage, but would have had in another sample.
-    bend = weighted_sum(jnp.abs(hessian), sizes) / design.sum(jnp.abs(hessian))
-    otherwise = jnp.minimum(reach * bend, _MOST_SUPPOSED_LEVERAGE)
-    leverage = jnp.where(is_random, jnp.maximum(leverage, otherwise), leverage)
-    scores = psi / (1 - jnp.clip(leverage, 0, _MOST_LEVERAGE))
-    # A row that alone decides a coefficient has no residual, so the others' must speak for it.
-    typical = root_sum_square(psi, weights) / jnp.sqrt(design.sum(1))
-    is_hidden = (leverage > _MOST_LEVERAGE) & (jnp.abs(scores) < typical)
-    scores = relative * jnp.where(is_hidden, typical, scores)
-    return _size(scores), scores / _size(scores)

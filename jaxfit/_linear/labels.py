@@ -1,26 +1,32 @@
-"""The labels that say which group each row belongs to."""
+"""Labels of rows, turned into integer codes: the groups of `fit_groups`, and clusters.
 
-from typing import Any, Self
+A label may be a number, text or a date. Compiled code sees only its position among the sorted
+distinct labels.
+"""
+
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxfit._data import spelling
 from jaxfit._data.arrays import as_vector, n_rows
 from jaxfit._data.precision import Data
 from jaxfit._data.rows import padded_size
-from jaxfit._kernels import Metric, dot, weighted_sum
 from jaxfit._kernels.rows import total
-from jaxfit._linear.design import Design
 from jaxfit._parallel.devices import is_spread
 from jaxfit._parallel.hosts import holders, own_span, pooled
 from jaxfit._parallel.pytree import Pytree, is_traced, static
 
 
 class Labels:
-    """Distinct labels, sorted. They stay on the host, where text and 64-bit numbers are safe."""
+    """The sorted distinct labels of a grouped fit.
+
+    They are a static field of the model and stay on the host, where text and 64-bit numbers are
+    safe.
+    """
 
     def __init__(self, values: np.ndarray) -> None:
         self.values = values
@@ -32,161 +38,128 @@ class Labels:
     def __hash__(self) -> int:
         return len(self.values)
 
-    def find(self, groups: Any, n_rows: int, held: Array) -> Data:
-        """Which fit has each row's label, shape `(n,)`, where fit `i` has label `held[i]`.
+    def find(self, groups: object, n_rows: int, fit_codes: Array) -> Data:
+        """For each of the `(n,)` labels `groups`, the position in a batch of the fit that has it.
 
-        If `held` is traced, a label that it lacks gets a position past its end.
+        Fit `i` of the batch has the label `values[fit_codes[i]]`. A label that no fit has raises
+        an error, or if `fit_codes` is traced, gets a position past the end of the batch.
         """
-        given, index = _as_typed(groups, n_rows)
-        values = self.values if is_traced(held) else self.values[np.asarray(held)]
-        if given.dtype.kind == values.dtype.kind == "M":
+        wanted, row_codes = _unique(groups, n_rows)
+        fitted = self.values if is_traced(fit_codes) else self.values[np.asarray(fit_codes)]
+        if wanted.dtype.kind == fitted.dtype.kind == "M":
             # `tolist` gives dates or integers, depending on the unit.
-            unit = np.promote_types(given.dtype, values.dtype)
-            given, values = given.astype(unit), values.astype(unit)
-        positions = {label: i for i, label in enumerate(values.tolist())}
-        if len(positions) < len(values):
+            unit = np.promote_types(wanted.dtype, fitted.dtype)
+            wanted, fitted = wanted.astype(unit), fitted.astype(unit)
+        position_of = {label: i for i, label in enumerate(fitted.tolist())}
+        if len(position_of) < len(fitted):
             raise ValueError("This LinearFit holds several fits for one group. Keep one of each.")
-        found = spelling.matched(given.tolist(), positions)
-        if (found < 0).any():
-            raise ValueError(f"groups holds labels that were not fitted: {given[found < 0][:5]}.")
-        if is_traced(held):
-            places = jnp.full(len(values), len(held)).at[held].set(jnp.arange(len(held)))
-            return places[found[index]]
-        return found[index]
+        positions = spelling.matched(wanted.tolist(), position_of)
+        if (positions < 0).any():
+            unknown = wanted[positions < 0]
+            raise ValueError(f"groups holds labels that were not fitted: {unknown[:5]}.")
+        if is_traced(fit_codes):
+            n_fits = len(fit_codes)
+            fit_of_code = jnp.full(len(fitted), n_fits).at[fit_codes].set(jnp.arange(n_fits))
+            return fit_of_code[positions[row_codes]]
+        return positions[row_codes]
 
 
-def distinct(groups: Any, n_rows: int, name: str = "groups") -> tuple[np.ndarray, np.ndarray]:
-    """The sorted labels in `groups`, and each row's position among them."""
-    typed, index = _as_typed(groups, n_rows, name)
-    values, places = spelling.merged(typed, name)
-    return values, places[index]
+def encode_labels(
+    labels: object, n_rows: int, name: str = "groups"
+) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted distinct labels, and each row's `(n,)` position among them."""
+    spellings, row_codes = _unique(labels, n_rows, name)
+    distinct, code_of_spelling = spelling.merged(spellings, name)
+    return distinct, code_of_spelling[row_codes]
 
 
-def _as_typed(groups: Any, n_rows: int, name: str = "groups") -> tuple[np.ndarray, np.ndarray]:
-    if is_traced(groups):
+def _unique(labels: object, n_rows: int, name: str = "groups") -> tuple[np.ndarray, np.ndarray]:
+    """`np.unique` with the inverse, after checking that every row has one label."""
+    if is_traced(labels):
         raise TypeError("groups decides the shape of the result, so it cannot be traced.")
-    labels = np.asarray(groups)
-    if labels.dtype.kind == "U" and isinstance(groups, list | tuple):
+    array = np.asarray(labels)
+    if array.dtype.kind == "U" and isinstance(labels, list | tuple):
         # NumPy would turn a NaN or a number among the text into more text.
-        labels = np.asarray(groups, object)
-    if labels.shape not in ((n_rows,), (n_rows, 1)):
+        array = np.asarray(labels, object)
+    if array.shape not in ((n_rows,), (n_rows, 1)):
         raise ValueError(
-            f"{name} must have one label for each of {n_rows} rows, not {labels.shape}."
+            f"{name} must have one label for each of {n_rows} rows, not {array.shape}."
         )
     try:
-        values, index = np.unique(labels.ravel(), return_inverse=True)
-        complete = bool((values == values).all()) and None not in values.tolist()
+        values, row_codes = np.unique(array.ravel(), return_inverse=True)
+        is_complete = bool((values == values).all()) and None not in values.tolist()
     except TypeError:
-        complete = False
-    if not complete:
+        is_complete = False
+    if not is_complete:
         raise ValueError(
             f"{name} must hold labels of one kind, with none missing. Drop the rows that have no "
             "label, or give them one."
         )
-    return values, index
-
-
-_MOST_CELLS = 2**26
-_MOST_LEVERAGE = 0.9
-_INVERSE_ROOT = np.polynomial.Chebyshev.interpolate(
-    lambda leverage: (1 - leverage) ** -0.5, 12, [0, _MOST_LEVERAGE]
-).coef
-"""Right to four digits up to `_MOST_LEVERAGE`. Beyond it, it falls short and stays finite."""
+    return values, row_codes
 
 
 class Clusters(Pytree):
-    """Each row's `(n,)` cluster, as a number below `n_slots`, or -1 for a missing traced one."""
+    """Sets of rows whose errors may depend on one another, such as the pupils of one school."""
 
     codes: Data
+    """`(n,)`, each row's cluster as an integer below `n_slots`. A traced NaN label becomes -1."""
     n_slots: int = static()
+    """At least the number of clusters. It is padded, so that similar counts share a program."""
 
     def renumbered(self) -> Self:
-        """With any numbers as codes replaced by ones below `n`."""
+        """The same clusters with codes below `n`, where the codes so far may be any numbers."""
         n = len(self.codes)
         codes = jnp.unique(self.codes, return_inverse=True, size=n)[1]
-        return type(self)(jnp.where(jnp.isnan(self.codes), -1, codes), n)
+        return type(self)(codes=jnp.where(jnp.isnan(self.codes), -1, codes), n_slots=n)
 
     def sums(self, values: Array) -> Array:
-        """The `(n_slots, ...)` sums of `(n, ...)` values."""
+        """Add up `(n, ...)` values by cluster, to shape `(n_slots, ...)`."""
         return total(jax.ops.segment_sum(values, self.codes, self.n_slots))
 
-    def row_sums(self, design: Design, factors: Array) -> Array:
-        """The `(n_slots, k)` sums of the design's rows, each times its factor."""
-        if not design.is_sparse:
-            return self.sums((design.columns * factors[None]).T)
-        k, n_entries = len(design.ridge), design.columns.by_row.values.size
-        if self.n_slots * k > max(_MOST_CELLS, n_entries):
-            raise ValueError(
-                f"Errors by cluster need a dense table of about {self.n_slots:,} clusters by "
-                f"{k:,} coefficients, which is far larger than the sparse X. Use coarser "
-                "clusters, or pass X.toarray()."
-            )
-        return design.columns.cluster_sums(factors, self.codes, self.n_slots)
 
-    def filling(
-        self, design: Design, scores: Array, hessian: Array, metric: Metric, is_cr2: bool
-    ) -> tuple[Array, Array]:
-        """The sandwich's filling in the basis `metric.root`, and its degrees of freedom.
+def as_clusters(labels: object, rows_of: tuple[str, Data], weights: Data) -> Clusters | None:
+    """Read the argument `clusters`: labels of any kind, or numbers if they are traced.
 
-        `scores` are the clusters' `(n_slots, k)` weighted gradients.
-        """
-        sums, n = dot(scores, metric.root), weighted_sum(1, design.counts)
-        count = (self.sums(design.weights) > 0).sum().astype(sums.dtype)
-        if is_cr2:
-            sums = self._corrected(sums, design, jnp.maximum(hessian, 0), metric)
-        factor = 1 if is_cr2 else count / (count - 1) * (n - 1) / (n - metric.rank)
-        factor *= jnp.where(design.sum(jnp.less(self.codes, 0)) > 0, jnp.nan, 1)
-        return factor * dot(sums.T, sums), count - 1
-
-    def _corrected(self, sums: Array, design: Design, hessian: Array, metric: Metric) -> Array:
-        """Bell and McCaffrey's (2002) `(I - H)**-0.5 @ sums`, for each cluster's leverage `H`.
-
-        As a polynomial in `H`, by Clenshaw's rule, it needs no matrix for each cluster.
-        """
-        root, bread = metric.root, design.inverse_gram(hessian, metric)
-        rows: Any = None if design.is_sparse else dot(design.columns.T, root)
-
-        def through_rows(vectors: Array) -> Array:
-            if design.is_sparse:
-                along = design.columns.cluster_products(dot(vectors, root.T), self.codes)
-                return dot(self.row_sums(design, along * design.weights * hessian), root)
-            along = (rows * vectors[self.codes]).sum(axis=1) * design.weights * hessian
-            return self.sums(rows * along[:, None])
-
-        def mapped(vectors: Array) -> Array:
-            return 2 / _MOST_LEVERAGE * through_rows(dot(vectors, bread)) - vectors
-
-        def step(pair: tuple[Array, Array], term: Array) -> tuple[tuple[Array, Array], None]:
-            return (term * sums + 2 * mapped(pair[0]) - pair[1], pair[0]), None
-
-        terms = jnp.asarray(_INVERSE_ROOT, sums.dtype)
-        first, second = lax.scan(step, (terms[-1] * sums, 0 * sums), terms[-2:0:-1])[0]
-        return terms[0] * sums + mapped(first) - second
-
-
-def as_clusters(given: Any, rows_of: tuple[str, Data], weights: Data) -> Clusters | None:
-    """The argument `clusters`: labels of any kind, or numbers if they are traced."""
-    if given is None:
+    `rows_of` is the name and the value of the argument that sets the number of rows.
+    """
+    if labels is None:
         return None
-    if is_traced(given) or not getattr(given, "is_fully_addressable", True):
-        return Clusters(as_vector(given, "clusters", rows_of), 0).renumbered()
-    is_known = not (is_traced(weights) or is_spread(weights))
-    is_absent = np.asarray(weights) == 0 if is_known else np.zeros(1, bool)
-    if is_absent.any() and np.shape(given) == is_absent.shape:
-        # A row without weight may lack its label too.
-        given = np.array(given, object if isinstance(given, list | tuple) else None)
-        given[is_absent] = given[is_absent.argmin()]
-    names, codes = distinct(given, n_rows(rows_of[1]), "clusters")
+    if is_traced(labels) or not getattr(labels, "is_fully_addressable", True):
+        return Clusters(codes=as_vector(labels, "clusters", rows_of), n_slots=0).renumbered()
+    labels = _fill_absent_rows(labels, weights)
+    distinct, codes = encode_labels(labels, n_rows(rows_of[1]), "clusters")
     if holders() is not None:
-        (first, n), every = own_span(len(names)), [own for own in pooled(names) if len(own)]
-        if len({own.dtype.kind for own in every}) > 1:
-            # NumPy would turn one process's numbers into text like another's.
-            every = [own.astype(object) for own in every]
-        names, places = distinct(np.concatenate(every), n, "clusters")
-        codes = places[first + codes]
-    if len(names) == 1:
+        distinct, codes = _merge_across_processes(distinct, codes)
+    if len(distinct) == 1:
         raise ValueError(
-            f"clusters puts every row in the one cluster {names.tolist()[0]!r}, which "
+            f"clusters puts every row in the one cluster {distinct.tolist()[0]!r}, which "
             "leaves no others to compare it with. Use finer clusters, or leave them out."
         )
-    return Clusters(codes.astype(np.int32), padded_size(len(names)))
+    return Clusters(codes=codes.astype(np.int32), n_slots=padded_size(len(distinct)))
+
+
+def _fill_absent_rows(labels: object, weights: Data) -> object:
+    """Give each row of weight zero the label of a row that counts, since it may have none."""
+    if is_traced(weights) or is_spread(weights):
+        return labels
+    is_absent = np.asarray(weights) == 0
+    if not is_absent.any():
+        return labels
+    filled = np.array(labels, object if isinstance(labels, list | tuple) else None)
+    if filled.shape != is_absent.shape:
+        return labels
+    filled[is_absent] = filled[is_absent.argmin()]
+    return filled
+
+
+def _merge_across_processes(
+    distinct: np.ndarray, codes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct labels of all processes, and this process's `codes` as positions among them."""
+    first, n_labels = own_span(len(distinct))
+    parts = [part for part in pooled(distinct) if len(part)]
+    if len({part.dtype.kind for part in parts}) > 1:
+        # NumPy would turn one process's numbers into text like another's.
+        parts = [part.astype(object) for part in parts]
+    merged, merged_codes = encode_labels(np.concatenate(parts), n_labels, "clusters")
+    return merged, merged_codes[first + codes]

@@ -1,21 +1,23 @@
-"""The fitted linear model."""
+"""The fitted linear model, and the compiled programs that apply it to rows."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from operator import itemgetter
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
+from scipy import sparse
 
 from jaxfit._data.arrays import as_vector, like
 from jaxfit._data.dataset import as_new_offset
 from jaxfit._data.frames import as_fitted_table
 from jaxfit._data.precision import (
     Data,
+    FloatPair,
     as_float_pair,
     centred,
     choose_centres,
@@ -27,17 +29,30 @@ from jaxfit._data.precision import (
 from jaxfit._data.rows import in_blocks, on_host
 from jaxfit._data.sparse import is_sparse
 from jaxfit._data.weights import read_weights
-from jaxfit._linear import predictions, summary
-from jaxfit._linear.design import MOST_COLUMNS
-from jaxfit._linear.diagnostics import Diagnostics
+from jaxfit._linear.arguments import MOST_COLUMNS
+from jaxfit._linear.diagnostics import Diagnostics, robust_distances
 from jaxfit._linear.labels import Labels
 from jaxfit._linear.sparse import SparseRows, filled_columns, in_one_block
-from jaxfit._linear.summary import Estimate
+from jaxfit._linear.summary import LINEAR_ADVICE, Estimate, require_single_fit, summary_text
 from jaxfit._model import at_own_precision, column_labels
 from jaxfit._parallel.devices import is_hidden, is_spread
-from jaxfit._parallel.mesh import on_mesh_of
+from jaxfit._parallel.mesh import on_mesh_of, retyped
+from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced, static
 from jaxfit._status import describe
+from jaxfit.losses import Loss
+
+_Table = FloatPair | SparseRows
+"""The `(n, p)` rows to predict, as compiled programs take them."""
+
+
+class _NewRows(NamedTuple):
+    """The checked arguments of a prediction."""
+
+    table: Data | sparse.csr_array
+    fit_index: Data | None
+    """`(n,)`, which fit of a batch of groups each row belongs to. None for a single fit."""
+    offset: Data | None
 
 
 class LinearFit(Estimate):
@@ -49,7 +64,7 @@ class LinearFit(Estimate):
     Attributes:
         coef: `(p,)`.
         scale: the noise's standard deviation, estimated robustly unless the loss is `Squared`.
-            It is 0 if over half the rows are exact, and 1 for a loss with a link.
+            It is 0 if over half the rows are fitted exactly, and 1 for a loss with a link.
         loss: the training loss, with the fitted scale bound.
         status: why the solver stopped, as the integer of a `Status`.
         n_steps: the number of steps taken.
@@ -65,13 +80,16 @@ class LinearFit(Estimate):
     _base: Array
     """The prediction at the centres, relative to `_y_centre`."""
     _y_centre: Array
+    """What was taken from 64-bit targets before they were rounded."""
     _y_spread: Array
+    """A robust standard deviation of the targets, by which to judge rounding in predictions."""
     _x_centres: Array
-    """`(2, p)`. One centre in two parts, which together hold more digits than a float."""
+    """`(2, p)`. Each column's centre, in two parts that together hold more digits than a float."""
     _penalised: Array
+    """Whether a penalty biases the coefficients, so that they have no standard errors."""
     _group: Array
     """The position in `_labels`. As a leaf, it follows its fit when a batch is indexed."""
-    _column_names: tuple[Any, ...] | None = static(default=None)
+    _column_names: tuple[Hashable, ...] | None = static(default=None)
     _labels: Labels | None = static(default=None)
     _has_offset: bool = static(default=False)
     _has_outputs: bool = static(default=False)
@@ -81,8 +99,8 @@ class LinearFit(Estimate):
     @at_own_precision
     def intercept(self) -> Array:
         """The raw prediction where every column is 0."""
-        moved = (self._x_centres * self.coef[..., None, :]).sum(axis=-1)
-        return (self._y_centre - moved[..., 0]) + (self._base - moved[..., 1])
+        at_centres = (self._x_centres * self.coef[..., None, :]).sum(axis=-1)
+        return (self._y_centre - at_centres[..., 0]) + (self._base - at_centres[..., 1])
 
     @property
     def groups(self) -> np.ndarray | None:
@@ -95,22 +113,23 @@ class LinearFit(Estimate):
     @at_own_precision
     def stderr(self) -> Array:
         """`(p,)` standard errors of `coef`. An invalid one is NaN, and a warning says why."""
-        return self._checked(self._errors[..., 1:])
+        return self._warn_if_missing(self._errors[..., 1:])
 
     @property
     @at_own_precision
     def intercept_stderr(self) -> Array:
         """The standard error of `intercept`."""
-        return self._checked(self._errors[..., 0])
+        return self._warn_if_missing(self._errors[..., 0])
 
     @at_own_precision
     def conf_int(self, level: ArrayLike = 0.95) -> Array:
         """`(p + 1, 2)` lower and upper confidence limits, intercept first.
 
-        They use Student's t on the rows less the rank, or on the clusters less one. With Fisher's
-        information they use the normal.
+        They use Student's t, whose degrees of freedom are the rows less the rank, or the clusters
+        less one. The classical errors of a likelihood, such as Poisson's, use the normal.
         """
-        return self._limits(jnp.concatenate([self.intercept[..., None], self.coef], -1), level)
+        estimates = jnp.concatenate([self.intercept[..., None], self.coef], -1)
+        return self._confidence_limits(estimates, level)
 
     @at_own_precision
     def predict(
@@ -121,14 +140,14 @@ class LinearFit(Estimate):
         For `K` quantiles they are `(n, K)`, and sorted in each row. After `fit_groups`, the `(n,)`
         labels `groups` say which fit each row belongs to. A fit with an `offset` needs one here.
         """
-        return self._on_rows(predictions.linked, X, groups, offset)
+        return self._evaluate(_predict, X, groups, offset)
 
     @at_own_precision
     def predict_raw(
         self, X: ArrayLike, groups: ArrayLike | None = None, *, offset: ArrayLike | None = None
     ) -> Array:
         """`X @ coef + intercept + offset`: log-odds for `Logistic`, a logarithm for `Poisson`."""
-        return self._on_rows(predictions.raw, X, groups, offset)
+        return self._evaluate(_predict_raw, X, groups, offset)
 
     @at_own_precision
     def outlier_weights(
@@ -139,16 +158,19 @@ class LinearFit(Estimate):
         *,
         offset: ArrayLike | None = None,
     ) -> Array:
-        """`(n,)`, each row's `psi(r)/r`: its gradient, as a share of that in least squares.
+        """`(n,)` robustness weights: each row's gradient, as a share of that in least squares.
 
-        That is 1 for an ordinary row and near 0 for an outlier. A loss that is not a parabola
-        near the target is measured against its gradient at one `scale`, which for absolute and
-        quantile loss gives `min(1, scale/|r|)`. A loss with a link discounts no row.
+        For a residual `r` that is `psi(r)/r`: 1 for an ordinary row, and near 0 for an outlier. A
+        loss that is not a parabola near the target is measured against its gradient at
+        `r = scale`, which for absolute and quantile loss gives `min(1, scale/|r|)`. A loss with a
+        link discounts no row.
         """
-        table, index, shift = self._rows(X, groups, offset)
-        targets, shift = self._targets(y, table, shift)
-        found = predictions.outlier_weights(self, _whole(table), targets, index, shift)
-        return on_mesh_of(X, found)
+        rows = self._read_rows(X, groups, offset)
+        targets, offset_left = self._read_targets(y, rows)
+        weights = _outlier_weights(
+            self, _as_table(rows.table), targets, rows.fit_index, offset_left
+        )
+        return on_mesh_of(X, weights)
 
     @at_own_precision
     def diagnose(
@@ -161,17 +183,24 @@ class LinearFit(Estimate):
     ) -> Diagnostics:
         """Each row's standardised residual and robust leverage, for `(n, p)` rows and `(n,)` y."""
         self._require_one_fit()
-        table, _, shift = self._rows(X, None, offset)
+        rows = self._read_rows(X, None, offset)
+        table = rows.table
         relative, ones = read_weights(sample_weight, None, ("X", table))
-        targets, shift = self._targets(y, table, shift)
-        weights, spread = ones if relative is None else relative, None
+        targets, offset_left = self._read_targets(y, rows)
+        weights = ones if relative is None else relative
+        dense_part, n_dense = None, table.shape[1]
         if is_sparse(table):
             # Leverage leaves out a column that is zero in half the rows.
             filled = filled_columns(table, np.asarray(weights), 0.49)
-            spread = centred(filled, choose_centres(filled, weights))
-        if (p := (table if spread is None else spread[:, 1:]).shape[1]) > MOST_COLUMNS:
-            raise ValueError(f"diagnose takes up to {MOST_COLUMNS} dense columns, and X has {p}.")
-        return predictions.diagnose(self, _whole(table), targets, shift, narrow(weights), spread)
+            dense_part, n_dense = (
+                centred(filled, choose_centres(filled, weights)),
+                filled.shape[1] - 1,
+            )
+        if n_dense > MOST_COLUMNS:
+            raise ValueError(
+                f"diagnose takes up to {MOST_COLUMNS} dense columns, and X has {n_dense}."
+            )
+        return _diagnose(self, _as_table(table), targets, offset_left, narrow(weights), dense_part)
 
     @at_own_precision
     def summary(self) -> str:
@@ -179,12 +208,12 @@ class LinearFit(Estimate):
         if self._n_outputs and not is_traced(self):
             fits = (jax.tree.map(itemgetter(i), self) for i in range(self._n_outputs))
             return "\n\n".join(fit.summary() for fit in fits)
-        summary.require_one(self)
+        require_single_fit(self)
         names = ["intercept", *column_labels(self, self._n_columns)]
-        return summary.describe_fit(self, names, np.append(self.intercept, self.coef))
+        return summary_text(self, names, np.append(self.intercept, self.coef), LINEAR_ADVICE)
 
     @property
-    def column_names(self) -> tuple[Any, ...] | None:
+    def column_names(self) -> tuple[Hashable, ...] | None:
         """The labels of the `p` columns, if the fit was given a dataframe."""
         return self._column_names
 
@@ -194,10 +223,10 @@ class LinearFit(Estimate):
         return {"base": self._base, "coef": self.coef}
 
     @at_own_precision
-    def with_params(self, params: Any) -> Self:
+    def with_params(self, params: object) -> Self:
         """This model with other `params`. The scale and the errors stay those of the fit."""
-        params = like(params, self.params)
-        return self._replace(_base=params["base"], coef=params["coef"])
+        checked = like(params, self.params)
+        return self._replace(_base=checked["base"], coef=checked["coef"])
 
     def __repr__(self) -> str:
         return describe("LinearFit", self.status, coef=self.coef, scale=self.scale)
@@ -212,51 +241,159 @@ class LinearFit(Estimate):
         return len(self.status) if self._has_outputs and self.status.ndim == 1 else 0
 
     def _less_centre(self) -> tuple[Self, np.ndarray]:
-        """A model of the targets less their centre, and that centre, to add at a greater width."""
+        """A model of the targets less their centre, and that centre, to add back in float64."""
         centre = np.asarray(self._y_centre)
         return self._replace(_y_centre=np.zeros_like(centre)), centre
 
-    def _rows(self, X: ArrayLike, groups: Any, offset: Any) -> tuple[Data, Data | None, Any]:
+    def _read_rows(self, X: object, groups: object, offset: object) -> _NewRows:
         table = on_host(as_fitted_table(X, self._n_columns, self._column_names))
-        grouped = self._labels is not None and self._base.ndim == 1
-        shift = as_new_offset(offset, self._has_offset, table)
-        if not (grouped or self._n_outputs):
+        is_grouped = self._labels is not None and self._base.ndim == 1
+        offsets = as_new_offset(offset, self._has_offset, table)
+        if not (is_grouped or self._n_outputs):
             self._require_one_fit()
-        if grouped == (groups is None):
+        if is_grouped and groups is None:
             raise ValueError(
                 "This LinearFit holds one fit for each group, so pass each row's label as groups."
-                if grouped
-                else "groups is for the result of fit_groups, and this is a single fit."
             )
-        if self._labels is None or not grouped:
-            return table, None, shift
-        return table, self._labels.find(groups, table.shape[0], self._group), shift
+        if not is_grouped and groups is not None:
+            raise ValueError("groups is for the result of fit_groups, and this is a single fit.")
+        fit_index = None
+        if is_grouped and self._labels is not None:
+            fit_index = self._labels.find(groups, table.shape[0], self._group)
+        return _NewRows(table=table, fit_index=fit_index, offset=offsets)
 
-    def _targets(self, y: ArrayLike, table: Data, offset: Any) -> tuple[Any, Any]:
-        """The targets, and what could not be taken from them of the offset."""
-        targets = as_vector(y, "y", ("X", table))
+    def _read_targets(self, y: object, rows: _NewRows) -> tuple[FloatPair, Array | None]:
+        """The targets, and the offset unless it could be taken from them before rounding."""
+        targets, offset = as_vector(y, "y", ("X", rows.table)), rows.offset
         if offset is not None and self.loss.is_residual and not combine_in_jax(targets, offset):
             targets, offset = np.asarray(targets, np.float64) - np.asarray(offset), None
         return as_float_pair(targets), None if offset is None else narrow(offset)
 
-    def _on_rows(self, method: Callable, X: ArrayLike, groups: Any, offset: Any) -> Any:
-        table, index, shift = self._rows(X, groups, offset)
-        narrowed = None if shift is None else shift.astype(self._dtype)
-        if isinstance(table, Array) or is_hidden(shift) or is_traced(self) or is_spread(self):
-            return on_mesh_of(X, method(self, _whole(table), index, narrowed))
-        evaluate = in_one_block if is_sparse(table) else in_blocks
-        size = np.abs(self._y_centre)
-        if narrowed is not None and self.loss.has_identity_link:
-            size += np.fmax.reduce(np.abs(narrowed), initial=0)
-        if not is_blurred(size, self._y_spread):
-            return evaluate(functools.partial(method, self), table, index, narrowed)
-        relative, centre = self._less_centre()
-        values = np.asarray(
-            evaluate(functools.partial(method, relative), table, index, None), float
-        )
-        values = values + (centre if index is None else centre[index])
-        return values if shift is None else (values.T + np.asarray(shift)).T
+    def _evaluate(
+        self, predict: Callable[..., Array], X: object, groups: object, offset: object
+    ) -> Array:
+        """Apply the program `predict` to the rows: whole if JAX holds them, or else in blocks."""
+        rows = self._read_rows(X, groups, offset)
+        table, fit_index = rows.table, rows.fit_index
+        rounded_offset = None if rows.offset is None else rows.offset.astype(self._dtype)
+        if isinstance(table, Array) or is_hidden(rows.offset) or is_traced(self) or is_spread(self):
+            return on_mesh_of(X, predict(self, _as_table(table), fit_index, rounded_offset))
+        in_parts = in_one_block if is_sparse(table) else in_blocks
+        magnitude = np.abs(self._y_centre)
+        if rounded_offset is not None and self.loss.has_identity_link:
+            magnitude += np.fmax.reduce(np.abs(rounded_offset), initial=0)
+        if not is_blurred(magnitude, self._y_spread):
+            return in_parts(functools.partial(predict, self), table, fit_index, rounded_offset)
+        # Float32 would lose the predictions' variation beside their size, so the host adds the
+        # large parts, and returns a NumPy array of float64.
+        centred_fit, centre = self._less_centre()
+        variation = in_parts(functools.partial(predict, centred_fit), table, fit_index, None)
+        values = np.asarray(variation, float) + (centre if fit_index is None else centre[fit_index])
+        return values if rows.offset is None else (values.T + np.asarray(rows.offset)).T
 
 
-def _whole(table: Any) -> predictions.Rows:
+def _as_table(table: Data | sparse.csr_array) -> _Table:
     return SparseRows.of(table, table.shape[0]) if is_sparse(table) else as_float_pair(owned(table))
+
+
+@program()
+def _predict(fit: LinearFit, X: _Table, fit_index: Data | None, offset: Data | None) -> Array:
+    raw = _predict_raw(fit, X, fit_index, offset)
+    # Sorting quantiles that cross never raises their summed pinball loss.
+    return jnp.sort(raw, axis=1) if fit._n_outputs else fit.loss.inverse_link(raw)
+
+
+@program()
+def _predict_raw(fit: LinearFit, X: _Table, fit_index: Data | None, offset: Data | None) -> Array:
+    fit = retyped(fit, jax.typeof(X.high).sharding.mesh)
+    if fit._n_outputs:
+        return jax.vmap(_predict_raw, (0, None, None, None), 1)(fit, X, fit_index, offset)
+    raw = _by_row(fit._y_centre, fit_index) + _raw_less_centre(fit, X, fit_index)
+    return raw if offset is None else raw + offset
+
+
+def _raw_less_centre(fit: LinearFit, X: _Table, fit_index: Data | None) -> Array:
+    """The `(n,)` raw predictions less `_y_centre`, without any offset."""
+    base = _by_row(fit._base, fit_index)
+    if isinstance(X, SparseRows):
+        return base + X.centred_products(fit._x_centres, fit.coef, fit_index)
+    centres = _by_row(fit._x_centres, fit_index)
+    terms = (X.minus(centres[:, 0]) - centres[:, 1]) * _by_row(fit.coef, fit_index)
+    return base + terms.sum(axis=1)
+
+
+def _by_row(field: Array, fit_index: Data | None) -> Array:
+    """A field of the model with a leading axis of rows, which for a single fit has length 1."""
+    return field[None] if fit_index is None else field.at[fit_index].get(mode="fill")
+
+
+def _residuals_and_scale(
+    fit: LinearFit, X: _Table, y: FloatPair, fit_index: Data | None, offset: Data | None
+) -> tuple[Array, Array]:
+    """The `(n,)` residuals, and the positive scale to judge them by."""
+    residuals = y.minus(_by_row(fit._y_centre, fit_index)) - _raw_less_centre(fit, X, fit_index)
+    residuals = residuals if offset is None else residuals - offset
+    # The exact rows of a fit with scale 0 still differ from it by rounding.
+    scale = jnp.where(fit.scale > 0, fit.scale, 4 * fit._positive_scale)
+    return residuals, _by_row(scale, fit_index)
+
+
+@program()
+def _diagnose(
+    fit: LinearFit,
+    X: _Table,
+    y: FloatPair,
+    offset: Data | None,
+    weights: Array,
+    dense_part: Data | None,
+) -> Diagnostics:
+    """For sparse rows, `dense_part` holds the centred columns that can have a robust spread."""
+    columns = X.minus(fit._x_centres[0]) if isinstance(X, FloatPair) else jnp.asarray(dense_part)
+    leverage, cutoff = robust_distances(columns, weights)
+    if fit.loss.has_identity_link:
+        residuals, scale = _residuals_and_scale(fit, X, y, None, offset)
+        return Diagnostics(residuals=residuals / scale, leverage=leverage, cutoff=cutoff)
+    raw = _predict_raw(fit, X, None, offset)
+    information = fit.loss.hessian(raw, fit.loss.inverse_link(raw))
+    pearson = -fit.loss.gradient(raw, y.high) * jnp.sqrt(weights / information)
+    if not fit.loss.is_likelihood:
+        pearson /= jnp.sqrt(jnp.nanmean(jnp.where(weights > 0, pearson, jnp.nan) ** 2))
+    return Diagnostics(residuals=pearson, leverage=leverage, cutoff=cutoff)
+
+
+@program()
+def _outlier_weights(
+    fit: LinearFit, X: _Table, y: FloatPair, fit_index: Data | None, offset: Data | None
+) -> Array:
+    fit = retyped(fit, jax.typeof(X.high).sharding.mesh)
+    if fit._n_outputs:
+        return jax.vmap(_outlier_weights, (0, None, None, None, None), 1)(
+            fit, X, y, fit_index, offset
+        )
+    residuals, scale = _residuals_and_scale(fit, X, y, fit_index, offset)
+    if fit._method.is_for_kink:
+        return scale / jnp.maximum(jnp.abs(residuals), scale)
+
+    loss = jax.tree.map(lambda leaf: _by_row(jnp.asarray(leaf), fit_index), fit.loss)
+    targets = jnp.zeros_like(y.high) if loss.is_residual else y.high
+    psi = -loss.gradient(targets - residuals, targets)
+    curvature = _inlier_curvature(loss, targets, jnp.where(residuals < 0, -scale, scale))
+    is_tiny = jnp.abs(residuals) <= scale * jnp.where(_by_row(fit.scale, fit_index) > 0, 1e-3, 1)
+    is_inlier = is_tiny | (jnp.abs(psi) >= jnp.abs(residuals) * curvature)
+    weights = jnp.where(is_inlier, 1, psi / jnp.where(is_inlier, 1, residuals * curvature))
+    has_residuals = loss.aims_at_targets(targets, jnp.ones_like(targets))
+    return jnp.where(jnp.isnan(residuals), jnp.nan, jnp.where(has_residuals, weights, 1))
+
+
+def _inlier_curvature(loss: Loss, targets: Array, signed_scale: Array) -> Array:
+    """`psi(r)/r` for an ordinary residual `r` with the sign of the `(n,)` `signed_scale`."""
+    if not loss.is_users:
+        return loss.hessian(targets, targets)
+    # At the target itself a user's loss may have an infinite second derivative, none, or that of
+    # the other side. So it is probed a little way off.
+    least = 4 * jnp.finfo(targets.dtype).eps * jnp.abs(targets)
+    small = jnp.sign(signed_scale) * jnp.maximum(jnp.abs(signed_scale) / 1e4, least)
+    curvature = loss.hessian(targets - small, targets)
+    is_parabola = jnp.abs(loss.hessian(targets - 2 * small, targets) - curvature) < curvature / 100
+    at_one_scale = -loss.gradient(targets - signed_scale, targets) / signed_scale
+    return jnp.where(is_parabola, curvature, at_one_scale)

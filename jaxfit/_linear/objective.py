@@ -1,10 +1,17 @@
-"""What the solver needs to know about a loss: each row's psi, and how the scale is set."""
+"""The loss as the solver sees it, and the robust scale that is estimated along with the fit.
+
+`psi` is the word of robust statistics for a row's negative gradient. For squared loss it is
+proportional to the residual, and Huber's loss clips it at a multiple of the scale. That scale must
+equal `median(|residuals|) / 0.6745` at the solution, so every step of the solver moves both the
+coefficients and, through `update_scale`, the scale.
+"""
 
 import enum
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -14,23 +21,29 @@ from jaxfit._linear.design import Design
 from jaxfit.losses import Loss
 
 LEAST_DAMPING = 1e-5
+_FREE_SIGN_CHANGES = 10
+"""Once the scale has overshot its goal this many times, its updates are shortened."""
+
+RowFunction = Callable[[Array, Array, Array], Array]
+"""From `(fitted, shift, scale)` to `(n,)` values at the predictions `fitted + shift`. The two are
+passed apart because a small shift would be lost to rounding if it were added to `fitted`."""
 
 
-class Role(enum.Enum):
-    """What the scale is to a loss."""
+class ScaleRole(enum.Enum):
+    """What the scale means to a loss."""
 
     UNIT = enum.auto()
-    """Nothing. It only gives the search a length."""
+    """The loss does not depend on it. It only gives the line search a typical length."""
     THRESHOLD = enum.auto()
-    """Part of the loss, and so part of the solution."""
+    """It is part of the loss, as in Huber's, and so part of the solution."""
     CRITERION = enum.auto()
-    """A threshold that is also what the fit minimises, so that plain updates only lower it."""
+    """It is a threshold and also what the fit minimises, as in an S-estimate."""
     SMOOTHING = enum.auto()
-    """The width over which a kink is rounded off, which shrinks to nothing."""
+    """It is the width over which a kink is rounded off, and shrinks towards zero."""
 
 
-class Point(NamedTuple):
-    """A fit where it stands. The last three are `(n,)`."""
+class Iterate(NamedTuple):
+    """The coefficients and the scale at one step, with the `(n,)` values that follow from them."""
 
     coef: Array
     scale: Array
@@ -42,124 +55,291 @@ class Point(NamedTuple):
 class Objective(NamedTuple):
     """A loss on given rows, as functions of the `(n,)` fitted values."""
 
-    psi: Callable[[Array, Array, Array], Array]
-    """`(fitted, shift, scale)` to minus each row's gradient at `fitted + shift`."""
-    hessian: Callable[[Array, Array, Array], Array]
-    value: Callable[[Array, Array, Array], Array]
-    """Each row's loss, over the scale."""
+    psi: RowFunction
+    """Each row's negative gradient."""
+    hessian: RowFunction
+    """Each row's second derivative."""
+    value: RowFunction
+    """Each row's loss, divided by the scale so that it cannot overflow."""
     residuals: Callable[[Array], Array]
-    spread: Callable[[Array], Array]
-    """The residuals' scale."""
-    role: Role
+    residual_scale: Callable[[Array], Array]
+    """From the residuals to their robust standard deviation."""
+    scale_role: ScaleRole
     is_residual: bool
     is_convex: bool
-    is_direct: Array | bool
-    """Whether each row's loss is least at its target, so that `residuals` mean something."""
+    aims_at_targets: Array | bool
+    """Whether each row's loss is least at its target. If not, `residuals` are all zero."""
 
-    def at(self, coef: Array, fitted: Array, scale: Array) -> Point:
+    def at(self, coef: Array, fitted: Array, scale: Array) -> Iterate:
+        """The iterate with these coefficients, whose fitted values are `fitted`."""
         psi = self.psi(fitted, jnp.zeros_like(fitted), scale)
-        return Point(coef, scale, fitted, self.residuals(fitted), psi)
+        return Iterate(
+            coef=coef, scale=scale, fitted=fitted, residuals=self.residuals(fitted), psi=psi
+        )
 
-    def hessians(self, at: Point) -> Array:
+    def hessians(self, at: Iterate) -> Array:
+        """The `(n,)` second derivatives."""
         return self.hessian(at.fitted, jnp.zeros_like(at.fitted), at.scale)
 
     def curvatures(
-        self, at: Point, damping: Array | float = LEAST_DAMPING, reweights: Array | bool = False
+        self, at: Iterate, damping: Array | float = LEAST_DAMPING, is_irls: Array | bool = False
     ) -> Array:
-        """The `(n,)` hessians, or `damping` times the weights of reweighted least squares."""
-        pulls, sizes = jnp.abs(at.psi), jnp.abs(at.residuals)
-        plain = jnp.where(reweights, pulls / jnp.where(sizes == 0, 1, sizes), 0)
-        prop = damping * pulls / jnp.clip(sizes, at.scale, 1e4 * at.scale)
-        return jnp.maximum(self.hessians(at), jnp.maximum(plain, prop))
+        """The `(n,)` second derivatives, raised where needed to give Newton's method a minimum.
 
-
-def median_scale(residuals: Array, weights: Array) -> Array:
-    """`median(|r|) / 0.6745`, not centred, as R's `rlm` and statsmodels' RLM take it."""
-    return select_median(jnp.abs(residuals), weights) / NORMAL_MAD
-
-
-def select_share(values: Array, weights: Array, share: Array) -> Array:
-    """The weighted quantile of `(n,)` values: their median, beside one heavy row at either end."""
-    end = jnp.where(share > 0.5, max_rows(values), min_rows(values))
-    extra = jnp.abs(2 * share - 1) * sum_rows(weights) / n_devices()
-    return select_median(jnp.append(values, end), jnp.append(weights, extra))
-
-
-def slopes_at_kink(design: Design, objective: Objective) -> tuple[Array, Array]:
-    """Each row's `(n,)` psi above a kink, and below it."""
-    ones = jnp.ones_like(design.targets)
-    up, down = (objective.psi(design.targets, side * ones, ones[0]) for side in (-2, 2))
-    return up, down
-
-
-def in_scales(residuals: Array, scale: Array) -> Array:
-    """`residuals / scale`, with a value, a square and derivatives that are finite in any units."""
-    unit = lax.stop_gradient(scale)
-    furthest = float(jnp.finfo(residuals.dtype).max) ** 0.45
-    return jnp.clip(residuals / unit, -furthest, furthest) / (scale / unit)
+        A robust loss is straight or concave far from its target. So each row gets at least about
+        `damping * psi / residual`, a share of its weight in iteratively reweighted least squares
+        (IRLS). If `is_irls`, it gets at least that whole weight.
+        """
+        psi_sizes, residual_sizes = jnp.abs(at.psi), jnp.abs(at.residuals)
+        irls = jnp.where(is_irls, psi_sizes / jnp.where(residual_sizes == 0, 1, residual_sizes), 0)
+        damped = damping * psi_sizes / jnp.clip(residual_sizes, at.scale, 1e4 * at.scale)
+        return jnp.maximum(self.hessians(at), jnp.maximum(irls, damped))
 
 
 def as_objective(loss: Loss, design: Design) -> Objective:
-    """The objective of a loss that has a second derivative, or is kinked."""
+    """The objective of a loss that has a second derivative, or that has a kink at its target."""
     if loss.is_kinked:
-        return _rounded_off(loss, design)
-    targets, weights, is_identity = design.targets, design.weights, loss.has_identity_link
-    direct, unit = loss.aims_at_targets(design.uncentred, weights), loss.with_scale(1.0)
+        return _smoothed_objective(loss, design)
+    targets, weights = design.targets, design.weights
+    aims_at_targets = loss.aims_at_targets(design.original_targets, weights)
+    unit_loss = loss.with_scale(1.0)
 
-    def evaluate(derivative: Callable, fitted: Array, shift: Array, scale: Array) -> Array:
-        # A small step is resolved against the residual, but lost against the fitted value.
+    def evaluate(
+        function: Callable[[Array, Array], Array], fitted: Array, shift: Array, scale: Array
+    ) -> Array:
         if loss.needs_scale:
-            return derivative(jnp.zeros_like(shift), in_scales((targets - fitted) - shift, scale))
+            return function(jnp.zeros_like(shift), in_scales((targets - fitted) - shift, scale))
         if loss.is_residual:
-            return derivative(shift, targets - fitted)
-        return jnp.where(weights > 0, derivative(design.raw(fitted) + shift, design.uncentred), 0)
+            return function(shift, targets - fitted)
+        raw = design.raw(fitted) + shift
+        return jnp.where(weights > 0, function(raw, design.original_targets), 0)
 
     def psi(fitted: Array, shift: Array, scale: Array) -> Array:
-        return evaluate(unit.gradient, fitted, shift, scale) * (-scale if loss.needs_scale else -1)
+        gradients = evaluate(unit_loss.gradient, fitted, shift, scale)
+        return gradients * (-scale if loss.needs_scale else -1)
 
     def value(fitted: Array, shift: Array, scale: Array) -> Array:
-        return evaluate(unit, fitted, shift, scale) * (scale if loss.needs_scale else 1 / scale)
+        losses = evaluate(unit_loss, fitted, shift, scale)
+        return losses * (scale if loss.needs_scale else 1 / scale)
 
-    def spread(residuals: Array) -> Array:
+    def residual_scale(residuals: Array) -> Array:
         one = jnp.ones((), residuals.dtype)
-        return jnp.where(direct, median_scale(residuals, weights), one) if is_identity else one
+        if not loss.has_identity_link:
+            return one
+        return jnp.where(aims_at_targets, _median_scale(residuals, weights), one)
 
-    def residuals(fitted: Array) -> Array:
-        return jnp.where(direct, targets - fitted, 0)
+    return Objective(
+        psi=psi,
+        hessian=functools.partial(evaluate, unit_loss.hessian),
+        value=value,
+        residuals=lambda fitted: jnp.where(aims_at_targets, targets - fitted, 0),
+        residual_scale=residual_scale,
+        scale_role=ScaleRole.THRESHOLD if loss.needs_scale else ScaleRole.UNIT,
+        is_residual=loss.is_residual,
+        is_convex=loss.is_convex,
+        aims_at_targets=aims_at_targets,
+    )
 
-    role = Role.THRESHOLD if loss.needs_scale else Role.UNIT
-    hessian = functools.partial(evaluate, unit.hessian)
-    facts = role, loss.is_residual, loss.is_convex, direct
-    return Objective(psi, hessian, value, residuals, spread, *facts)
 
-
-def _rounded_off(loss: Loss, design: Design) -> Objective:
-    """The objective of a loss that is straight on both sides of the target.
+def _smoothed_objective(loss: Loss, design: Design) -> Objective:
+    """The objective of a loss that is straight on both sides of the target, such as a quantile's.
 
     Within `scale` of the target a parabola joins the two sides. The minimum is then piecewise
     linear in `scale`, and ends at the true one (Madsen and Nielsen, 1993).
     """
-    targets = jnp.zeros_like(design.targets) if loss.is_residual else design.uncentred
-    nudge, unit = jnp.maximum(jnp.abs(targets), 1), loss.with_scale(1.0)
-    up, down = (
-        jnp.where(design.weights > 0, -unit.gradient(targets + side * nudge, targets), 0)
+    targets = jnp.zeros_like(design.targets) if loss.is_residual else design.original_targets
+    distance, unit_loss = jnp.maximum(jnp.abs(targets), 1), loss.with_scale(1.0)
+    # Each row's psi for a positive residual, and for a negative one.
+    above, below = (
+        jnp.where(design.weights > 0, -unit_loss.gradient(targets + side * distance, targets), 0)
         for side in (-1, 1)
     )
 
     def psi(fitted: Array, shift: Array, scale: Array) -> Array:
         residuals = (design.targets - fitted) - shift
-        inside = jnp.abs(residuals) <= scale
-        position = jnp.where(inside, in_scales(residuals, scale), jnp.sign(residuals))
-        return (up + down) / 2 + (up - down) / 2 * position
+        is_inside = jnp.abs(residuals) <= scale
+        position = jnp.where(is_inside, in_scales(residuals, scale), jnp.sign(residuals))
+        return (above + below) / 2 + (above - below) / 2 * position
 
     def hessian(fitted: Array, shift: Array, scale: Array) -> Array:
-        return (jnp.abs((design.targets - fitted) - shift) <= scale) * (up - down) / 2 / scale
+        return (jnp.abs((design.targets - fitted) - shift) <= scale) * (above - below) / 2 / scale
 
     def value(fitted: Array, shift: Array, scale: Array) -> Array:
         position = in_scales((design.targets - fitted) - shift, scale)
-        bend = jnp.where(jnp.abs(position) <= 1, (position**2 + 1) / 2, jnp.abs(position))
-        return (up + down) / 2 * position + (up - down) / 2 * bend
+        smooth_abs = jnp.where(jnp.abs(position) <= 1, (position**2 + 1) / 2, jnp.abs(position))
+        return (above + below) / 2 * position + (above - below) / 2 * smooth_abs
 
-    spread = functools.partial(median_scale, weights=design.weights)
-    facts = Role.SMOOTHING, True, True, True
-    return Objective(psi, hessian, value, lambda fitted: design.targets - fitted, spread, *facts)
+    return Objective(
+        psi=psi,
+        hessian=hessian,
+        value=value,
+        residuals=lambda fitted: design.targets - fitted,
+        residual_scale=functools.partial(_median_scale, weights=design.weights),
+        scale_role=ScaleRole.SMOOTHING,
+        is_residual=True,
+        is_convex=True,
+        aims_at_targets=True,
+    )
+
+
+def psi_beside_kink(design: Design, objective: Objective) -> tuple[Array, Array]:
+    """Each row's `(n,)` psi for a positive residual, and for a negative one."""
+    ones = jnp.ones_like(design.targets)
+    above, below = (objective.psi(design.targets, side * ones, ones[0]) for side in (-2, 2))
+    return above, below
+
+
+def in_scales(residuals: Array, scale: Array) -> Array:
+    """`residuals / scale`, clipped so that its square and derivatives are finite in any units."""
+    unit = lax.stop_gradient(scale)
+    furthest = float(jnp.finfo(residuals.dtype).max) ** 0.45
+    return jnp.clip(residuals / unit, -furthest, furthest) / (scale / unit)
+
+
+def weighted_quantile(values: Array, weights: Array, level: Array) -> Array:
+    """The quantile of `(n,)` values, found as their median after adding a heavy row at one end."""
+    end = jnp.where(level > 0.5, max_rows(values), min_rows(values))
+    end_weight = jnp.abs(2 * level - 1) * sum_rows(weights) / n_devices()
+    return select_median(jnp.append(values, end), jnp.append(weights, end_weight))
+
+
+def _median_scale(residuals: Array, weights: Array) -> Array:
+    """`median(|r|) / 0.6745`, not centred, as R's `rlm` and statsmodels' RLM take it."""
+    return select_median(jnp.abs(residuals), weights) / NORMAL_MAD
+
+
+class Convergence(NamedTuple):
+    """How near a fit is to its minimum at the present scale, in the units of the fitted values."""
+
+    distance: Array
+    """The length of Newton's step, which estimates the distance to the minimum."""
+    tolerance: Array
+    """The distance at which the fit has converged."""
+    rounding: Array
+    """The rounding error of the fitted values."""
+    is_resolved: Array
+    """Whether all of `distance` beyond `tolerance` can be put down to rounding."""
+
+
+class ScaleSearch(NamedTuple):
+    """The latest trial in the search for a scale that equals the scale of its own residuals."""
+
+    scale: Array
+    gap: Array
+    """The residuals' scale less `scale`. The search seeks its root."""
+    distance: Array
+    """How far the fit still was from its minimum, which is also the uncertainty of `gap`."""
+    multiplier: Array
+    """The scale was then moved by `multiplier * gap`."""
+    n_sign_changes: Array
+    """How often `gap` has changed sign so far."""
+
+    @classmethod
+    def start(cls, scale: Array) -> Self:
+        zero = jnp.zeros_like(scale)
+        return cls(
+            scale=scale, gap=zero, distance=zero + jnp.inf, multiplier=zero + 1, n_sign_changes=zero
+        )
+
+
+class ScaleUpdate(NamedTuple):
+    """The result of `update_scale`."""
+
+    scale: Array
+    residual_scale: Array
+    """The robust standard deviation of the residuals, or zero if it is below rounding level."""
+    remaining: Array
+    """How far the scale may still have to move."""
+    search: ScaleSearch
+
+
+def update_scale(
+    objective: Objective,
+    at: Iterate,
+    convergence: Convergence,
+    last: ScaleSearch,
+    least_scale: Array,
+    tol: Array,
+    is_irls: Array,
+) -> ScaleUpdate:
+    """Move the scale towards that of the residuals, and keep it above `least_scale`.
+
+    In a step of IRLS the scale moves no further than to the residuals' own. The width of a
+    smoothed kink instead shrinks tenfold whenever the fit is near its minimum.
+    """
+    residual_scale, scale = objective.residual_scale(at.residuals), at.scale
+    floor = jnp.maximum(4 * convergence.rounding, least_scale)
+    if objective.scale_role is ScaleRole.SMOOTHING:
+        floor = jnp.maximum(4 * floor, tol * residual_scale)
+        is_near = convergence.is_resolved | (convergence.distance <= scale / 50)
+        is_exact = residual_scale < 2 * jnp.minimum(scale, 2 * floor)
+        return ScaleUpdate(
+            scale=jnp.maximum(jnp.where(is_near, scale / 10, scale), floor),
+            residual_scale=jnp.where(is_exact, 0, residual_scale),
+            remaining=jnp.where(scale > 2 * floor, jnp.inf, 0),
+            search=last._replace(distance=convergence.distance),
+        )
+
+    # A constant start can be exact in most rows, which says nothing until the fit has moved.
+    is_too_early = (residual_scale == 0) & jnp.isinf(last.distance) & ~convergence.is_resolved
+    gap = jnp.where(is_too_early, 0, jnp.maximum(residual_scale, floor) - scale)
+    n_sign_changes = last.n_sign_changes + (jnp.sign(gap) * last.gap < 0)
+    search = ScaleSearch(
+        scale=scale,
+        gap=gap,
+        distance=convergence.distance,
+        multiplier=jnp.ones_like(scale),
+        n_sign_changes=n_sign_changes,
+    )
+    if objective.scale_role is ScaleRole.THRESHOLD:
+        # Under a penalty a higher scale can lower the residuals so steeply that updates oscillate.
+        is_oscillating = n_sign_changes > _FREE_SIGN_CHANGES
+        shortened = jnp.maximum(_FREE_SIGN_CHANGES / n_sign_changes, 0.1) ** 2
+        limit = jnp.where(is_oscillating, shortened, jnp.inf)
+        limit = jnp.minimum(limit, jnp.where(is_irls, 1, jnp.inf))
+        multiplier = _secant_multiplier(search, last, convergence.rounding)
+        search = search._replace(multiplier=jnp.minimum(multiplier, limit))
+    lowest = jnp.maximum(jnp.minimum(residual_scale, scale / 10), floor)
+    remaining = jnp.abs(gap) * jnp.maximum(search.multiplier, 1)
+    is_part_of_loss = objective.scale_role is not ScaleRole.UNIT
+    return ScaleUpdate(
+        scale=jnp.maximum(scale + search.multiplier * gap, lowest),
+        residual_scale=jnp.where(residual_scale < floor, 0, residual_scale),
+        remaining=remaining if is_part_of_loss else jnp.zeros_like(remaining),
+        search=search,
+    )
+
+
+def _secant_multiplier(now: ScaleSearch, last: ScaleSearch, rounding: Array) -> Array:
+    """The multiple of the gap to move the scale by: the secant method's, where it can be trusted.
+
+    Near the breakdown point the scale and the fit chase each other, and a multiplier of 1 would
+    take hundreds of steps. The secant is trusted if the gap changed by more than its uncertainty.
+    """
+    decrease = last.gap - now.gap
+    secant = (now.scale - last.scale) / decrease
+    uncertainty = 4 * (jnp.maximum(now.distance, last.distance) + rounding)
+    is_trusted = uncertainty <= jnp.abs(decrease)
+    is_slow = jnp.maximum(uncertainty, 4 * jnp.abs(decrease)) <= jnp.abs(now.gap)
+    has_overshot = (jnp.sign(now.gap) != jnp.sign(last.gap)) & (last.gap != 0)
+    limit = 4 * jnp.maximum(last.multiplier, 1)
+    trusted = jnp.where(secant > 0, jnp.minimum(secant, limit), limit / 2)
+    cautious = jnp.where(is_slow, limit / 2, jnp.minimum(1.5 * last.multiplier, 1))
+    cautious = jnp.where(has_overshot, jnp.clip(secant, cautious / 4, cautious), cautious)
+    return jnp.where(is_trusted, trusted, cautious)
+
+
+def change_of_psi(
+    objective: Objective, at: Iterate, new_scale: Array, distance: Array, is_irls: Array
+) -> Array:
+    """How a new scale changes each row's `(n,)` psi, for the purpose of the next Newton step.
+
+    If the fit is at its minimum, as a small `distance` shows, the change is linearised. That keeps
+    each row on its side of the threshold, so that the step follows the minimum to the new scale.
+    """
+    change, no_shift = new_scale - at.scale, jnp.zeros_like(at.fitted)
+    _, linearised = jax.jvp(lambda s: objective.psi(at.fitted, no_shift, s), (at.scale,), (change,))
+    is_at_minimum = (distance <= jnp.abs(change) / 4) & ~is_irls
+    is_at_minimum &= objective.scale_role is not ScaleRole.CRITERION
+    exact = objective.psi(at.fitted, no_shift, new_scale) - at.psi
+    return jnp.where(is_at_minimum, linearised, exact)

@@ -1,67 +1,243 @@
-"""Newton's method for a linear model and its scale, in one `while_loop`.
+"""Damped Newton's method for the coefficients of a linear model and its scale.
 
-Each step solves with the loss's curvature, propped up by a share of the weights of iteratively
-reweighted least squares, and then searches along its direction. Nothing compares summed losses.
+`find_solution` chooses a start, calls `solve`, and checks the result. `solve` is one
+`lax.while_loop`, in which each step updates the scale, takes a Newton step and searches along it.
+The damping blends in iteratively reweighted least squares (IRLS), which is slower but always
+descends. Nothing here is differentiated: see `derivatives.py`.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit._kernels import Metric, dot, weighted_sum
-from jaxfit._kernels.rows import n_devices
-from jaxfit._linear.design import Design
-from jaxfit._linear.moves import Move, Quadratic, as_metric, follow, newton_move
-from jaxfit._linear.objective import LEAST_DAMPING, Objective, Point, Role
-from jaxfit._linear.scale import Gap, Progress, Rescaled, change_of_psi, rescale
-from jaxfit._linear.wide import Curvature
+from jaxfit._data.precision import rounding_level
+from jaxfit._data.rows import on_host
+from jaxfit._kernels import NORMAL_MAD, Metric, dot, select_median, weighted_sum
+from jaxfit._kernels.rows import all_rows, n_devices, sum_rows
+from jaxfit._linear.arguments import StoppingRule
+from jaxfit._linear.design import Design, Standardisation
+from jaxfit._linear.newton import (
+    Hessian,
+    NewtonStep,
+    as_hessian,
+    blank_hessian,
+    line_search,
+    newton_step,
+)
+from jaxfit._linear.objective import (
+    LEAST_DAMPING,
+    Convergence,
+    Iterate,
+    Objective,
+    ScaleRole,
+    ScaleSearch,
+    ScaleUpdate,
+    as_objective,
+    change_of_psi,
+    update_scale,
+)
+from jaxfit._parallel.programs import program
+from jaxfit._parallel.pytree import is_traced
 from jaxfit._status import Status
+from jaxfit.losses import Huber, Loss
+from jaxfit.losses._user import as_loss
 
 RUNNING = -1
-_SMALL_GRAM = 2**22
-"""Up to this many products, a new factorisation costs less than the steps that it saves."""
+"""The status of a fit that has not stopped yet."""
+_CHEAP_GRAM_PRODUCTS = 2**22
+"""Up to this value of `n * k * k`, a new Hessian costs less than the steps that it saves."""
 
 
-class Limits(NamedTuple):
-    max_steps: Array
-    tol: Array
+class Factors(NamedTuple):
+    """Factors of two inverse matrices, from which the rank and the covariance follow."""
+
+    gram: Metric
+    """Of the weighted Gram matrix. It shows which directions the data determines."""
+    hessian: Metric
+    """Of the Hessian at the solution."""
 
 
 class Solution(NamedTuple):
+    """Where the solver stopped, in the coefficients of the design."""
+
     coef: Array
     scale: Array
     """The scale that the loss was given, which is never below rounding level."""
-    spread: Array
-    """The residuals' scale, and zero if it is below rounding level."""
-    basis: Any
-    """The `Metric` of the first step. None under constraints, and for a curve."""
-    metric: Any
-    """The `Metric` of the last step, or its `Quadratic` or `Curvature` under constraints."""
+    residual_scale: Array
+    """The robust standard deviation of the residuals, or zero if it is below rounding level."""
     status: Array
     n_steps: Array
+    gram_factor: Metric | None = None
+    """The factorised Gram matrix of the first step. None under constraints, and for a curve."""
+    hessian: Hessian | None = None
+    """The Hessian of the last step. None for a curve."""
+
+    @property
+    def factors(self) -> Factors:
+        """The factors of a linear fit without constraints."""
+        assert self.gram_factor is not None
+        assert isinstance(self.hessian, Metric)
+        return Factors(gram=self.gram_factor, hessian=self.hessian)
 
 
-class _Task(NamedTuple):
+def find_solution(
+    design: Design, scaling: Standardisation, loss: Loss, stopping: StoppingRule
+) -> Solution:
+    """Minimise the loss. If there is no minimum, the status says so."""
+    huber_fit = None
+    if needs_convex_start(loss):
+        rough = rough_stopping_rule(design, loss, stopping)
+        huber_fit, _ = _minimise(design, scaling, as_loss(Huber(), 0), rough, None)
+    solution, is_saturated = _minimise(design, scaling, loss, stopping, huber_fit)
+    if is_saturated is not None and (is_traced(is_saturated) or on_host(is_saturated).any()):
+        solution = solution._replace(status=_status_if_unbounded(design, solution, is_saturated))
+    return solution
+
+
+def needs_convex_start(loss: Loss) -> bool:
+    """Whether the loss may have several minima, so that its fit should start from Huber's."""
+    return loss.has_identity_link and not (loss.is_convex or loss.is_kinked)
+
+
+@program()
+def rough_stopping_rule(design: Design, loss: Loss, stopping: StoppingRule) -> StoppingRule:
+    """When to stop the Huber fit that serves as a start.
+
+    It gets no steps if `loss` predicts on another scale than the targets, since it is then no use.
+    """
+    is_useful = loss.aims_at_targets(design.original_targets, design.weights)
+    return StoppingRule(
+        max_steps=jnp.where(is_useful, stopping.max_steps // 2, 0),
+        tol=jnp.maximum(lax.stop_gradient(stopping.tol), 1e-3),
+    )
+
+
+@program()
+def _minimise(
+    design: Design,
+    scaling: Standardisation,
+    loss: Loss,
+    stopping: StoppingRule,
+    huber_fit: Solution | None,
+) -> tuple[Solution, Array | None]:
+    """Solve from `huber_fit` or a constant. Also flag the saturated rows, if there can be any."""
+    objective = as_objective(loss, design)
+    intercept = scaling.y_median if loss.has_identity_link else _linked_intercept(design, loss)
+    coef = jnp.pad(intercept[None], (0, len(design.ridge) - 1))
+    scale = scaling.y_scale if design.constraints is None else untied_scale(design, scaling, loss)
+    n_steps = jnp.int32(0)
+    if huber_fit is not None:
+        is_useful = loss.aims_at_targets(design.original_targets, design.weights)
+        coef = jnp.where(is_useful, huber_fit.coef, 0)
+        scale, n_steps = jnp.where(is_useful, huber_fit.scale, 1), huber_fit.n_steps
+    steps_left = jnp.where(scaling.is_valid, stopping.max_steps - n_steps, 0)
+    solution = solve(design, objective, coef, scale, stopping._replace(max_steps=steps_left))
+    solution = verify_kink(design, loss, objective, solution)
+    can_saturate = not (loss.is_residual or loss.is_kinked)
+    is_saturated = _saturated_rows(design, loss, coef, solution.coef) if can_saturate else None
+    return lax.stop_gradient(solution._replace(n_steps=n_steps + solution.n_steps)), is_saturated
+
+
+def untied_scale(design: Design, scaling: Standardisation, loss: Loss) -> Array:
+    """A starting scale for a penalised fit: that of the targets that differ from their median.
+
+    A robust loss's gradient is proportional to its scale. If ties among the targets made the scale
+    tiny, any penalty would hold all the coefficients at zero.
+    """
+    if not loss.has_identity_link:
+        return scaling.y_scale
+    deviations = jnp.abs(design.targets - scaling.y_median)
+    weights = design.weights * (deviations > 0)
+    varies = design.sum(deviations > 0) > 0
+    return jnp.where(varies, select_median(deviations, weights) / NORMAL_MAD, scaling.y_scale)
+
+
+def _linked_intercept(design: Design, loss: Loss) -> Array:
+    """The intercept at which the predictions add up to the targets, or nearly so with an offset."""
+    shares = design.weights / sum_rows(design.weights)
+    intercept = loss.apply_link(sum_rows(shares * design.original_targets))
+    if design.offset is not None:
+        mean_offset = sum_rows(shares * design.offset)
+        excess = loss.apply_link(sum_rows(shares * loss.inverse_link(design.offset - mean_offset)))
+        intercept -= mean_offset + excess
+    return jnp.where(jnp.isfinite(intercept) & design.has_intercept, intercept, 0)
+
+
+def verify_kink(design: Design, loss: Loss, objective: Objective, solution: Solution) -> Solution:
+    """Mark the solution as stalled if a user's kinked loss is not straight at its residuals.
+
+    The solver minimised two straight lines in place of the loss, on the word of a few probes.
+    """
+    if not (loss.is_kinked and loss.is_users):
+        return solution
+    targets = design.original_targets
+    at = objective.at(solution.coef, design.fitted(solution.coef), solution.scale)
+    true_psi = -loss.with_scale(1.0).gradient(targets - at.residuals, targets)
+    agrees = jnp.abs(true_psi - at.psi) <= rounding_level(targets.dtype) * jnp.abs(at.psi)
+    kink_width = solution.scale + jnp.finfo(targets.dtype).eps * jnp.abs(targets)
+    is_at_kink = jnp.abs(at.residuals) <= 2 * kink_width
+    is_straight = all_rows(agrees | is_at_kink | ~(design.weights > 0))
+    return solution._replace(status=jnp.where(is_straight, solution.status, Status.STALLED))
+
+
+def _saturated_rows(design: Design, loss: Loss, start: Array, coef: Array) -> Array:
+    """`(n,)` flags for rows that lie far out on a side where their loss falls for ever.
+
+    The rows of perfectly separated classes do so under logistic loss. None is flagged if an L2
+    penalty guarantees a minimum.
+    """
+    targets, far = design.original_targets, jnp.full_like(design.targets, 1e4)
+    at_start, at_end, far_below, far_above = (
+        jnp.where(design.weights == 0, 0, loss.gradient(raw, targets))
+        for raw in (design.raw(design.fitted(start)), design.raw(design.fitted(coef)), -far, far)
+    )
+    has_flat_side = (far_below == 0) ^ (far_above == 0)
+    is_saturated = has_flat_side & (jnp.abs(at_end) < design.mean(jnp.abs(at_start)) / 1e3)
+    # A penalty holds every direction but the intercept's, which needs all rows flat on one side.
+    can_escape = all_rows(far_below == 0) | all_rows(far_above == 0) | ~design.ridge.any()
+    return is_saturated & can_escape & ~loss.aims_at_targets(targets, design.weights)
+
+
+@program()
+def _status_if_unbounded(design: Design, solution: Solution, is_saturated: Array) -> Array:
+    """The status, or `UNBOUNDED` if some direction is determined only by saturated rows."""
+    if design.constraints is not None:
+        is_free = (design.constraints.l1 == 0) & ~design.constraints.holds(solution.coef)
+        design = design.only(is_free)
+
+    def rank(weights: Array) -> Array:
+        if design.is_matrix_free:
+            # Without a matrix, only the directions of single columns can be seen.
+            return (design.power_sums(weights, 1) + design.ridge > 0).sum()
+        return design.factorise(weights).rank
+
+    full_rank = rank(design.weights) if solution.gram_factor is None else solution.gram_factor.rank
+    loses_rank = rank(design.weights * ~is_saturated) < full_rank
+    return jnp.where(~all_rows(~is_saturated) & loses_rank, Status.UNBOUNDED, solution.status)
+
+
+class _NewtonProblem(NamedTuple):
     """What stays the same from step to step."""
 
     design: Design
     objective: Objective
     first_weights: Array | None
-    """The curvatures of the first step, unless it was given a metric."""
+    """The rows' weights in the first step's Hessian, or None after a warm start."""
     least_scale: Array
     tol: Array
 
 
-class _State(NamedTuple):
+class _NewtonState(NamedTuple):
     solution: Solution
     damping: Array
-    gap: Gap
-    is_stale: Array
-    """Whether the last step gained so little that the metric should be renewed."""
-    first_force: Array
+    scale_search: ScaleSearch
+    is_slow: Array
+    """Whether the last step gained so little that the Hessian should be computed again."""
+    first_abs_psi: Array
+    """The weighted sum of `|psi|` at the start."""
 
 
 def solve(
@@ -69,143 +245,204 @@ def solve(
     objective: Objective,
     coef: Array,
     scale: Array,
-    limits: Limits,
-    basis_weights: Array | None = None,
-    nearby: Quadratic | Curvature | None = None,
+    stopping: StoppingRule,
+    gram_weights: Array | None = None,
+    warm_hessian: Hessian | None = None,
 ) -> Solution:
-    """Minimise from `coef` and a positive `scale`.
+    """Minimise `objective` from the `(k,)` coefficients `coef` and a positive `scale`.
 
-    The first step's metric shows which directions the data determines. It takes the rows' own
-    weights, unless there are `basis_weights`, or the metric of a `nearby` solution.
+    The first step uses the Gram matrix as its Hessian, and so finds which directions the data
+    determines. `gram_weights` replace the design's weights in it. A constrained fit can instead
+    start from the `warm_hessian` of a similar fit.
     """
-    zero, blank = jnp.zeros_like(scale), _blank_metric(design)
-    metrics: Any = blank, blank
+    is_warm, blank = warm_hessian is not None, blank_hessian(design)
     if design.constraints is not None:
         coef = jnp.clip(coef, design.constraints.lower, design.constraints.upper)
-        metrics = None, nearby or blank
-    first = design.weights if basis_weights is None else basis_weights
-    least = jnp.finfo(scale.dtype).eps * scale
-    task = _Task(design, objective, None if nearby else first, least, limits.tol)
-    start = Solution(coef, scale, scale, metrics[0], metrics[1], jnp.int32(RUNNING), jnp.int32(0))
-    damping = zero + (1e-3 if nearby else 1)
+    first_weights = design.weights if gram_weights is None else gram_weights
+    problem = _NewtonProblem(
+        design=design,
+        objective=objective,
+        first_weights=None if is_warm else first_weights,
+        least_scale=jnp.finfo(scale.dtype).eps * scale,
+        tol=jnp.asarray(stopping.tol),
+    )
+    zero = jnp.zeros_like(scale)
+    start = _NewtonState(
+        solution=starting_solution(coef, scale)._replace(
+            gram_factor=blank if isinstance(blank, Metric) else None,
+            hessian=warm_hessian if is_warm else blank,
+        ),
+        damping=zero + (1e-3 if is_warm else 1),
+        scale_search=ScaleSearch.start(scale),
+        is_slow=jnp.bool(not is_warm),
+        first_abs_psi=zero,
+    )
     end = lax.while_loop(
-        lambda s: (s.solution.status == RUNNING) & (s.solution.n_steps < limits.max_steps),
-        functools.partial(_step, task),
-        _State(start, damping, Gap.first(scale), jnp.bool(not nearby), zero),
-    ).solution
-    return end._replace(status=jnp.where(end.status == RUNNING, Status.MAX_STEPS, end.status))
+        lambda state: is_running(state.solution, stopping), functools.partial(_step, problem), start
+    )
+    return stopped(end.solution)
 
 
-def _blank_metric(design: Design) -> Metric | Quadratic | Curvature:
-    line, zero = jnp.zeros_like(design.ridge), jnp.zeros((), design.ridge.dtype)
-    if design.is_wide:
-        return Curvature(jnp.zeros_like(design.weights), line, line, zero)
-    square = jnp.zeros(2 * line.shape, line.dtype)
-    if design.constraints is None:
-        return Metric(square, square, line, zero)
-    return Quadratic(square, line, zero)
+def starting_solution(coef: Array, scale: Array) -> Solution:
+    """A `Solution` that has taken no step yet."""
+    status, n_steps = jnp.int32(RUNNING), jnp.int32(0)
+    return Solution(coef=coef, scale=scale, residual_scale=scale, status=status, n_steps=n_steps)
 
 
-def _step(task: _Task, state: _State) -> _State:
-    design, objective, old = task.design, task.objective, state.solution
+def is_running(solution: Solution, stopping: StoppingRule) -> Array:
+    """Whether the loop should take another step."""
+    return (solution.status == RUNNING) & (solution.n_steps < stopping.max_steps)
+
+
+def stopped(solution: Solution) -> Solution:
+    """The solution after its loop. If it was still running, it ran out of steps."""
+    status = jnp.where(solution.status == RUNNING, Status.MAX_STEPS, solution.status)
+    return solution._replace(status=status)
+
+
+def _step(problem: _NewtonProblem, state: _NewtonState) -> _NewtonState:
+    design, objective, tol, old = problem.design, problem.objective, problem.tol, state.solution
     at, is_first = objective.at(old.coef, design.fitted(old.coef), old.scale), old.n_steps == 0
-    reweights = should_reweight(objective, state.gap, old.n_steps)
-    metric = _renew(task, state, objective.curvatures(at, state.damping, reweights))
-    basis = old.basis and jax.tree.map(functools.partial(jnp.where, is_first), metric, old.basis)
+    is_irls = should_use_irls(objective, state.scale_search, old.n_steps)
+    hessian = _current_hessian(problem, state, objective.curvatures(at, state.damping, is_irls))
+    gram_factor = None
+    if old.gram_factor is not None:
+        gram_factor = jax.tree.map(functools.partial(jnp.where, is_first), hessian, old.gram_factor)
 
-    pull, force = design.pull(at.psi, at.coef), design.sum(jnp.abs(at.psi))
-    first_force = jnp.where(is_first, force, state.first_force)
-    move = newton_move(design, metric, at.coef, pull, force)
-    is_stale = move.length > state.gap.doubt / 3
-    progress = measure(objective, at, metric, move, (force, first_force), is_stale, task.tol)
-    new = rescale(objective, at, progress, state.gap, task.least_scale, task.tol, reweights)
-    if objective.role is not Role.UNIT:
-        pull += design.total(change_of_psi(objective, at, new.scale, move.length, reweights))
-        move = newton_move(design, metric, at.coef, pull, force, move)
-    if basis:
-        move = move._replace(direction=dot(basis.projector, move.direction))
-    longest = jnp.where(reweights & ~is_first, move.length, jnp.inf)
-    coef, step = follow(design, objective, at._replace(scale=new.scale), move, longest)
+    # Newton's step at the old scale measures the distance to the minimum.
+    negative_gradient = design.negative_gradient(at.psi, at.coef)
+    abs_psi = design.sum(jnp.abs(at.psi))
+    first_abs_psi = jnp.where(is_first, abs_psi, state.first_abs_psi)
+    step = newton_step(design, hessian, at.coef, negative_gradient, abs_psi)
+    is_slow = step.length > state.scale_search.distance / 3
+    convergence = measure_convergence(
+        objective, at, hessian, step, abs_psi, first_abs_psi, is_slow, tol
+    )
 
-    # Too little damping can hide a direction in which every row is beyond the threshold.
-    is_hidden = metric.rank < basis.rank if basis else jnp.bool(False)
-    is_damped = state.damping == 1
-    is_idle = (coef == at.coef).all() & (new.scale == at.scale) & is_damped & is_stale
-    status = judge(at, progress, new, task.tol, ~is_hidden | is_damped, is_idle, step)
-    if design.constraints is not None:
-        is_settled = design.constraints.holds(move.target) & (status != RUNNING)
-        coef = jnp.where(is_settled, move.target, coef)
-    damping = jnp.where(step >= move.length / 2, state.damping / 10, state.damping * 10)
-    damping = jnp.where(is_hidden, 1, jnp.clip(damping, LEAST_DAMPING, 1))
-    solution = Solution(coef, new.scale, new.spread, basis, metric, status, old.n_steps + 1)
-    return _State(solution, damping, new.gap, is_stale, first_force)
+    # The step that is taken aims at the minimum for the new scale.
+    update = update_scale(
+        objective, at, convergence, state.scale_search, problem.least_scale, tol, is_irls
+    )
+    if objective.scale_role is not ScaleRole.UNIT:
+        psi_change = change_of_psi(objective, at, update.scale, step.length, is_irls)
+        negative_gradient += design.combine_weighted_rows(psi_change)
+        step = newton_step(design, hessian, at.coef, negative_gradient, abs_psi, warm_start=step)
+    if gram_factor is not None:
+        step = step._replace(direction=dot(gram_factor.projector, step.direction))
+    longest = jnp.where(is_irls & ~is_first, step.length, jnp.inf)
+    coef, length = line_search(design, objective, at._replace(scale=update.scale), step, longest)
+
+    # With little damping the Hessian misses a direction whose rows are all beyond the threshold.
+    has_lost_rank = jnp.bool(False)
+    if gram_factor is not None and isinstance(hessian, Metric):
+        has_lost_rank = hessian.rank < gram_factor.rank
+    is_fully_damped = state.damping == 1
+    is_stuck = (coef == at.coef).all() & (update.scale == at.scale) & is_fully_damped & is_slow
+    is_trusted = ~has_lost_rank | is_fully_damped
+    status = status_after_step(at, convergence, update, tol, is_trusted, is_stuck, length)
+    if design.constraints is not None and step.end is not None:
+        # The last step leaves exact zeros and bounds, however short its line search was.
+        is_settled = design.constraints.holds(step.end) & (status != RUNNING)
+        coef = jnp.where(is_settled, step.end, coef)
+    damping = jnp.where(length >= step.length / 2, state.damping / 10, state.damping * 10)
+    return _NewtonState(
+        solution=Solution(
+            coef=coef,
+            scale=update.scale,
+            residual_scale=update.residual_scale,
+            status=status,
+            n_steps=old.n_steps + 1,
+            gram_factor=gram_factor,
+            hessian=hessian,
+        ),
+        damping=jnp.where(has_lost_rank, 1, jnp.clip(damping, LEAST_DAMPING, 1)),
+        scale_search=update.search,
+        is_slow=is_slow,
+        first_abs_psi=first_abs_psi,
+    )
 
 
-def measure(
+def should_use_irls(objective: Objective, search: ScaleSearch, n_steps: Array) -> Array:
+    """Whether to take a plain step of iteratively reweighted least squares.
+
+    With a loss that is not convex the scale and the fit can have several joint solutions, and
+    Newton's steps hop between them. IRLS finds the one that other libraries find, so it is used
+    until the fit is close.
+    """
+    if objective.is_convex or objective.scale_role is not ScaleRole.THRESHOLD:
+        return jnp.bool(False)
+    is_far = jnp.maximum(search.distance, jnp.abs(search.gap)) > search.scale / 300
+    # Newton's steps can also circle a solution, so every second hundred of steps is IRLS too.
+    return is_far | (n_steps // 100 % 2 == 1)
+
+
+def _current_hessian(problem: _NewtonProblem, state: _NewtonState, curvatures: Array) -> Hessian:
+    """The Hessian for these `(n,)` curvatures. A large table keeps the last one while it works."""
+    design, objective, old = problem.design, problem.objective, state.solution.hessian
+    assert old is not None
+    weights = design.weights * curvatures
+    if problem.first_weights is not None:
+        weights = jnp.where(state.solution.n_steps == 0, problem.first_weights, weights)
+    k, n = design.columns.shape
+    # With a link, the curvature can vanish along one direction without changing its total.
+    can_keep = objective.is_residual or problem.first_weights is None
+    is_cheap = design.is_matrix_free or n * n_devices() * k * k <= _CHEAP_GRAM_PRODUCTS
+    if is_cheap or not can_keep or objective.scale_role is ScaleRole.SMOOTHING:
+        return as_hessian(design, weights)
+    has_drifted = jnp.abs(weighted_sum(1, weights) - old.weight) > old.weight / 2
+    return lax.cond(state.is_slow | has_drifted, lambda: as_hessian(design, weights), lambda: old)
+
+
+def measure_convergence(
     objective: Objective,
-    at: Point,
-    metric: Metric | Quadratic | Curvature,
-    move: Move,
-    forces: tuple[Array, Array],
-    is_stale: Array,
+    at: Iterate,
+    hessian: Hessian,
+    step: NewtonStep,
+    abs_psi: Array,
+    first_abs_psi: Array,
+    is_slow: Array,
     tol: Array,
-    least_rounding: Array | float = 0,
-) -> Progress:
-    """How near the minimum is. `forces` are the sums of the pulls' sizes, now and at the start."""
-    force, first_force = forces
-    # Where the classes separate, every psi vanishes together with the gradient.
-    force = force if objective.is_residual else jnp.maximum(force, first_force / 1e3)
-    goal = tol * force / jnp.where(metric.weight > 0, metric.weight, 1)
-    size = (metric.sizes * jnp.abs(at.coef)).sum() + at.scale
-    rounding = jnp.finfo(size.dtype).eps * size + least_rounding
-    # Rounding is only estimated, so a fit that has stopped gaining gets the benefit of the doubt.
-    slack = jnp.where(is_stale, 4 * rounding, rounding / 2)
-    return Progress(move.length, goal, rounding, move.clear <= goal + slack)
+    extra_rounding: Array | float = 0,
+) -> Convergence:
+    """Compare Newton's step with the tolerance and with rounding.
+
+    The tolerance is `tol * sum(|psi|) / sum(curvatures)`, which for squared loss is `tol` times
+    the mean absolute residual. `abs_psi` is that first sum, and `first_abs_psi` was at the start.
+    """
+    if not objective.is_residual:
+        # Where the classes separate, every psi vanishes together with the gradient.
+        abs_psi = jnp.maximum(abs_psi, first_abs_psi / 1e3)
+    tolerance = tol * abs_psi / jnp.where(hessian.weight > 0, hessian.weight, 1)
+    fitted_size = (hessian.sizes * jnp.abs(at.coef)).sum() + at.scale
+    rounding = jnp.finfo(fitted_size.dtype).eps * fitted_size + extra_rounding
+    # Rounding is only estimated, so a fit that has stopped gaining gets a wider allowance.
+    allowance = jnp.where(is_slow, 4 * rounding, rounding / 2)
+    return Convergence(
+        distance=step.length,
+        tolerance=tolerance,
+        rounding=rounding,
+        is_resolved=step.significant_length <= tolerance + allowance,
+    )
 
 
-def judge(
-    at: Point,
-    progress: Progress,
-    new: Rescaled,
+def status_after_step(
+    at: Iterate,
+    convergence: Convergence,
+    update: ScaleUpdate,
     tol: Array,
     is_trusted: Array,
-    is_idle: Array,
-    step: Array,
+    is_stuck: Array,
+    length: Array,
 ) -> Array:
-    """The status after a `step` from `at`, or `RUNNING`."""
-    at_limit = progress.is_resolved & (new.drift <= tol * at.scale + 2 * progress.rounding)
-    is_done = (progress.distance <= progress.goal) & (new.drift <= tol * at.scale)
-    status = jnp.where(is_idle, Status.STALLED, RUNNING)
-    status = jnp.where(is_trusted & at_limit, Status.PRECISION_LIMIT, status)
-    status = jnp.where(is_trusted & is_done, Status.CONVERGED, status)
-    is_finite = jnp.isfinite(progress.distance + step + new.scale)
-    return jnp.where(is_finite, status, Status.DIVERGED).astype(jnp.int32)
+    """The `Status` after a step of this `length` from `at`, or `RUNNING`.
 
-
-def should_reweight(objective: Objective, gap: Gap, n_steps: Array) -> Array:
-    """Whether to take a plain step of reweighted least squares.
-
-    With a loss that is not convex the scale and the fit can have several solutions, and bold
-    steps hop between them. Plain ones find the solution that other libraries do.
+    The fit converges only if its Hessian `is_trusted`, and stalls if it `is_stuck` short of that.
     """
-    if objective.is_convex or objective.role is not Role.THRESHOLD:
-        return jnp.bool(False)
-    far = jnp.maximum(gap.doubt, jnp.abs(gap.value)) > gap.scale / 300
-    # Bold steps can also circle a solution, and plain ones creep towards it.
-    return far | (n_steps // 100 % 2 == 1)
-
-
-def _renew(task: _Task, state: _State, curvatures: Array) -> Any:
-    """The metric for these `(n,)` curvatures. A large table keeps the last one while it serves."""
-    design, objective, old = task.design, task.objective, state.solution.metric
-    weights = design.weights * curvatures
-    if task.first_weights is not None:
-        weights = jnp.where(state.solution.n_steps == 0, task.first_weights, weights)
-    k, n = design.columns.shape
-    # With a link, the curvature can vanish along one direction without changing the total.
-    is_steady = objective.is_residual or task.first_weights is None
-    is_cheap = design.is_wide or n * n_devices() * k * k <= _SMALL_GRAM
-    if is_cheap or not is_steady or objective.role is Role.SMOOTHING:
-        return as_metric(design, weights)
-    has_drifted = jnp.abs(weighted_sum(1, weights) - old.weight) > old.weight / 2
-    return lax.cond(state.is_stale | has_drifted, lambda: as_metric(design, weights), lambda: old)
+    is_scale_resolved = update.remaining <= tol * at.scale + 2 * convergence.rounding
+    is_at_precision = convergence.is_resolved & is_scale_resolved
+    is_done = (convergence.distance <= convergence.tolerance) & (update.remaining <= tol * at.scale)
+    status = jnp.where(is_stuck, Status.STALLED, RUNNING)
+    status = jnp.where(is_trusted & is_at_precision, Status.PRECISION_LIMIT, status)
+    status = jnp.where(is_trusted & is_done, Status.CONVERGED, status)
+    is_finite = jnp.isfinite(convergence.distance + length + update.scale)
+    return jnp.where(is_finite, status, Status.DIVERGED).astype(jnp.int32)

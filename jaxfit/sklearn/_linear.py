@@ -25,8 +25,9 @@ from jaxfit._data.precision import loses_digits
 from jaxfit._data.sparse import Matrix, entry_rows, is_sparse
 from jaxfit._linear.arguments import as_sides, in_order
 from jaxfit._linear.diagnostics import Diagnostics
-from jaxfit._linear.fit import fit_linear, fit_mm
+from jaxfit._linear.fit import fit_linear
 from jaxfit._linear.labels import as_clusters
+from jaxfit._linear.mm import fit_mm
 from jaxfit._linear.model import LinearFit
 from jaxfit._parallel.devices import array_module, crosses_whole
 from jaxfit._parallel.mesh import place_rows

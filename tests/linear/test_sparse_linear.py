@@ -9,8 +9,8 @@ from scipy import sparse
 
 from jaxfit import Status, fit_groups, fit_linear, fit_mm, losses
 from jaxfit._auto.leverage import _find_sparse_high_leverage, find_high_leverage
+from jaxfit._linear.data import scale_sparse
 from jaxfit._linear.labels import Labels
-from jaxfit._linear.sparse import as_columns
 from jaxfit.sklearn import RobustRegressor
 
 slow = pytest.mark.slow
@@ -75,7 +75,7 @@ def test_products_keep_their_digits_in_a_basis_in_which_the_columns_cancel(rng):
     n = 5000
     dense = rng.normal(size=(n, 12)) * (rng.random((n, 12)) < rng.random((n, 1)) ** 3)
     dense[:, 1] = dense[:, 0] * (1 + 1e-3 * rng.normal(size=n))
-    found = as_columns(sparse.csr_array(dense), np.ones(n), True, n)[0]
+    found = scale_sparse(sparse.csr_array(dense), np.ones(n), True, n)[0]
     design = np.c_[np.ones(n), dense / found.units]
     basis = np.linalg.inv(np.linalg.qr(design, "r"))
     gram, lengths = jax.jit(

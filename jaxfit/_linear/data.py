@@ -1,0 +1,327 @@
+"""From a `Dataset` to the rows and the table that a linear fit's compiled programs take.
+
+This stage runs on the host. `centred_data` checks the rows against the loss, and takes centres
+from 64-bit values before they are rounded to the working precision. `placed` then pads the rows
+and moves them to the devices. The table ends as a `ScaledTable`: centred, scaled and transposed.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh
+from scipy import sparse
+
+from jaxfit._data import checks
+from jaxfit._data.binned_table import BinnedTable
+from jaxfit._data.dataset import Dataset
+from jaxfit._data.precision import Data, centred, choose_centres, float_dtype
+from jaxfit._data.rows import Rows, aligned_zeros
+from jaxfit._data.sparse import entry_rows, is_sparse
+from jaxfit._data.targets import is_structure
+from jaxfit._kernels.rows import from_each, is_split, max_rows
+from jaxfit._linear.arguments import MOST_COLUMNS, Settings
+from jaxfit._linear.labels import Clusters, as_clusters
+from jaxfit._linear.sparse import SparseColumns, less_medians
+from jaxfit._parallel.devices import crosses_whole, eagerly, is_hidden, is_resident, is_spread
+from jaxfit._parallel.mesh import ROWS, WHOLE, place_rows
+from jaxfit._parallel.programs import program
+from jaxfit._parallel.pytree import is_traced
+from jaxfit.losses import Loss
+
+_BLOCK_CELLS = 2**18
+"""The host scales a table in blocks of this many cells, which stay in the cache."""
+
+
+class ScaledTable(NamedTuple):
+    """`(X - centres) / units`, transposed, below a first row for the intercept."""
+
+    values: Data | SparseColumns | None
+    """`(p + 1, n)`, within [-1, 1], and zero where the weight is. None for a curve, whose columns
+    change with its parameters."""
+    centres: Data
+    """`(p,)`."""
+    units: Data
+    """`(p,)`. The unit of a column that holds NaN or an infinity is not finite."""
+
+
+class LinearData(NamedTuple):
+    """The training set of one linear fit."""
+
+    X: Data | ScaledTable
+    """`(n, p)`. `placed` subtracts `x_centres` from it, and may scale it too."""
+    rows: Rows
+    """The `(n,)` targets less `y_centre`, with their weights and any `(n, 1)` offsets."""
+    clusters: Clusters | None
+    weight_factor: Data
+    """Multiplying by this takes a number from the units of `sample_weight` to `rows.weights`."""
+    x_centres: Data
+    """`(p,)`, and zero unless rounding `X` to the working precision would lose digits."""
+    y_centre: Data
+
+
+DATA_SPECS = LinearData(
+    X=ROWS, rows=ROWS, clusters=ROWS, weight_factor=WHOLE, x_centres=WHOLE, y_centre=WHOLE
+)
+"""How a `LinearData` is split over the devices of a mesh."""
+
+
+def require_numeric_table(dataset: Dataset) -> None:
+    """Refuse a table whose values a linear fit cannot see: binned, or too small to round."""
+    if isinstance(dataset.X, BinnedTable):
+        raise TypeError("A linear fit needs the values of X, and a BinnedTable holds only bins.")
+    checks.require_no_underflow(dataset.X, "X")
+
+
+def require_dense(
+    dataset: Dataset, fitter: str, alternative: str, max_columns: int = MOST_COLUMNS
+) -> None:
+    """Refuse a sparse table, or one of too many columns, for a `fitter` that cannot take it."""
+    if is_sparse(dataset.X):
+        raise TypeError(f"{fitter} takes no sparse X. Pass X.toarray(), or {alternative}.")
+    n_columns = dataset.X.shape[1]
+    if n_columns > max_columns:
+        raise ValueError(f"X has {n_columns} columns, and the limit of {fitter} is {max_columns}.")
+
+
+def checked_rows(dataset: Dataset, loss: Loss, fit_intercept: bool) -> tuple[Rows, Data]:
+    """`Dataset.rows` for one target in each row.
+
+    For a loss of the residual, the offsets are taken from the targets, and none remain.
+    """
+    for name, values in (("y", dataset.y), ("offset", dataset.offset)):
+        if is_structure(values) or (values is not None and values.ndim > 1):
+            shape = "a tuple or a dict of arrays" if is_structure(values) else values.shape
+            raise ValueError(
+                f"{name} must have shape (n,) or (n, 1), not {shape}. "
+                "To fit several problems at once, use jax.vmap."
+            )
+    if loss.output_shape:
+        # All the quantiles of one call share their rows.
+        loss = one_quantile(loss, 0.5)
+    rows, weight_factor = dataset.rows(loss, can_centre=fit_intercept and loss.is_residual)
+    if loss.is_residual and rows.offsets is not None:
+        rows = rows._replace(targets=rows.targets.astype(float_dtype())).less_offsets(loss)
+    return rows, weight_factor
+
+
+def one_quantile(loss: Loss, level: Data | float) -> Loss:
+    """From a loss of several quantiles, the loss of the one at `level`."""
+    return loss._replace(q=level, _fitted_shape=())
+
+
+def centred_data(dataset: Dataset, settings: Settings) -> LinearData:
+    """Check the rows, choose the centres, and centre the targets. The table stays as it came."""
+    table, loss, fit_intercept = dataset.X, settings.loss, settings.flags.fit_intercept
+    rows, weight_factor = checked_rows(dataset, loss, fit_intercept)
+    clusters = as_clusters(dataset.groups, ("X", table), rows.weights)
+    x_centres, y_centre = np.zeros(table.shape[1], float_dtype()), np.zeros(1, float_dtype())
+    if fit_intercept and not is_sparse(table):
+        x_centres = choose_centres(table, rows.weights)
+    if fit_intercept and loss.is_residual:
+        y_centre = choose_centres(rows.targets[:, None], rows.weights)
+    return LinearData(
+        X=table,
+        rows=rows._replace(targets=centred(rows.targets[:, None], y_centre)[:, 0]),
+        clusters=clusters,
+        weight_factor=weight_factor,
+        x_centres=x_centres,
+        y_centre=y_centre[0],
+    )
+
+
+def placed(data: LinearData, dataset: Dataset, settings: Settings, mesh: Mesh | None) -> LinearData:
+    """Check and centre the table, pad the rows, and share them out over any `mesh`.
+
+    The host also scales a sparse table, and a dense one where that saves copies. `design.prepare`
+    scales any other on the device.
+    """
+    table, weights, fit_intercept = dataset.X, data.rows.weights, settings.flags.fit_intercept
+    n_rows = dataset.padded_size(settings.loss, is_hidden(data) or settings.loss.holds_tracers)
+    if is_sparse(table):
+        require_finite_table(dataset, weights)
+        scaled, x_centres = scale_sparse(table, weights, fit_intercept, n_rows)
+        return _with_rows_placed(data, n_rows, None)._replace(X=scaled, x_centres=x_centres)
+    is_for_host = mesh is None and isinstance(table, np.ndarray) and not crosses_whole(table)
+    if is_for_host and not (is_traced(weights) or is_spread(weights)):
+        x_centres = np.asarray(data.x_centres)
+        scaled = _scale_on_host(table, np.asarray(weights), fit_intercept, x_centres, n_rows)
+        # A unit that is not finite reveals a bad value, which `placed_unscaled` then names.
+        if np.isfinite(scaled.units).all():
+            return _with_rows_placed(data, n_rows, None)._replace(X=scaled)
+    return placed_unscaled(data, dataset, n_rows, mesh)
+
+
+def placed_unscaled(
+    data: LinearData, dataset: Dataset, n_rows: int, mesh: Mesh | None
+) -> LinearData:
+    """As `placed`, for a dense table that stays `(n, p)` and is padded to `n_rows` or more."""
+    table = place_rows(centred(dataset.X, np.asarray(data.x_centres)), mesh, n_rows)
+    # An accelerator checks its copy in a fraction of the host's time. Only if that fails does the
+    # host look at the original, to name the bad value.
+    is_uploaded = mesh is None and crosses_whole(dataset.X)
+    if not (is_uploaded and checks.holds_everywhere(table, checks.FINITE)):
+        require_finite_table(dataset, data.rows.weights)
+    return _with_rows_placed(data, n_rows, mesh)._replace(X=table)
+
+
+def _with_rows_placed(data: LinearData, n_rows: int, mesh: Mesh | None) -> LinearData:
+    rows, clusters = jax.tree.map(
+        lambda values: place_rows(values, mesh, n_rows), (data.rows, data.clusters)
+    )
+    return data._replace(rows=rows, clusters=clusters)
+
+
+@eagerly
+def require_finite_table(dataset: Dataset, weights: Data) -> None:
+    """Refuse a value of `X`, in a row that has weight, that is not finite once it is rounded."""
+    table = dataset.X
+    if is_traced((table, weights)):
+        return
+    if is_sparse(table):
+        checks.require(table, "X", checks.FINITE, weights)
+        checks.require_representable(table, "X", weights)
+        return
+    values, row_weights = (a if is_resident(a) else np.asarray(a) for a in (table, weights))
+    if isinstance(values, np.ndarray):
+        extremes = np.array([values.min(initial=0), values.max(initial=0)], float)
+        if np.abs(extremes).max() < np.finfo(np.float32).max:
+            return
+        is_bad = ~np.isfinite(values) & (row_weights > 0)[:, None]
+    elif checks.holds_everywhere(values, checks.FINITE):
+        return
+    else:
+        is_bad = _is_bad_cell(values, row_weights)
+    if is_bad.any():
+        row, column = checks.first_place(is_bad)
+        name = (dataset.column_names or range(values.shape[1]))[column]
+        value = checks.entry(values, [row, column])
+        raise ValueError(
+            f"X must be finite, but column {name!r} holds {value} in row {row}. "
+            "Fill it in, drop the row, or give the row weight 0."
+        )
+    checks.require_representable(table, "X", weights)
+
+
+@program()
+def _is_bad_cell(table: Array, weights: Data) -> Array:
+    return ~jnp.isfinite(table) & (weights > 0)[:, None]
+
+
+@program("fit_intercept")
+def scale_on_device(
+    X: Array, weights: Array, fit_intercept: bool, medians: Array | None = None
+) -> ScaledTable:
+    """Scale an `(n, p)` table, which may be traced. `(p,)` `medians` serve as its centres."""
+    typical = _typical_on_device(*lax.stop_gradient((X, weights))) if medians is None else medians
+    centres = jnp.asarray(lax.stop_gradient(typical)) if fit_intercept else jnp.zeros_like(typical)
+    deviations = jnp.where(weights[:, None] > 0, X - centres[None], 0)
+    # On a CPU the maximum of many values can pass over a NaN.
+    sizes = jnp.where(jnp.isnan(deviations), jnp.inf, jnp.abs(deviations))
+    largest = max_rows(lax.stop_gradient(sizes))
+    units = jnp.where(largest == 0, 1, largest)
+    is_finite = jnp.isfinite(units)
+    centres = jnp.where(is_finite, centres, 0)
+    # XLA would store the transposed table before adding a row to it. So the first column comes
+    # twice, and the intercept then replaces it.
+    extended, shifts, divisors, is_usable = (
+        jnp.concatenate([part[..., :1], part], axis=-1)
+        for part in (X, centres[None], jnp.where(is_finite, units, 1)[None], is_finite[None])
+    )
+    scaled = (jnp.where((weights[:, None] > 0) & is_usable, extended - shifts, 0) / divisors).T
+    values = jnp.where(jnp.arange(len(scaled))[:, None] == 0, fit_intercept, scaled)
+    return ScaledTable(values=values, centres=centres, units=units)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _scale_on_host(
+    X: np.ndarray, weights: np.ndarray, fit_intercept: bool, x_centres: np.ndarray, n_rows: int
+) -> ScaledTable:
+    """`scale_on_device` for `X - x_centres` padded to `n_rows`, in a single copy of the table.
+
+    The device would make three more copies, which on a million rows take as long as the fit.
+    """
+    (n, p), dtype = X.shape, float_dtype()
+    centres = np.zeros(p, dtype)
+    if fit_intercept:
+        centres[:] = _ninther(np, centred(X[_sample_rows(np, weights)], x_centres))
+    values = aligned_zeros((p + 1, n_rows), dtype)
+    values[0] = fit_intercept
+    block_rows = max(_BLOCK_CELLS // p, 64)
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def fill(start: int) -> np.ndarray:
+        """Centre one block of rows, and return each column's largest size in it."""
+        rows = slice(start, min(start + block_rows, n))
+        block = values[1:, rows]
+        np.subtract(X[rows].T, x_centres[:, None], out=block, casting="unsafe", order="C")
+        block -= centres[:, None]
+        block[:, weights[rows] == 0] = 0
+        return np.maximum(block.max(axis=1), -block.min(axis=1))
+
+    with ThreadPoolExecutor(2) as pool:
+        largest = np.max(list(pool.map(fill, range(0, n, block_rows))), axis=0)
+    units = np.where(largest == 0, 1, largest)
+    values[1:] /= units[:, None]
+    return ScaledTable(values=values, centres=centres, units=units)
+
+
+def scale_sparse(
+    table: sparse.csr_array, weights: Data, fit_intercept: bool, n_rows: int
+) -> tuple[ScaledTable, np.ndarray]:
+    """Scale a sparse table on the host, and pad it to `n_rows`.
+
+    Returns:
+        The table, and the `(p,)` centres rounded to the working precision. The table's own
+        `centres` hold what that rounding left.
+    """
+    (n, p), dtype = table.shape, float_dtype()
+    is_present = np.ones(n, bool) if is_traced(weights) else np.asarray(weights) > 0
+    scaled, centres = less_medians(table, is_present, fit_intercept)
+    largest = np.zeros(p)
+    np.maximum.at(largest, scaled.indices, np.abs(scaled.data))
+    units: Data = np.where(largest == 0, 1, largest).astype(dtype)
+    scaled.data /= units[scaled.indices]
+    design = sparse.hstack([sparse.csr_array(np.ones((n, 1))), scaled], "csr", dtype)
+    design.data[design.indptr[:-1]] = fit_intercept
+
+    if is_traced(weights):
+        # The host could not tell whether the rows with bad values count.
+        bad_rows = entry_rows(table)[~np.isfinite(table.data)]
+        if bad_rows.size:
+            units = jnp.where((weights[bad_rows] > 0).any(), jnp.inf, units)
+    rounded = centres.astype(dtype)
+    values = SparseColumns.of(design, n_rows, needs_gram=p <= MOST_COLUMNS)
+    remainders = (centres - rounded).astype(dtype)
+    return ScaledTable(values=values, centres=remainders, units=units), rounded
+
+
+def _typical_on_device(X: Array, weights: Array) -> Array:
+    """A typical value of each column. On a mesh it is the median of the devices' own."""
+    typical = cast(Array, _ninther(jnp, X[_sample_rows(jnp, weights)]))
+    if not is_split():
+        return typical
+    by_device = from_each(jnp.where((weights > 0).any(), typical, jnp.nan))
+    return jnp.nanquantile(by_device, 0.5, axis=0, method="lower")
+
+
+def _sample_rows(xp: ModuleType, weights: Data) -> Data:
+    """The indices of 27 evenly spaced rows, shuffled. The heaviest row replaces absent ones."""
+    rows = xp.asarray([(2 * (10 * i % 27) + 1) * len(weights) // 54 for i in range(27)])
+    return xp.where(weights[rows] > 0, rows, weights.argmax())
+
+
+def _ninther(xp: ModuleType, sample: Data) -> Data:
+    """A cheap near-median of each column of 27 rows: medians of three, taken three times.
+
+    Only precision depends on a centre. One that is a value of the data leaves a constant column
+    exactly zero, and unlike the mean it does not follow a sentinel such as 999999.
+    """
+    while len(sample) > 1:
+        a, b, c = xp.split(sample, 3)
+        sample = xp.clip(c, xp.minimum(a, b), xp.maximum(a, b))
+    return sample[0]

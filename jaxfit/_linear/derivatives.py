@@ -1,0 +1,169 @@
+"""Derivatives of a fit and its scale with respect to the data, by the implicit function theorem.
+
+The solution satisfies `k + 1` equations: the gradient is zero, and the scale is that of the
+residuals. Differentiating those costs one linear solve, and never goes through the solver's loop.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.sparse.linalg import cg
+
+from jaxfit._kernels import Metric, dot, rounding_level
+from jaxfit._kernels.rows import n_devices, total
+from jaxfit._linear.design import Design
+from jaxfit._linear.newton import MatrixFreeHessian, matrix_free_hessian
+from jaxfit._linear.objective import Objective, ScaleRole
+from jaxfit._linear.solver import Solution
+from jaxfit._status import is_converged
+
+_MOST_CG_ITERATIONS = 5000
+
+Linearise = Callable[[Array], tuple[Design, Array]]
+"""From `(k,)` coefficients to a design whose columns are the model's derivatives there, and the
+`(n,)` fitted values."""
+_LinearMap = Callable[[Array], Array]
+
+
+def with_derivatives(
+    design: Design, objective: Objective, solution: Solution, linearise: Linearise | None = None
+) -> Solution:
+    """The same `solution`, with derivatives for `design` and for all that the functions close over.
+
+    They are NaN unless the fit converged. Directions that the data does not determine are held
+    fixed, and so are the zeros of an L1 penalty. A curve passes its `linearise`.
+    """
+    solution = lax.stop_gradient(solution)
+    linearise = linearise or (lambda coef: (design, design.fitted(coef)))
+    hessian, is_free, root = _preconditioner(design, objective, solution, linearise)
+    weight = jnp.where(hessian.weight > 0, hessian.weight, 1)
+    multiply = jnp.multiply if design.is_matrix_free else dot
+    unit, base, constraints = solution.scale, solution.coef, design.constraints
+    l1_descent = jnp.zeros_like(base)
+    if constraints is not None:
+        l1_descent = -constraints.l1 * jnp.sign(base)
+        # A coefficient on its bound follows the bound.
+        base = jnp.where(base <= constraints.lower, constraints.lower, base)
+        base = jnp.where(base >= constraints.upper, constraints.upper, base)
+    has_noise = solution.residual_scale > 0
+    is_scale_fixed = objective.scale_role in (ScaleRole.UNIT, ScaleRole.SMOOTHING)
+
+    def moved(change: Array) -> Solution:
+        """`change` holds `k` preconditioned coefficients, and the scale's relative growth."""
+        growth = 1 + change[-1]
+        return solution._replace(
+            coef=base + multiply(root, change[:-1]) * unit,
+            scale=unit if is_scale_fixed else unit * growth,
+            residual_scale=solution.residual_scale * growth,
+        )
+
+    def equations(change: Array) -> Array:
+        trial = moved(change)
+        local, fitted = linearise(trial.coef)
+        no_shift = jnp.zeros_like(fitted)
+        if objective.scale_role is ScaleRole.SMOOTHING and isinstance(hessian, Metric):
+            rough_psi = objective.psi(fitted, no_shift, unit)
+            rough = local.negative_gradient(rough_psi, solution.coef) + l1_descent
+            step = dot(hessian.root, dot(rough, hessian.root))
+            psi = _refined_psi(objective, fitted, local.fitted(step), unit)
+        else:
+            psi = objective.psi(fitted, no_shift, trial.scale)
+        descent = local.negative_gradient(psi, trial.coef) + l1_descent
+        stationarity = multiply(descent, root) / weight / unit
+        residual_scale = objective.residual_scale(objective.residuals(fitted))
+        growth = jnp.where(has_noise, residual_scale, 0)
+        growth /= jnp.where(has_noise, solution.residual_scale, 1)
+        return jnp.append(stationarity - ~is_free * change[:-1], growth - 1 - change[-1])
+
+    def invert(linear: _LinearMap, vector: Array) -> Array:
+        answer = (_solve_matrix_free if design.is_matrix_free else _solve)(linear, vector)
+        # A failed fit that nothing depends on must not spoil the gradient of the rest of its batch.
+        failure = jnp.where(vector.any(), jnp.nan, 0)
+        return jnp.where(is_converged(solution.status) & vector.any(), answer, failure)
+
+    # Under `vmap`, JAX 0.10 needs a root to be batched wherever its tangent is, and a constant
+    # would not be. The status depends on every input and is never NaN.
+    no_change = jnp.full(len(root) + 1, 0 * solution.status, root.dtype)
+    change = lax.custom_root(
+        equations,
+        no_change,
+        lambda _, zero: zero,
+        lambda linear, vector: lax.custom_linear_solve(linear, vector, invert, invert),
+    )
+    return moved(change)
+
+
+def _preconditioner(
+    design: Design, objective: Objective, solution: Solution, linearise: Linearise
+) -> tuple[Metric | MatrixFreeHessian, Array, Array]:
+    """Coordinates in which the Jacobian of the equations is close to minus the identity.
+
+    Returns:
+        The Hessian in the coefficients that are free to move; `(k,)` flags for the coordinates
+        that move any; and the `(k, k)` matrix from coordinates to coefficients, or in a
+        matrix-free fit its `(k,)` diagonal.
+    """
+    if solution.gram_factor is not None:
+        factor = solution.factors.hessian
+    else:
+        local, fitted = linearise(solution.coef)
+        if design.constraints is not None:
+            local = local.only(~design.constraints.holds(solution.coef))
+        curvatures = objective.curvatures(objective.at(solution.coef, fitted, solution.scale))
+        local, curvatures = lax.stop_gradient((local, curvatures))
+        if design.is_matrix_free:
+            hessian = matrix_free_hessian(local, local.weights * curvatures)
+            is_free = hessian.sizes + local.ridge > 0
+            squares = local.power_sums(hessian.weights, 2) + local.ridge
+            weight = jnp.where(hessian.weight > 0, hessian.weight, 1)
+            return hessian, is_free, jnp.where(is_free, jnp.sqrt(weight / squares), 0)
+        factor = local.factorise(local.weights * curvatures)
+    weight = jnp.where(factor.weight > 0, factor.weight, 1)
+    return factor, factor.kept, factor.root * jnp.sqrt(weight)
+
+
+def _refined_psi(objective: Objective, fitted: Array, step: Array, width: Array) -> Array:
+    """Each row's psi at a smoothed kink, where only the rows that the fit passes through curve.
+
+    A change in `X` acts through those rows' psi, which are residuals near rounding level divided
+    by a tiny `width`. The fitted values of one more Newton `step`, kept apart from `fitted`,
+    restore their digits.
+    """
+    refined = objective.psi(fitted, step, width)
+    # The derivative comes from a wider kink, so that rounding cannot push such a row out of it.
+    wider = objective.psi(fitted, jnp.zeros_like(fitted), 1.5 * width)
+    return wider + lax.stop_gradient(refined - wider)
+
+
+def _solve(linear: _LinearMap, vector: Array) -> Array:
+    """Solve `linear(x) == vector` by forming the matrix."""
+    # On a mesh, the transpose of `linear` sums the devices' vectors and gives each device a share
+    # of the result. The mean over devices is the true matrix then, and changes nothing otherwise.
+    return jnp.linalg.solve(total(jax.jacfwd(linear)(vector)) / n_devices(), vector)
+
+
+def _solve_matrix_free(linear: _LinearMap, vector: Array) -> Array:
+    """Solve `linear(x) == vector` by conjugate gradients, or return NaN if they fail.
+
+    The matrix is symmetric and negative definite but for its last row and column, which belong to
+    the scale. Block elimination removes those, at the price of a second solve.
+    """
+    size = jnp.where(vector.any(), jnp.abs(vector).max(), 1)
+    vector, last_column = vector / size, linear(jnp.zeros_like(vector).at[-1].set(1))
+    tol = rounding_level(vector.dtype)
+
+    def definite_block(part: Array) -> Array:
+        return -linear(jnp.append(part, 0))[:-1]
+
+    def solve_block(right: Array) -> tuple[Array, Array]:
+        """The solution within the block, and its product with the last row."""
+        x = cg(definite_block, -right[:-1], tol=tol, maxiter=_MOST_CG_ITERATIONS)[0]
+        image = linear(jnp.append(x, 0))
+        is_solved = jnp.linalg.norm((image - right)[:-1]) <= tol**0.5 * jnp.linalg.norm(right[:-1])
+        return jnp.where(is_solved, x, jnp.nan), image[-1]
+
+    parts, last_row_products = lax.map(solve_block, jnp.stack([vector, last_column]))
+    last = (vector[-1] - last_row_products[0]) / (last_column[-1] - last_row_products[1])
+    return size * jnp.append(parts[0] - last * parts[1], last)

@@ -1,0 +1,351 @@
+"""One Newton step for the coefficients: the Hessian, the direction, and the line search.
+
+The Hessian takes one of three forms. Without constraints it is factorised. With an L1 penalty or
+bounds it is a matrix, and an active-set kernel minimises the quadratic exactly. With too many
+columns for a matrix, projected conjugate gradients minimise the quadratic approximately.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxfit._kernels import Constraints, Metric, dot, minimise_quadratic, weighted_sum
+from jaxfit._linear.design import Design
+from jaxfit._linear.objective import Iterate, Objective
+from jaxfit._numerics import Probe, find_minimum, norm
+
+_MOST_CG_ITERATIONS = 200
+_CG_REDUCTION = 0.05
+"""Conjugate gradients stop once the gradient has shrunk by this factor. The quadratic is only an
+approximation, so the next Newton step does the rest."""
+
+
+class DenseHessian(NamedTuple):
+    """The Hessian of a constrained fit. `sizes` and `weight` are as in a factorised one."""
+
+    matrix: Array
+    """`(k, k)`, with the L2 penalty, and made positive definite."""
+    sizes: Array
+    """`(k,)`, the weighted root mean square of each column."""
+    weight: Array
+    """The sum of the rows' weighted curvatures."""
+
+
+class MatrixFreeHessian(NamedTuple):
+    """The Hessian `A.T @ diag(weights) @ A` of a design with too many columns to form it."""
+
+    weights: Array
+    """`(n,)`, the rows' weighted curvatures."""
+    diagonal: Array
+    """`(k,)` and positive: the preconditioner. It is the diagonal with the intercept eliminated."""
+    sizes: Array
+    """`(k,)`, each column's mean absolute value. Unlike root mean squares, these add up to the size
+    of a sparse row."""
+    weight: Array
+    """The sum of `weights`."""
+
+
+Hessian = Metric | DenseHessian | MatrixFreeHessian
+
+
+class NewtonStep(NamedTuple):
+    """The step to the minimum of the quadratic approximation.
+
+    A length is the root mean square change of the fitted values, weighted by their curvatures.
+    """
+
+    direction: Array
+    """`(k,)`, of length 1."""
+    length: Array
+    significant_length: Array
+    """The part of `length` that rounding in the gradient does not explain."""
+    end: Array | None
+    """The `(k,)` coefficients after a constrained step, with exact zeros and bounds, or None."""
+
+
+def as_hessian(design: Design, weights: Array) -> Hessian:
+    """The Hessian of the whole loss, given the rows' `(n,)` weighted curvatures."""
+    if design.constraints is None:
+        return design.factorise(weights)
+    if design.is_matrix_free:
+        return matrix_free_hessian(design, weights)
+    matrix, weight = design.gram(weights), weighted_sum(1, weights)
+    squares, eps = jnp.diag(matrix), jnp.finfo(matrix.dtype).eps
+    # The jitter only shortens steps, so the solution does not depend on it.
+    jitter = 4 * eps * len(matrix) ** 0.5 * jnp.where(squares > 0, squares, _positive(weight))
+    sizes = jnp.sqrt(squares / _positive(weight))
+    return DenseHessian(matrix=matrix + jnp.diag(design.ridge + jitter), sizes=sizes, weight=weight)
+
+
+def matrix_free_hessian(design: Design, weights: Array) -> MatrixFreeHessian:
+    """`as_hessian` for a design with too many columns for a matrix."""
+    weight = weighted_sum(1, weights)
+    total = _positive(weight)
+    squares, sums = design.power_sums(weights, 2), design.combine_rows(weights)
+    centred_squares = squares - design.has_intercept * sums * (sums / total)
+    diagonal = jnp.maximum(centred_squares, squares / 1e3) + design.ridge
+    return MatrixFreeHessian(
+        weights=weights,
+        diagonal=jnp.where(diagonal > 0, diagonal, total),
+        sizes=design.power_sums(weights, 1) / total,
+        weight=weight,
+    )
+
+
+def blank_hessian(design: Design) -> Hessian:
+    """Zeros in the form that `as_hessian` returns, for the first state of a loop."""
+    vector, zero = jnp.zeros_like(design.ridge), jnp.zeros((), design.ridge.dtype)
+    if design.is_matrix_free:
+        weights = jnp.zeros_like(design.weights)
+        return MatrixFreeHessian(weights=weights, diagonal=vector, sizes=vector, weight=zero)
+    matrix = jnp.zeros(2 * vector.shape, vector.dtype)
+    if design.constraints is None:
+        return Metric(root=matrix, projector=matrix, sizes=vector, weight=zero)
+    return DenseHessian(matrix=matrix, sizes=vector, weight=zero)
+
+
+def newton_step(
+    design: Design,
+    hessian: Hessian,
+    coef: Array,
+    negative_gradient: Array,
+    total_abs_psi: Array,
+    warm_start: NewtonStep | None = None,
+) -> NewtonStep:
+    """The step from `coef` to the minimum of the quadratic, within any constraints.
+
+    `total_abs_psi`, the weighted sum of `|psi|`, sets the rounding error of the gradient.
+    `warm_start` is the step for a similar gradient, from which conjugate gradients begin.
+    """
+    weight, rounding = _positive(hessian.weight), 2 * jnp.finfo(coef.dtype).eps * total_abs_psi
+    if isinstance(hessian, Metric):
+        root = hessian.root / jnp.sqrt(weight)
+        whitened = dot(negative_gradient, root)
+        noise = rounding * jnp.linalg.norm(hessian.sizes[:, None] * root, axis=0)
+        length = norm(whitened)
+        return NewtonStep(
+            direction=dot(root, whitened / _positive(length)) * weight,
+            length=length,
+            significant_length=norm(jnp.maximum(jnp.abs(whitened) - noise, 0)),
+            end=None,
+        )
+
+    assert design.constraints is not None
+    if isinstance(hessian, MatrixFreeHessian):
+        start = None if warm_start is None else warm_start.end
+        end = _conjugate_gradients(design, hessian, negative_gradient, coef, start)
+    else:
+        end = minimise_quadratic(hessian.matrix, negative_gradient, coef, design.constraints)
+    largest_change = jnp.abs(end - coef).max()
+    change = (end - coef) / _positive(largest_change)
+    change_length = jnp.sqrt(_curvature_along(design, hessian, change) / weight)
+    direction = change / _positive(change_length)
+    # The kernel passes over a gradient that is NaN, which must still end the fit.
+    length = largest_change * change_length + 0 * negative_gradient.sum()
+    noise = rounding * (hessian.sizes * jnp.abs(direction)).sum() / weight
+    return NewtonStep(
+        direction=direction,
+        length=length,
+        significant_length=jnp.maximum(length - noise, 0),
+        end=end,
+    )
+
+
+def _curvature_along(
+    design: Design, hessian: DenseHessian | MatrixFreeHessian, change: Array
+) -> Array:
+    """`change @ H @ change`."""
+    if isinstance(hessian, DenseHessian):
+        return jnp.abs(dot(change, dot(hessian.matrix, change)))
+    of_loss = weighted_sum(jnp.square(design.fitted(change)), hessian.weights)
+    return of_loss + (design.ridge * jnp.square(change)).sum()
+
+
+def line_search(
+    design: Design, objective: Objective, at: Iterate, step: NewtonStep, longest: Array
+) -> tuple[Array, Array]:
+    """Follow `step` until the slope of the objective has fallen to a tenth, or for `longest`.
+
+    Only slopes are compared, since one huge residual would hide any change in a sum of losses.
+
+    Returns:
+        The new `(k,)` coefficients, and the length that was taken.
+    """
+    fitted_change, ridge_change = design.fitted(step.direction), design.ridge * step.direction
+    constraints, typical_length = design.constraints, jnp.minimum(step.length, 2 * at.scale)
+    weighted_change = design.weights * fitted_change
+    l1_slope = 0 if constraints is None else _l1_slope(constraints, at.coef, step)
+
+    def psi_and_probe(length: Array) -> tuple[Array, Probe]:
+        shift = length * fitted_change
+        psi = objective.psi(at.fitted, shift, at.scale)
+        descent = weighted_sum(psi, weighted_change)
+        hessians = objective.hessian(at.fitted, shift, at.scale)
+        curvature = weighted_sum(hessians * fitted_change, weighted_change)
+        slope = (ridge_change * (at.coef + length * step.direction)).sum() + l1_slope - descent
+        return psi, Probe(slope=slope, curvature=(ridge_change * step.direction).sum() + curvature)
+
+    def probe(length: Array) -> Probe:
+        return psi_and_probe(length)[1]
+
+    psi, start = psi_and_probe(jnp.zeros_like(at.scale))
+    rounding = jnp.finfo(at.scale.dtype).eps * design.sum(jnp.abs(psi * fitted_change))
+    tolerance = jnp.maximum(jnp.abs(start.slope) / 10, rounding)
+    if constraints is None:
+        length = jnp.clip(find_minimum(probe, start, tolerance, typical_length), -longest, longest)
+        return at.coef + length * step.direction, length
+
+    assert step.end is not None
+    limit = jnp.minimum(_feasible_length(constraints, at.coef, step), longest)
+    length = _search_up_to(probe, start, tolerance, typical_length, limit, limit <= 2 * step.length)
+    coef = jnp.clip(at.coef + length * step.direction, constraints.lower, constraints.upper)
+    return jnp.where(length == step.length, step.end, coef), length
+
+
+def _l1_slope(constraints: Constraints, coef: Array, step: NewtonStep) -> Array:
+    """The mean slope of the L1 penalty over the step. By convexity that line lies above it."""
+    assert step.end is not None
+    return (constraints.l1 * (jnp.abs(step.end) - jnp.abs(coef))).sum() / _positive(step.length)
+
+
+def _feasible_length(constraints: Constraints, coef: Array, step: NewtonStep) -> Array:
+    """How long the step can be made before a coefficient meets a bound or changes sign."""
+    assert step.end is not None
+    bound = jnp.where(step.direction > 0, constraints.upper, constraints.lower)
+    extra = (bound - step.end) / step.direction
+    to_zero = jnp.maximum(-step.end / step.direction, 0)
+    is_shrinking = (constraints.l1 > 0) & (jnp.sign(coef) * step.direction < 0)
+    extra = jnp.where(is_shrinking, jnp.minimum(extra, to_zero), extra)
+    return step.length + jnp.where(step.direction == 0, jnp.inf, extra).min()
+
+
+def _search_up_to(
+    probe: Callable[[Array], Probe],
+    start: Probe,
+    tolerance: Array,
+    typical_length: Array,
+    limit: Array,
+    is_limit_near: Array,
+) -> Array:
+    """`find_minimum` up to `limit`. A near limit is preferred, since it settles a coefficient."""
+
+    def probe_within(length: Array) -> Probe:
+        result = probe(jnp.minimum(length, limit))
+        is_end = (length >= limit) & (result.slope < 0)
+        return Probe(
+            slope=jnp.where(is_end, 0, result.slope),
+            curvature=jnp.where(is_end, 1, result.curvature),
+        )
+
+    slope_at_limit = probe(jnp.where(is_limit_near, limit, 0)).slope
+    takes_limit = is_limit_near & (slope_at_limit <= 3 * tolerance) & (start.slope < 0)
+    start = start._replace(slope=jnp.where(takes_limit, 0, jnp.minimum(start.slope, 0)))
+    length = find_minimum(probe_within, start, tolerance, typical_length)
+    return jnp.where(takes_limit, limit, jnp.minimum(length, limit))
+
+
+class _ConjugateState(NamedTuple):
+    x: Array
+    negative_gradient: Array
+    step: Array
+    """The last change in `x`, or zeros at the start."""
+    hessian_step: Array
+    """The Hessian times `step`."""
+    n_iterations: Array
+
+
+def _conjugate_gradients(
+    design: Design,
+    hessian: MatrixFreeHessian,
+    negative_gradient: Array,
+    coef: Array,
+    start: Array | None,
+) -> Array:
+    """Nearly minimise the quadratic around `coef` under the constraints, from `start` or `coef`.
+
+    Each iteration follows a conjugate direction, and stops coefficients at zero and at their
+    bounds. While none is stopped, this is the ordinary linear method. The intercept is eliminated,
+    which centres the columns without making a sparse table dense.
+    """
+    constraints = design.constraints
+    assert constraints is not None
+    l1, lower, upper = constraints.l1, constraints.lower, constraints.upper
+    total = _positive(hessian.weight)
+    means = design.has_intercept * design.combine_rows(hessian.weights) / total
+    # The jitter only shortens steps in directions in which no row has curvature.
+    ridge = design.ridge + 4 * jnp.finfo(coef.dtype).eps * hessian.diagonal
+
+    def centred_fitted(change: Array) -> Array:
+        return design.fitted(change) - (means * change).sum()
+
+    def hessian_times(change: Array, fitted: Array) -> Array:
+        return design.combine_rows(hessian.weights * fitted).at[0].set(0) + ridge * change
+
+    def curvature_along(change: Array, fitted: Array) -> Array:
+        return weighted_sum(fitted, hessian.weights * fitted) + (ridge * change * change).sum()
+
+    def steepest_descent(x: Array, negative_gradient: Array) -> Array:
+        """Minus the smallest subgradient."""
+        up = jnp.where(x < upper, negative_gradient - jnp.where(x >= 0, l1, -l1), 0)
+        down = jnp.where(x > lower, -negative_gradient - jnp.where(x <= 0, l1, -l1), 0)
+        return jnp.maximum(up, 0) - jnp.maximum(down, 0)
+
+    def squared_norm(x: Array, negative_gradient: Array) -> Array:
+        return (jnp.square(steepest_descent(x, negative_gradient)) / hessian.diagonal).sum()
+
+    def iterate(state: _ConjugateState) -> _ConjugateState:
+        x, descent = state.x, steepest_descent(state.x, state.negative_gradient)
+        is_held, preconditioned = constraints.holds(x), descent / hessian.diagonal
+        beta = -_ratio(
+            (preconditioned * state.hessian_step).sum(), (state.step * state.hessian_step).sum()
+        )
+        direction = preconditioned + jnp.maximum(beta, 0) * state.step
+        direction = jnp.where(is_held & (jnp.sign(direction) != jnp.sign(descent)), 0, direction)
+        fitted = centred_fitted(direction)
+        length = _ratio((descent * direction).sum(), curvature_along(direction, fitted))
+        length = jnp.maximum(length, 0)
+
+        free_end = x + length * direction
+        crosses_zero = (l1 > 0) & (jnp.sign(x) * free_end < 0)
+        end = jnp.clip(jnp.where(crosses_zero, 0, free_end), lower, upper)
+        is_cut = (end != free_end).any()
+        step = jnp.where(end != free_end, end - x, length * direction)
+        fitted = lax.cond(is_cut, lambda: centred_fitted(step), lambda: length * fitted)
+        share = jnp.clip(_ratio((descent * step).sum(), curvature_along(step, fitted)), 0, 2)
+        # Up to twice the best step still descends, and only a whole one leaves exact zeros.
+        share = jnp.where(share > 0.6, 1, share)
+        step, hessian_step = share * step, share * hessian_times(step, fitted)
+        return _ConjugateState(
+            x=jnp.where(share == 1, end, x + step),
+            negative_gradient=state.negative_gradient - hessian_step,
+            step=step,
+            hessian_step=hessian_step,
+            n_iterations=state.n_iterations + 1,
+        )
+
+    def is_unfinished(state: _ConjugateState) -> Array:
+        has_time = state.n_iterations < _MOST_CG_ITERATIONS
+        return has_time & (squared_norm(state.x, state.negative_gradient) > goal)
+
+    reduced = (negative_gradient - means * negative_gradient[0]).at[0].set(0)
+    goal, zeros = _CG_REDUCTION**2 * squared_norm(coef, reduced), jnp.zeros_like(coef)
+    x = coef if start is None else start.at[0].set(coef[0])
+    if start is not None:
+        reduced -= hessian_times(x - coef, centred_fitted(x - coef))
+    first = _ConjugateState(
+        x=x, negative_gradient=reduced, step=zeros, hessian_step=zeros, n_iterations=jnp.int32(0)
+    )
+    x = lax.while_loop(is_unfinished, iterate, first).x
+    intercept_step = design.has_intercept * negative_gradient[0] / total
+    return x.at[0].add(intercept_step - (means * (x - coef)).sum())
+
+
+def _ratio(numerator: Array, denominator: Array) -> Array:
+    return jnp.where(denominator > 0, numerator / denominator, 0)
+
+
+def _positive(value: Array) -> Array:
+    """`value`, or 1 where it is not positive, so that it is safe to divide by."""
+    return jnp.where(value > 0, value, 1)

@@ -1,0 +1,385 @@
+"""From a solution to a fitted model.
+
+`fit_statistics` needs the rows, and adds derivatives, the covariance and the goodness of fit.
+`linear_model` then needs only small arrays, and returns them to the user's units. NumPy does that
+unless they are traced, so that nothing is compiled for it.
+"""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple, TypedDict, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxfit._kernels import Metric
+from jaxfit._kernels.rows import sum_rows
+from jaxfit._linear.arguments import FitFlags, Lasso, LinearPenalty
+from jaxfit._linear.derivatives import with_derivatives
+from jaxfit._linear.design import Design, Standardisation
+from jaxfit._linear.inference import (
+    Covariance,
+    Method,
+    choose_method,
+    estimate_covariance,
+    root_sum_square,
+)
+from jaxfit._linear.labels import Clusters
+from jaxfit._linear.model import LinearFit
+from jaxfit._linear.objective import (
+    Iterate,
+    Objective,
+    as_objective,
+    in_scales,
+    psi_beside_kink,
+    weighted_quantile,
+)
+from jaxfit._linear.solver import Solution
+from jaxfit._parallel.programs import program
+from jaxfit._parallel.pytree import is_traced
+from jaxfit._status import Status, is_converged
+from jaxfit.losses import Loss
+
+_Model = TypeVar("_Model")
+
+
+class FitStatistics(NamedTuple):
+    """All that a fit has learned, still in the coefficients of the design."""
+
+    solution: Solution
+    """It has `factors` if the fit `is_factorised`, and otherwise holds no matrices."""
+    rank: Array
+    covariance: Covariance
+    has_collapsed: Array
+    """Whether the scale is 0 though there is noise, so that errors would measure only rounding."""
+    r_squared: Array
+    deviance: Array
+    loss: Loss
+    """The loss, with the fitted scale bound."""
+
+
+@program("flags", "is_differentiable")
+def fit_statistics(
+    design: Design,
+    scaling: Standardisation,
+    loss: Loss,
+    solution: Solution,
+    clusters: Clusters | None,
+    flags: FitFlags,
+    is_differentiable: bool,
+) -> FitStatistics:
+    """The statistics of a linear model, with derivatives if it `is_differentiable`."""
+    objective = as_objective(loss, design)
+    if is_differentiable:
+        solution = with_derivatives(design, objective, solution)
+    at = objective.at(solution.coef, design.fitted(solution.coef), solution.scale)
+    return statistics_at(at, design, objective, scaling, loss, solution, clusters, flags)
+
+
+def statistics_at(
+    at: Iterate,
+    design: Design,
+    objective: Objective,
+    scaling: Standardisation,
+    loss: Loss,
+    solution: Solution,
+    clusters: Clusters | None,
+    flags: FitFlags,
+) -> FitStatistics:
+    """The statistics of any model that is linear in the design's columns near the solution `at`."""
+    method = choose_method(loss, flags.is_classical, clusters is not None)
+    if flags.is_factorised:
+        if solution.gram_factor is None:
+            solution = solution._replace(
+                gram_factor=design.factorise(design.weights),
+                hessian=design.factorise(design.weights * objective.curvatures(at)),
+            )
+        rank = solution.factors.gram.rank
+    else:
+        assert design.constraints is not None
+        rank = (~design.constraints.holds(at.coef)).sum(dtype=jnp.int32)
+        solution = solution._replace(gram_factor=None, hessian=None)
+
+    if flags.is_factorised and method is not Method.INTERACTING:
+        factors = solution.factors
+        covariance = estimate_covariance(method, design, objective, at, factors, scaling, clusters)
+    else:
+        covariance = Covariance(root=None, middle=None, dof=scaling.n_rows - rank, method=method)
+    has_collapsed = is_scale_collapsed(design, at, solution) & (loss.needs_scale or loss.is_kinked)
+    if loss.is_least_squares:
+        solution = solution._replace(residual_scale=_standard_deviation(design, at, solution, rank))
+    return FitStatistics(
+        solution=solution,
+        rank=rank,
+        covariance=covariance,
+        has_collapsed=has_collapsed,
+        r_squared=_r_squared(loss, design, objective, at, solution, flags.fit_intercept),
+        deviance=_deviance(loss, design, at) / scaling.weight_factor,
+        loss=loss.with_scale(1.0 if loss.is_kinked else reported_scale(scaling, solution)),
+    )
+
+
+def is_scale_collapsed(design: Design, at: Iterate, solution: Solution) -> Array:
+    """Whether the residuals' robust scale is 0 though some rows are not fitted exactly."""
+    has_noise = design.sum(jnp.abs(at.residuals) > 100 * solution.scale) > 0
+    return (solution.residual_scale == 0) & has_noise
+
+
+def reported_scale(scaling: Standardisation, solution: Solution) -> Array:
+    """The residuals' scale, or NaN if the input was bad or the fit diverged."""
+    is_usable = scaling.is_valid & (solution.status != Status.DIVERGED)
+    return jnp.where(is_usable, solution.residual_scale, jnp.nan)
+
+
+def _standard_deviation(design: Design, at: Iterate, solution: Solution, rank: Array) -> Array:
+    """`sqrt(sum(residuals**2) / (n - rank))`, or zero if that is only rounding."""
+    dof = design.residual_dof(rank)
+    deviation = root_sum_square(at.residuals, design.weights) / jnp.sqrt(jnp.where(dof > 0, dof, 1))
+    return jnp.where((solution.residual_scale == 0) & (deviation < solution.scale), 0, deviation)
+
+
+def _r_squared(
+    loss: Loss,
+    design: Design,
+    objective: Objective,
+    at: Iterate,
+    solution: Solution,
+    fit_intercept: bool,
+) -> Array:
+    """The share of the targets' variation that the fit explains, or NaN if `loss` has a link."""
+    if not loss.has_identity_link:
+        return jnp.full_like(solution.residual_scale, jnp.nan)
+    if loss.is_kinked:
+        return _pseudo_r_squared(design, objective, at, fit_intercept)
+    if loss.is_least_squares:
+        return _ordinary_r_squared(design, at, fit_intercept)
+    robust = robust_r_squared(design, at, solution.residual_scale, fit_intercept)
+    return jnp.where(objective.aims_at_targets, robust, jnp.nan)
+
+
+def robust_r_squared(
+    design: Design, at: Iterate, residual_scale: Array, fit_intercept: bool
+) -> Array:
+    """`v / (v + scale**2)`, for the variance `v` of the fitted values in rows within 3 scales."""
+    inliers = design._replace(weights=design.weights * (jnp.abs(at.residuals) <= 3 * at.scale))
+    centre = inliers.mean(at.fitted) if fit_intercept else 0
+    explained = inliers.mean(jnp.square(in_scales(at.fitted - centre, at.scale)))
+    return explained / (explained + jnp.square(residual_scale / at.scale))
+
+
+def _ordinary_r_squared(design: Design, at: Iterate, fit_intercept: bool) -> Array:
+    ones = design.ones if fit_intercept else 0
+    deviations = design.targets - ones * design.mean(ones * design.targets)
+    unexplained = design.mean(in_scales(at.residuals, at.scale) ** 2)
+    return 1 - unexplained / design.mean(in_scales(deviations, at.scale) ** 2)
+
+
+def _pseudo_r_squared(
+    design: Design, objective: Objective, at: Iterate, fit_intercept: bool
+) -> Array:
+    """Koenker and Machado's (1999): the share of the best constant's loss that the fit saves."""
+    above, below = psi_beside_kink(design, objective)
+    level = design.mean(above) / design.mean(above - below)
+    constant = weighted_quantile(design.targets, design.weights, level) if fit_intercept else 0
+
+    def mean_loss(residuals: Array) -> Array:
+        return design.mean(residuals * jnp.where(residuals > 0, above, below))
+
+    return 1 - mean_loss(at.residuals) / mean_loss(design.targets - constant)
+
+
+def _deviance(loss: Loss, design: Design, at: Iterate) -> Array:
+    """Twice the weighted loss beyond that of a perfect fit, or NaN if `loss` has no link."""
+    if loss.has_identity_link:
+        return jnp.full_like(at.scale, jnp.nan)
+    targets, raw = design.original_targets, design.raw(at.fitted)
+    perfect = loss.apply_link(targets)
+    is_infinite = jnp.isinf(perfect)
+    finite_perfect = loss.apply_link(jnp.where(is_infinite, 0.5, targets))
+    perfect = jnp.where(is_infinite, jnp.sign(perfect) * 1e30, finite_perfect)
+    # With large counts the two losses agree in all their digits. So near the perfect prediction,
+    # their difference is the integral of the gradient, by Simpson's rule.
+    is_near = jnp.abs(raw - perfect) < 0.1
+    gap = jnp.where(is_near, raw - perfect, 0)
+    integral = gap * (4 * loss.gradient(raw - gap / 2, targets) + loss.gradient(raw, targets)) / 6
+    excess = jnp.where(is_near, integral, loss(raw, targets) - loss(perfect, targets))
+    return 2 * sum_rows(jnp.where(design.weights > 0, design.weights * excess, 0))
+
+
+def in_numpy_unless_traced(
+    function: Callable[
+        [ModuleType, Standardisation, LinearPenalty, FitStatistics, FitFlags], _Model
+    ],
+) -> Callable[[Standardisation, LinearPenalty, FitStatistics, FitFlags], _Model]:
+    """Supply the first argument of `function`: NumPy, or `jax.numpy` if any other is traced."""
+
+    @program("flags")
+    def in_jax(
+        scaling: Standardisation, penalty: LinearPenalty, statistics: FitStatistics, flags: FitFlags
+    ) -> _Model:
+        with jax.default_matmul_precision("highest"):
+            return function(jnp, scaling, penalty, statistics, flags)
+
+    def call(
+        scaling: Standardisation, penalty: LinearPenalty, statistics: FitStatistics, flags: FitFlags
+    ) -> _Model:
+        if is_traced((scaling, penalty, statistics)):
+            return in_jax(scaling, penalty, statistics, flags)
+        scaling, penalty, statistics = jax.tree.map(np.asarray, (scaling, penalty, statistics))
+        with np.errstate(all="ignore"):
+            model = function(np, scaling, penalty, statistics, flags)
+        return jax.device_put(model)
+
+    return call
+
+
+@in_numpy_unless_traced
+def linear_model(
+    xp: ModuleType,
+    scaling: Standardisation,
+    penalty: LinearPenalty,
+    statistics: FitStatistics,
+    flags: FitFlags,
+) -> LinearFit:
+    """The fitted linear model, in the units of the user's data."""
+    solution, units, to_user = statistics.solution, scaling.units, None
+    if flags.is_factorised:
+        to_intercept = xp.append(
+            xp.ones_like(scaling.y_shift), -scaling.x_centres.sum(axis=0) / units
+        )
+        to_user = xp.vstack([to_intercept, xp.diag(xp.append(to_intercept[0], 1 / units))[1:]])
+    # In an exact fit, a coefficient that should be zero comes out at about the solver's last scale.
+    is_exact = scaling.is_valid & is_converged(solution.status) & (solution.residual_scale == 0)
+    is_rounding = is_exact & (xp.abs(solution.coef) <= 2 * solution.scale)
+    coef = solution.coef - _stop_gradient(xp, xp.where(is_rounding, solution.coef, 0))
+    slopes, is_on_bound = unscaled_coefficients(xp, coef[1:], units, penalty.lasso)
+
+    is_absent = xp.arange(len(coef)) < (not flags.fit_intercept)
+    is_on_bound = xp.append(False, is_on_bound)
+    fields = estimate_fields(xp, scaling, statistics, to_user, is_on_bound, is_absent)
+    is_penalised = (penalty.l2 > 0) | (not flags.is_factorised)
+    is_usable = ~xp.isnan(fields["scale"])
+    fields["_errors"] = xp.where(is_penalised, xp.nan, fields["_errors"])
+    return LinearFit(
+        **fields,
+        coef=xp.where(is_usable, slopes, xp.nan),
+        l1=xp.zeros_like(penalty.l2) if penalty.lasso is None else xp.asarray(penalty.lasso.l1),
+        _base=xp.where(is_usable, scaling.y_shift + coef[0], xp.nan),
+        _y_centre=scaling.y_centre,
+        _y_spread=scaling.y_scale,
+        _x_centres=scaling.x_centres,
+        _penalised=xp.asarray(is_penalised),
+        _group=xp.zeros((), xp.int32),
+    )
+
+
+def unscaled_coefficients(
+    xp: ModuleType, coef: Array, units: Array, lasso: Lasso | None
+) -> tuple[Array, Array]:
+    """`coef / units`, with exactly the user's bound where it lies on one; and flags for those."""
+    if lasso is None:
+        return coef / units, xp.zeros(len(coef), bool)
+    is_low, is_high = coef <= lasso.lower * units, coef >= lasso.upper * units
+    unscaled = xp.where(is_low, lasso.lower, xp.where(is_high, lasso.upper, coef / units))
+    return unscaled, is_low | is_high
+
+
+class EstimateFields(TypedDict):
+    """The fields of `Estimate`, which a linear model and a curve share."""
+
+    scale: Array
+    loss: Loss
+    status: Array
+    n_steps: Array
+    rank: Array
+    r_squared: Array
+    deviance: Array
+    _positive_scale: Array
+    _errors: Array
+    _correlation: Array
+    _dof: Array
+    _on_bound: Array
+    _method: Method
+
+
+def estimate_fields(
+    xp: ModuleType,
+    scaling: Standardisation,
+    statistics: FitStatistics,
+    to_user: Array | None,
+    is_on_bound: Array,
+    is_absent: Array,
+) -> EstimateFields:
+    """The final status, the standard errors and the other fields of an `Estimate`.
+
+    Args:
+        to_user: the `(k, k)` matrix from the design's coefficients to the user's, or None if the
+            fit is not factorised.
+        is_on_bound: `(k,)` flags for the user's coefficients that lie on a bound.
+        is_absent: `(k,)` flags for those that were not fitted, as the intercept may not be.
+    """
+    solution, covariance, rank = statistics.solution, statistics.covariance, statistics.rank
+    is_usable = scaling.is_valid & (solution.status != Status.DIVERGED)
+    is_minimum, status = scaling.is_valid & is_converged(solution.status), solution.status
+    errors = xp.full(len(is_on_bound), xp.nan, solution.scale.dtype)
+    correlation = xp.zeros((0, 0), errors.dtype)
+    if to_user is not None:
+        # A loss that ignores outliers can be left with no rows for some column. The Hessian then
+        # has a lower rank than the Gram matrix.
+        gram, hessian = solution.factors.gram, solution.factors.hessian
+        weaker = jax.tree.map(functools.partial(xp.where, hessian.rank < rank), hessian, gram)
+        rank = weaker.rank
+        is_undetermined = _is_undetermined(xp, weaker, _stop_gradient(xp, to_user)) & ~is_absent
+        status = xp.where(is_minimum & (rank < (~is_absent).sum()), Status.RANK_DEFICIENT, status)
+        if covariance.root is not None:
+            errors, correlation = _errors_and_correlation(xp, covariance, to_user)
+            has_errors = is_minimum & (covariance.dof > 0) & (scaling.n_rows > statistics.rank)
+            is_invalid = is_undetermined | is_on_bound | statistics.has_collapsed
+            errors = xp.where(has_errors & ~is_invalid, errors, xp.nan)
+    return EstimateFields(
+        scale=xp.where(is_usable, solution.residual_scale, xp.nan),
+        loss=statistics.loss,
+        status=xp.where(scaling.is_valid, status, Status.INVALID_INPUT).astype(xp.int32),
+        n_steps=solution.n_steps,
+        rank=rank,
+        r_squared=xp.where(is_usable, statistics.r_squared, xp.nan),
+        deviance=xp.where(is_usable, statistics.deviance, xp.nan),
+        _positive_scale=solution.scale,
+        _errors=errors,
+        _correlation=correlation,
+        _dof=covariance.dof,
+        _on_bound=is_on_bound.any(),
+        _method=covariance.method,
+    )
+
+
+def _errors_and_correlation(
+    xp: ModuleType, covariance: Covariance, to_user: Array
+) -> tuple[Array, Array]:
+    """The `(k,)` standard errors and the `(k, k)` correlations of `to_user @ coef`."""
+    assert covariance.root is not None
+    assert covariance.middle is not None
+    root = to_user @ covariance.root
+    # Each row is scaled to size 1, so that variances in extreme units cannot overflow.
+    sizes = _stop_gradient(xp, xp.abs(root).max(axis=1))
+    root = root / xp.where(sizes == 0, 1, sizes)[:, None]
+    matrix = root @ (covariance.middle @ root.T)
+    errors = xp.sqrt(xp.where(sizes == 0, 1, xp.diag(matrix)))
+    return sizes * errors, matrix / xp.outer(errors, errors)
+
+
+def _is_undetermined(xp: ModuleType, factor: Metric, to_user: Array) -> Array:
+    """`(k,)` flags for the entries of `to_user @ coef` that can change without changing the fit."""
+    is_constant = xp.diag(factor.projector) == 0
+    identity = xp.eye(len(is_constant), dtype=to_user.dtype)
+    null_space = (identity - factor.projector) * ~is_constant[None]
+    shares = xp.abs(to_user @ null_space).max(axis=1) / xp.abs(to_user).max(axis=1)
+    rounding = xp.finfo(shares.dtype).eps ** 0.5 * xp.maximum(xp.linalg.norm(null_space), 1)
+    return (shares > rounding) | is_constant
+
+
+def _stop_gradient(xp: ModuleType, values: Array) -> Array:
+    return values if xp is np else lax.stop_gradient(values)
