@@ -150,10 +150,15 @@ class Dataset(NamedTuple):
         """
         counts = one_each(self.X) if self.frequency is None else self.frequency
         weights = weigh(self.sample_weight, counts)
-        targets = _checked_targets(self.y, weights.total, loss, can_centre)
+        is_centred = can_centre and bool(loss.shifts_with_targets.any())
+        may_lose_digits = loss.has_identity_link and not is_centred
+        targets = _checked_targets(self.y, weights.total, loss, may_lose_digits)
         rows = Rows(targets, weights.total, weights.counts)
         if self.offset is not None:
             rows = _with_offset(rows, self.offset, loss)
+        if may_lose_digits and not is_structure(targets):
+            # This comes last, since an offset may have taken the large part of the targets away.
+            checks.require_resolved(rows.targets, weights.total)
         return rows, weights.factor
 
     def padded_size(self, loss: "Loss", is_traced: bool) -> int:
@@ -253,13 +258,9 @@ def read_table(
     return on_host(table), names
 
 
-def _checked_targets(targets: Any, weights: Data, loss: "Loss", can_centre: bool) -> Any:
-    is_centred = can_centre and loss.shifts_with_targets.any()
-    may_lose_digits = loss.has_identity_link and not is_centred
+def _checked_targets(targets: Any, weights: Data, loss: "Loss", may_lose_digits: bool) -> Any:
     if not is_structure(targets):
         checks.require_targets(targets, loss.valid_targets, weights)
-        if may_lose_digits:
-            checks.require_resolved(targets, weights)
         return targets
     for name, array, allowed in with_ranges(targets, loss.valid_targets):
         checks.require(array, name, allowed, weights)

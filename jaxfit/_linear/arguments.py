@@ -134,7 +134,7 @@ def read_settings(
     `loss` is `options.loss` as a `Loss` object. It must have one output, unless its outputs are
     quantiles and the fitter `takes_quantiles`.
     """
-    if loss.output_shape and not (takes_quantiles and loss.quantiles is not None):
+    if loss.output_shape and not (takes_quantiles and loss.output_quantile_levels is not None):
         raise ValueError(
             f"{loss!r} has several outputs, and a linear fit has one. Use fit_boosting, or fit "
             "each output on its own. For several quantiles, use fit_linear with a number as l1."
@@ -205,7 +205,7 @@ def _read_bounds(bounds: object, n_columns: int, names: Names) -> tuple[Data, Da
     lower = read_side(lower_side, "bounds[0]", _LOWER, -np.inf)
     upper = read_side(upper_side, "bounds[1]", _UPPER, np.inf)
     if not is_traced((lower, upper)) and (lower > upper).any():
-        j = np.flatnonzero(lower > upper)[0]
+        j = int(np.flatnonzero(lower > upper)[0])
         raise ValueError(
             f"bounds cross for coefficient {(names or range(n_columns))[j]!r}: the lower is "
             f"{lower[j]:g} and the upper is {upper[j]:g}. Pass them as (lower, upper)."

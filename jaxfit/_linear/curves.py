@@ -213,7 +213,7 @@ def _fit_curve(
 
     max_steps = jnp.where(scaling.is_valid, settings.stopping.max_steps, 0)
     stopping = settings.stopping._replace(max_steps=max_steps)
-    problem = design, start * scaling.units, values, scaling.y_scale, loss, stopping
+    problem = design, jnp.asarray(start) * scaling.units, values, scaling.y_scale, loss, stopping
     solution = _minimise_curve(
         lambda coef: lax.stop_gradient(linearise(coef)), *lax.stop_gradient(problem)
     )

@@ -95,7 +95,7 @@ def checked_rows(dataset: Dataset, loss: Loss, fit_intercept: bool) -> tuple[Row
     """
     for name, values in (("y", dataset.y), ("offset", dataset.offset)):
         if is_structure(values) or (values is not None and values.ndim > 1):
-            shape = "a tuple or a dict of arrays" if is_structure(values) else values.shape
+            shape = getattr(values, "shape", "a tuple or a dict of arrays")
             raise ValueError(
                 f"{name} must have shape (n,) or (n, 1), not {shape}. "
                 "To fit several problems at once, use jax.vmap."
@@ -151,7 +151,7 @@ def placed(data: LinearData, dataset: Dataset, settings: Settings, mesh: Mesh | 
         x_centres = np.asarray(data.x_centres)
         scaled = _scale_on_host(table, np.asarray(weights), fit_intercept, x_centres, n_rows)
         # A unit that is not finite reveals a bad value, which `placed_unscaled` then names.
-        if np.isfinite(scaled.units).all():
+        if np.isfinite(np.asarray(scaled.units)).all():
             return _with_rows_placed(data, n_rows, None)._replace(X=scaled)
     return placed_unscaled(data, dataset, n_rows, mesh)
 
@@ -191,7 +191,7 @@ def require_finite_table(dataset: Dataset, weights: Data) -> None:
         extremes = np.array([values.min(initial=0), values.max(initial=0)], float)
         if np.abs(extremes).max() < np.finfo(np.float32).max:
             return
-        is_bad = ~np.isfinite(values) & (row_weights > 0)[:, None]
+        is_bad: Data = ~np.isfinite(values) & (row_weights > 0)[:, None]
     elif checks.holds_everywhere(values, checks.FINITE):
         return
     else:

@@ -235,7 +235,7 @@ def fit_one(data: LinearData, settings: Settings) -> LinearFit:
 
     if not settings.loss.output_shape:
         return fit_loss(settings.loss)
-    levels = cast(Data, settings.loss.quantiles)
+    levels = cast(Data, settings.loss.output_quantile_levels)
     if is_traced(settings.loss):
         fits = lax.map(fit_quantile, levels)
     else:

@@ -187,7 +187,8 @@ def _walk_path(
         penalty = settings.penalty._replace(lasso=next_lasso)
         return solution, linear_model(scaling, penalty, statistics, flags)
 
-    return lax.scan(fit_next, null_fit, grid.values * jnp.where(grid.are_relative, largest, 1))[1]
+    penalties = jnp.asarray(grid.values) * jnp.where(grid.are_relative, largest, 1)
+    return lax.scan(fit_next, null_fit, penalties)[1]
 
 
 def _solve_from(

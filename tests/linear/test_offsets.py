@@ -102,3 +102,9 @@ def test_bad_offsets_are_named():
     ]:
         with pytest.raises(ValueError, match=words):
             call()
+
+
+def test_an_offset_can_take_the_digits_that_no_intercept_does():
+    large = np.full(len(Y), 1e9)
+    fit = fit_linear(X, Y + large, offset=large, fit_intercept=False)
+    assert_close(fit.coef, fit_linear(X, Y, fit_intercept=False).coef, 1e-4)
