@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from jaxfit import losses
+from jaxfit._boosting.config import BoostingConfig
 from jaxfit._io import files, models, values
 
 if TYPE_CHECKING:
@@ -26,7 +27,10 @@ __all__ = ["load_model", "load_object", "new_estimator", "restore_estimator"]
 _Reduction: TypeAlias = tuple[Any, ...]
 """The result of a `__reduce__` method: a function to call, its arguments, and perhaps a state."""
 
-_CLASSES: dict[str, Any] = values.LOSS_CLASSES | {"UnsavedFunction": values.UnsavedFunction}
+_CLASSES: dict[str, Any] = values.LOSS_CLASSES | {
+    "BoostingConfig": BoostingConfig,
+    "UnsavedFunction": values.UnsavedFunction,
+}
 """The dataclasses that `load_object` builds, by their names in a pickle."""
 
 
@@ -38,6 +42,8 @@ def load_model(file: bytes, objects: list[object]) -> object:
 def load_object(name: str, fields: dict[str, object]) -> object:
     """An instance of the class of jaxfit that has this `name`, such as the loss `"Huber"`."""
     kind = _CLASSES[name]
+    if kind is BoostingConfig:
+        return values.config_from_fields(fields)
     # A constructor would refuse what a fit may leave, such as a threshold of zero.
     instance = object.__new__(kind)
     for field in dataclasses.fields(kind):
@@ -101,7 +107,12 @@ def reduce_estimator(estimator: "Estimator") -> _Reduction:
     state = estimator.__getstate__()
     if not isinstance(state, dict):
         return new_estimator, arguments, state
-    saved = {"file": None, "objects": None, "unset": [], "attributes": dict(state)}
+    saved: dict[str, object] = {
+        "file": None,
+        "objects": None,
+        "unset": [],
+        "attributes": dict(state),
+    }
     plain, arrays = object.__new__(base), values.ArraysAndObjects()
     vars(plain).update(state)
     try:

@@ -218,8 +218,9 @@ def stages(
     inner = inner_model(model, (Ensemble,), "plot.stages")
     table, targets = _rows(model, inner, X, y)
     names, n_trees = inner.column_names or (), int(inner.n_trees)
-    place = names.index(column) if column in names else column
-    if place not in range(table.shape[1]) or _is_category(model, inner, place):
+    labels = names if column in names else tuple(range(table.shape[1]))
+    place = labels.index(column) if column in labels else None
+    if place is None or _is_category(model, inner, place):
         raise ValueError(f"column must name one of the model's numeric columns, not {column!r}.")
     if rounds is None:
         rounds = np.unique(np.geomspace(1, max(n_trees, 1), 5).round().astype(int)).tolist()

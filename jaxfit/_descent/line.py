@@ -107,7 +107,7 @@ class Line(Model):
         self._require_one_fit()
         values = as_numbers(x, "x")
         column = as_fitted_table(values if values.ndim else values[None], 1, None)
-        if self._x_centre is None:
+        if self._x_centre is None or self._y_at_centre is None:
             return self.slope * narrow(column).reshape(values.shape[:1]) + self.intercept
         centred = as_float_pair(owned(column)).minus(self._x_centre)
         return self.slope * centred.reshape(values.shape[:1]) + self._y_at_centre
@@ -438,7 +438,7 @@ def _descend_standardised(rows: _LineRows, options: _LineOptions, is_valid: Arra
         standard = _Standardisation.at(residuals, delta, x, rows)
         downhill = negative_gradient(residuals, delta, standard.x)
         step, mean_psi = downhill / standard.mean_weight, rows.mean_abs_psi(residuals, delta)
-        moved = standard.moved(state.params, learn_rate * step)
+        moved = standard.moved(state.params, step * learn_rate)
         # A step is uncertain by the rounding of the fitted values, and of the sum of psi.
         fitted_size = rows.root_mean_square(jnp.sqrt(standard.weights) * (slope * x))
         rounding = 4 * eps * (fitted_size + jnp.abs(intercept) + mean_psi / standard.mean_weight)

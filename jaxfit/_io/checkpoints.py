@@ -1,19 +1,22 @@
-"""A checkpoint of `fit_boosting`: the model file of the trees so far, with more in it."""
+"""A checkpoint of `fit_boosting` on disk: the model file of the trees so far, and the fit's state.
+
+`_boosting/checkpoints.py` decides what to save and when. It cannot import the file format, which
+imports the models, so this module registers itself there as the handler of paths.
+"""
 
 import os
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from jaxfit._boosting.checkpoints import Saved, as_file
 from jaxfit._boosting.model import Ensemble
 from jaxfit._io import models, values
-from jaxfit._io.files import _FAULTS, NO_MODEL, read_archive, write_archive
+from jaxfit._io.files import FILE_FAULTS, NO_MODEL, read_archive, write_archive
 
 
 class CheckpointFile:
-    """The `File` at a path."""
+    """The checkpoint at a path, with the methods of `_boosting.checkpoints.File`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).resolve()
@@ -29,8 +32,9 @@ class CheckpointFile:
         with self._path.open("rb") as file:
             try:
                 metadata, arrays = read_archive(file, sys.maxsize)
-                return Saved(*values.decode(metadata["checkpoint"], arrays))
-            except _FAULTS as error:
+                identity, n_rounds, leaves = values.decode(metadata["checkpoint"], arrays)
+                return Saved(identity=identity, n_rounds=n_rounds, leaves=leaves)
+            except FILE_FAULTS as error:
                 raise ValueError(
                     f"{self} exists, but is no checkpoint that fit_boosting can resume. Delete it, "
                     "or name another file."
@@ -46,13 +50,16 @@ class CheckpointFile:
 
     def write(self, saved: Saved, model: Ensemble | None) -> None:
         arrays: values.Arrays = {}
-        metadata: dict[str, Any] = {"kind": NO_MODEL}
+        metadata: values.Metadata = {"kind": NO_MODEL}
         try:
             metadata = metadata if model is None else models.encode(model, arrays)
         except TypeError:
-            # A model that `save` refuses, as for a loss with its own inverse link, still resumes.
+            # No file can hold this model, as when its loss has its own inverse link. The fit
+            # can still be resumed from the state.
             arrays = {}
-        metadata["checkpoint"] = values.encode(list(saved), arrays)
+        metadata["checkpoint"] = values.encode(
+            [saved.identity, saved.n_rounds, saved.leaves], arrays
+        )
         write_archive(self._path, metadata, arrays)
 
 

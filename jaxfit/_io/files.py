@@ -24,10 +24,10 @@ from jaxfit._io.values import Arrays, ArraysAndObjects, Metadata
 from jaxfit._model import is_estimator
 from jaxfit._parallel.pytree import is_traced
 
-FORMAT, VERSION = "jaxfit", 6
+FORMAT, VERSION = "jaxfit", 7
 NO_MODEL = "Checkpoint"
 """The `kind` of a checkpoint that can be resumed, but holds no model that `load` could return."""
-_FAULTS = (
+FILE_FAULTS = (
     *(AttributeError, EOFError, LookupError, OSError, RuntimeError, SyntaxError, TypeError),
     *(ValueError, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
 )
@@ -130,7 +130,7 @@ def encode(model: Any, arrays: Arrays) -> Metadata:
         )
     try:
         decode(metadata, arrays)
-    except _FAULTS as error:
+    except FILE_FAULTS as error:
         raise ValueError(
             f"This model is inconsistent, so load would refuse it: {error}."
         ) from error
@@ -166,7 +166,7 @@ def read_model(
         return decode(metadata, arrays)
     except _Refusal as refusal:
         raise ValueError(f"{name} {refusal}.") from None
-    except _FAULTS as error:
+    except FILE_FAULTS as error:
         fault = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
         raise ValueError(f"{name} is damaged or inconsistent: {fault}.") from error
 

@@ -73,11 +73,13 @@ def _to_version_6(metadata: Metadata, arrays: Arrays) -> None:
 
 
 def _to_version_7(metadata: Metadata, arrays: Arrays) -> None:
-    """Lines gained their threshold and a centre."""
+    """Lines gained a threshold and a centre, and boosters their config and each round's rate."""
     for _, model in _models(metadata, "Line"):
-        if "delta" not in arrays:
-            arrays["delta"] = np.full_like(arrays["intercept"], np.nan)
-            model["absent"] = [*model["absent"], "x_centre", "y_at_centre"]
+        arrays["delta"] = np.full_like(arrays["intercept"], np.nan)
+        model["absent"] = [*model["absent"], "x_centre", "y_at_centre"]
+    for prefix, model in _models(metadata, "Ensemble"):
+        arrays[prefix + "learning_rates"] = np.full_like(arrays[prefix + "train_loss"], np.nan)
+        model["config"] = None
 
 
 _STEPS = {

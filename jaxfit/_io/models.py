@@ -4,11 +4,13 @@ The names in the tables below are the file format, which docs/reference/format.m
 stay as they are when a model's fields are renamed.
 """
 
+import dataclasses
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
+from jaxfit._boosting.config import BoostingConfig
 from jaxfit._boosting.model import Ensemble, Origin, Stage
 from jaxfit._data.bins import Binning, Ragged
 from jaxfit._descent.descend import Params
@@ -107,6 +109,7 @@ _ENSEMBLE = {
     "first_scale": _ArraySpec("_first_scale"),
     "scale": _ArraySpec("_scale"),
     "seed": _ArraySpec("_seed", axes="s", dtypes=(np.uint32,)),
+    "learning_rates": _ArraySpec("_learning_rates", axes="t"),
 }
 _RAGGED_EDGES = {
     "edges": _ArraySpec("_columns.edges.values", axes="g"),
@@ -176,6 +179,7 @@ def encode(model: SavedModel, arrays: Arrays, prefix: str = "") -> Metadata:
                 "has_offset": model._has_offset,
                 "wide": [stage.columns.high_cardinality for stage in model._stages],
                 "ragged": [isinstance(stage.columns.edges, Ragged) for stage in model._stages],
+                "config": jax.tree.map(np.asarray, model._config),
             }
             for i, stage in enumerate(model._earlier):
                 arrays |= _arrays_of_stage(stage, f"{prefix}stage{i}.")
@@ -352,20 +356,43 @@ def _ensemble(contents: _Contents, earlier_stages: list[Arrays]) -> Ensemble:
     require(is_one_sign_each, "monotone does not match the columns")
     *earlier, last = _stages(contents, [*earlier_stages, contents.arrays])
     return Ensemble(
-        _learning_rates=np.full_like(contents.arrays["train_loss"], np.nan),
+        _config=_config(contents),
         **contents.fields(),
         loss=loss,
         _trees=trees,
         _columns=last.columns,
         _origin=Origin(**contents.fields("_origin")),
         _monotone=monotone,
-        _has_offset=bool(facts["has_offset"]),
+        _has_offset=None if facts["has_offset"] is None else bool(facts["has_offset"]),
         _earlier=tuple(earlier),
         _column_names=names,
     )
 
 
-def _stages(contents: _Contents, arrays_by_stage: list[Arrays]) -> list[Stage]:
+def _config(contents: _Contents) -> BoostingConfig | None:
+    """The checked config of an `Ensemble`, each of whose numbers has the axes of the batch."""
+    config = contents.facts["config"]
+    if config is None:
+        return None
+    require(isinstance(config, BoostingConfig), "config is no config")
+    status, dtype = contents.arrays["status"], contents.arrays["base"].dtype
+    # A field that the file lacks has been given one Python float for the whole batch.
+    config = jax.tree.map(
+        lambda number: np.full(status.shape, number, dtype) if type(number) is float else number,
+        config,
+    )
+    has_succeeded = np.isin(status, (Status.COMPLETED, Status.STOPPED_EARLY))
+    fields = {field.name: field for field in dataclasses.fields(config)}
+    for name, number in config._numbers.items():
+        shapes, allowed = [status.shape], fields[name].metadata["range"]
+        if fields[name].metadata.get("by_output"):
+            shapes.append(status.shape + contents.loss().output_shape)
+        require(number.shape in shapes, f"config.{name} has the shape {number.shape}")
+        require(allowed.holds(number[has_succeeded]).all(), f"config.{name} is out of range")
+    return config
+
+
+def _stages(contents: _Contents, arrays_by_stage: list[dict[str, Any]]) -> list[Stage]:
     """The checked stages of an `Ensemble`. A stage is a run of rounds that share their bins."""
     facts, max_bins = contents.facts, contents.sizes["e"] + 1
     categorical = tuple(facts["categorical"])

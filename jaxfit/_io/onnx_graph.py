@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -59,7 +59,7 @@ class Graph:
         self._graph.output.append(_declared(name, shape, dtype))
 
     def apply(
-        self, operator: str, *inputs: str | ArrayLike, n_results: int = 1, **attributes: object
+        self, operator: str, *inputs: str | ArrayLike, n_results: int = 1, **attributes: Any
     ) -> str:
         """Add an operator, and return its first result. An input that is no name is a constant."""
         names = [value if isinstance(value, str) else self._constant(value) for value in inputs]

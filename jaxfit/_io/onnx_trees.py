@@ -65,7 +65,6 @@ def tree_sums(
         yield graph.apply(
             "TreeEnsemble",
             table,
-            n_results=1,
             n_targets=n_outputs,
             leaf_weights=np.pad(nodes.value, (_SPARE_LEAVES, 0)),
             **_split_attributes(inputs, nodes),
@@ -114,7 +113,8 @@ def _tree_inputs(graph: Graph, X: str, binning: Binning, used: np.ndarray) -> _T
 
 def _without_padding(levels: Data) -> np.ndarray:
     """A column's levels as doubles, without the infinities that fill up their array."""
-    return np.asarray(levels[np.isfinite(levels)], np.float64)
+    doubles = np.asarray(levels, np.float64)
+    return doubles[np.isfinite(doubles)]
 
 
 def _centred(graph: Graph, values: str, centres: Data) -> str:
@@ -176,7 +176,7 @@ def _split_attributes(inputs: _TreeInputs, nodes: Nodes) -> dict[str, np.ndarray
         is_categorical & (splits.missing_left | splits.left_levels.any(axis=1))
     )
     modes[with_set] = _BRANCH_MEMBER
-    attributes = {"nodes_splits": thresholds, "nodes_modes": modes}
+    attributes: dict[str, np.ndarray] = {"nodes_splits": thresholds, "nodes_modes": modes}
     if len(with_set):
         words = np.asarray(splits.left_levels[with_set], "<u4").view(np.uint8)
         goes_left = np.unpackbits(words, axis=1, count=missing_bin + 2, bitorder="little").view(

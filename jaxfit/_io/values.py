@@ -1,4 +1,4 @@
-"""Options, labels and losses as JSON, for the metadata of a model file.
+"""Options, labels, losses and configs as JSON, for the metadata of a model file.
 
 A value that JSON has no form for is written as `{tag: contents}`. An array goes into the archive,
 and the JSON holds its name. docs/reference/format.md lists the tags.
@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from jaxfit import losses
+from jaxfit._boosting.config import BoostingConfig
 from jaxfit._parallel.pytree import static
 from jaxfit.losses._base import LINKS, overrides
 from jaxfit.losses._columns import PerColumn
@@ -66,6 +67,9 @@ def encode(value: object, arrays: Arrays) -> Json:
             return {"random_state": encode(value.get_state(), arrays)}
         case losses.Loss():
             return {"loss": _encode_loss(value, arrays)}
+        case BoostingConfig():
+            fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+            return {"config": encode_each(fields, arrays)}
     if hasattr(value, "items"):
         return {"dict": encode([list(pair) for pair in value.items()], arrays)}
     if hasattr(value, "__array__"):
@@ -92,6 +96,8 @@ def decode(value: Json, arrays: Arrays) -> Any:
     ((tag, contents),) = value.items()
     if tag == "loss":
         return _decode_loss(contents, arrays)
+    if tag == "config":
+        return _decode_config(contents, arrays)
     if tag == "pickled":
         if not isinstance(arrays, ArraysAndObjects):
             raise ValueError("it was taken out of a pickle, which holds the rest of the model")
@@ -126,7 +132,7 @@ def _comes_back_exactly(value: object) -> bool:
         return value.dtype.kind in "biufSUMm" or (value.dtype == object and value.ndim == 1)
     if type(value) in LOSS_CLASSES.values() and isinstance(value, losses.Loss):
         return not value.is_users
-    return type(value) in (type(None), bool, int, float, str, list, tuple, dict)
+    return type(value) in (type(None), bool, int, float, str, list, tuple, dict, BoostingConfig)
 
 
 def _random_state(state: tuple[Any, ...]) -> np.random.RandomState:
@@ -214,3 +220,31 @@ def _decode_loss(contents: Metadata, arrays: Arrays) -> losses.Loss:
         is_alike = loss.shifts_with_targets.shape == (loss.n_outputs,)
         require(is_alike, "the loss's facts disagree on its number of outputs")
     return loss
+
+
+def config_from_fields(saved: dict[str, Any]) -> BoostingConfig:
+    """A config from the fields that some release saved, which need not be those of this one.
+
+    An unknown field is ignored. A rule that the other release lacked is turned off, so that the
+    config still describes its fit. The numbers are not checked, as a failed fit's may be invalid.
+    """
+    options, numbers = {}, {}
+    for field in dataclasses.fields(BoostingConfig):
+        value = saved[field.name] if field.name in saved else _off_value(field)
+        (options if field.metadata.get("static") else numbers)[field.name] = value
+    return BoostingConfig(**options)._replace(**numbers)
+
+
+def _off_value(field: dataclasses.Field) -> object:
+    """The value at which a field of the config does nothing. None would often mean automatic."""
+    if "automatic" in field.metadata:
+        return 0.0
+    return False if field.type == bool | None else field.default
+
+
+def _decode_config(contents: Metadata, arrays: Arrays) -> BoostingConfig:
+    config = config_from_fields(decode_each(contents, arrays))
+    for name, number in config._numbers.items():
+        is_float = isinstance(number, float | np.ndarray | np.floating | jax.Array)
+        require(is_float and np.asarray(number).dtype.kind == "f", f"config.{name} is no float")
+    return config

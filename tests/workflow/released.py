@@ -151,7 +151,7 @@ def answers(name, model):
 
 
 def opened(name):
-    return jaxfit.load(HERE / f"version{VERSION}" / f"{name}.npz")
+    return jaxfit.load(max(HERE.glob(f"version?/{name}.npz")))
 
 
 if __name__ == "__main__":
