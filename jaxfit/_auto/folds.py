@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxfit._data.binned_table import BinnedTable
 from jaxfit._data.dataset import Dataset
+from jaxfit._data.precision import Data
 from jaxfit._data.samples import FEW_ROWS
 from jaxfit._data.sparse import is_sparse
 from jaxfit._parallel.devices import array_module, is_spread
@@ -17,8 +18,8 @@ from jaxfit.losses import Loss
 N_FOLDS = 5
 _RARE_ROWS = 10_000
 """In a long table, chance could leave a fold short of a class with fewer rows than this."""
-_HANDS = 2**16
-"""Rows are dealt five at a time, each hand from a random fold on. So many hands repeat."""
+_CYCLE_ROWS = 5 * 2**16
+"""The random pattern of the deal repeats after this many rows, which saves drawing for each."""
 
 
 class Split(NamedTuple):
@@ -26,6 +27,11 @@ class Split(NamedTuple):
 
     fitted: np.ndarray
     held: np.ndarray
+
+
+def generator_of(seed: Data) -> np.random.RandomState:
+    """The generator that draws folds for a fit with this `(2,)` seed."""
+    return np.random.RandomState(np.asarray(seed)[1])
 
 
 def row_counts(data: Dataset) -> np.ndarray:
@@ -42,9 +48,13 @@ def row_counts(data: Dataset) -> np.ndarray:
 
 
 def dealt_splits(
-    data: Dataset, loss: Loss, generator: np.random.RandomState, n_wanted: int = N_FOLDS
+    data: Dataset,
+    loss: Loss,
+    generator: np.random.RandomState,
+    n_wanted: int = N_FOLDS,
+    n_folds: int = N_FOLDS,
 ) -> list[Split]:
-    """The first `n_wanted` of five random folds.
+    """The first `n_wanted` of `n_folds` random folds.
 
     A group stays whole, and so does what the loss keeps together, such as a query. Otherwise each
     fold has its share of every class, and of the copies that a row's `frequency` stands for.
@@ -52,12 +62,12 @@ def dealt_splits(
     counts, groups = row_counts(data), _groups_of(data, loss)
     if groups is not None:
         names = np.unique(np.concatenate(pooled(np.unique(groups[counts > 0]))))
-        by_group = _deal(np.ones(len(names)), generator, n_wanted)
+        by_group = _deal(np.ones(len(names)), generator, n_wanted, n_folds)
         shares = by_group[:, np.searchsorted(names[:-1], groups)]
     elif (order := _dealing_order(data, loss)) is None:
-        shares = _deal(counts, generator, n_wanted)
+        shares = _deal(counts, generator, n_wanted, n_folds)
     else:
-        in_order = _deal(counts[order], generator, n_wanted)
+        in_order = _deal(counts[order], generator, n_wanted, n_folds)
         shares = np.empty_like(in_order)
         shares[:, order] = in_order
     return [Split(~held if held.dtype == bool else 1 - held, held) for held in shares]
@@ -71,13 +81,11 @@ def given_splits(
     if isinstance(cv, numbers.Integral) and not isinstance(cv, bool):
         if int(cv) < 2:
             raise ValueError(f"cv must be at least 2 folds, not {cv}.")
-        units = np.arange(n) if groups is None else groups
-        names = np.unique(np.concatenate(pooled(np.unique(units[row_counts(data) > 0]))))
-        folds = (generator.permutation(len(names)) % int(cv))[np.searchsorted(names[:-1], units)]
-        return [Split(folds != fold, folds == fold) for fold in range(min(int(cv), len(names)))]
+        n_folds = min(int(cv), int(sum(pooled(row_counts(data).sum()))))
+        return dealt_splits(data, loss, generator, n_folds, n_folds)
     if hasattr(cv, "split") and not isinstance(cv, str):
         # A splitter reads nothing of X but its length.
-        cv = cv.split(np.empty((n, 1)), _on_host(loss.fold_strata(data.y)), groups)
+        cv = cv.split(np.zeros((n, 1)), _on_host(loss.fold_strata(data.y)), groups)
     if isinstance(cv, str) or not isinstance(cv, Iterable):
         raise TypeError(
             "cv must be a number of folds, a scikit-learn splitter, or pairs of training and "
@@ -138,17 +146,23 @@ def _dealing_order(data: Dataset, loss: Loss) -> np.ndarray | None:
     return order if strata is None else order[np.argsort(strata[order], kind="stable")]
 
 
-def _deal(counts: np.ndarray, generator: np.random.RandomState, n_wanted: int) -> np.ndarray:
-    """`(n_wanted, n)`: the share of each row's copies that each of the first folds holds."""
-    first_folds = generator.randint(N_FOLDS, size=_HANDS, dtype=np.int8)
-    turns = (first_folds[None] + np.arange(n_wanted)[:, None]) % N_FOLDS
+def _deal(
+    counts: np.ndarray, generator: np.random.RandomState, n_wanted: int, n_folds: int
+) -> np.ndarray:
+    """`(n_wanted, n)`: the share of each row's copies that each of the first folds holds.
+
+    The copies are dealt like cards. Each hand gives one to every fold, from a random fold on.
+    """
+    n_hands = max(_CYCLE_ROWS // n_folds, 1)
+    first_folds = generator.randint(n_folds, size=n_hands, dtype=np.min_scalar_type(-n_folds))
+    turns = (first_folds[None] + np.arange(n_wanted)[:, None]) % n_folds
     # Whether each fold gets each copy, until the hands repeat.
-    is_held = (turns[..., None] == np.arange(N_FOLDS)).reshape(n_wanted, -1)
+    is_held = (turns[..., None] == np.arange(n_folds)).reshape(n_wanted, -1)
     if counts.max(initial=0) <= 1:
         shares, is_present = np.zeros((n_wanted, len(counts)), bool), counts > 0
         for fold, pattern in zip(shares, is_held, strict=True):
             fold[is_present] = np.resize(pattern, np.count_nonzero(is_present))
         return shares
-    n_cycles, n_left = np.divmod(np.append(0, counts.cumsum()), N_FOLDS * _HANDS)
-    n_held = n_cycles * _HANDS + np.pad(is_held.cumsum(1), ((0, 0), (1, 0)))[:, n_left.astype(int)]
+    n_cycles, n_left = np.divmod(np.append(0, counts.cumsum()), n_folds * n_hands)
+    n_held = n_cycles * n_hands + np.pad(is_held.cumsum(1), ((0, 0), (1, 0)))[:, n_left.astype(int)]
     return np.diff(n_held) / np.maximum(counts, 1)

@@ -16,7 +16,7 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxfit._auto.folds import N_FOLDS, Split, dealt_splits, given_splits, row_counts
+from jaxfit._auto.folds import N_FOLDS, Split, dealt_splits, generator_of, given_splits, row_counts
 from jaxfit._auto.judging import Fold, Trial, calibration, improves
 from jaxfit._boosting.arguments import Arguments, Task, on_own_mesh, read_task
 from jaxfit._boosting.config import (
@@ -24,7 +24,6 @@ from jaxfit._boosting.config import (
     as_config,
     automatic_leaf_rows,
     listing_fields,
-    seed_of,
 )
 from jaxfit._boosting.driver import Watchers, run_in_chunks, run_some
 from jaxfit._boosting.metrics import metric_of_some
@@ -54,7 +53,7 @@ _PATIENCE = 100
 _PATIENT_FACTOR = 2
 """Validation rows decide the end of a fit, within this many times the chosen rounds."""
 _FIRST_DEPTH, _LAST_DEPTH = 2, 7
-"""Deeper trees have too many leaves for the native predictor's vectors."""
+"""Beyond depth 7, a tree has too many leaves for the CPU's fastest way to predict."""
 _FEWEST_CUTS, _ALL_CUTS = 12, 256
 _OBLIVIOUS_LEAF_ROWS, _DEPTHWISE_LEAF_ROWS = 3, 8
 _NEVER = 2**30
@@ -159,7 +158,7 @@ class _Tuner:
         self._searches = has_folds and task.config.n_trees is None
         self.calibrates = has_folds and task.loss.needs_calibration and task.init is None
         self.calibrates &= task.config.calibration is None
-        if self._searches or self.calibrates:
+        if self._searches or self.calibrates or cv is not None or task.data.groups is not None:
             self._searches &= bool(self._splits)
             self.calibrates &= bool(self._splits)
         config = _search_limits(task, self._n_rows) if self._searches else task.config
@@ -179,8 +178,8 @@ class _Tuner:
         best = functools.reduce(best_of, self._kinds_of_tree(), None)
         assert best is not None
         if given.cuts_per_tree is None and self._has_many_cuts():
-            # Trees that cannot cut at a sharp step blur it. Elsewhere few cuts gain the more from
-            # the final fit's shorter steps, which no trial shows. Hence the margin.
+            # Few cuts blur a sharp step in the target, so a trial with every cut looks for one. It
+            # must win clearly, since at the final, lower rate few cuts do better than in a trial.
             best = best_of(best, _with_numbers(best.problem, cuts_per_tree=_ALL_CUTS), margin=2)
 
         learning = _total_learning(best.n_rounds, trial_rate)
@@ -208,7 +207,7 @@ class _Tuner:
     def _splits(self) -> list[Split]:
         """The folds that have rows on both sides."""
         data, loss = self._task.data, self._task.loss
-        generator = np.random.RandomState((seed_of(self._task.seed) or 0) % 2**32)
+        generator = generator_of(self._task.seed)
         if self._cv is None:
             splits = dealt_splits(data, loss, generator, self._n_folds(_CALIBRATION_ROWS))
         else:

@@ -213,7 +213,8 @@ def require_weighable(
         )
         if data.sample_weight is not None:
             faults["sample_weight"] = cure
-        if not is_traced(config.subsample) and (np.asarray(config.subsample) < 1).any():
+        share = config.subsample
+        if share is not None and not is_traced(share) and (np.asarray(share) < 1).any():
             faults["subsample"] = cure
     for name, cure in faults.items():
         raise ValueError(f"{name} cannot be used with {loss!r}, whose rows interact: {cure}.")

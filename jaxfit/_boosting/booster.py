@@ -1,8 +1,10 @@
 """`Booster`: boosting a round at a time, inside the user's own training loop."""
 
+import zlib
 from collections.abc import Callable
 from typing import Any, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,8 +12,9 @@ from jax.typing import ArrayLike
 
 from jaxfit._boosting import set_up, start, tables
 from jaxfit._boosting.arguments import as_seed, form_of, require_like, require_weighable
+from jaxfit._boosting.checkpoints import checksums
 from jaxfit._boosting.config import BoostingConfig, as_config, resolve
-from jaxfit._boosting.driver import Standing, blank_records, extended, with_record
+from jaxfit._boosting.driver import RoundsSummary, blank_records, extended, with_record
 from jaxfit._boosting.model import Ensemble, Origin
 from jaxfit._boosting.round import boost_round, rematerialised
 from jaxfit._boosting.state import Problem, Record, State, Tables
@@ -35,13 +38,15 @@ class BoosterState(Pytree):
     """
 
     _problem: Problem
-    """That of `init`, without its targets and offsets."""
+    """That of `init`, with the latest targets and without offsets."""
     _state: State
     _records: Record
     _start: Ensemble
     _offsets: Array
     """`(K, n)`: the offsets that `_state.predictions` include."""
     _filler: Array
+    _checksum: Array
+    """That of the `Booster` which made it."""
     _form: str = static()
     """`form_of` the targets."""
 
@@ -65,7 +70,7 @@ class Booster(Pytree):
 
     `init` finds the best constant, each `step` adds a round, and `finish` gives the model. All work
     under `jit`, `vmap` and `grad`, which holds the splits fixed. With the same targets at every
-    step, the model is that of `fit_boosting`.
+    step, the model is that of `fit_boosting`, unless rows of weight zero move that fit's bins.
 
     Args:
         X: shape `(n, p)`, dense, sparse or from `bin_table`, on one device. It is binned here,
@@ -84,6 +89,8 @@ class Booster(Pytree):
     _tables: Tables
     _binning: Binning
     _has_codes: list[Array]
+    _checksum: Array
+    """Of the bins, the loss and the config, by which a step knows another booster's state."""
     _shape: tuple[int, int] = static()
     _sizes: tuple[int, int] = static()
     """The `table_sizes` of `X`."""
@@ -117,8 +124,11 @@ class Booster(Pytree):
         bins, binning, has_codes = tables.bin_tables(
             source, None, binning, config, cardinality, None
         )
+        loss = as_loss_object(loss)
+        kind = zlib.crc32(f"{type(loss).__name__}{jax.tree.structure(config)}".encode())
         vars(self).update(
-            loss=as_loss_object(loss),
+            _checksum=_checksum((bins.training, loss, config, np.uint32(kind))),
+            loss=loss,
             config=config,
             _tables=bins,
             _binning=binning,
@@ -155,17 +165,17 @@ class Booster(Pytree):
         )
         tables.require_memory(config, loss, n_rows, self._sizes, cardinality, (data, loss, config))
         rows, weight_factor = data.rows(loss)
-        first = set_up.FirstConstants(Origin(set_up.centre_of(rows, loss), None))
-        given = set_up.SetUp(
+        first = set_up.StartingPoint(Origin(set_up.centre_of(rows, loss), None))
+        given = set_up.SetUpInputs(
             rows.placed(None, n_rows), None, weight_factor, loss, config, first, self._has_codes
         )
         # Any later step may be traced, whether or not this call is.
-        ready, seed = set_up.set_up(given, None, is_hidden=True), as_seed(key, config, None)
-        problem, state, model = start.first_round(
-            ready, self._binning, self._tables, data, seed, None, None, is_hidden=True
+        ready, seed = set_up.set_up(given, None, under_transform=True), as_seed(key, config, None)
+        problem, state, model = start.initial_state(
+            ready, self._binning, self._tables, data, seed, None, None, under_transform=True
         )
         model = model._replace(_has_offset=model._has_offset or None)
-        return _first_state(problem, self._tables, state, model, ready.filler, form_of(data.y))
+        return _first_state(self, problem, state, model, ready.filler, form_of(data.y))
 
     @in_standard_modes
     def step(
@@ -184,8 +194,8 @@ class Booster(Pytree):
             offset: shape `(n,)` or `(n, K)`, such as the output of another model.
 
         Raises:
-            TypeError, ValueError: for input that cannot be fitted, and for a step beyond
-                `config.n_trees`. Under a transform, those give a model with
+            TypeError, ValueError: for input that cannot be fitted, for another booster's state,
+                and for a step beyond `config.n_trees`. Under a transform, those give a model with
                 `Status.INVALID_INPUT` and NaN predictions instead.
         """
         self._require_own(state)
@@ -203,7 +213,7 @@ class Booster(Pytree):
             # As frequencies, the weights of `init` are not scaled a second time.
             rows, _ = data._replace(frequency=problem.training.weights).rows(problem.loss)
             rows, factor = rows._replace(counts=problem.training.counts), problem.weight_factor
-        return _step(self._tables, state, rows.placed(None, data.n_rows), factor)
+        return _step(self._tables, self._checksum, state, rows.placed(None, data.n_rows), factor)
 
     @in_standard_modes
     def finish(self, state: BoosterState) -> Ensemble:
@@ -227,38 +237,59 @@ class Booster(Pytree):
             raise TypeError(f"state must come from init or step, not be {type(state).__name__}.")
         if state.n_trees.ndim:
             raise ValueError("state holds a batch of fits. Use it under jax.vmap.")
-        if (state._offsets.shape[1], state._start._n_columns) != self._shape:
-            raise ValueError("state comes from a Booster of another table.")
+        pair = state._checksum, self._checksum
+        is_foreign = not is_traced(pair) and not np.array_equal(*pair)
+        if is_foreign or (state._offsets.shape[1], state._start._n_columns) != self._shape:
+            raise ValueError("state comes from a Booster of another table, loss or config.")
+
+
+@program()
+def _checksum(tree: object) -> Array:
+    """One number that depends on every array in `tree`."""
+    arrays = jax.lax.stop_gradient(jax.tree.leaves(tree))
+    return checksums(jnp.concatenate([checksums(jnp.ravel(array)) for array in arrays]))[-1]
 
 
 @program("form")
 def _first_state(
-    problem: Problem, bins: Tables, state: State, model: Ensemble, filler: Array, form: str
+    booster: Booster, problem: Problem, state: State, model: Ensemble, filler: Array, form: str
 ) -> BoosterState:
     assert model._config is not None
     assert model._config.n_trees is not None
     return BoosterState(
-        _problem=problem._replace(training=problem.training._replace(targets=None, offsets=None)),
+        _problem=problem._replace(training=problem.training._replace(offsets=None)),
         _state=state,
-        _records=blank_records((model._config.n_trees,), problem, bins, jnp),
+        _records=blank_records((model._config.n_trees,), problem, booster._tables, jnp),
         _start=model,
         _offsets=_offsets_of(problem.training, state),
         _filler=filler,
+        _checksum=booster._checksum,
         _form=form,
     )
 
 
 @program()
 @rematerialised
-def _step(bins: Tables, before: BoosterState, rows: Rows, weight_factor: Data) -> BoosterState:
+def _step(
+    bins: Tables, checksum: Array, before: BoosterState, rows: Rows, weight_factor: Data
+) -> BoosterState:
     problem, state, origin = before._problem, before._state, before._start._origin
     has_room = state.latest.n_rounds < problem.last_round
-    is_valid = problem.is_valid & has_room & set_up.can_fit(rows, origin, problem.loss)
+    is_valid = problem.is_valid & has_room & (checksum == before._checksum)
+    is_valid &= set_up.can_fit(rows, origin, problem.loss)
     rows = set_up.usable(rows, origin, problem.loss, is_valid)
     rows = set_up.centred(rows, origin, problem.loss, before._filler)
     # The difference is exactly zero where an offset has not changed.
     offsets = _offsets_of(rows, state)
     state = state._replace(predictions=state.predictions + (offsets - before._offsets))
+    if problem.loss.needs_scale:
+        # The last scale is a cap on the next only for the same targets. Constant ones would
+        # otherwise leave it at zero for good.
+        have_changed = (rows.targets != problem.training.targets).any()
+        scale = jnp.where(have_changed, jnp.inf, state.latest.scale)
+        state = state._replace(latest=state.latest._replace(scale=scale))
+        targets = jax.lax.stop_gradient(rows.targets)
+        problem = problem._replace(training=problem.training._replace(targets=targets))
     this_round = problem._replace(
         training=rows,
         total_weight=rows.weights.sum(),
@@ -282,12 +313,17 @@ def _predictions(state: BoosterState) -> Array:
     origin, loss = state._start._origin, state._problem.loss
     centre, median = (part * loss.shifts_with_targets for part in (origin.centre, origin.median))
     raw = centre[:, None] + (median[:, None] + (state._state.predictions - state._offsets))
+    if (config := state._start._config) is not None and config.calibration is not None:
+        raw += jnp.reshape(config.calibration, (-1, 1))
     raw = jnp.where(state._problem.is_valid, raw, jnp.nan)
     return raw.T if loss.output_shape else raw[0]
 
 
 @program()
 def _finish(state: BoosterState) -> Ensemble:
-    capacity, standing = len(state._records.train_loss), Standing.of(state._problem, state._state)
-    standing = standing._replace(n_kept=jnp.minimum(standing.n_kept, capacity))
-    return extended(state._start, [state._records], standing, capacity, jnp)
+    capacity, summary = (
+        len(state._records.train_loss),
+        RoundsSummary.of(state._problem, state._state),
+    )
+    summary = summary._replace(n_kept=jnp.minimum(summary.n_kept, capacity))
+    return extended(state._start, [state._records], summary, capacity, jnp)

@@ -144,13 +144,13 @@ def _digest(tree: object) -> str:
     arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array | np.ndarray)]
     others = [leaf for leaf in leaves if not isinstance(leaf, jax.Array | np.ndarray)]
     if has_accelerator():
-        arrays = [_checksums(leaf) if leaf.size > _MOST_HASHED else leaf for leaf in arrays]
+        arrays = [checksums(leaf) if leaf.size > _MOST_HASHED else leaf for leaf in arrays]
     # A function has another address in each run. What it computes is in a fingerprint beside it.
     return digest(re.sub(ADDRESS, "", f"{structure}{others}"), *arrays)
 
 
 @program()
-def _checksums(array: jax.Array | np.ndarray) -> jax.Array:
+def checksums(array: jax.Array | np.ndarray) -> jax.Array:
     """The shape, and two sums that depend on every bit and its place, made on the device."""
     values = array.astype(jnp.uint8) if array.dtype == bool else array
     words = jax.lax.bitcast_convert_type(values, np.dtype(f"u{min(values.dtype.itemsize, 4)}"))

@@ -22,9 +22,6 @@ from jaxfit._status import describe
 from jaxfit._trees.options import as_interactions, as_room
 from jaxfit.losses import Loss
 
-_DEFAULT_ROUNDS = 100
-_DEFAULT_RATE = 0.1
-
 _Function = TypeVar("_Function", bound=Callable[..., object])
 _SHARE = Range(lambda share: (share > 0) & (share <= 1), "in (0, 1]")
 _FRACTION = Range(lambda share: (share >= 0) & (share <= 1), "in [0, 1]")
@@ -34,9 +31,9 @@ def _count_of(things: str) -> Range:
     return Range(lambda n: (n >= 1) & (n % 1 == 0), f"a whole number of {things}, from 1")
 
 
-def _number(allowed: Range, default: float | None = None, *, by_output: bool = False) -> Any:
+def _number(allowed: Range, *, by_output: bool = False) -> Any:
     """A field that is a leaf of the pytree. If `by_output`, each output may have its own value."""
-    return dataclasses.field(default=default, metadata={"range": allowed, "by_output": by_output})
+    return dataclasses.field(default=None, metadata={"range": allowed, "by_output": by_output})
 
 
 def _rule(allowed: Range, automatic: float) -> Any:
@@ -52,11 +49,14 @@ class BoostingConfig(Pytree):
     The sizes, lists and flags are static.
 
     The textbook form is `line_search="tree", l2=0`. There the automatic value of every rule from
-    `scale_widening` to `total_correction` is 0, which turns it off.
+    `scale_widening` to `total_correction` is 0, which turns it off. A fitted config has those
+    filled in already, so start the textbook form from a new one.
 
     Below, `W` is the weight of a leaf, and the scale is the residuals' robust standard deviation.
     An output is *on the target's scale* if its loss is least where it equals the target, as in
-    Huber's. Log-odds and logarithms are on a *link scale*.
+    Huber's. Log-odds and logarithms are on a *link scale*. A *spread* is an output on a link scale
+    beside one on the target's, such as the second of `Normal` or `StudentT`. A *typical row* has
+    the mean `sample_weight`.
 
     Attributes:
         n_trees: the number of rounds, beyond those of `init`. Automatically 100.
@@ -75,7 +75,7 @@ class BoostingConfig(Pytree):
             for squared loss shrinks the step by `W/(W + l2)`. On a link scale it pays
             `l2 * c * step**2 / 2`, where `c` is the geometric mean of the average row's curvature
             at the start and now. Automatically 3 on the target's scale. On a link scale it is
-            `100,000 / rows`, kept between 5 and 25, and ten times that for a spread beside a mean.
+            `100,000 / rows`, kept between 5 and 25, and ten times that for a spread.
         l2_unit: `"weight"` measures `l2` in the units of `sample_weight`. `"rows"` measures it in
             the weight of a typical row, as the automatic value does.
         max_bins: bins per column, from 3 to 256, counting the one for missing values.
@@ -85,12 +85,12 @@ class BoostingConfig(Pytree):
         interactions: lists of column indices. The columns that one branch splits on must all lie
             in one list, so a column in no list is split on only alone, and `[]` gives an additive
             model. None sets no limit. It does not carry over from `init`.
-        subsample: each row's chance of being used in a round.
-        colsample: the share of the columns that each tree may split on.
+        subsample: each row's chance of being used in a round. Automatically 1.
+        colsample: the share of the columns that each tree may split on. Automatically 1.
         patience: stop once this many rounds have not improved on the best for the validation
             rows, and keep the best. None never stops early.
         seed: a whole number below 2**64 that decides every random choice. Automatically 0, or
-            that of `init`. The `key` argument of a fit takes its place.
+            that of `init`. The `key` argument of a fit takes its place, and may be traced.
         oblivious: whether all nodes of a level share one split, as in CatBoost. Such trees suit
             smooth targets. They take no `max_leaves`, `interactions` or very sparse table.
             Automatically false.
@@ -117,7 +117,7 @@ class BoostingConfig(Pytree):
             from distant ones. Automatically 0.03.
         standard_errors: on a link scale, a leaf stops once its summed gradient is within this many
             standard errors of zero. That holds back leaves of mixed rows, which noise makes. It
-            does not apply to a spread beside a mean. Automatically 1.
+            does not apply to a spread. Automatically 1.
         gain_jitter: where `standard_errors` applies, each tree multiplies each column's gains by
             `exp(u)`, for `u` uniform within this distance of 0, so that the trees do not all lean
             on the same few columns. Automatically 1.2.
@@ -133,7 +133,8 @@ class BoostingConfig(Pytree):
             gradients. In a balanced design, such as an exclusive or, no first split gains by
             itself. Automatically true beyond depth 1.
         calibration: a constant to add to each raw output of a new model, with which
-            `tune_boosting` makes quantiles and spreads hold for new rows. None adds nothing.
+            `tune_boosting` makes quantiles and spreads hold for new rows. It suits only the loss
+            that it was found for. None adds nothing.
     """
 
     _: dataclasses.KW_ONLY
@@ -150,8 +151,8 @@ class BoostingConfig(Pytree):
     categorical: Sequence[int] = static(default=())
     monotone: Sequence[int] | None = static(default=None)
     interactions: Sequence[Sequence[int]] | None = static(default=None)
-    subsample: ArrayLike = _number(_SHARE, 1.0)
-    colsample: ArrayLike = _number(_SHARE, 1.0)
+    subsample: ArrayLike | None = _number(_SHARE)
+    colsample: ArrayLike | None = _number(_SHARE)
     patience: ArrayLike | None = _number(_count_of("rounds"))
     seed: int | None = static(default=None)
 
@@ -174,7 +175,7 @@ class BoostingConfig(Pytree):
     def __post_init__(self) -> None:
         fields = vars(self)
         for name, field in _NUMBERS.items():
-            if fields[name] is not None or field.default is not None:
+            if fields[name] is not None:
                 fields[name] = _as_floats(fields[name], name, field.metadata["range"])
         for name, choices in _CHOICES.items():
             if not isinstance(fields[name], str) or fields[name] not in choices:
@@ -185,22 +186,21 @@ class BoostingConfig(Pytree):
                 fields[name] = as_flag(fields[name], name)
         for name in ("categorical", "monotone", "interactions"):
             fields[name] = _as_tuples(fields[name], name)
+        if is_traced(self.seed):
+            raise TypeError("seed cannot be traced. Pass key= to the fit in its place.")
         as_room(self.max_depth, self.max_leaves)
         fields["max_bins"] = as_size(self.max_bins, "max_bins", 3, MAX_BINS)
         for name, most in _OPTIONAL_SIZES.items():
             if fields[name] is not None:
                 fields[name] = as_size(fields[name], name, 0, most)
         if self.oblivious and (self.max_leaves is not None or self.interactions is not None):
-            raise ValueError("oblivious trees take no max_leaves and no interactions.")
+            raise ValueError(
+                "oblivious trees take no max_leaves and no interactions. Pass oblivious=False."
+            )
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed.
-
-        A new `l2` or `min_leaf_weight` is in the units of `sample_weight`, unless its unit is
-        given with it.
-        """
-        units: dict[str, Any] = {unit: "weight" for name, unit in _UNITS.items() if name in changes}
-        return dataclasses.replace(self, **units | changes)
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)
 
     def __repr__(self) -> str:
         changed = {
@@ -239,20 +239,24 @@ class BoostingConfig(Pytree):
         return jnp.array([jnp.all(check) for check in checks]).all()
 
     def _for_reading(self) -> Self:
-        """With each concrete scalar as the shortest Python float that rounds to it."""
+        """As a user sees it, with each concrete scalar as the shortest float that rounds to it."""
         scalars = {
             name: float(str(np.asarray(value)))
             for name, value in self._numbers.items()
             if not is_traced(value) and np.ndim(value) == 0
         }
-        return self._replace(**scalars)
+        # No constraint is shown as None, so that the config suits a table of other columns too.
+        return self._replace(
+            **scalars, monotone=self.monotone if any(self.monotone or ()) else None
+        )
 
 
 BoostingConfig.__init__ = naming_our_keywords(BoostingConfig.__init__)  # type: ignore[method-assign]
 FIELDS = {field.name: field for field in dataclasses.fields(BoostingConfig)}
 _NUMBERS = {name: field for name, field in FIELDS.items() if "range" in field.metadata}
-_UNITS = {"min_leaf_weight": "min_leaf_unit", "l2": "l2_unit"}
-_CHOICES = {"line_search": ("leaf", "tree")} | dict.fromkeys(_UNITS.values(), ("weight", "rows"))
+_CHOICES = {"line_search": ("leaf", "tree")} | dict.fromkeys(
+    ("min_leaf_unit", "l2_unit"), ("weight", "rows")
+)
 _OPTIONAL_SIZES = dict.fromkeys(("n_trees", "max_depth", "max_leaves"), 2**31 - 2)
 _OPTIONAL_SIZES["seed"] = 2**64 - 1
 
@@ -313,9 +317,13 @@ def resolve(config: BoostingConfig, n_columns: int, loss: Loss) -> BoostingConfi
 
     All automatic values are filled in, except `min_leaf_weight` and `l2`, which depend on the rows.
     """
-    if config.learning_rate is None:
-        config = config._replace(learning_rate=_DEFAULT_RATE)
-    numbers = {name: _for_fit(value, name, loss) for name, value in config._numbers.items()}
+    if config.calibration is not None and not loss.needs_calibration:
+        raise ValueError(
+            f"The config's calibration was found for another loss, since {loss!r} needs none. Pass "
+            "calibration=None."
+        )
+    given = {"learning_rate": 0.1, "subsample": 1.0, "colsample": 1.0} | config._numbers
+    numbers = {name: _for_fit(value, name, loss) for name, value in given.items()}
     is_textbook: Any = False
     if config.line_search == "tree" and config.l2 is not None:
         is_textbook = (numbers["l2"] == 0).all()
@@ -326,7 +334,7 @@ def resolve(config: BoostingConfig, n_columns: int, loss: Loss) -> BoostingConfi
 
     max_depth = as_room(config.max_depth, config.max_leaves)[1]
     automatic = {
-        "n_trees": _DEFAULT_ROUNDS,
+        "n_trees": 100,
         "oblivious": False,
         "newton_weights": config.line_search == "leaf",
         "balance_precision": loss.n_outputs > 1,
@@ -346,7 +354,7 @@ def resolve(config: BoostingConfig, n_columns: int, loss: Loss) -> BoostingConfi
     )
 
 
-def _for_fit(value: Data, name: str, loss: Loss) -> Data:
+def _for_fit(value: Any, name: str, loss: Loss) -> Data:
     """A number in the one dtype and shape that a fit takes it in, whatever form it came in."""
     field, shape = _NUMBERS[name], loss.output_shape
     if not (field.metadata.get("by_output") and shape):

@@ -73,7 +73,7 @@ class Watchers(NamedTuple):
         return self._replace(progress=progress)
 
 
-class Standing(NamedTuple):
+class RoundsSummary(NamedTuple):
     """How a fit stands after some rounds, in scalars."""
 
     n_rounds: Array
@@ -84,7 +84,7 @@ class Standing(NamedTuple):
     status: Array
 
     @classmethod
-    def of(cls, problem: Problem, state: State) -> "Standing":
+    def of(cls, problem: Problem, state: State) -> "RoundsSummary":
         # A prediction that has overflowed stays so, and need not be looked for in every round.
         has_diverged = state.has_diverged | ~all_rows(jnp.isfinite(state.predictions))
         is_early = state.latest.n_rounds < problem.last_round
@@ -113,7 +113,7 @@ def run(fit: Fit, watchers: Watchers) -> Ensemble:
 def run_all(fit: Fit) -> Ensemble:
     """The model, from one loop that can be differentiated."""
 
-    def core(problem: Problem, tables: Tables, state: State) -> tuple[Record, Standing]:
+    def core(problem: Problem, tables: Tables, state: State) -> tuple[Record, RoundsSummary]:
         @rematerialised
         def advance(state: State, _: None) -> tuple[State, Record]:
             if problem.config.patience is None:
@@ -125,12 +125,12 @@ def run_all(fit: Fit) -> Ensemble:
             )
 
         state, records = lax.scan(advance, state, length=fit.n_trees)
-        return records, Standing.of(problem, state)
+        return records, RoundsSummary.of(problem, state)
 
     specs = fit.problem.specs, fit.tables.specs, STATE_SPECS
     split = over_rows(core, fit.problem.mesh, specs, WHOLE)
-    records, standing = split(fit.problem, fit.tables, fit.state)
-    return extended(fit.start, [records], standing, fit.n_trees, jnp)
+    records, summary = split(fit.problem, fit.tables, fit.state)
+    return extended(fit.start, [records], summary, fit.n_trees, jnp)
 
 
 class Chunk(NamedTuple):
@@ -138,7 +138,7 @@ class Chunk(NamedTuple):
 
     records: Record
     """They have a fixed length, so that one program serves any number of rounds."""
-    standing: Standing
+    summary: RoundsSummary
     is_over: Array
 
 
@@ -188,7 +188,7 @@ def _run_some(
         # NumPy's blanks compile faster, but on a mesh they crash the compiler of JAX 0.11.2.
         blank = blank_records((most,), problem, tables, np if problem.mesh is None else jnp)
         state, records = lax.while_loop(goes_on, advance, (state, blank))
-        return state, Chunk(records, Standing.of(problem, state), is_over(state))
+        return state, Chunk(records, RoundsSummary.of(problem, state), is_over(state))
 
     predictions, recent_steps = by_row
     state = rest._replace(predictions=predictions, recent_steps=recent_steps)
@@ -205,13 +205,13 @@ def run_in_chunks(fit: Fit, watchers: Watchers) -> Ensemble:
     def advance(state: State, count: int, n_done: int) -> tuple[State, tuple[Chunk, State]]:
         state, chunk = run_some(fit.problem, fit.tables, state, np.int32(count))
         chunk, reached = jax.device_get((chunk, without_rows(state)))
-        n_new = int(chunk.standing.n_rounds - start.n_trees) - n_done
+        n_new = int(chunk.summary.n_rounds - start.n_trees) - n_done
         records = jax.tree.map(lambda array: array[:n_new].copy(), chunk.records)
         return state, (chunk._replace(records=records), reached)
 
     def model_so_far(capacity: int = fit.n_trees) -> Ensemble:
         records, (last, _) = [chunk.records for chunk, _ in history], history[-1]
-        return extended(start, records, last.standing, capacity, np)
+        return extended(start, records, last.summary, capacity, np)
 
     def save() -> None:
         if checkpointer is not None:
@@ -295,7 +295,7 @@ def with_record(records: Record, record: Record, index: Array) -> Record:
 
 
 def extended(
-    start: Ensemble, records: list[Record], standing: Standing, n_trees: int, xp: ModuleType
+    start: Ensemble, records: list[Record], summary: RoundsSummary, n_trees: int, xp: ModuleType
 ) -> Ensemble:
     """`start`, followed by those of the `records` that are kept, with room for `n_trees` of them.
 
@@ -309,9 +309,9 @@ def extended(
     trees = [part.enlarged(capacity, xp) for part in (start._trees, *(r.trees for r in records))]
     # Where each round of the result comes from: the kept rounds of `start`, then the new ones, and
     # -1 for the blank at the end.
-    rounds, is_valid = xp.arange(n_old + n_trees), standing.status != Status.INVALID_INPUT
+    rounds, is_valid = xp.arange(n_old + n_trees), summary.status != Status.INVALID_INPUT
     source = xp.where(rounds < start.n_trees, rounds, rounds - start.n_trees + n_old)
-    source = xp.where(is_valid & (rounds < standing.n_kept), source, -1)
+    source = xp.where(is_valid & (rounds < summary.n_kept), source, -1)
 
     def history(old: Array | None, name: str) -> Array | None:
         parts = [old, *(getattr(record, name) for record in records)]
@@ -325,14 +325,14 @@ def extended(
         return xp.concatenate(filled)[source]
 
     return start._replace(
-        loss=standing.loss,
-        n_trees=standing.n_kept,
+        loss=summary.loss,
+        n_trees=summary.n_kept,
         train_loss=history(start.train_loss, "train_loss"),
         validation_loss=history(start.validation_loss, "validation_loss"),
         validation_metric=history(start.validation_metric, "validation_metric"),
-        status=standing.status,
+        status=summary.status,
         _learning_rates=history(start._learning_rates, "learning_rate"),
         _trees=jax.tree.map(lambda *parts: xp.concatenate(parts)[source], *trees, blank),
-        _base=xp.where(is_valid & (standing.status != Status.DIVERGED), start._base, np.nan),
-        _scale=standing.scale,
+        _base=xp.where(is_valid & (summary.status != Status.DIVERGED), start._base, np.nan),
+        _scale=summary.scale,
     )

@@ -71,7 +71,7 @@ def fit_boosting(
         callback: called with the model so far, after every tenth round and after the last.
             Returning True stops the fit. Not for use under a transform.
         progress: whether to draw a progress bar. None draws one for a long fit in a terminal or a
-            notebook. None is ever drawn under a transform.
+            notebook. No bar is drawn under a transform.
         checkpoint: a file that the fit is saved to as it goes, and when it ends or is interrupted.
             The same call then resumes from it, to the bits of an unbroken fit. Another fit's file
             is refused. `jaxfit.load` opens it as the model so far. Not for use under a transform.

@@ -141,8 +141,8 @@ class Ensemble(Model):
     def config(self) -> BoostingConfig | None:
         """The config of the fit, with every automatic value filled in. It repeats the fit.
 
-        For a continued model it is that of the last call. It is None for a model from a file of a
-        format before version 7.
+        `n_trees` is the number of rounds that was asked for, and for a continued model all is that
+        of the last call. It is None for a model from a file of a format before version 7.
         """
         if self._config is None:
             return None

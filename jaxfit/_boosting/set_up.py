@@ -44,7 +44,7 @@ _ABSENT_CLASS = 1e-6
 """The share that is given to a class that never occurs, whose best logit is minus infinity."""
 
 
-class FirstConstants(NamedTuple):
+class StartingPoint(NamedTuple):
     """What a model finds before its first round. Until then, only `origin.centre` is known."""
 
     origin: Origin
@@ -56,7 +56,7 @@ class FirstConstants(NamedTuple):
     n_rounds: Any = np.int32(0)
 
 
-class SetUp(NamedTuple):
+class SetUpInputs(NamedTuple):
     """What `set_up` takes."""
 
     training: Rows
@@ -64,12 +64,12 @@ class SetUp(NamedTuple):
     weight_factor: Any
     loss: Loss
     config: BoostingConfig
-    first: FirstConstants
+    first: StartingPoint
     has_codes: list[Array]
     """Whether the categorical columns of each table hold valid codes."""
 
 
-class Ready(NamedTuple):
+class SetUpResults(NamedTuple):
     """What `set_up` gives. The fields that `Problem` has too are described there."""
 
     training: Rows
@@ -78,7 +78,7 @@ class Ready(NamedTuple):
     loss: Loss
     config: BoostingConfig
     """With every automatic value filled in."""
-    first: FirstConstants
+    first: StartingPoint
     outputs: OutputKinds
     total_weight: Array
     filler: Array
@@ -87,16 +87,16 @@ class Ready(NamedTuple):
     state: State
 
 
-def set_up(inputs: SetUp, mesh: Mesh | None, is_hidden: bool) -> Ready:
+def set_up(inputs: SetUpInputs, mesh: Mesh | None, under_transform: bool) -> SetUpResults:
     """Centre the rows, find the best constants, and fill in the config's last automatic values.
 
-    `is_hidden` says whether a transform may have kept some value from the host's checks.
+    `under_transform` says whether a transform may have kept some value from the host's checks.
     """
     # This is compiled apart from the bins and the rounds. It sees only the config's numbers and
     # their units, so that one program serves any columns and any kind of tree.
     config = inputs.config
     numbers = BoostingConfig(min_leaf_unit=config.min_leaf_unit)._replace(**config._numbers)
-    ready = _set_up(inputs._replace(config=numbers), mesh, is_hidden)
+    ready = _set_up(inputs._replace(config=numbers), mesh, under_transform)
     for name, unit in ("min_leaf_weight", "min_leaf_unit"), ("l2", "l2_unit"):
         if getattr(config, name) is None:
             value = getattr(ready.config, name)
@@ -107,18 +107,20 @@ def set_up(inputs: SetUp, mesh: Mesh | None, is_hidden: bool) -> Ready:
     return ready._replace(config=config, loss=inputs.loss)
 
 
-@program("mesh", "is_hidden")
-def _set_up(inputs: SetUp, mesh: Mesh | None, is_hidden: bool) -> Ready:
-    specs = SetUp(*[WHOLE] * len(SetUp._fields))._replace(training=ROWS, validation=ROWS)
-    outputs = Ready(*[WHOLE] * len(Ready._fields))
+@program("mesh", "under_transform")
+def _set_up(inputs: SetUpInputs, mesh: Mesh | None, under_transform: bool) -> SetUpResults:
+    specs = SetUpInputs(*[WHOLE] * len(SetUpInputs._fields))._replace(
+        training=ROWS, validation=ROWS
+    )
+    outputs = SetUpResults(*[WHOLE] * len(SetUpResults._fields))
     outputs = outputs._replace(training=ROWS, validation=ROWS, state=STATE_SPECS)
-    core = functools.partial(_set_up_rows, is_hidden=is_hidden)
+    core = functools.partial(_set_up_rows, under_transform=under_transform)
     return over_rows(core, mesh, (specs,), outputs)(inputs)
 
 
-def _set_up_rows(inputs: SetUp, is_hidden: bool) -> Ready:
+def _set_up_rows(inputs: SetUpInputs, under_transform: bool) -> SetUpResults:
     loss, config, first, origin = inputs.loss, inputs.config, inputs.first, inputs.first.origin
-    is_valid = _is_valid(inputs) if is_hidden else jnp.bool(True)
+    is_valid = _is_valid(inputs) if under_transform else jnp.bool(True)
     rows = usable(inputs.training, origin, loss, is_valid)
     median = zero = jnp.zeros_like(origin.centre)
     if has_target_per_prediction(loss, rows.targets):
@@ -130,7 +132,7 @@ def _set_up_rows(inputs: SetUp, is_hidden: bool) -> Ready:
         held_out = centred(usable(inputs.validation, origin, loss, is_valid), origin, loss, median)
 
     unit_loss = loss.with_scale(jnp.ones_like(median))
-    if is_hidden and loss.is_users and loss.holds_tracers and not loss.rows_interact:
+    if under_transform and loss.is_users and loss.holds_tracers and not loss.rows_interact:
         # The host could not test whether its rows interact.
         is_valid &= all_rows(~are_coupled(unit_loss, rows.targets))
     n_rows, weight_factor = sum_rows(rows.sizes), jnp.where(is_valid, inputs.weight_factor, 1)
@@ -146,11 +148,11 @@ def _set_up_rows(inputs: SetUp, is_hidden: bool) -> Ready:
             loss, rows, is_on_target_scale, median - origin.median, least
         )
         best = _best_constants(
-            loss.with_scale(scale), rows, is_on_target_scale, middle, scale, is_hidden
+            loss.with_scale(scale), rows, is_on_target_scale, middle, scale, under_transform
         )
         base = best + shifts
         remainder = lax.stop_gradient(best - (base - shifts))
-        first = FirstConstants(origin, base, remainder, scale, scale, first.n_rounds)
+        first = StartingPoint(origin, base, remainder, scale, scale, first.n_rounds)
     best = first.base - shifts + first.base_remainder
     outputs = _output_kinds(loss.with_scale(first.first_scale), best, rows, is_on_target_scale)
     if config.l2 is None:
@@ -167,7 +169,7 @@ def _set_up_rows(inputs: SetUp, is_hidden: bool) -> Ready:
         kept=snapshot,
         has_diverged=~jnp.isfinite(best).all(),
     )
-    return Ready(
+    return SetUpResults(
         training=rows,
         validation=held_out,
         weight_factor=weight_factor,
@@ -182,7 +184,7 @@ def _set_up_rows(inputs: SetUp, is_hidden: bool) -> Ready:
     )
 
 
-def _is_valid(inputs: SetUp) -> Array:
+def _is_valid(inputs: SetUpInputs) -> Array:
     """The host's checks, for the values that a transform hid from it."""
     loss, origin = inputs.loss, inputs.first.origin
     checks = [inputs.config._is_valid(), loss.is_valid(), *inputs.has_codes]

@@ -21,7 +21,7 @@ from jaxfit._boosting.grow import n_level_words
 from jaxfit._boosting.metrics import Metric, as_labels, as_metric
 from jaxfit._boosting.model import Ensemble, Origin
 from jaxfit._boosting.round import with_score
-from jaxfit._boosting.set_up import FirstConstants, Ready, SetUp, centre_of, set_up
+from jaxfit._boosting.set_up import SetUpInputs, SetUpResults, StartingPoint, centre_of, set_up
 from jaxfit._boosting.state import (
     STATE_SPECS,
     Fit,
@@ -68,14 +68,14 @@ def begin(task: Task) -> Fit:
     rows, weight_factor = data.rows(loss)
     tables.require_values(table, categorical, rows.weights)
     held_out, metric = _validation_rows(task, categorical)
-    is_hidden = is_traced(task) or loss.holds_tracers or bool(metric and metric.holds_tracers)
+    under_transform = is_traced(task) or loss.holds_tracers or bool(metric and metric.holds_tracers)
     binning = tables.begin_binning(table, rows, categorical, config.max_bins, cardinality)
-    first = _first_constants(init) if init else FirstConstants(Origin(centre_of(rows, loss), None))
+    first = _first_constants(init) if init else StartingPoint(Origin(centre_of(rows, loss), None))
 
-    rows = _placed(rows, data, task, is_hidden)
+    rows = _placed(rows, data, task, under_transform)
     training, validation = tables.Source(table, rows.sizes), None
     if task.validation is not None and held_out is not None:
-        held_out = _placed(held_out, task.validation, task, is_hidden)
+        held_out = _placed(held_out, task.validation, task, under_transform)
         validation = tables.Source(task.validation.X, held_out.weights)
 
     def bin_tables(binning: Binning) -> tuple[Tables, Binning, list[Array]]:
@@ -83,10 +83,12 @@ def begin(task: Task) -> Fit:
 
     bins, binning, has_codes = bin_tables(binning)
     ready = set_up(
-        SetUp(rows, held_out, weight_factor, loss, config, first, has_codes), mesh, is_hidden
+        SetUpInputs(rows, held_out, weight_factor, loss, config, first, has_codes),
+        mesh,
+        under_transform,
     )
-    problem, state, start = first_round(
-        ready, binning, bins, data, task.seed, init, mesh, is_hidden
+    problem, state, start = initial_state(
+        ready, binning, bins, data, task.seed, init, mesh, under_transform
     )
     if problem.config.subsample is not None and (numbers := own_numbers(data.n_rows)) is not None:
         problem = problem._replace(row_numbers=place_rows(numbers - 1, mesh))
@@ -114,18 +116,18 @@ def _validation_rows(task: Task, categorical: tuple[int, ...]) -> tuple[Rows | N
     return rows, as_metric(task.metric, task.loss, labels, data.sample_weight is not None)
 
 
-def _placed(rows: Rows, data: Dataset, task: Task, is_hidden: bool) -> Rows:
+def _placed(rows: Rows, data: Dataset, task: Task, under_transform: bool) -> Rows:
     """`rows` padded, and on the devices."""
-    rows = rows.placed(task.mesh, data.padded_size(task.loss, is_hidden))
-    if is_hidden or task.mesh is not None:
+    rows = rows.placed(task.mesh, data.padded_size(task.loss, under_transform))
+    if under_transform or task.mesh is not None:
         return rows
     # So that the host's padded copies are gone before `set_up` needs the memory.
     with jax.core.eval_context():
         return jax.block_until_ready(jax.device_put(rows))
 
 
-def _first_constants(model: Ensemble) -> FirstConstants:
-    return FirstConstants(
+def _first_constants(model: Ensemble) -> StartingPoint:
+    return StartingPoint(
         origin=model._origin,
         base=model._base,
         base_remainder=model._base_remainder,
@@ -135,15 +137,15 @@ def _first_constants(model: Ensemble) -> FirstConstants:
     )
 
 
-def first_round(
-    ready: Ready,
+def initial_state(
+    ready: SetUpResults,
     binning: Binning,
     bins: Tables,
     data: Dataset,
     seed: Data,
     init: Ensemble | None,
     mesh: Mesh | None,
-    is_hidden: bool,
+    under_transform: bool,
 ) -> tuple[Problem, State, Ensemble]:
     """The problem and the state that the rounds begin with, and the model that they extend."""
     config, first, state = ready.config, ready.first, ready.state
@@ -160,7 +162,7 @@ def first_round(
         seed=seed,
         last_round=n_rounds + np.int32(config.n_trees or 0),
         is_valid=ready.is_valid,
-        is_traced=is_hidden,
+        is_traced=under_transform,
         mesh=mesh,
         is_oblivious=np.True_ if config.oblivious else None,
     )

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxfit._auto.folds import generator_of
 from jaxfit._auto.tuning import fit_tuned
-from jaxfit._boosting.arguments import Arguments
+from jaxfit._boosting.arguments import Arguments, as_seed
 from jaxfit._boosting.config import BoostingConfig, as_config
 from jaxfit._boosting.driver import Watchers
 from jaxfit._boosting.fit import fit_as_given
@@ -38,15 +39,15 @@ class BoostingEstimator(Estimator[Ensemble]):
     learning_rate: float | None = None
     max_depth: int | None = None
     max_leaves: int | None = None
-    line_search: Literal["leaf", "tree"] = "leaf"
+    line_search: Literal["leaf", "tree"] | None = None
     min_leaf_weight: float | None = None
     l2: float | None = None
-    max_bins: int = 256
+    max_bins: int | None = None
     categorical: Any = ()
     monotone: Any = None
     interactions: Any = None
-    subsample: float = 1.0
-    colsample: float = 1.0
+    subsample: float | None = None
+    colsample: float | None = None
     metric: Any = None
     patience: int | None = None
     validation_fraction: float = 0.1
@@ -58,7 +59,10 @@ class BoostingEstimator(Estimator[Ensemble]):
 
     @property
     def config_(self) -> BoostingConfig | None:
-        """The config that was fitted, with tuning's choices. A refit with it gives this model."""
+        """The config that was fitted, with tuning's choices. A refit with it gives this model.
+
+        After a warm start it describes only the rounds that were added.
+        """
         return self._fitted_model().config
 
     @property
@@ -89,6 +93,10 @@ class BoostingEstimator(Estimator[Ensemble]):
         return -np.asarray([] if history is None else history, np.float64)[: self.n_iter_]
 
     def set_params(self, **params: Any) -> Self:
+        # A search over the config's fields spells them as scikit-learn does, like `config__l2`.
+        nested = [name for name in params if name.startswith("config__")]
+        if fields := {name.removeprefix("config__"): params.pop(name) for name in nested}:
+            params["config"] = as_config(params.get("config", self.config), fields, BoostingConfig)
         refuse_peers_keywords(params, self.get_params(), type(self).__name__, is_estimator=True)
         return super().set_params(**params)
 
@@ -118,15 +126,19 @@ class BoostingEstimator(Estimator[Ensemble]):
             return self._encoding
         return Encoding.learn(rows.X, rows.total_weights, self._categorical(rows.X))
 
+    def _generator(self) -> np.random.RandomState:
+        # Rows are drawn by the fit's own seed, which `config_` records.
+        return generator_of(as_seed(self._key(), self._base_config, None))
+
     def _categorical(self, table: Table) -> tuple[int, ...]:
         named = super()._categorical(table)
         return named or as_categorical(self._base_config.categorical, len(table.names))
 
     @property
     def _base_config(self) -> BoostingConfig:
-        """`config`, overridden by each option that is not at its default."""
-        defaults, options = BoostingConfig(), {name: getattr(self, name) for name in _CONFIG_FIELDS}
-        changes = {k: v for k, v in options.items() if not np.array_equal(v, getattr(defaults, k))}
+        """`config`, overridden by each option that is not None."""
+        options = {name: getattr(self, name) for name in _CONFIG_FIELDS}
+        changes = {name: value for name, value in options.items() if value is not None}
         return as_config(self.config, changes, type(self))
 
     def _boost(
@@ -146,7 +158,12 @@ class BoostingEstimator(Estimator[Ensemble]):
         `has_all_rows` says that the user gave those separately, so none were taken from `rows`.
         """
         config = self._config_for(encoding)
-        if held is None and self.metric is not None and not self._is_searched(config):
+        if (
+            held is None
+            and self.metric is not None
+            and self.config is None
+            and self.n_trees is not None
+        ):
             raise ValueError("With n_trees, metric has nothing to choose. Set patience as well.")
         # A loss whose rows interact takes no frequency, and may take no weights.
         takes_frequency = isinstance(loss, Loss) and not (loss.is_users or loss.rows_interact)
@@ -175,9 +192,6 @@ class BoostingEstimator(Estimator[Ensemble]):
             n_trees = int(model.n_trees) - (self.n_iter_ if self._continues else 0)
             model = model._replace(_config=model._config._replace(n_trees=n_trees, patience=None))
         return model._replace(_column_names=encoding.labels), rate
-
-    def _is_searched(self, config: BoostingConfig) -> bool:
-        return self.config is None and config.n_trees is None
 
     def _config_for(self, encoding: Encoding) -> BoostingConfig:
         """The config of the next fit of a table with this `encoding`."""

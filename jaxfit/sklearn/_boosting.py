@@ -65,9 +65,9 @@ class BoostingRegressor(Regressor[Ensemble], BoostingEstimator):
         quantile: the level or levels of `loss="quantile"`. None means the median.
         power: the variance power of `loss="tweedie"`. None means 1.5.
         config: a `BoostingConfig`, such as another estimator's `config_`, to fit with no tuning.
-            Each option below that is not at its default overrides it.
-        n_trees: the number of rounds. With None, cross-validation chooses it, and also how the
-            trees grow. The final model is then fitted to all rows.
+            Each option below that is not None overrides it.
+        n_trees: the number of rounds. With None and no `config`, cross-validation chooses it,
+            and also how the trees grow. The final model is then fitted to all rows.
         learning_rate: with None, it is 0.1 if `n_trees` is given, and is otherwise chosen too.
         max_depth: with None, it is 6 if `n_trees` is given. If that is not given, the trees get
             deeper as the fit goes on, up to `max_depth` or an automatic depth.

@@ -158,6 +158,14 @@ def test_a_line_and_a_booster_train_on_each_others_residuals(rng, X, X_new, tmp_
     assert fit_boosting(X, y, init=model, config=CONFIG).n_trees == 108
 
 
+def test_constant_first_targets_do_not_freeze_the_threshold(X):
+    booster, y = Booster(X, HUBER, CONFIG), 5.0 * (X[:, 0] > 0.5)
+    state = booster.init(np.zeros(N))
+    for _ in range(8):
+        state = booster.step(state, y)
+    assert error(state.predictions, y) < 0.1
+
+
 def test_mistakes_are_answered_with_the_cure(X, y):
     booster = Booster(X, HUBER, CONFIG)
     state = booster.init(y)
@@ -170,6 +178,8 @@ def test_mistakes_are_answered_with_the_cure(X, y):
             lambda: booster.step(state._replace(_start=state._start._replace(_has_offset=True)), y),
             "every step needs one",
         ),
+        (lambda: Booster(X[::-1], HUBER, CONFIG).step(state, y), "another table, loss or config"),
+        (lambda: Booster(X, HUBER, CONFIG, l2=9).step(state, y), "another table, loss or config"),
         (lambda: booster.step(y, state), "state must come from init or step"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

@@ -33,7 +33,7 @@ BAD_FIELDS = {
     "categorical": ["colour"],
     "monotone": [2, 0, 0],
     "interactions": [0, 1],
-    "subsample": None,
+    "subsample": 1.5,
     "colsample": 0,
     "patience": 1.5,
     "seed": -1,
@@ -71,6 +71,8 @@ def test_mistakes_are_answered_with_the_cure(X, y):
         fit_boosting(X, y, config={"n_trees": 5})
     with pytest.raises(ValueError, match="oblivious trees take no max_leaves"):
         TUNED.replace(max_leaves=8)
+    with pytest.raises(ValueError, match="calibration was found for another loss"):
+        fit_boosting(X, y, calibration=0.5)
     with pytest.raises(ValueError, match="l2 must be one number, or one for each of the 2"):
         fit_boosting(X, y, losses.Normal(), l2=[1, 2, 3])
 
@@ -78,7 +80,7 @@ def test_mistakes_are_answered_with_the_cure(X, y):
 def test_a_config_is_an_immutable_value_whose_numbers_are_leaves():
     config = BoostingConfig(learning_rate=0.5, l2=2, monotone=np.array([1, 0]))
     assert repr(config) == "BoostingConfig(learning_rate=0.5, l2=2, monotone=(1, 0))"
-    assert jax.tree.leaves(config) == [0.5, 2.0, 1.0, 1.0]
+    assert jax.tree.leaves(config) == [0.5, 2.0]
     assert len({config, config.replace(l2=2.0), config.replace(l2=3)}) == 2
     with pytest.raises(dataclasses.FrozenInstanceError):
         config.l2 = 3
@@ -95,10 +97,10 @@ def test_a_models_config_is_complete_and_repeats_the_fit(rng, X, y, loss, compil
     expected = model.predict(X)
     again = fit_boosting(X, y, loss, sample_weight=weights, config=config)
     np.testing.assert_array_equal(again.predict(X), expected)
-    assert again.config == config
+    assert again.config == config == config.replace(l2=config.l2, monotone=None)
 
     compilations.clear()
-    for change in {"learning_rate": 0.3}, {"l2": 500, "l2_unit": "rows"}:
+    for change in {"learning_rate": 0.3}, {"l2": 500}:
         other = fit_boosting(X, y, loss, sample_weight=weights, config=config, **change)
         assert other.config == config.replace(**change)
         assert (other.predict(X) != expected).any()

@@ -259,6 +259,15 @@ def test_a_config_holds_the_seed_the_calibration_and_the_round_that_validation_c
 
 
 @slow
+def test_a_config_holds_out_the_same_rows_and_can_be_searched():
+    model = BoostingRegressor("squared", n_trees=50, patience=3, subsample=0.5, random_state=3)
+    refit = BoostingRegressor("squared", config=model.fit(X, Y).config_).fit(X, Y)
+    np.testing.assert_array_equal(refit.predict(X), model.predict(X))
+    refit.set_params(subsample=1.0, config__total_correction=0).fit(X, Y)
+    assert refit.config_ == model.config_.replace(subsample=1, total_correction=0)
+
+
+@slow
 def test_a_config_carries_the_categorical_columns():
     table = np.c_[X[:, :4], np.arange(N) % 9]
     model = BoostingClassifier(categorical=[4], n_trees=5).fit(table, table[:, 4] % 2)
