@@ -213,7 +213,8 @@ class Loss(Pytree):
         """Whether the constants are allowed. If traced ones are not, a fit has `INVALID_INPUT`."""
         constants = self._constant_values().items()
         checks = [jnp.all(self._constants[name].holds(value)) for name, value in constants]
-        return jnp.all(jnp.array(checks, bool))
+        # An empty constant crashes the compiler of JAX 0.11.2 in a fit on a mesh.
+        return jnp.all(jnp.array([True, *checks]))
 
     @property
     def shifts_with_targets(self) -> np.ndarray:

@@ -118,7 +118,7 @@ class BoostingEstimator(Estimator[Ensemble]):
         if units is None:
             return self._draw(candidates, "validation_fraction")
         index = np.unique(units, return_inverse=True)[1]
-        drawn = self._draw(np.bincount(index, candidates) > 0, "validation_fraction", "queries")
+        drawn = self._draw(np.bincount(index, candidates) > 0, "validation_fraction", "groups")
         return drawn[index] & candidates
 
     def _encoding_of(self, rows: Dataset) -> Encoding:

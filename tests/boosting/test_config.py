@@ -103,7 +103,7 @@ def test_a_models_config_is_complete_and_repeats_the_fit(rng, X, y, loss, compil
     for change in {"learning_rate": 0.3}, {"l2": 500}:
         other = fit_boosting(X, y, loss, sample_weight=weights, config=config, **change)
         assert other.config == config.replace(**change)
-        assert (other.predict(X) != expected).any()
+        assert not np.array_equal(other.predict(X), expected)
     assert compilations == []
 
 
@@ -139,7 +139,7 @@ def test_a_config_is_an_argument_of_jit_vmap_and_grad(float64, X, y):
 
     rates = [0.1 - 1e-6, 0.1, 0.1 + 1e-6, 0.6]
     configs = [config.replace(learning_rate=rate) for rate in rates]
-    expected = [error(one) for one in configs]
+    expected = [float(error(one)) for one in configs]
     stacked = jax.tree.map(lambda *leaves: np.array(leaves), *configs)
     errors, gradients = jax.jit(jax.vmap(jax.value_and_grad(error)))(stacked)
     np.testing.assert_allclose(errors, expected, rtol=1e-9)
