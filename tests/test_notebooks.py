@@ -25,6 +25,8 @@ def test_the_stored_outputs_are_of_one_clean_run(path):
 
 @pytest.mark.slow
 @each_notebook
-def test_it_runs_without_error_or_warning(path):
+def test_it_runs_without_error_or_warning(path, monkeypatch):
+    # These tables are large enough for XLA's optimisations to pay.
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     check_outputs(nbclient.execute(nbformat.read(path, as_version=4)))
