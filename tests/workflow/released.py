@@ -1,9 +1,10 @@
-"""The model files that releases have written, and the rows that they are asked about.
+"""The model files and pickles that releases have written, and the rows that they are asked about.
 
 Running this file adds any that the current format's folder lacks. It replaces none: every later
 release must open them as they are.
 """
 
+import pickle
 from pathlib import Path
 
 import jax
@@ -65,9 +66,16 @@ def _sparse():
     return jaxfit.fit_boosting(SPARSE, y, init=first, **SMALL)
 
 
+def _stepped():
+    """From a `Booster`, whose model takes an offset or none."""
+    booster = jaxfit.Booster(GAPS, losses.Huber(), jaxfit.BoostingConfig(**SMALL))
+    return booster.finish(booster.step(booster.step(booster.init(y), y), y))
+
+
 # Each has whether it is fitted in float64, its fit, and the arguments of its predict.
 MODELS = {
     "line": (False, lambda: jaxfit.train_huber(x, y, 1.0, 1.0, 200, path=True), (x,)),
+    "line_standardised": (False, lambda: jaxfit.train_huber(X[:, 2], y), (X[:, 2],)),
     "linear": (False, lambda: jaxfit.fit_linear(X, y), (X,)),
     "linear_float64": (True, lambda: jaxfit.fit_mm(X, y), (X,)),
     "lasso": (False, lambda: jaxfit.fit_linear(X, y, l1=60, bounds=(0, 1.5)), (X,)),
@@ -91,6 +99,7 @@ MODELS = {
         (GAPS,),
     ),
     "boosting_continued": (False, _continued, (GAPS,)),
+    "boosting_stepped": (False, _stepped, (GAPS,)),
     "boosting_sparse": (False, _sparse, (SPARSE,)),
     "boosting_exposures": (
         False,
@@ -124,6 +133,13 @@ MODELS = {
         ).fit(FRAME, y),
         (FRAME,),
     ),
+    "boosting_configured": (
+        False,
+        lambda: BoostingRegressor("huber", config=jaxfit.BoostingConfig(**SMALL)).fit(
+            FRAME, y, X_cal=FRAME, y_cal=y
+        ),
+        (FRAME,),
+    ),
     "boosting_classifier": (
         False,
         lambda: BoostingClassifier(**SMALL).fit(FRAME, CLASSES),
@@ -151,14 +167,40 @@ def answers(name, model):
 
 
 def opened(name):
-    return jaxfit.load(max(HERE.glob(f"version?/{name}.npz")))
+    return jaxfit.load(HERE / f"version{VERSION}" / f"{name}.npz")
 
 
-if __name__ == "__main__":
+def unfitted():
+    """An estimator with a loss, a config and a function among its parameters."""
+    config = jaxfit.BoostingConfig(l2=2.0, monotone=[1, 0, 0])
+    return BoostingRegressor(losses.Huber(k=2.0), config=config, metric=losses.squared)
+
+
+def _to_pickle():
+    """Some of the files' models, with the functions that those lack, and an unfitted estimator."""
+    names = "line_standardised", "groups", "boosting_configured", "robust_regressor"
+    fitted = {name: opened(name) for name in names}
+    fitted["curve"], custom = opened("curve").with_model(wave), opened("boosting_custom")
+    fitted["boosting_custom"] = custom._replace(loss=custom.loss._replace(fn=own_loss))
+    return {"fitted": fitted, "unfitted": unfitted()}
+
+
+def add_missing_files():
+    folder = HERE / f"version{VERSION}"
+    folder.mkdir(exist_ok=True)
     for name, (is_wide, fit, _) in MODELS.items():
-        path = HERE / f"version{VERSION}" / f"{name}.npz"
+        path = folder / f"{name}.npz"
         if not path.exists():
             with jax.enable_x64(is_wide):
                 model = fit()
                 jaxfit.save(model, path)
                 np.savez_compressed(path.with_suffix(".answers.npz"), **answers(name, model))
+    if not (folder / "models.pickle").exists():
+        (folder / "models.pickle").write_bytes(pickle.dumps(_to_pickle(), protocol=4))
+
+
+if __name__ == "__main__":
+    # The pickle must refer to this file's functions as the tests import them, not under __main__.
+    import released
+
+    released.add_missing_files()

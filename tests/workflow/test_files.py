@@ -413,3 +413,58 @@ def test_damage_anywhere_is_refused_or_harmless(path):
         else:
             assert_same_model(loaded, original)
     assert refused > len(whole) / 11 / 2
+
+
+def test_a_model_keeps_its_config_and_an_earlier_file_has_none():
+    model, old = opened("boosting"), jaxfit.load(HERE / "version6" / "boosting.npz")
+    assert (model.config.learning_rate, model.config.monotone) == (0.5, (1, 0, 0))
+    assert (model._learning_rates == 0.5).all()
+    assert old.config is None
+    assert np.isnan(old._learning_rates).all()
+    assert opened("boosting_configured").config == jaxfit.BoostingConfig(**SMALL)
+    stepped = opened("boosting_stepped")
+    np.testing.assert_allclose(stepped.predict(X, offset=1), stepped.predict(X) + 1, atol=1e-5)
+
+
+def test_a_later_release_can_add_or_drop_a_field_of_the_config(path):
+    def change(metadata, arrays):
+        fields = metadata["config"]["config"]
+        del fields["scale_widening"], fields["newton_weights"], fields["patience"]
+        fields["since_dropped"] = 3
+
+    expected = opened("boosting").config.replace(scale_widening=0, newton_weights=False)
+    assert expected != opened("boosting").config
+    assert jaxfit.load(altered(path, "boosting", change)).config == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"learning_rate": 2.0}, "config.learning_rate is out of range"),
+        ({"learning_rate": "fast"}, "config.learning_rate is no float"),
+        ({"subsample": {"array": "train_loss"}}, r"config.subsample has the shape \(6,\)"),
+        ({"line_search": "forest"}, "line_search must be"),
+        ({"max_depth": -1}, "max_depth must be"),
+    ],
+)
+def test_a_bad_config_is_refused_with_its_field(fields, message, path):
+    with pytest.raises(ValueError, match=f"damaged or inconsistent: {message}"):
+        jaxfit.load(altered(path, "boosting", lambda m, a: m["config"]["config"].update(fields)))
+
+
+@slow
+def test_a_batch_keeps_each_config_even_if_one_is_invalid(path):
+    fit = jax.vmap(lambda rate: jaxfit.fit_boosting(X, y, **SMALL | {"learning_rate": rate}))
+    models = fit(np.array([0.25, 7.0]))
+    assert_same_model(loaded := reloaded(models, path), models)
+    assert jax.tree.map(lambda leaf: leaf[0], loaded).config.learning_rate == 0.25
+
+
+def test_a_released_checkpoint_opens_as_its_model(path):
+    """It was written by `fit_boosting(GAPS, y, **options)` below, in format version 6."""
+    path.write_bytes((HERE / "checkpoints" / "version6.npz").read_bytes())
+    expected = np.load(HERE / "checkpoints" / "version6.answers.npz")["predict"]
+    np.testing.assert_allclose(jaxfit.load(path).predict(GAPS), expected, rtol=1e-5, atol=1e-5)
+    options = SMALL | {"categorical": [1], "checkpoint": path}
+    with pytest.raises(ValueError, match=r"the release of jaxfit.*init=jaxfit.load"):
+        jaxfit.fit_boosting(GAPS, y, **options)

@@ -302,6 +302,17 @@ class Squashed(losses.Squared):
         return jnp.tanh(raw)
 
 
+class MeanOfLog(losses.Normal):
+    def point_prediction(self, predictions):
+        return np.exp(predictions[..., 0] + predictions[..., 1] ** 2 / 2)
+
+
+def with_loss(name, loss):
+    estimator = opened(name)
+    estimator.model_ = estimator.model_._replace(loss=loss)
+    return estimator
+
+
 class Subclass(RobustRegressor):
     pass
 
@@ -329,6 +340,7 @@ def with_classes(classes):
         (lambda: opened("boosting")._replace(loss=Squashed()), "Squashed.* own inverse_link"),
         (lambda: opened("boosting")._replace(_base=np.float32([np.nan])), "predicts NaN"),
         (lambda: opened("line")._replace(slope=np.float32(np.nan)), "predicts NaN"),
+        (lambda: with_loss("boosting_chosen", MeanOfLog()), "MeanOfLog.* point_prediction"),
         (lambda: "model.npz", "not str"),
         (BoostingRegressor, "not fitted"),
         (Subclass, "Subclass, a subclass"),

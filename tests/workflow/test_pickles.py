@@ -80,7 +80,9 @@ def test_the_bytes_in_a_pickle_are_a_model_file(name):
     assert_same_answers(name, jaxfit.load(io.BytesIO(file)), opened(name))
 
 
-@pytest.mark.parametrize("file", sorted(HERE.glob("version*/models.pickle")), ids=str)
+@pytest.mark.parametrize(
+    "file", sorted(HERE.glob("version*/models.pickle")), ids=lambda file: file.parent.name
+)
 def test_a_released_pickle_gives_the_answers_that_it_gave_then(file):
     models = Recorder(file.read_bytes()).load()
     for name, model in models["fitted"].items():
@@ -92,7 +94,9 @@ def test_a_released_pickle_gives_the_answers_that_it_gave_then(file):
                 np.testing.assert_array_equal(actual[key], expected, key)
     assert models["fitted"]["boosting_custom"].loss.fn is own_loss
     assert models["fitted"]["curve"].predict(x).shape == x.shape
-    assert repr(models["unfitted"]) == repr(released.unfitted())
+    estimator, expected = models["unfitted"], released.unfitted()
+    assert (estimator.loss.k, estimator.metric) == (expected.loss.k, expected.metric)
+    assert (estimator.config.l2, estimator.config.monotone) == (2, (1, 0, 0))
 
 
 @pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
@@ -164,6 +168,7 @@ def test_a_curve_keeps_its_function_and_its_containers():
     [
         *(losses.Huber(k=2.0), losses.Quantile([0.1, 0.9]), losses.Softmax(3), losses.Cox()),
         *(losses.Residual(losses.huber), losses.Custom(own_loss, params=(2.0,)), Rooted(3.0)),
+        jaxfit.BoostingConfig(l2=[1.0, 2.0], interactions=[[0, 1]], seed=2**63),
         *(own_loss, losses.squared, {1, 2}, range(3), np.float32(0.5), decimal.Decimal(1)),
     ],
     ids=lambda value: type(value).__name__,

@@ -57,6 +57,8 @@ def test_the_descent_ends_at_the_lowest_contour(ax):
     np.testing.assert_array_equal(path[[0, -1]], [(0, 0), line.params])
     least = float(losses.huber(y - line.predict(x)).mean())
     assert ax.collections[0].zmin == pytest.approx(least, 1e-5)
+    ax.clear()
+    assert plot.descent(line, x, y, ax=ax).collections[0].zmin == pytest.approx(least, 1e-5)
 
 
 def test_the_last_stage_is_the_model(ax):
