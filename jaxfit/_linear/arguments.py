@@ -45,7 +45,7 @@ class Options(NamedTuple):
     """The random key of `fit_mm`."""
 
 
-class StoppingRule(NamedTuple):
+class SolverStopping(NamedTuple):
     """The solver stops after `max_steps`, or at a step shorter than `tol` times the noise."""
 
     max_steps: Data
@@ -110,7 +110,7 @@ class Settings(Pytree):
 
     loss: Loss
     penalty: LinearPenalty
-    stopping: StoppingRule
+    stopping: SolverStopping
     flags: FitFlags = static()
 
     def by_argument(self) -> dict[str, object]:
@@ -152,7 +152,7 @@ def read_settings(
     return Settings(loss=loss, penalty=penalty, stopping=stopping, flags=flags)
 
 
-def _read_stopping_rule(options: Options, loss: Loss, flags: FitFlags) -> StoppingRule:
+def _read_stopping_rule(options: Options, loss: Loss, flags: FitFlags) -> SolverStopping:
     max_steps, tol = options.max_steps, options.tol
     if not (isinstance(max_steps, Array) and is_traced(max_steps)):
         max_steps = np.asarray(as_size(max_steps, "max_steps", 1))
@@ -162,7 +162,7 @@ def _read_stopping_rule(options: Options, loss: Loss, flags: FitFlags) -> Stoppi
         tol = 1e-2
     elif tol is None:
         tol = 1e-5 if float_dtype() == np.float32 else 1e-10
-    return StoppingRule(
+    return SolverStopping(
         max_steps=max_steps.astype(np.int32), tol=as_scalar(tol, "tol", NON_NEGATIVE)
     )
 

@@ -27,7 +27,7 @@ from jaxfit._linear.arguments import (
     LinearPenalty,
     Options,
     Settings,
-    StoppingRule,
+    SolverStopping,
     read_settings,
 )
 from jaxfit._linear.curve_model import (
@@ -261,7 +261,7 @@ def _minimise_curve(
     values: Array,
     y_scale: Array,
     loss: Loss,
-    stopping: StoppingRule,
+    stopping: SolverStopping,
 ) -> Solution:
     """Solve from `coef`, where the curve has these `values`, by way of Huber's fit if need be."""
     objective, n_steps = as_objective(loss, design), jnp.int32(0)
@@ -296,7 +296,7 @@ def _levenberg_marquardt(
     coef: Array,
     scale: Array,
     least_scale: Array,
-    stopping: StoppingRule,
+    stopping: SolverStopping,
 ) -> Solution:
     """Minimise from `coef` and a positive `scale`, which stays above `least_scale`."""
     zero = jnp.zeros_like(scale)

@@ -28,7 +28,7 @@ from jaxfit._kernels import (
     weighted_sum,
 )
 from jaxfit._kernels.rows import all_rows, min_rows, sum_rows
-from jaxfit._linear.arguments import MOST_COLUMNS, Lasso, LinearPenalty, Settings, StoppingRule
+from jaxfit._linear.arguments import MOST_COLUMNS, Lasso, LinearPenalty, Settings, SolverStopping
 from jaxfit._linear.data import LinearData, ScaledTable, scale_on_device
 from jaxfit._linear.sparse import SparseColumns
 from jaxfit._parallel.programs import program
@@ -196,6 +196,7 @@ def prepare(data: LinearData, settings: Settings) -> tuple[Design, Standardisati
             rows.targets, rows.weights, loss, settings.penalty, settings.stopping
         )
     # The table's values go round the program, which would copy them in order to return them.
+    # The counts are filled in, so that fits with and without them share the program.
     without_values = data._replace(
         X=table._replace(values=None), rows=rows._replace(counts=rows.sizes), clusters=None
     )
@@ -212,7 +213,7 @@ def prepare(data: LinearData, settings: Settings) -> tuple[Design, Standardisati
 
 @program()
 def _check_traced(
-    targets: Array, weights: Array, loss: Loss, penalty: LinearPenalty, stopping: StoppingRule
+    targets: Array, weights: Array, loss: Loss, penalty: LinearPenalty, stopping: SolverStopping
 ) -> Array:
     """Repeat the host's checks on the device, for values that the host could not see."""
     is_valid = loss.is_valid() & penalty.is_valid() & NON_NEGATIVE.holds(stopping.tol)
@@ -297,7 +298,7 @@ def _whole_weights(
 ) -> tuple[Array, Array, Array]:
     """The design's weights and counts, and the new weight factor. A bad problem gets ones."""
     weights = jnp.where(is_present, data.rows.weights, ~is_valid)
-    counts = jnp.where(is_present, data.rows.counts, ~is_valid)
+    counts = jnp.where(is_present, data.rows.sizes, ~is_valid)
     divisor = _common_divisor(relative_weights(weights, counts))
     largest = jnp.finfo(data.weight_factor.dtype).max
     weight_factor = jnp.minimum(jnp.where(is_valid, data.weight_factor, 1) / divisor, largest)

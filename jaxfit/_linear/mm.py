@@ -29,7 +29,7 @@ from jaxfit._linear.arguments import (
     LinearPenalty,
     Options,
     Settings,
-    StoppingRule,
+    SolverStopping,
     read_settings,
 )
 from jaxfit._linear.data import (
@@ -132,7 +132,7 @@ def _fit_mm(dataset: Dataset, options: Options, mesh: Mesh | None) -> CheckedFit
 
 
 def _mm_estimate(
-    data: LinearData, key: Array, stopping: StoppingRule, flags: FitFlags
+    data: LinearData, key: Array, stopping: SolverStopping, flags: FitFlags
 ) -> LinearFit:
     """The pure core. Bad values give a status and NaN predictions."""
     table, distances = _scale_robustly(cast(Array, data.X), data.rows.weights, flags.fit_intercept)
@@ -148,7 +148,7 @@ def _mm_estimate(
 
 @program("flags", "mesh")
 def _mm_on_mesh(
-    data: LinearData, key: Array, stopping: StoppingRule, flags: FitFlags, mesh: Mesh
+    data: LinearData, key: Array, stopping: SolverStopping, flags: FitFlags, mesh: Mesh
 ) -> LinearFit:
     """`_mm_estimate`, with each device of `mesh` working on its own rows."""
     core = functools.partial(_mm_estimate, flags=flags)
@@ -183,7 +183,7 @@ def _scale_robustly(X: Array, weights: Array, fit_intercept: bool) -> tuple[Scal
 
 @program()
 def _solve_both(
-    design: Design, scaling: Standardisation, distances: Array, key: Array, stopping: StoppingRule
+    design: Design, scaling: Standardisation, distances: Array, key: Array, stopping: SolverStopping
 ) -> tuple[Solution, Solution]:
     """The S-estimate, and the M-estimate that starts from it."""
     stopping = stopping._replace(max_steps=jnp.where(scaling.is_valid, stopping.max_steps, 0))

@@ -20,7 +20,7 @@ from jaxfit._data.checks import POSITIVE_FINITE, require
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import Data, float_dtype, narrow
 from jaxfit._data.rows import on_host
-from jaxfit._linear.arguments import Lasso, Options, Settings, StoppingRule, read_settings
+from jaxfit._linear.arguments import Lasso, Options, Settings, SolverStopping, read_settings
 from jaxfit._linear.data import LinearData, centred_data, placed
 from jaxfit._linear.derivatives import with_derivatives
 from jaxfit._linear.design import Design, Standardisation, as_constraints, prepare
@@ -192,7 +192,7 @@ def _walk_path(
 
 
 def _solve_from(
-    last: Solution, fresh_scale: Array, design: Design, loss: Loss, stopping: StoppingRule
+    last: Solution, fresh_scale: Array, design: Design, loss: Loss, stopping: SolverStopping
 ) -> Solution:
     """Solve from the `last` fit of the path. If its scale was 0, start that at `fresh_scale`."""
     objective = as_objective(loss, design)

@@ -17,7 +17,7 @@ from jaxfit._data.precision import rounding_level
 from jaxfit._data.rows import on_host
 from jaxfit._kernels import NORMAL_MAD, Metric, dot, select_median, weighted_sum
 from jaxfit._kernels.rows import all_rows, n_devices, sum_rows
-from jaxfit._linear.arguments import StoppingRule
+from jaxfit._linear.arguments import SolverStopping
 from jaxfit._linear.design import Design, Standardisation
 from jaxfit._linear.newton import (
     Hessian,
@@ -84,7 +84,7 @@ class Solution(NamedTuple):
 
 
 def find_solution(
-    design: Design, scaling: Standardisation, loss: Loss, stopping: StoppingRule
+    design: Design, scaling: Standardisation, loss: Loss, stopping: SolverStopping
 ) -> Solution:
     """Minimise the loss. If there is no minimum, the status says so."""
     huber_fit = None
@@ -103,13 +103,13 @@ def needs_convex_start(loss: Loss) -> bool:
 
 
 @program()
-def rough_stopping_rule(design: Design, loss: Loss, stopping: StoppingRule) -> StoppingRule:
+def rough_stopping_rule(design: Design, loss: Loss, stopping: SolverStopping) -> SolverStopping:
     """When to stop the Huber fit that serves as a start.
 
     It gets no steps if `loss` predicts on another scale than the targets, since it is then no use.
     """
     is_useful = loss.aims_at_targets(design.original_targets, design.weights)
-    return StoppingRule(
+    return SolverStopping(
         max_steps=jnp.where(is_useful, stopping.max_steps // 2, 0),
         tol=jnp.maximum(lax.stop_gradient(stopping.tol), 1e-3),
     )
@@ -120,7 +120,7 @@ def _minimise(
     design: Design,
     scaling: Standardisation,
     loss: Loss,
-    stopping: StoppingRule,
+    stopping: SolverStopping,
     huber_fit: Solution | None,
 ) -> tuple[Solution, Array | None]:
     """Solve from `huber_fit` or a constant. Also flag the saturated rows, if there can be any."""
@@ -245,7 +245,7 @@ def solve(
     objective: Objective,
     coef: Array,
     scale: Array,
-    stopping: StoppingRule,
+    stopping: SolverStopping,
     gram_weights: Array | None = None,
     warm_hessian: Hessian | None = None,
 ) -> Solution:
@@ -289,7 +289,7 @@ def starting_solution(coef: Array, scale: Array) -> Solution:
     return Solution(coef=coef, scale=scale, residual_scale=scale, status=status, n_steps=n_steps)
 
 
-def is_running(solution: Solution, stopping: StoppingRule) -> Array:
+def is_running(solution: Solution, stopping: SolverStopping) -> Array:
     """Whether the loop should take another step."""
     return (solution.status == RUNNING) & (solution.n_steps < stopping.max_steps)
 

@@ -299,8 +299,8 @@ def _concatenated_ranges(counts: np.ndarray) -> np.ndarray:
 class SparseRows(Pytree):
     """An `(n, p)` table to predict, as a padded list of entries. Spare ones lie in row `n_rows`."""
 
-    high: Data
-    low: Data | None
+    high: Array
+    low: Array | None
     """The entries' values, in the two parts of a `FloatPair`."""
     rows: Data
     columns: Data
