@@ -24,6 +24,7 @@ from jaxfit._kernels import (
 )
 from jaxfit._kernels.choice import cuda_on_cpu, reference_of
 from jaxfit._kernels.reference.grower import histogram
+from jaxfit._kernels.tables import RowTerms
 
 TOLERANCE = 1e-3
 """Of each result's size plus the mean size, in float32. Rounding may change a tied split, so a
@@ -67,7 +68,8 @@ def methods(title: str, rows: int) -> None:
     crowded = even * (rng.random(even.shape, np.float32) < 0.1)
 
     def sums(n_slots: int, bins: Any, y: Any, ones: Any, slots: Any) -> Any:
-        return histogram(Bins(bins.T, bins), (y, ones, ones), slots, n_slots=n_slots, n_bins=256)
+        rows = RowTerms(gradients=y, hessians=ones, weights=ones)
+        return histogram(Bins(bins.T, bins), rows, slots, n_slots=n_slots, n_bins=256)
 
     def gains(bins: Any, y: Any, ones: Any) -> Any:
         features = Features(

@@ -1,7 +1,10 @@
-"""The loops over bytes, each in plain JAX, in C++ and in CUDA. No kernel knows a loss.
+"""The kernels: the loops over a table's bytes, each written in plain JAX, in C++ and in CUDA.
 
-Kernels choose structure, and have no derivatives unless they say so. Under `vmap` a native kernel
-takes the whole batch. On a mesh, each result is for all devices' rows.
+`interface.py` and `algebra.py` state what each computes, and `choice.py` picks an implementation:
+from `reference/`, from `cpu/` by way of `native.py`, or from `gpu/`. No kernel knows a loss.
+
+A kernel has no derivatives unless its docstring says so. Under `vmap`, a native kernel takes the
+whole batch in one call. On a mesh, each result covers the rows of all the devices.
 """
 
 from jaxfit._kernels.algebra import (

@@ -1,6 +1,7 @@
-"""The contracts of the kernels for linear fits. A table is `(k, n)`: its columns, by rows.
+"""The kernels of linear fits, with what each computes.
 
-Only the products with a matrix have a CUDA form. XLA's own code serves for the rest.
+A table here is `(k, n)`: `k` columns of `n` rows, stored column by column. Only `gram` and
+`row_lengths` have CUDA versions, since XLA's own GPU code is as good for the rest.
 """
 
 import functools
@@ -19,17 +20,20 @@ from jaxfit._kernels.rows import is_split, total
 from jaxfit._kernels.tables import Constraints, Metric, rounding_level
 
 _MOST_MULTIPLIED, _MOST_FACTORED = 256, 32
-"""With more columns than these, XLA's matrix product and LAPACK are the faster."""
+"""Beyond these numbers of columns, XLA's matrix product and LAPACK are faster than the C++."""
 
 
 def _differentiable(
     reference: Callable, cpu: Callable, most: float = float("inf"), cuda: Callable | None = None
 ) -> Callable:
-    """A kernel with its reference's derivatives, for a first argument of up to `most` rows."""
+    """A kernel that takes its derivatives from its reference.
+
+    If the first argument is longer than `most`, the reference computes the value too.
+    """
     kernel = jax.custom_jvp(lambda *arguments: Kernel(reference, cpu, cuda)(*arguments))
     kernel.defjvp(functools.partial(jax.jvp, reference))
 
-    def call(*arguments: Any) -> Array:
+    def call(*arguments: Array) -> Array:
         return (kernel if is_native() and len(arguments[0]) <= most else reference)(*arguments)
 
     return call
@@ -46,32 +50,34 @@ _QUADRATIC = Kernel(algebra.minimise_quadratic, native.minimise_quadratic)
 
 
 def combine_columns(columns: Array, coef: Array) -> Array:
-    """The `(n,)` sum of finite columns, each times its entry of `coef`. It has derivatives."""
+    """The `(n,)` product `coef @ columns`, for finite columns. It has derivatives."""
     return _combine_columns(columns, coef)
 
 
 def combine_rows(columns: Array, weights: Array) -> Array:
-    """The `(k,)` sum of the rows, each times its weight. It has derivatives."""
+    """The `(k,)` product `columns @ weights`. It has derivatives."""
     return total(_combine_rows(columns, weights))
 
 
 def weighted_sum(values: Array | int, weights: Array) -> Array:
-    """`combine_rows` of one column. XLA would compile four loops for it, and the kernel is none."""
-    return combine_rows(jnp.broadcast_to(values, (1, len(weights))).astype(weights.dtype), weights)[
-        0
-    ]
+    """The sum of `values * weights` over the rows. It has derivatives.
+
+    XLA would compile four loops for such a sum, and has nothing to compile for a kernel.
+    """
+    column = jnp.broadcast_to(values, (1, len(weights))).astype(weights.dtype)
+    return combine_rows(column, weights)[0]
 
 
 def gram(columns: Array, weights: Array, basis: Array | None = None) -> Array:
-    """The `(k, k)` sum of each row's outer product with itself, times its weight.
+    """The `(k, k)` Gram matrix `A @ diag(weights) @ A.T`. It has derivatives.
 
-    Rows are first taken into the `(k, k)` basis, if there is one. It has derivatives.
+    `A` is `columns`, or with a `(k, k)` basis, `basis.T @ columns`.
     """
     return total(_gram(columns, weights, *([] if basis is None else [basis])))
 
 
 def row_lengths(columns: Array, basis: Array, middle: Array) -> Array:
-    """Each row's `(n,)` squared length under `basis @ middle @ basis.T`. It has derivatives."""
+    """For each row `x`, the number `x @ basis @ middle @ basis.T @ x`. It has derivatives."""
     return _row_lengths(columns, basis, middle)
 
 
@@ -81,20 +87,23 @@ def invert(matrix: Array) -> Array:
 
 
 def factorise(columns: Any, weights: Array, ridge: Array, gram_of: Callable = gram) -> Metric:
-    """The inverse of `gram(columns, weights) + diag(ridge)`, whatever its rank and conditioning.
+    """Factor the inverse of `gram(columns, weights) + diag(ridge)`, whatever its rank.
 
-    A table that is no array brings its own `gram_of`.
+    `columns` may be any pytree with a `dtype`, such as a sparse table, if `gram_of` can take it.
     """
     tolerance = jnp.asarray(4 * rounding_level(columns.dtype), columns.dtype)
-    kernel: Any = functools.partial(algebra.factorise, gram=gram_of)
+    kernel: Callable[..., Metric] | Kernel = functools.partial(algebra.factorise, gram=gram_of)
     if gram_of is gram and len(columns) <= _MOST_FACTORED and not is_split():
         kernel = Kernel(kernel, native.factorise)
     return kernel(*lax.stop_gradient((columns, weights, ridge)), tolerance)
 
 
-def minimise_quadratic(matrix: Array, pull: Array, start: Array, limits: Constraints) -> Array:
-    """The `(k,)` x under `limits` that minimises `d @ matrix @ d / 2 - pull @ d`, `d = x - start`.
+def minimise_quadratic(
+    matrix: Array, descent: Array, start: Array, constraints: Constraints
+) -> Array:
+    """Minimise `d @ matrix @ d / 2 - descent @ d`, with `d = x - start`, under the constraints.
 
-    `matrix` is positive definite, and `start` lies within the bounds. Zeros and bounds are exact.
+    `matrix` is positive definite, `descent` is the negative gradient at `start`, and `start` lies
+    within the bounds. In the `(k,)` result `x`, zeros and bounds are met exactly.
     """
-    return _QUADRATIC(*lax.stop_gradient((matrix, pull, start, limits)))
+    return _QUADRATIC(*lax.stop_gradient((matrix, descent, start, constraints)))

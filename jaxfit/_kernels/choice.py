@@ -1,6 +1,7 @@
-"""Which kernels run: those in C++, those in CUDA, or the reference."""
+"""Choosing the implementation of each kernel: C++, CUDA, or the reference in plain JAX."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import warnings
@@ -17,7 +18,52 @@ from jaxfit._kernels.platforms import Variants, default_device, reference_of
 from jaxfit._kernels.rows import is_split
 
 cuda_on_cpu = jax.make_user_context(default_value=False)
-"""`with cuda_on_cpu(True)` takes the CPU's devices for CUDA's. A stand-in driver must be loaded."""
+"""For tests: within `cuda_on_cpu(True)`, CPU devices run the CUDA kernels. A stand-in for NVIDIA's
+driver must have been loaded."""
+
+
+class Kernel(NamedTuple):
+    """The implementations of one kernel. Calling it runs the one for the platform.
+
+    Its positional arguments are arrays, and its keywords are static sizes.
+    """
+
+    reference: Callable
+    cpu: Callable
+    cuda: Callable | None = None
+    """None means the reference. So does a failed check, which is looked up by this function's
+    name."""
+    cpu_on_mesh: Callable | None = None
+    """Used in place of `cpu` when rows are split over a mesh, if `cpu` cannot combine them."""
+
+    def __call__(self, *arguments: object, **sizes: object) -> Any:
+        on_cpu = self.cpu_on_mesh if self.cpu_on_mesh and is_split() else self.cpu
+        on_cuda = self.cuda or self.reference
+        reference, shapes, cpu, cuda = (
+            functools.partial(function, **sizes)
+            for function in (self.reference, self.cpu, on_cpu, on_cuda)
+        )
+        if not is_native():
+            return reference(*arguments)
+
+        has_mesh = not jax.sharding.get_abstract_mesh().empty
+
+        def checked(platform: str, *arguments: object) -> Any:
+            dtype = next(
+                leaf.dtype for leaf in jax.tree.leaves(arguments) if leaf.dtype.kind == "f"
+            )
+            has_fault = self.cuda and check.fault(self.cuda.__name__, dtype, platform, has_mesh)
+            return (reference if has_fault else cuda)(*arguments)
+
+        cpu = functools.partial(checked, "cpu") if cuda_on_cpu.value else cpu
+        variants = Variants(
+            shapes=shapes,
+            cpu=cpu,
+            cuda=functools.partial(checked, "cuda"),
+            tpu=reference,
+            other=reference,
+        )
+        return platforms.call(variants, *arguments)
 
 
 class Kernels(NamedTuple):
@@ -41,50 +87,18 @@ def kernels() -> Kernels:
 
     Setting the environment variable `JAXFIT_KERNELS=jax` before the first fit forces the reference.
     """
-    if (platform := _platform()) not in ("cpu", "cuda"):
+    platform = _platform()
+    if platform not in ("cpu", "cuda"):
         return Kernels("jax", f"jaxfit has no others for JAX's platform, {platform}.")
-    if isinstance(built := _built(), str):
+    built = _built()
+    if isinstance(built, str):
         return Kernels("jax", built)
-    if not (faults := cuda_faults(on_all_devices=False)):
+    faults = cuda_faults(on_all_devices=False)
+    if not faults:
         return Kernels("native", f"They use {built.jaxfit_vector_bits()}-bit vectors.")
-    if fault := next(filter(None, faults), None):
-        return Kernels("jax", fault)
+    if any(faults):
+        return Kernels("jax", next(filter(None, faults)))
     return Kernels("cuda", "They passed their checks on each device in use.")
-
-
-def _platform() -> str:
-    """A device's own `platform` does not tell CUDA from other GPUs."""
-    return next(name for name, own in backends().items() if own is default_device().client)
-
-
-def cuda_faults(on_all_devices: bool) -> list[str | None]:
-    """Each CUDA kernel's fault or None. The list is empty if none of them would be used."""
-    if not is_native() or not (_platform() == "cuda" or cuda_on_cpu.value):
-        return []
-    dtype = jnp.result_type(float)
-    return check.faults(tuple(check.TRIALS), dtype, _platform(), on_all_devices)
-
-
-@functools.cache
-def _built() -> Any:
-    """The library, or why it is not used."""
-    wanted = os.environ.get("JAXFIT_KERNELS") or "native"
-    if wanted not in ("jax", "native"):
-        raise ValueError(f"JAXFIT_KERNELS must be 'jax' or 'native', not {wanted!r}.")
-    return "JAXFIT_KERNELS=jax asks for them." if wanted == "jax" else library.load()
-
-
-def warn_if_not_built() -> None:
-    """Tell the caller of a large fit that it could be many times faster."""
-    if isinstance(_built(), str) and (reason := kernels().reason).endswith(
-        (library.CURE, library.UPGRADE)
-    ):
-        warnings.warn(f"This fit runs on jaxfit's slow fallback. {reason}", stacklevel=5)
-
-
-def plain_jax() -> contextlib.AbstractContextManager:
-    """A context that traces only the reference, so that the result exports and differentiates."""
-    return reference_of(reference_of.value or "any")
 
 
 def is_native() -> bool:
@@ -92,31 +106,38 @@ def is_native() -> bool:
     return reference_of.value is None and not isinstance(_built(), str)
 
 
-class Kernel(NamedTuple):
-    """The implementations of one contract. Calling it runs that for the platform."""
+def plain_jax() -> contextlib.AbstractContextManager:
+    """A context in which only the reference kernels are traced.
 
-    reference: Callable
-    cpu: Callable
-    cuda: Callable | None = None
-    cpu_on_mesh: Callable | None = None
-    """If `cpu` cannot combine the devices' rows."""
+    Unlike the native ones, they can be exported, and `predict` then has derivatives.
+    """
+    return reference_of(reference_of.value or "any")
 
-    def __call__(self, *arguments: Any, **sizes: Any) -> Any:
-        on_cpu = self.cpu_on_mesh if self.cpu_on_mesh and is_split() else self.cpu
-        on_cuda = self.cuda or self.reference
-        reference, shapes, cpu, cuda = (
-            functools.partial(own, **sizes) for own in (self.reference, self.cpu, on_cpu, on_cuda)
-        )
-        if not is_native():
-            return reference(*arguments)
 
-        has_mesh = not jax.sharding.get_abstract_mesh().empty
+def cuda_faults(on_all_devices: bool) -> list[str | None]:
+    """For each CUDA kernel, why it failed its check, or None. Empty if none would be used."""
+    if not is_native() or not (_platform() == "cuda" or cuda_on_cpu.value):
+        return []
+    dtype = jnp.result_type(float)
+    return check.faults(tuple(check.TRIALS), dtype, _platform(), on_all_devices)
 
-        def checked(platform: str, *arguments: Any) -> Any:
-            dtype = next(own.dtype for own in jax.tree.leaves(arguments) if own.dtype.kind == "f")
-            has_fault = self.cuda and check.fault(self.cuda.__name__, dtype, platform, has_mesh)
-            return (reference if has_fault else cuda)(*arguments)
 
-        cpu = functools.partial(checked, "cpu") if cuda_on_cpu.value else cpu
-        each = Variants(shapes, cpu, functools.partial(checked, "cuda"), reference, reference)
-        return platforms.call(each, *arguments)
+def warn_if_not_built() -> None:
+    """Warn the caller of a large fit if the native kernels are missing, and say how to get them."""
+    reason = kernels().reason if isinstance(_built(), str) else ""
+    if reason.endswith((library.CURE, library.UPGRADE)):
+        warnings.warn(f"This fit runs on jaxfit's slow fallback. {reason}", stacklevel=5)
+
+
+def _platform() -> str:
+    """The name of the default device's backend. Its `platform` says only "gpu" for any GPU."""
+    return next(name for name, backend in backends().items() if backend is default_device().client)
+
+
+@functools.cache
+def _built() -> ctypes.CDLL | str:
+    """The loaded native library, or a sentence that says why it is not used."""
+    wanted = os.environ.get("JAXFIT_KERNELS") or "native"
+    if wanted not in ("jax", "native"):
+        raise ValueError(f"JAXFIT_KERNELS must be 'jax' or 'native', not {wanted!r}.")
+    return "JAXFIT_KERNELS=jax asks for them." if wanted == "jax" else library.load()

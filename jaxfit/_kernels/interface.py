@@ -1,4 +1,7 @@
-"""Each kernel's contract, and its derivative if it has one."""
+"""The kernels of boosting, with what each computes: binning, trees, segment sums and medians.
+
+Each function here picks an implementation, and gives it a derivative if it has one.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -16,25 +19,35 @@ from jaxfit._kernels.reference import grower, predictor, quantiles, sums
 from jaxfit._kernels.rows import total
 from jaxfit._kernels.tables import Bins, Compact, Features, Grown, Splits, TreeCapacity
 
-_STAGES = grower.Stages(native.histogram, native.best_split, native.partition)
-_EDGES = Kernel(quantiles.bin_edges, native.bin_edges, gpu_passes.bin_edges, quantiles.bin_edges)
-_BINS = Kernel(quantiles.bin_values, native.bin_values, gpu_passes.bin_values)
+_STAGES = grower.Stages(
+    histogram=native.histogram, best_split=native.best_split, partition=native.partition
+)
+_EDGES = Kernel(
+    reference=quantiles.bin_edges,
+    cpu=native.bin_edges,
+    cuda=gpu_passes.bin_edges,
+    cpu_on_mesh=quantiles.bin_edges,
+)
+_BINS = Kernel(reference=quantiles.bin_values, cpu=native.bin_values, cuda=gpu_passes.bin_values)
 _TREE = Kernel(
-    grower.grow_tree,
-    native.grow_tree,
-    gpu_grower.grow_tree,
-    functools.partial(grower.grow_tree, stages=_STAGES),
+    reference=grower.grow_tree,
+    cpu=native.grow_tree,
+    cuda=gpu_grower.grow_tree,
+    cpu_on_mesh=functools.partial(grower.grow_tree, stages=_STAGES),
 )
-_SYMMETRIC_TREE = Kernel(
-    grower.grow_symmetric,
-    native.grow_symmetric,
-    gpu_grower.grow_symmetric,
-    grower.grow_symmetric,
+_OBLIVIOUS_TREE = Kernel(
+    reference=grower.grow_oblivious,
+    cpu=native.grow_oblivious,
+    cuda=gpu_grower.grow_oblivious,
+    cpu_on_mesh=grower.grow_oblivious,
 )
-_PREDICTIONS = Kernel(predictor.predict, native.predict, gpu_passes.predict)
-_SUMS = Kernel(sums.segment_sum, native.segment_sum, gpu_passes.segment_sum)
+_PREDICTIONS = Kernel(reference=predictor.predict, cpu=native.predict, cuda=gpu_passes.predict)
+_SUMS = Kernel(reference=sums.segment_sum, cpu=native.segment_sum, cuda=gpu_passes.segment_sum)
 _MEDIAN = Kernel(
-    quantiles.select_median, native.select_median, gpu_passes.select_median, quantiles.select_median
+    reference=quantiles.select_median,
+    cpu=native.select_median,
+    cuda=gpu_passes.select_median,
+    cpu_on_mesh=quantiles.select_median,
 )
 
 
@@ -42,11 +55,11 @@ def bin_edges(values: Array, weights: Array, n_bins: int) -> tuple[Array, Array]
     """Cut each column of `(n, p)` values at its quantiles under `(n,)` weights.
 
     A column with fewer than `n_bins` distinct values gets a bin for each. Otherwise a value that
-    would fill two bins or more counts as filling one, which leaves the rest to the others.
+    would fill two bins or more counts as filling one, which leaves more bins for the other values.
 
     Returns:
-        edges: `(p, n_bins - 1)`, midway between bins and then +inf.
-        spreads: `(p,)` standard deviations, from the quartiles of the bins' largest values.
+        edges: `(p, n_bins - 1)`, midway between neighbouring bins. Unused edges are +inf.
+        spreads: `(p,)` robust standard deviations, from the quartiles of the bins' largest values.
     """
     return _EDGES(*lax.stop_gradient((values, weights)), n_bins=n_bins)
 
@@ -73,32 +86,42 @@ def grow_tree(
     capacity: TreeCapacity,
     **sizes: int,
 ) -> Grown:
-    """Fit `-gradients / hessians` by least squares, with the weights `weights * hessians`.
+    """Grow a tree that fits `-gradients / hessians` by least squares.
 
-    All three are `(n,)`, and None stands for hessians of 1. No branch has more splits than the
-    scalar `max_depth`, or than the `capacity` allows. If that is `best_first`, the leaf that gains most
-    splits next, until the room is full. Gains that differ by rounding alone tie, and the lowest
-    feature, then the lowest bin, wins. `sizes` are the table's `n_bins`, and the `n_words` of a set
-    of levels.
+    The rows are weighted by `weights * hessians`. Gains that differ only by rounding are tied, and
+    then the lowest feature wins, and the lowest bin.
 
-    If the scalar `is_oblivious`, each level takes the one feature and cut that gain most over all
-    its nodes. Each node has its own side for missing values, and its own set of a category's
-    levels. One that gains nothing waits for a later level. The room must not be `best_first`,
-    nor the bins `Compact`, and the `features` must have no groups. It holds the histograms of a
-    whole level at once.
+    Args:
+        bins: the binned table.
+        gradients: `(n,)`.
+        hessians: `(n,)`, or None for ones.
+        weights: `(n,)`. A row of weight zero is ignored, but still gets a leaf.
+        features: how each column may be split.
+        min_leaf_weight: the least sum of `weights` in a leaf.
+        max_depth: a scalar limit on the depth, which may be traced.
+        is_oblivious: a scalar flag, or None for a tree that never is. In an oblivious tree, each
+            level takes the one feature and cut that gain most over all its nodes. Each node still
+            has its own side for missing values and its own set of a category's levels, and one that
+            would gain nothing waits for a later level. It needs a depthwise `capacity`, `Bins` and
+            no interaction groups, and holds a whole level's histograms at once.
+        capacity: the size of the tree. If it is `best_first`, the leaf that gains most splits next,
+            until the tree has `n_leaves`. Otherwise the tree grows depthwise.
+        sizes: the table's `n_bins`, and the `n_words` of a set of levels.
     """
     arguments = lax.stop_gradient((bins, gradients, hessians, weights, features, min_leaf_weight))
     kernel = _TREE._replace(cuda=gpu_grower.grow_best_first) if capacity.best_first else _TREE
     if isinstance(bins, Compact):
         kernel = _TREE._replace(cuda=None)
-    given = *arguments, jnp.asarray(max_depth, jnp.int32)
+    inputs = *arguments, jnp.asarray(max_depth, jnp.int32)
 
-    def free() -> Grown:
-        return kernel(*given, capacity=capacity, **sizes)
+    def ordinary() -> Grown:
+        return kernel(*inputs, capacity=capacity, **sizes)
 
     if is_oblivious is None:
-        return free()
-    return lax.cond(is_oblivious, lambda: _SYMMETRIC_TREE(*given, capacity=capacity, **sizes), free)
+        return ordinary()
+    return lax.cond(
+        is_oblivious, lambda: _OBLIVIOUS_TREE(*inputs, capacity=capacity, **sizes), ordinary
+    )
 
 
 def predict(
@@ -109,20 +132,21 @@ def predict(
     n_bins: int,
     capacity: TreeCapacity,
 ) -> Array:
-    """The `(K, n)` sums of the leaves that `(p, n)` bins reach in `(rounds, K)` trees.
+    """The `(K, n)` sums of the leaf `values` that `(p, n)` bins reach in `(rounds, K)` trees.
 
-    Rounds are added in order, except by an accelerator's reference. Within `plain_jax` it has
-    derivatives for the `values`.
+    Rounds are added in order, except by the reference on an accelerator. Within `plain_jax`, the
+    result is differentiable in `values`.
     """
     kernel = _PREDICTIONS._replace(cuda=None) if isinstance(bins, Compact) else _PREDICTIONS
     return kernel(bins, splits, children, values, n_bins=n_bins, capacity=capacity)
 
 
 def segment_sum(segments: Array, weights: Array, values: Sequence[Array], n: int) -> list[Array]:
-    """The `(n,)` sums by uint16 segment of `weights` times each of `values`, and last of `weights`.
+    """Weighted sums of up to three `values` over the rows of each of `n` uint16 segments.
 
-    It takes up to three `values`, and has derivatives. No segment affects another's sums, whatever
-    it holds, and a row whose segment is `n` or more is left out.
+    It gives an `(n,)` array for each of `values`, and a last one with the sums of the `weights`. A
+    row whose segment is `n` or more is left out. A huge or non-finite value affects only its own
+    segment. It has derivatives.
     """
     kernel = _segment_sum if is_native() else sums.segment_sum
     return total(kernel(segments, weights, list(values), n))
@@ -139,10 +163,11 @@ def _(n: int, primals: tuple, tangents: tuple) -> tuple:
 
 
 def select_median(values: Array, weights: Array) -> Array:
-    """The median of `(n,)` values repeated by `(n,)` weights, whose total must be positive.
+    """The weighted median of `(n,)` values, under `(n,)` weights with a positive sum.
 
-    It is the mean of the weighted quantile function over the middle unit of weight, which extends
-    the usual median continuously to fractional weights. It has derivatives.
+    With whole weights it is the usual median of the values, each repeated by its weight. In general
+    it is the mean of the weighted quantile function over the middle unit of weight, which is
+    continuous in the weights. It has derivatives.
     """
     weights = weights.astype(values.dtype)
     if not is_native():

@@ -23,10 +23,11 @@ _CPU_TARGETS = (
 
 @functools.cache
 def load() -> ctypes.CDLL | str:
-    """The library, or why there is none."""
+    """Load and register the native library, or give a sentence that says why it cannot be used."""
     # An editable install keeps what it built apart from the source.
     paths = (Path(folder, "libjaxfit.so") for folder in sys.modules["jaxfit._kernels"].__path__)
-    if (path := next(filter(Path.exists, paths), None)) is None:
+    path = next(filter(Path.exists, paths), None)
+    if path is None:
         return f"The native kernels were not built with this install. {CURE}"
     try:
         library = ctypes.CDLL(str(path))
@@ -36,7 +37,8 @@ def load() -> ctypes.CDLL | str:
         library.jaxfit_use_ptx(name.encode(), module.encode())
     handlers = [(name, name, "cpu") for name in _CPU_TARGETS]
     handlers += [("launch", "launch", "CUDA"), ("launch", "launch_without_stream", "cpu")]
-    # A platform that had not started would put off its refusal, and then fail to start.
+    # The backends are started first. One that started later would refuse a handler only then, and
+    # would fail to start at all.
     backends()
     try:
         for target, symbol, platform in handlers:
@@ -49,7 +51,10 @@ def load() -> ctypes.CDLL | str:
 
 
 def ptx_modules() -> dict[str, str]:
-    """The shipped PTX as one module for each kernel, since a driver compiles all of a module."""
+    """The shipped PTX, cut into one module for each kernel.
+
+    The driver compiles all of a module at once, so this spares it the kernels that are not used.
+    """
     ptx = files("jaxfit._kernels.gpu").joinpath("kernels.ptx").read_text()
     header, *kernels = ptx.split(_ENTRY)
     return {kernel.partition("(")[0]: header + _ENTRY + kernel for kernel in kernels}

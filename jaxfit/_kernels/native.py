@@ -1,4 +1,8 @@
-"""The shapes of the C++ kernels' results. Each function here has a twin in `reference/`."""
+"""The calls into the C++ kernels, with the shapes of their results.
+
+Each function has the signature of its namesake in `reference/`. `cpu/handlers.cc` takes the arrays
+in the order in which they are passed here.
+"""
 
 import functools
 from typing import Any
@@ -14,34 +18,14 @@ from jaxfit._kernels.tables import (
     Constraints,
     Features,
     Grown,
-    Limits,
     Metric,
     RowBins,
+    RowTerms,
     SparseBins,
+    SplitLimits,
     Splits,
     TreeCapacity,
 )
-
-
-def _call(name: str, results: Any, *arguments: Any, **attributes: int) -> Any:
-    shapes, structure = jax.tree.flatten(results)
-    # An argument that all lanes of a vmap share is not copied for each.
-    call = jax.ffi.ffi_call(f"jaxfit_{name}", shapes, vmap_method="expand_dims")
-    numbers = {key: np.int64(value) for key, value in attributes.items()}
-    return jax.tree.unflatten(structure, call(*jax.tree.leaves(arguments), **numbers))
-
-
-def _call_on(bins: Any, name: str, results: Any, *arguments: Any, **attributes: int) -> Any:
-    """`_call` of the handler for this kind of table."""
-    if isinstance(bins, RowBins):
-        name, attributes = f"{name}_of_rows", attributes | {"n_columns": bins.p}
-    if isinstance(bins, SparseBins):
-        name = f"{name}_of_entries"
-    return _call(name, results, bins, *arguments, **attributes)
-
-
-def _splits(n: int, n_words: int) -> Any:
-    return jax.eval_shape(lambda: Splits.blank((n,), n_words))
 
 
 def bin_edges(values: Array, weights: Array, *, n_bins: int) -> tuple[Array, Array]:
@@ -79,26 +63,26 @@ def _grow(
     **sizes: int,
 ) -> Grown:
     m = capacity.n_leaves - 1
-    nodes = _splits(m, sizes["n_words"]), Shape((m, 2), np.int32), Shape((m,), weights.dtype)
+    splits, children = _splits(m, sizes["n_words"]), Shape((m, 2), np.int32)
+    gains, leaves = Shape((m,), weights.dtype), Shape(weights.shape, np.uint16)
     arguments = gradients, hessians, weights, features, min_leaf_weight, max_depth
-    grown = *nodes, Shape(weights.shape, np.uint16)
+    grown = splits, children, gains, leaves
     flags = {"has_hessians": hessians is not None, "has_groups": features.groups is not None}
     return Grown(*_call_on(bins, name, grown, arguments, **flags, **vars(capacity), **sizes))
 
 
 grow_tree = functools.partial(_grow, "grow_tree")
-grow_symmetric = functools.partial(_grow, "grow_symmetric")
+# The C++ calls an oblivious tree symmetric.
+grow_oblivious = functools.partial(_grow, "grow_symmetric")
 
 
-def histogram(
-    bins: Bins, rows: tuple[Array, Array, Array], slots: Array, *, n_slots: int, n_bins: int
-) -> Array:
-    sums = Shape((n_slots, len(bins.by_column), n_bins, 3), rows[0].dtype)
+def histogram(bins: Bins, rows: RowTerms, slots: Array, *, n_slots: int, n_bins: int) -> Array:
+    sums = Shape((n_slots, len(bins.by_column), n_bins, 3), rows.gradients.dtype)
     return _call("histogram", sums, bins, rows, slots, n_bins=n_bins)
 
 
 def best_split(
-    histograms: Array, features: Features, limits: Limits, *, n_words: int
+    histograms: Array, features: Features, limits: SplitLimits, *, n_words: int
 ) -> tuple[Splits, Array]:
     n_slots, _, n_bins, _ = histograms.shape
     results = _splits(n_slots, n_words), Shape((n_slots,), histograms.dtype)
@@ -146,9 +130,44 @@ def invert(matrix: Array) -> Array:
 
 
 def factorise(columns: Array, weights: Array, ridge: Array, tolerance: Array) -> Metric:
-    results = [Shape(rank * ridge.shape, ridge.dtype) for rank in (2, 2, 1, 0)]
+    matrix, vector, scalar = (Shape(rank * ridge.shape, ridge.dtype) for rank in (2, 1, 0))
+    results = matrix, matrix, vector, scalar
     return Metric(*_call("factorise", results, columns, weights, ridge, tolerance))
 
 
-def minimise_quadratic(matrix: Array, pull: Array, start: Array, limits: Constraints) -> Array:
-    return _call("minimise_quadratic", Shape(pull.shape, pull.dtype), matrix, pull, start, limits)
+def minimise_quadratic(
+    matrix: Array, descent: Array, start: Array, constraints: Constraints
+) -> Array:
+    return _call(
+        "minimise_quadratic",
+        Shape(descent.shape, descent.dtype),
+        matrix,
+        descent,
+        start,
+        constraints,
+    )
+
+
+def _call(name: str, results: object, *arguments: object, **attributes: int) -> Any:
+    """Call the handler `name` on the arguments' leaves. `results` is a pytree of shapes to fill."""
+    shapes, structure = jax.tree.flatten(results)
+    # An argument that all lanes of a vmap share is not copied for each.
+    call = jax.ffi.ffi_call(f"jaxfit_{name}", shapes, vmap_method="expand_dims")
+    numbers = {key: np.int64(value) for key, value in attributes.items()}
+    return jax.tree.unflatten(structure, call(*jax.tree.leaves(arguments), **numbers))
+
+
+def _call_on(
+    bins: Array | Bins | Compact, name: str, results: object, *arguments: object, **attributes: int
+) -> Any:
+    """Like `_call`, for a kernel that has a handler for each layout of `bins`."""
+    if isinstance(bins, RowBins):
+        name, attributes = f"{name}_of_rows", attributes | {"n_columns": bins.p}
+    if isinstance(bins, SparseBins):
+        name = f"{name}_of_entries"
+    return _call(name, results, bins, *arguments, **attributes)
+
+
+def _splits(n: int, n_words: int) -> Splits:
+    """The shapes of `n` nodes' splits."""
+    return jax.eval_shape(lambda: Splits.blank((n,), n_words))

@@ -1,9 +1,14 @@
-"""Choosing among methods in plain JAX, by the platform that a program is compiled for."""
+"""Running different code on each platform, which is known only when a program is lowered.
+
+`by_platform` picks among functions in plain JAX, which keep their derivatives. It traces them all.
+`call` picks among a kernel's `Variants` and traces only the one in use. Tracing all of those would
+slow every first fit, and would run the checks of CUDA kernels that are never needed.
+"""
 
 import contextvars
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax import Array, lax
@@ -12,31 +17,39 @@ from jax.interpreters import batching, mlir
 
 from jaxfit._kernels.rows import holds_all_rows
 
+_Result = TypeVar("_Result")
+
 reference_of = jax.make_user_context(default_value=None)
-"""`with reference_of("gpu")` runs the reference with that platform's methods on any device, and
-`"any"` with the device's own. `jit` compiles anew for each value."""
+"""Within `reference_of("gpu")`, the reference kernels run with that platform's methods on any
+device, and within `reference_of("any")` with the device's own. `jit` compiles anew for each
+value."""
 
 
-def by_platform(*arguments: Any, cpu: Callable, gpu: Callable, tpu: Callable | None = None) -> Any:
-    """Call the platform's method. Only that one is compiled. A TPU's is by default the GPU's."""
+def by_platform(
+    *arguments: object,
+    cpu: Callable[..., _Result],
+    gpu: Callable[..., _Result],
+    tpu: Callable[..., _Result] | None = None,
+) -> _Result:
+    """Call the function for the platform that this is compiled for. `tpu` defaults to `gpu`."""
     methods = {"cpu": cpu, "gpu": gpu, "tpu": tpu or gpu}
     if reference_of.value in methods:
         return methods[reference_of.value](*arguments)
-    own = {"tpu": tpu} if tpu else {}
-    return lax.platform_dependent(*arguments, cpu=cpu, **own, default=gpu)
+    for_tpu = {"tpu": tpu} if tpu else {}
+    return lax.platform_dependent(*arguments, cpu=cpu, **for_tpu, default=gpu)
 
 
-def default_device() -> Any:
+def default_device() -> jax.Device:
     """The device that JAX puts new arrays on."""
     chosen = jax.config.jax_default_device
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
 class Variants(NamedTuple):
-    """Functions of the same arrays, without derivatives."""
+    """A kernel's function for each platform. All take the same arrays, and none has derivatives."""
 
     shapes: Callable
-    """One that is quick to trace, which gives the results' shapes."""
+    """Any version that is quick to trace. Only the shapes of its results are used."""
     cpu: Callable
     cuda: Callable
     tpu: Callable
@@ -49,19 +62,20 @@ _primitive = Primitive("jaxfit_kernel")
 _primitive.multiple_results = True
 
 
-def call(variants: Variants, *arguments: Any) -> Any:
-    """The result of the variant for the platform that this is compiled for."""
+def call(variants: Variants, *arguments: object) -> Any:
+    """Call the variant for the platform that this is compiled for."""
     leaves, structure = jax.tree.flatten(arguments)
     traced, shapes = jax.make_jaxpr(variants.shapes, return_shape=True)(*arguments)
-    is_wide, is_alone = jax.config.jax_enable_x64, holds_all_rows.value
+    is_x64, has_all_rows = jax.config.jax_enable_x64, holds_all_rows.value
 
     def flattened(variant: Callable) -> Callable:
         def run(*leaves: Array) -> list[Array]:
-            # An outer `jit` is lowered after the fit's own settings have ended.
+            # A user's `jit` is lowered after the fit has returned, so the fit's settings are
+            # restored.
             with (
-                jax.enable_x64(is_wide),
+                jax.enable_x64(is_x64),
                 jax.numpy_dtype_promotion("standard"),
-                holds_all_rows(is_alone),
+                holds_all_rows(has_all_rows),
             ):
                 return jax.tree.leaves(variant(*jax.tree.unflatten(structure, leaves)))
 
@@ -73,12 +87,16 @@ def call(variants: Variants, *arguments: Any) -> Any:
 
 
 def _run(*leaves: Array, variants: Variants, types: tuple) -> Any:
+    """Evaluate the primitive outside any transform, by compiling it."""
     with jax.disable_jit(False):
         return jax.jit(functools.partial(_primitive.bind, variants=variants, types=types))(*leaves)
 
 
 def _batched(leaves: list, axes: list, *, variants: Variants, types: tuple) -> tuple:
-    size = next(own.shape[axis] for own, axis in zip(leaves, axes, strict=True) if axis is not None)
+    """The rule for `vmap`: the same primitive, with every variant mapped."""
+    size = next(
+        leaf.shape[axis] for leaf, axis in zip(leaves, axes, strict=True) if axis is not None
+    )
 
     def mapped(variant: Callable, *leaves: Array) -> list[Array]:
         outer = n_lanes.set(n_lanes.get() * size)
@@ -87,11 +105,13 @@ def _batched(leaves: list, axes: list, *, variants: Variants, types: tuple) -> t
         finally:
             n_lanes.reset(outer)
 
-    each = Variants(*(functools.partial(mapped, variant) for variant in variants))
-    return call(each, *leaves), [0] * len(types)
+    mapped_variants = Variants(*(functools.partial(mapped, variant) for variant in variants))
+    return call(mapped_variants, *leaves), [0] * len(types)
 
 
-def _lowered(field: str, context: Any, *leaves: Any, variants: Variants, types: tuple) -> Any:
+def _lowered(
+    field: str, context: mlir.LoweringRuleContext, *leaves: object, variants: Variants, types: tuple
+) -> Any:
     return mlir.lower_fun(getattr(variants, field), multiple_results=True)(context, *leaves)
 
 

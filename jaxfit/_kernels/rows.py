@@ -1,17 +1,24 @@
-"""Reductions over rows that a mesh may have split. On one device they add nothing."""
+"""Reductions over rows that may be split among the devices of a mesh.
 
-from typing import Any
+Inside `over_rows` each of these combines the devices' results. On one device they add nothing.
+"""
+
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+_Sums = TypeVar("_Sums")
+
 AXIS = "jaxfit_rows"
-"""A name of our own tells our split from the user's, who may run one fit on each device."""
+"""The mesh axis along which jaxfit splits rows. Its name tells jaxfit's own `shard_map` from a
+user's, in which each device runs a separate fit."""
 
 
 holds_all_rows = jax.make_user_context(default_value=False)
-"""Within `holds_all_rows(True)`, each device of a mesh works alone on whole problems."""
+"""Within `holds_all_rows(True)`, each device has whole problems, and nothing is combined."""
 
 
 def is_split() -> bool:
@@ -29,17 +36,17 @@ def n_devices() -> int:
 
 
 def row_numbers(n: int) -> Array:
-    """The places in the whole table of this device's `n` rows."""
+    """The `(n,)` indices in the whole table of this device's `n` rows."""
     return jnp.arange(n, dtype=jnp.int32) + (n * lax.axis_index(_axes()) if is_split() else 0)
 
 
-def total(sums: Any) -> Any:
-    """The sum over devices of what each has summed from its own rows."""
+def total(sums: _Sums) -> _Sums:
+    """The sum over devices of a pytree of sums, which each has taken over its own rows."""
     return lax.psum(sums, _axes()) if is_split() else sums
 
 
 def from_each(summary: Array) -> Array:
-    """Every device's small `summary`, along a new first axis."""
+    """Every device's small `summary`, stacked along a new first axis."""
     return lax.all_gather(summary, _axes()) if is_split() else summary[None]
 
 
@@ -49,7 +56,7 @@ def sum_rows(values: Array) -> Array:
 
 
 def total_weight(weights: Array) -> Array:
-    """The sum of those of the `(n,)` weights that count, over all devices."""
+    """The sum of the positive entries of the `(n,)` weights, over all devices."""
     return sum_rows(jnp.where(weights > 0, weights, 0))
 
 
@@ -59,10 +66,11 @@ def max_rows(values: Array) -> Array:
 
 
 def min_rows(values: Array) -> Array:
-    """As `max_rows`."""
+    """The minimum along the first axis, over all devices."""
     return from_each(values.min(axis=0)).min(axis=0)
 
 
-def all_rows(flags: Any) -> Array:
-    """Whether every entry holds, on every device."""
-    return total((~flags.all()).astype(jnp.int32)) == 0 if is_split() else flags.all()
+def all_rows(flags: Array | np.ndarray) -> Array:
+    """Whether every flag is true, on every device."""
+    holds = cast(Array, flags.all())
+    return total((~holds).astype(jnp.int32)) == 0 if is_split() else holds

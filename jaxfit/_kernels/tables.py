@@ -1,30 +1,36 @@
-"""The arrays that kernels take and give, and the constants that both kinds share."""
+"""The types that kernels take and give, and the constants that all implementations share.
+
+Shapes are for a table of `n` rows and `p` columns. The C++ and CUDA kernels receive the fields of
+each type in the order in which they stand here.
+"""
 
 import dataclasses
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 NORMAL_MAD = 0.6744897501960817
 """The median absolute value of a standard normal variable."""
 
 
-def rounding_level(dtype: Any) -> float:
-    """The relative size below which a difference between long sums is put down to rounding.
+def rounding_level(dtype: DTypeLike) -> float:
+    """The relative difference between two long sums that is put down to rounding.
 
-    6e-6 in float32 and 2e-12 in float64.
+    It is `eps**0.75`: 6e-6 in float32 and 2e-12 in float64.
     """
     return float(jnp.finfo(dtype).eps) ** 0.75
 
 
 def flush_subnormals(values: Array) -> Array:
-    """With zero for each value that is too small to be a normal float.
+    """The values, with zero in place of each subnormal number.
 
-    XLA takes those for zero on a CPU and a TPU, but not on a GPU.
+    XLA treats subnormal numbers as zero on a CPU and a TPU, but not on a GPU.
     """
     return jnp.where(jnp.abs(values) < jnp.finfo(values.dtype).tiny, 0, values)
 
@@ -44,116 +50,19 @@ class Bins(NamedTuple):
 
     @classmethod
     def of(cls, by_column: Array) -> Self:
-        return cls(jnp.pad(by_column.T, ((0, 0), (0, -len(by_column) % 8))), by_column)
-
-
-class Splits(NamedTuple):
-    """How nodes divide their rows. The leading axes are those of the nodes."""
-
-    feature: Array
-    cut: Array
-    """The last bin that goes left, or -1 for a categorical feature."""
-    missing_left: Array
-    left_levels: Array
-    """`(..., words)`: the set of bins that go left, for a categorical feature. A table without any
-    has no words."""
-
-    @classmethod
-    def blank(cls, shape: tuple[int, ...], words: int, xp: Any = jnp) -> Self:
-        """Splits that send every row left, as arrays of the module `xp`."""
-        feature, cut = xp.zeros(shape, np.int32), xp.full(shape, 255, np.int32)
-        return cls(feature, cut, xp.ones(shape, bool), xp.zeros((*shape, words), np.uint32))
-
-
-class Features(NamedTuple):
-    """How each of `p` features may be split."""
-
-    gain_factors: Array
-    """`(r, p)`. Row `l % r` multiplies the gains when a node at level `l` compares its features.
-    Zero rules a feature out."""
-    monotone: Array
-    """int32. 1 where the right child's step must not lie below the left's, -1 for the reverse."""
-    is_categorical: Array
-    groups: Array | None = None
-    """`(g, p)` flags. The features of a branch must all be in one group, or all be the same."""
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class TreeCapacity:
-    """The size of a tree's arrays, and the shapes of tree that they may hold."""
-
-    n_leaves: int
-    best_first: bool = False
-    """Whether the tree may have any shape. If not, it lies within a complete tree of that size."""
-
-    @property
-    def depth(self) -> int:
-        """The most splits that a branch can have."""
-        return self.n_leaves - 1 if self.best_first else self.n_leaves.bit_length() - 1
-
-
-class Limits(NamedTuple):
-    """What a split must reach."""
-
-    leaf_weight: Array
-    gain: Array
-    noise: Array
-    """What a blind split would gain on average, were there no signal."""
-
-
-class Grown(NamedTuple):
-    """One tree, with room for `m = n_leaves - 1` nodes in breadth-first order."""
-
-    splits: Splits
-    children: Array
-    """`(m, 2)`: a later node, or `~leaf`. Leaves are numbered from the left: without gaps if it
-    grew best first, and otherwise as in a complete tree, where a node that does not split is its
-    leftmost leaf. A spare node has two of `~0`."""
-    root_gain: Array
-    """`(m,)` square roots of the gains, which themselves would overflow in extreme units."""
-    leaves: Array
-    """`(n,)` uint16, each row's leaf."""
-
-
-class Metric(NamedTuple):
-    """The inverse of `G = columns @ diag(weights) @ columns.T + diag(ridge)`."""
-
-    root: Array
-    """`(k, k)`, with `root @ root.T` that inverse. Directions that `G` lacks are zero columns."""
-    projector: Array
-    """`(k, k)`. It maps coefficients to the smallest, on standardised columns, that fit alike."""
-    sizes: Array
-    """`(k,)`, the weighted root mean square of each column."""
-    weight: Array
-    """The total of the weights."""
-
-    @property
-    def kept(self) -> Array:
-        """`(k,)`, which columns of `root` are directions."""
-        return self.root.any(axis=0)
-
-    @property
-    def rank(self) -> Array:
-        return self.kept.sum(dtype="int32")
-
-
-class Constraints(NamedTuple):
-    """The penalty `sum(l1 * |x|)`, and bounds on `x`. All three are `(k,)`."""
-
-    l1: Array
-    lower: Array
-    upper: Array
-
-    def holds(self, x: Array) -> Array:
-        """Which entries of `x` lie on a bound, or on the penalty's kink."""
-        return (x <= self.lower) | (x >= self.upper) | ((x == 0) & (self.l1 > 0))
+        """Both layouts, from `(p, n)` bins."""
+        return cls(
+            by_row=jnp.pad(by_column.T, ((0, 0), (0, -len(by_column) % 8))), by_column=by_column
+        )
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class RowBins:
-    """`Bins.by_row` alone, for a table that is too large to hold twice. Splits read it slower."""
+    """`Bins.by_row` alone, for a table that is too large to hold in both layouts.
+
+    Partitioning the rows is slower, since it reads one column out of whole rows.
+    """
 
     by_row: Array
     p: int = dataclasses.field(metadata={"static": True})
@@ -162,21 +71,21 @@ class RowBins:
     def shape(self) -> tuple[int, int]:
         return self.p, len(self.by_row)
 
-    def __getitem__(self, index: tuple) -> Array:
+    def __getitem__(self, index: tuple[Any, Any]) -> Array:
         return self.by_row[index[::-1]]
 
     def with_columns(self, features: Array, bins: Array) -> Self:
-        """With these `(w, n)` bins in `w` of the columns."""
+        """A copy in which the `(w,)` features have these `(w, n)` bins."""
         return dataclasses.replace(self, by_row=self.by_row.at[:, features].set(bins.T))
 
 
 class Pattern(NamedTuple):
-    """Where the entries of compressed rows are. Any past the last row's end are padding."""
+    """Where the `m` entries of a CSR matrix lie. Any after the end of the last row are padding."""
 
     row_starts: Array
-    """`(n + 1,)` int32."""
+    """`(n + 1,)` int32, the index of each row's first entry."""
     columns: Array
-    """`(m,)` int32, rising within each row."""
+    """`(m,)` int32, each entry's column. They rise within a row."""
 
     @property
     def n_rows(self) -> int:
@@ -188,7 +97,10 @@ class Pattern(NamedTuple):
         return ends.cumsum(dtype=jnp.int32)
 
     def find(self, features: Array, rows: Array, p: int) -> Array:
-        """The entry of each cell among `p` columns, or `m` where it has none."""
+        """The index of the entry at each feature and row, or `m` where there is none.
+
+        It is a binary search within the row, in a table of `p` columns.
+        """
         features, rows = jnp.broadcast_arrays(features, rows)
         ends = self.row_starts[rows + 1]
 
@@ -207,27 +119,27 @@ class SparseBins:
 
     pattern: Pattern
     bins: Array
-    """`(m,)`."""
+    """`(m,)`, the bin of each entry."""
     absent: Array
     """`(p,)`, the bin of a cell without an entry."""
     n_used: Array
-    """`(p,)` uint8. A column's bins are lower, apart from that of the missing values."""
+    """`(p,)` uint8. Every bin of a column lies below this, except that of the missing values."""
 
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.absent), self.pattern.n_rows
 
-    def __getitem__(self, index: tuple) -> Array:
+    def __getitem__(self, index: tuple[Any, Any]) -> Array:
         at = self.pattern.find(index[0], index[1], len(self.absent))
         return jnp.where(at < len(self.bins), self.bins[at], self.absent[index[0]])
 
     def with_columns(self, features: Array, bins: Array) -> Self:
-        """With these `(w, n)` bins in `w` of the columns, which have an entry in every row."""
+        """A copy in which the `(w,)` features, which have no absent cell, have `(w, n)` bins."""
         at = self.pattern.find(features[:, None], jnp.arange(bins.shape[1])[None], len(self.absent))
         return dataclasses.replace(self, bins=self.bins.at[at].set(bins, mode="drop"))
 
     def mapped(self, function: Callable[[Array, Array], Array]) -> Self:
-        """With `function(bins, columns)` in place of the bins. It must raise none."""
+        """A copy with the bins `function(bins, columns)`. No bin may be higher than before."""
         absent = function(self.absent, jnp.arange(len(self.absent)))
         bins = function(self.bins, self.pattern.columns)
         return dataclasses.replace(self, bins=bins, absent=absent)
@@ -239,3 +151,133 @@ class SparseBins:
 
 
 Compact = RowBins | SparseBins
+"""Bins in less memory than a `(p, n)` array. Like that array, each has a `shape` and gives
+`bins[features, rows]` for arrays of indices."""
+
+
+class Splits(NamedTuple):
+    """How nodes divide their rows. The leading axes are those of the nodes."""
+
+    feature: Array
+    """int32, the column that the node splits on."""
+    cut: Array
+    """The last bin that goes left, or -1 for a categorical feature."""
+    missing_left: Array
+    """Whether a missing value goes left."""
+    left_levels: Array
+    """`(..., words)` uint32: for a categorical feature, the set of bins that go left. If the table
+    has no categorical feature, there are no words."""
+
+    @classmethod
+    def blank(cls, shape: tuple[int, ...], words: int, xp: ModuleType = jnp) -> Self:
+        """Splits that send every row left, as arrays of the module `xp`."""
+        feature, cut = xp.zeros(shape, np.int32), xp.full(shape, 255, np.int32)
+        return cls(
+            feature=feature,
+            cut=cut,
+            missing_left=xp.ones(shape, bool),
+            left_levels=xp.zeros((*shape, words), np.uint32),
+        )
+
+
+class Features(NamedTuple):
+    """How each of `p` features may be split."""
+
+    gain_factors: Array
+    """`(r, p)`. A node at depth `d` multiplies its features' gains by row `d % r` before it
+    compares them. Zero rules a feature out."""
+    monotone: Array
+    """`(p,)` int32. 1 if the right child's value must not lie below the left's, -1 for the reverse,
+    and 0 for no constraint."""
+    is_categorical: Array
+    groups: Array | None = None
+    """`(g, p)` flags of the interaction constraints. The features on a branch must all be in one
+    group, or all be the same feature."""
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class TreeCapacity:
+    """The size of a tree's arrays, and the shapes of tree that they may hold."""
+
+    n_leaves: int
+    best_first: bool = False
+    """Whether the tree grows leaf-wise, and so may have any shape. If not, it grows depthwise, and
+    fits within the complete tree of `n_leaves` leaves."""
+
+    @property
+    def depth(self) -> int:
+        """The most splits that a branch can have."""
+        return self.n_leaves - 1 if self.best_first else self.n_leaves.bit_length() - 1
+
+
+class RowTerms(NamedTuple):
+    """The `(n,)` arrays that a histogram sums."""
+
+    gradients: Array
+    hessians: Array
+    weights: Array
+
+
+class SplitLimits(NamedTuple):
+    """What a split must reach in order to be made."""
+
+    leaf_weight: Array
+    """The least sum of weights in each child."""
+    gain: Array
+    """A gain up to this is rounding error."""
+    noise: Array
+    """The mean gain of a random split of pure noise. It scales the cardinality penalty."""
+
+
+class Grown(NamedTuple):
+    """A tree that has just been grown, in `m = n_leaves - 1` nodes in breadth-first order."""
+
+    splits: Splits
+    children: Array
+    """`(m, 2)`, left and right: a later node, or `~leaf`. Leaves are numbered from the left. In a
+    leaf-wise tree the numbers have no gaps. Otherwise they are those of a complete tree, where a
+    node that does not split takes the number of its leftmost leaf. An unused node holds `~0`
+    twice."""
+    root_gain: Array
+    """`(m,)` square roots of the gains, which themselves would overflow in extreme units."""
+    leaves: Array
+    """`(n,)` uint16, each row's leaf."""
+
+
+class Metric(NamedTuple):
+    """A factor of the inverse of the Gram matrix `G` of `k` columns, which may be singular.
+
+    `G = columns @ diag(weights) @ columns.T + diag(ridge)`.
+    """
+
+    root: Array
+    """`(k, k)`, such that `root @ root.T` is that inverse. It has `k - rank` columns of zeros."""
+    projector: Array
+    """`(k, k)`. It maps coefficients to those that give the same fit and have the least norm,
+    measured on standardised columns."""
+    sizes: Array
+    """`(k,)`, the weighted root mean square of each column."""
+    weight: Array
+    """The total of the weights."""
+
+    @property
+    def kept(self) -> Array:
+        """`(k,)` flags of the columns of `root` that are not zero."""
+        return self.root.any(axis=0)
+
+    @property
+    def rank(self) -> Array:
+        return self.kept.sum(dtype="int32")
+
+
+class Constraints(NamedTuple):
+    """The penalty `sum(l1 * |x|)`, and bounds on `x`. All three are `(k,)`."""
+
+    l1: Array
+    lower: Array
+    upper: Array
+
+    def holds(self, x: Array) -> Array:
+        """Which entries of `x` lie on a bound, or at the kink of the penalty at zero."""
+        return (x <= self.lower) | (x >= self.upper) | ((x == 0) & (self.l1 > 0))

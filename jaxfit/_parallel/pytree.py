@@ -1,4 +1,4 @@
-"""The base class of every immutable object that crosses a JAX transform."""
+"""`Pytree`, the base class of jaxfit's immutable objects, and the tests for being traced."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ import jax
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
-    """Mark a field that decides a shape or a code path, and so belongs to the tree's structure."""
+    """Declare a field that decides a shape or a code path, and so is no leaf of the pytree."""
     return dataclasses.field(default=default, metadata={"static": True})
 
 
@@ -25,34 +25,40 @@ class Pytree:
     def __init_subclass__(cls) -> None:
         as_dataclass: Any = dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
         fields = dataclasses.fields(as_dataclass)
-        fixed = [field.name for field in fields if field.metadata.get("static")]
-        leaves = [field.name for field in fields if field.name not in fixed]
+        static_names = [field.name for field in fields if field.metadata.get("static")]
+        leaf_names = [field.name for field in fields if field.name not in static_names]
 
         def flatten(node: Pytree) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-            children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in leaves]
-            return children, tuple(getattr(node, name) for name in fixed)
+            children = [
+                (jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in leaf_names
+            ]
+            return children, tuple(getattr(node, name) for name in static_names)
 
         def unflatten(constants: Iterable[Any], children: Iterable[Any]) -> Pytree:
-            return cls._unchecked(dict(zip(fixed + leaves, (*constants, *children), strict=True)))
+            return cls._unchecked(
+                dict(zip(static_names + leaf_names, (*constants, *children), strict=True))
+            )
 
         jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
 
     @classmethod
     def _unchecked(cls, fields: dict[str, Any]) -> Self:
+        """An instance with these fields, made without calling the constructor."""
         # Transforms rebuild nodes around placeholders, which a constructor's checks would refuse.
         node = object.__new__(cls)
         vars(node).update(fields)
         return node
 
     def _replace(self, **changes: Any) -> Self:
+        """A copy in which the named fields have new values."""
         return self._unchecked(vars(self) | changes)
 
 
-def is_traced(tree: Any) -> bool:
-    """Whether any leaf's value is hidden by a transform."""
+def is_traced(tree: object) -> bool:
+    """Whether any leaf is a tracer, whose value a transform such as `jit` hides."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def is_tracing() -> bool:
-    """Whether `jit` or the like is tracing the caller, even if no argument shows it."""
+    """Whether `jit` or the like is tracing the caller, even if all its arguments are concrete."""
     return is_traced(jax.device_put(0))

@@ -1,4 +1,8 @@
-"""Making a tree's steps monotone after the line search, which can reverse what a split promised."""
+"""Enforcing monotone constraints on the leaf values of a finished tree.
+
+Splits are chosen to respect the constraints, but the line search then changes the leaf values, and
+can reverse their order. This clips them back, one level of the tree at a time.
+"""
 
 import functools
 
@@ -10,22 +14,23 @@ from jaxfit._numerics import with_value
 from jaxfit._trees.table import Trees, outermost_leaves
 
 _REFINEMENTS = 4
+"""How many fixed-point steps move a node's boundary towards the one that clips least."""
 
 
 def make_monotone(tree: Trees, monotone: Array, max_bins: int) -> Trees:
-    """One tree, with its values clipped so that each constrained node has its two sides in order.
+    """One tree, with its leaf values clipped so that each constrained split is in order.
 
-    Where a node's feature has 1 in the `(p,)` array `monotone`, no leaf on its left may lie above
-    one on its right. With -1 it is the reverse, and 0 leaves the node free.
+    Where a node's feature has 1 in the `(p,)` array `monotone`, no leaf on the node's left may lie
+    above a leaf on its right. With -1 it is the reverse, and 0 means no constraint.
     """
     leaves = jnp.arange(len(tree.value), dtype=jnp.int32)
-    # Missing values have no place in the order, so a split that sets them apart is free.
+    # Missing values have no place in the order, so no constraint binds a split that isolates them.
     directions = jnp.where(tree.splits.cut < max_bins - 2, monotone[tree.splits.feature], 0)
     first_on_right = outermost_leaves(tree.children, 0, tree.capacity)[:, 1]
 
     # Clipping keeps the order of values and stays within their range, so no level undoes another.
     def one_level(steps: Array, nodes: Array) -> tuple[Array, Array]:
-        """`nodes` holds the one above each leaf at this level, or -1 below its branch."""
+        """Clip at one level. `nodes` holds each leaf's ancestor there, or -1 if it has none."""
         is_right = leaves >= first_on_right[nodes]
         direction = jnp.where((nodes >= 0) & (tree.weight > 0), directions[nodes], 0)
         side = jnp.where(is_right, direction, -direction)
@@ -34,7 +39,7 @@ def make_monotone(tree: Trees, monotone: Array, max_bins: int) -> Trees:
         steps = jnp.where(side * (steps - boundary) < 0, boundary, steps)
         return steps, jnp.where(nodes < 0, -1, below)
 
-    # A tree that grew best first has far fewer levels than there is room for.
+    # A leaf-wise tree has far fewer levels than its capacity allows, so empty ones are skipped.
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def any_level(steps: Array, nodes: Array) -> tuple[Array, Array]:
         return lax.cond((nodes >= 0).any(), one_level, lambda *same: same, steps, nodes)
@@ -46,10 +51,11 @@ def make_monotone(tree: Trees, monotone: Array, max_bins: int) -> Trees:
 
 
 def _boundary(steps: Array, weights: Array, node: Array, side: Array) -> Array:
-    """For each leaf, the value that parts its node's lower `side` from its upper one.
+    """For each leaf, the value at which its `node` is to separate its two sides.
 
-    It moves the leaves least when it is the mean of those on the wrong side of it. Any value would
-    make them monotone, so a few steps towards that one are enough.
+    `side` is -1 for a leaf that must lie below the boundary, 1 above, and 0 for no constraint. The
+    boundary that moves the leaves least is the weighted mean of those on the wrong side of it. Any
+    boundary makes them monotone, so a few steps towards that one are enough.
     """
     zeros, fixed = jnp.zeros_like(steps), lax.stop_gradient(steps)
     highest = (zeros - jnp.inf).at[node].max(jnp.where(side < 0, fixed, -jnp.inf))[node]

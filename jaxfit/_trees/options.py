@@ -1,4 +1,4 @@
-"""Reading the options that limit a tree's size and its branches."""
+"""Checking the options that limit a tree: its depth, its leaves and its interaction constraints."""
 
 import operator
 from typing import Any
@@ -11,13 +11,17 @@ from jaxfit._parallel.pytree import is_traced
 
 _DEFAULT_DEPTH = 6
 _MOST_LEVELS = 16
-"""A row's leaf is a uint16."""
+"""A row's leaf is stored as a uint16, so a tree has at most `2**16` leaves."""
 
 Groups = tuple[tuple[int, ...], ...]
+"""Interaction constraints: the sets of columns that may share a branch."""
 
 
-def as_room(max_depth: Any, max_leaves: Any) -> tuple[TreeCapacity, int]:
-    """The room for a tree, and the depth that it may reach there."""
+def as_room(max_depth: object, max_leaves: object) -> tuple[TreeCapacity, int]:
+    """The capacity of a tree with these limits, and the depth that the tree may reach.
+
+    With `max_leaves` it grows leaf-wise, and otherwise depthwise.
+    """
     if max_leaves is None:
         depth = _DEFAULT_DEPTH if max_depth is None else max_depth
         capacity = TreeCapacity(2 ** as_size(depth, "max_depth", 1, _MOST_LEVELS))
@@ -28,7 +32,10 @@ def as_room(max_depth: Any, max_leaves: Any) -> tuple[TreeCapacity, int]:
 
 
 def as_interactions(interactions: Any, n_columns: int) -> Groups | None:
-    """Distinct groups of distinct column indices from 0, all in order."""
+    """Check the `interactions` option, and give its groups sorted and without repeats.
+
+    Negative column indices are counted from the end.
+    """
     if interactions is None:
         return None
     if is_traced(interactions):
@@ -48,14 +55,14 @@ def as_interactions(interactions: Any, n_columns: int) -> Groups | None:
 
 
 def _as_index(value: Any) -> int:
-    """A mask would pass for the columns 0 and 1."""
+    """An integer index. A bool is refused, since a mask would pass for the columns 0 and 1."""
     if isinstance(value, bool):
         raise TypeError
     return operator.index(value)
 
 
 def memberships(groups: Groups | None, n_columns: int) -> np.ndarray | None:
-    """The `(g, p)` flags that `Features.groups` holds."""
+    """The `(g, p)` flags that say which columns each group holds, for `Features.groups`."""
     if groups is None:
         return None
     flags = np.zeros((len(groups), n_columns), bool)

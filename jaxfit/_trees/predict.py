@@ -1,4 +1,4 @@
-"""The values that trees give to binned rows."""
+"""The raw predictions that trees give to binned rows, exact or with smoothed splits."""
 
 import functools
 
@@ -13,10 +13,11 @@ from jaxfit._kernels.reference.predictor import goes_right
 from jaxfit._trees.table import Trees, along_branches
 
 _BLOCK_CELLS = 2**20
+"""A smoothed prediction holds about this many pairs of a row and a leaf at once."""
 
 
 def total_value(trees: Trees, rows: Binned) -> Array:
-    """The `(K, n)` sums over `(rounds, K)` trees."""
+    """The `(K, n)` sums of the leaf values that the rows reach in `(rounds, K)` trees."""
     if not rows.high_cardinality:
         return _kernels.predict(
             rows.by_column, trees.splits, trees.children, trees.value, rows.max_bins, trees.capacity
@@ -26,21 +27,27 @@ def total_value(trees: Trees, rows: Binned) -> Array:
 
 
 def with_rounds(totals: Array, trees: Trees, rows: Binned) -> Array:
-    """`(K, n)` totals, to which `(rounds, K)` trees have been added one by one."""
+    """The `(K, n)` totals, plus the values of `(rounds, K)` trees, added one round at a time."""
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def add(totals: Array, own: Trees) -> tuple[Array, None]:
-        return totals + round_values(own, rows), None
+    def add(totals: Array, one_round: Trees) -> tuple[Array, None]:
+        return totals + round_values(one_round, rows), None
 
     return lax.scan(add, totals, trees)[0]
 
 
 def round_values(trees: Trees, rows: Binned) -> Array:
-    """The `(K, n)` values of one round's `K` trees, with derivatives on any kernels."""
+    """The `(K, n)` values of one round's `K` trees, differentiable in the leaf values.
+
+    The native kernel has no derivative, so it only finds each row's leaf, and JAX looks up the
+    value.
+    """
 
     def one_tree(tree: Trees) -> Array:
         numbers = jnp.arange(len(tree.value), dtype=tree.value.dtype)
-        splits, children, values = jax.tree.map(lambda a: a[None, None], (*tree[:2], numbers))
+        splits, children, values = jax.tree.map(
+            lambda a: a[None, None], (tree.splits, tree.children, numbers)
+        )
         bins = rows.for_tree(tree.level_bins)
         (leaves,) = _kernels.predict(bins, splits, children, values, rows.max_bins, tree.capacity)
         return tree.value.at[leaves.astype(jnp.int32)].get(mode="promise_in_bounds")
@@ -49,22 +56,26 @@ def round_values(trees: Trees, rows: Binned) -> Array:
 
 
 def turns(tree: Trees, rows: Binned) -> Array:
-    """`(nodes, n)`: whether each of one tree's nodes would send each row right."""
+    """The `(nodes, n)` flags of whether each node of one tree would send each row right."""
     bins = rows.for_tree(tree.level_bins)
     nodes = lax.broadcasted_iota(jnp.int32, (len(tree.children), bins.shape[1]), 0)
-    return jax.vmap(lambda own: goes_right(bins, tree.splits, own, rows.max_bins))(nodes)
+    return jax.vmap(lambda node: goes_right(bins, tree.splits, node, rows.max_bins))(nodes)
 
 
 def smoothed_value(trees: Trees, X: FloatPair, columns: Binning, widths: Array) -> Array:
-    """`total_value`, with each numeric split a logistic curve of its column's `(p,)` width."""
+    """Like `total_value`, but with soft numeric splits, so that it has a gradient in `X`.
+
+    A row goes left in the share `sigmoid((threshold - x) / width)`, where `widths` is `(p,)`. A
+    split stays hard if its width is zero or the value is missing.
+    """
     values, bins = columns.read(X), columns.bins(X)
 
     def one_tree(tree: Trees, values: Array, bins: Binned) -> Array:
-        feature, cut = tree.splits[:2]
+        feature, cut = tree.splits.feature, tree.splits.cut
         thresholds = columns.edges[feature, jnp.clip(cut, 0, columns.max_bins - 2)]
         gap, width = thresholds[:, None] - values.T[feature], widths[feature][:, None]
         is_soft = jnp.isfinite(gap) & (width > 0)
-        # So that in the limit a value on the threshold goes left, as it does without smoothing.
+        # A tiny gap sends a value on the threshold left as the width shrinks, as a hard split does.
         gap += jnp.where(gap == 0, jnp.finfo(gap.dtype).tiny ** 0.5, 0)
         soft = jax.nn.sigmoid(jnp.where(is_soft, gap, 0) / jnp.where(is_soft, width, 1))
         return _mean_value(tree, jnp.where(is_soft, soft, ~turns(tree, bins)))
@@ -72,11 +83,11 @@ def smoothed_value(trees: Trees, X: FloatPair, columns: Binning, widths: Array) 
     # Blocks of rows bound the memory, and the checkpoints do so for a gradient.
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def one_row(row: tuple[Array, Binned]) -> Array:
-        values, bins = row[0][None], jax.tree.map(lambda own: own[:, None], row[1])
+        values, bins = row[0][None], jax.tree.map(lambda field: field[:, None], row[1])
 
         @functools.partial(jax.checkpoint, prevent_cse=False)
-        def one_round(own: Trees) -> Array:
-            return jax.vmap(lambda tree: one_tree(tree, values, bins)[0])(own)
+        def one_round(round_trees: Trees) -> Array:
+            return jax.vmap(lambda tree: one_tree(tree, values, bins)[0])(round_trees)
 
         return lax.map(one_round, trees).sum(axis=0)
 
@@ -85,12 +96,13 @@ def smoothed_value(trees: Trees, X: FloatPair, columns: Binning, widths: Array) 
 
 
 def _mean_value(tree: Trees, left_shares: Array) -> Array:
-    """One tree's `(n,)` values for rows that go left at each node in these `(nodes, n)` shares."""
+    """One tree's `(n,)` mean leaf values, if rows go left at its nodes in `(nodes, n)` shares."""
     if tree.capacity.best_first:
         shares = jnp.stack([left_shares, 1 - left_shares], axis=1)
         reached = along_branches(tree.children, shares, jnp.multiply, 1)
         return (reached * tree.value[jnp.maximum(~tree.children, 0), None]).sum(axis=(0, 1))
-    # A complete tree folds up in one pass over its nodes. A leaf stands for all that are under it.
+    # A depthwise tree is laid out as a complete one, in which a leaf fills all the places under it.
+    # Pairs of siblings are then averaged from the bottom up.
     levels = [jnp.zeros(1, jnp.int32)]
     for _ in range(tree.capacity.depth):
         nodes = levels[-1]

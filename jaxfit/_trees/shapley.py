@@ -1,15 +1,17 @@
-"""Each column's share in each prediction of a booster.
+"""Exact SHAP values of a booster's trees, computed on the host.
 
-Shapley values add up over trees, so shap's TreeExplainer takes those that it explains exactly. The
-rest go leaf by leaf. A leaf asks only whether each column on its branch passes all its splits. For
-such a product the values are integrals of polynomials (Owen's multilinear extension), which Gauss's
-rule gives exactly.
+SHAP values add up over trees. The shap package's TreeExplainer takes the trees that it explains
+exactly, and the rest are explained here, leaf by leaf. A row reaches a leaf if each column on the
+leaf's branch passes all its splits. For such a product the Shapley values are integrals of
+polynomials (Owen's multilinear extension), which Gauss-Legendre quadrature gives exactly.
+
+`Nodes` lists only the nodes in use, as TreeExplainer and the ONNX export both need.
 """
 
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self, cast
+from typing import NamedTuple, Self, cast
 
 import jax
 import numpy as np
@@ -21,6 +23,13 @@ from jaxfit._parallel.programs import program
 from jaxfit._trees.predict import turns
 from jaxfit._trees.table import Trees
 
+_DEEPEST = 16
+"""The deepest tree that TreeExplainer is given. Its recurrence loses digits along a branch: as a
+share of a leaf's value, its error can be 1e-14 at this depth, 1e-8 at 60 and over 1 at 150."""
+_BLOCK_CELLS = 2**22
+"""About this many pairs of a row and a node are held at once."""
+_turns = program()(turns)
+
 
 class Nodes(NamedTuple):
     """The `N` nodes and `M` leaves of `T` trees, tree after tree, in NumPy arrays.
@@ -29,39 +38,53 @@ class Nodes(NamedTuple):
     """
 
     roots: np.ndarray
-    """`(T,)`."""
+    """`(T,)`, the first node of each tree."""
     tree: np.ndarray
     """`(N,)`, the tree that each node is in."""
     splits: Splits
     children: np.ndarray
     """`(N, 2)`, left and right: a later node, or `~leaf`."""
     leaf_tree: np.ndarray
-    """`(M,)`."""
+    """`(M,)`, the tree that each leaf is in."""
     value: np.ndarray
+    """`(M,)` float64."""
     weight: np.ndarray
-    """Each is `(M,)` float64."""
+    """`(M,)` float64, the training weight that reached each leaf."""
 
     @classmethod
-    def of(cls, trees: Any) -> Self:
-        """From `Trees` of NumPy arrays that begin with one axis of trees."""
+    def of(cls, trees: Trees) -> Self:
+        """The nodes in use of `Trees` that hold NumPy arrays with one leading axis of trees."""
         # In breadth-first order the nodes in use come first, and all but the root are children.
-        sizes = 1 + (trees.children >= 0).sum(axis=(1, 2))
-        tree, node = np.nonzero(np.arange(trees.children.shape[1]) < sizes[:, None])
-        roots, children = sizes.cumsum() - sizes, trees.children[tree, node]
+        table = np.asarray(trees.children)
+        sizes = 1 + (table >= 0).sum(axis=(1, 2))
+        tree, node = np.nonzero(np.arange(table.shape[1]) < sizes[:, None])
+        roots, children = sizes.cumsum() - sizes, table[tree, node]
         is_leaf = children < 0
         leaves = tree[is_leaf.nonzero()[0]], ~children[is_leaf]
         numbers = is_leaf.cumsum().reshape(is_leaf.shape) - 1
         children = np.where(is_leaf, ~numbers, roots[tree, None] + children)
         splits = jax.tree.map(lambda field: field[tree, node], trees.splits)
-        value, weight = (own[leaves].astype(np.float64) for own in (trees.value, trees.weight))
-        return cls(roots, tree, splits, children, leaves[0], value, weight)
+        value, weight = (
+            np.asarray(field[leaves], np.float64) for field in (trees.value, trees.weight)
+        )
+        return cls(
+            roots=roots,
+            tree=tree,
+            splits=splits,
+            children=children,
+            leaf_tree=leaves[0],
+            value=value,
+            weight=weight,
+        )
 
     def by_depth(self) -> list[np.ndarray]:
-        """The roots, then the nodes just below those, and so on."""
+        """The indices of the roots, then those of the nodes one level down, and so on."""
         levels = [self.roots]
-        while len(level := (below := self.children[levels[-1]])[below >= 0]):
-            levels.append(level)
-        return levels
+        while True:
+            children = self.children[levels[-1]]
+            if not (children >= 0).any():
+                return levels
+            levels.append(children[children >= 0])
 
     def node_weights(self) -> np.ndarray:
         """`(N,)`, the training weight that reached each node."""
@@ -72,35 +95,64 @@ class Nodes(NamedTuple):
         return weights[: len(self.tree)]
 
 
+class _Leaf(NamedTuple):
+    """A leaf, and the branch that leads to it."""
+
+    value: float
+    features: list[int]
+    """The distinct columns that its branch splits on."""
+    shares: np.ndarray
+    """For each of those columns, the share of the training weight that its splits let through."""
+    turns: list[tuple[int, int, int]]
+    """For each split on the branch: its node, the side taken, and its column's index in
+    `features`."""
+
+
+def contributions(trees: Trees, rows: Binned, n_outputs: int) -> tuple[np.ndarray, np.ndarray]:
+    """The `(K,)` expected values and `(n, p, K)` SHAP values of the trees from `kept_trees`."""
+    means, values = np.zeros(n_outputs), np.zeros((n_outputs, *rows.by_column.shape))
+    for output in range(n_outputs):
+        of_output = some_trees(trees, slice(output, None, n_outputs))
+        is_exact = are_exact(Nodes.of(of_output))
+        if is_exact.any():
+            nodes = Nodes.of(some_trees(of_output, is_exact))
+            means[output] += _add_by_tree_explainer(values[output], nodes, rows)
+        for index in np.flatnonzero(~is_exact).tolist():
+            means[output] += _add_integrals(values[output], some_trees(of_output, index), rows)
+    return means, values.T
+
+
 def kept_trees(trees: Trees, n_rounds: int) -> Trees:
-    """The first rounds of `(rounds, K)` trees on the host, in a row. Tree `i` adds to `i % K`."""
+    """The first `n_rounds` of `(rounds, K)` trees, as NumPy arrays with one axis of trees.
+
+    Tree `i` adds to output `i % K`.
+    """
     n_trees = n_rounds * trees.value.shape[1]
     return jax.tree.map(lambda a: np.asarray(a)[:n_rounds].reshape(n_trees, *a.shape[2:]), trees)
 
 
 def some_trees(trees: Trees, chosen: np.ndarray | slice | int) -> Trees:
-    """An index into the first axis."""
+    """The trees that `chosen` picks along the first axis."""
     return jax.tree.map(lambda field: field[chosen], trees)
 
 
-_DEEPEST = 16
-"""TreeSHAP's recurrence loses digits along a branch: as a share of a leaf's value, its error can be
-1e-14 at this depth, 1e-8 at 60 and over 1 at 150."""
-
-
 def are_exact(nodes: Nodes) -> np.ndarray:
-    """`(T,)` flags. TreeExplainer takes no set of levels, and divides by each branch's weight."""
+    """The `(T,)` flags of the trees that TreeExplainer explains exactly.
+
+    It cannot take a tree that is very deep, has a categorical split, or has a leaf of zero weight.
+    """
     faults = [nodes.tree[level] for level in nodes.by_depth()[_DEEPEST:]]
     faults += [nodes.tree[nodes.splits.cut < 0], nodes.leaf_tree[nodes.weight <= 0]]
     return ~np.isin(np.arange(len(nodes.roots)), np.concatenate(faults))
 
 
-def add_contributions(values: np.ndarray, nodes: Nodes, rows: Binned) -> float:
-    """Add the rows' shares in these trees to the `(p, n)` values, and give the trees' mean sum."""
+def _add_by_tree_explainer(values: np.ndarray, nodes: Nodes, rows: Binned) -> float:
+    """Add TreeExplainer's SHAP values to the `(p, n)` values, and give the trees' expected sum."""
     with needing("shap"):
         import shap
 
-    # It compares bins with cuts, so every row turns as it does in `predict`.
+    # TreeExplainer is given bins and cuts in place of values and thresholds, so that every row goes
+    # the same way as in `predict`.
     used, features = np.unique(nodes.splits.feature, return_inverse=True)
     bins = cast(np.ndarray, rows.by_column)[used].T
     explainer = shap.TreeExplainer({"trees": list(_as_dicts(nodes, features))})
@@ -110,47 +162,29 @@ def add_contributions(values: np.ndarray, nodes: Nodes, rows: Binned) -> float:
 
 
 def _as_dicts(nodes: Nodes, features: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
-    """Each tree's nodes and then its leaves, in one numbering."""
+    """Each tree in TreeExplainer's format, with its nodes and then its leaves in one numbering."""
     weights = nodes.node_weights()
     for i, (first, end) in enumerate(itertools.pairwise([*nodes.roots, len(nodes.tree)])):
         # Each tree has one more leaf than it has nodes.
-        own, leaves, size = slice(first, end), slice(first + i, end + i + 1), end - first
-        children = nodes.children[own]
+        span, leaves, size = slice(first, end), slice(first + i, end + i + 1), end - first
+        children = nodes.children[span]
         left, right = np.where(children < 0, size + ~children - leaves.start, children - first).T
         of_nodes = {
             "children_left": left,
             "children_right": right,
-            "children_default": np.where(nodes.splits.missing_left[own], left, right),
-            "features": features[own],
-            "thresholds": nodes.splits.cut[own].astype(np.float64),
+            "children_default": np.where(nodes.splits.missing_left[span], left, right),
+            "features": features[span],
+            "thresholds": nodes.splits.cut[span].astype(np.float64),
         }
         none = np.full(size + 1, -1)
         yield {name: np.concatenate([field, none]) for name, field in of_nodes.items()} | {
             "values": np.concatenate([np.zeros(size), nodes.value[leaves]])[:, None],
-            "node_sample_weight": np.concatenate([weights[own], nodes.weight[leaves]]),
+            "node_sample_weight": np.concatenate([weights[span], nodes.weight[leaves]]),
         }
 
 
-_BLOCK_CELLS = 2**22
-_turns = program()(turns)
-
-
-def contributions(trees: Trees, rows: Binned, n_outputs: int) -> tuple[np.ndarray, np.ndarray]:
-    """The `(K,)` mean of the sum of `kept_trees`, and the `(n, p, K)` shares of the rows."""
-    means, values = np.zeros(n_outputs), np.zeros((n_outputs, *rows.by_column.shape))
-    for output in range(n_outputs):
-        own = some_trees(trees, slice(output, None, n_outputs))
-        is_exact = are_exact(Nodes.of(own))
-        if is_exact.any():
-            nodes = Nodes.of(some_trees(own, is_exact))
-            means[output] += add_contributions(values[output], nodes, rows)
-        for index in np.flatnonzero(~is_exact).tolist():
-            means[output] += _add_integrals(values[output], some_trees(own, index), rows)
-    return means, values.T
-
-
 def _add_integrals(values: np.ndarray, tree: Trees, rows: Binned) -> float:
-    """Add the rows' shares in one tree to the `(p, n)` values, and give the tree's mean."""
+    """Add one tree's SHAP values to the `(p, n)` values, and give its expected value."""
     leaves, n_rows = list(_leaves(tree)), max(1, _BLOCK_CELLS // tree.capacity.n_leaves)
     for first in range(0, values.shape[1] if leaves[0].features else 0, n_rows):
         block = slice(first, first + n_rows)
@@ -160,17 +194,8 @@ def _add_integrals(values: np.ndarray, tree: Trees, rows: Binned) -> float:
     return float(sum(leaf.value * np.prod(leaf.shares) for leaf in leaves))
 
 
-class _Leaf(NamedTuple):
-    value: float
-    features: list[int]
-    """The distinct columns that are split on above it."""
-    shares: np.ndarray
-    """For each, the share of the training weight that its splits let through."""
-    turns: list[tuple[int, int, int]]
-    """For each split: its node, the side that is taken, and its column's place in `features`."""
-
-
 def _leaves(tree: Trees) -> Iterator[_Leaf]:
+    """The leaves of one tree of NumPy arrays, from left to right."""
     children, feature = tree.children.tolist(), tree.splits.feature.tolist()
     # With the leaves' weights reversed at the end, a child of either kind is an index.
     weights = [0.0] * len(children) + tree.weight[::-1].tolist()
@@ -189,11 +214,11 @@ def _leaves(tree: Trees) -> Iterator[_Leaf]:
         shares = np.ones(len(features))
         for node, side, place in taken:
             shares[place] *= weights[children[node][side]] / (weights[node] or 1)
-        yield _Leaf(float(tree.value[~at]), features, shares, taken)
+        yield _Leaf(value=float(tree.value[~at]), features=features, shares=shares, turns=taken)
 
 
 def _by_row(leaf: _Leaf, goes_right: np.ndarray) -> np.ndarray:
-    """The `(q, n)` contributions of a leaf's `q` columns, given each node's turn for each row."""
+    """The `(q, n)` SHAP values that a leaf gives its `q` columns, from the rows' `turns`."""
     q, n = len(leaf.features), goes_right.shape[1]
     passes = np.ones((q, n), bool)
     for node, side, place in leaf.turns:
@@ -207,7 +232,11 @@ def _by_row(leaf: _Leaf, goes_right: np.ndarray) -> np.ndarray:
 
 
 def _shapley_values(leaf: _Leaf, passes: np.ndarray) -> np.ndarray:
-    """What knowing each column adds, averaged over the chance `t` that each other one is known."""
+    """The same, from the `(q, n)` flags of whether each column passes its splits.
+
+    A column's value is the integral, over `t` from 0 to 1, of what knowing it adds to the leaf's
+    expected value when each other column is known with probability `t`.
+    """
     t, weights = _gauss_rule(len(passes) // 2 + 1)
     shares = np.maximum(leaf.shares, 1e-300)[:, None]
     # The chance that a column lets a row through, if its value would fail or pass.

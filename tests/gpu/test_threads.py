@@ -33,7 +33,7 @@ def test_each_kernel(driver, dtype, name):
 
 
 def test_a_whole_fit_with_levels_in_batches(driver, rng, monkeypatch):
-    monkeypatch.setattr(levels, "_LEAST_ROOM", 0)
+    monkeypatch.setattr(levels, "_HISTOGRAM_BYTES", 0)
     monkeypatch.setattr(check, "fault", lambda *_: None)
     X = rng.integers(0, 30, (9000, 3)).astype(np.float32)
     y = X[:, 0] * (X[:, 2] % 3) + rng.standard_t(3, len(X))

@@ -6,7 +6,7 @@ import inspect
 import numpy as np
 
 from jaxfit._kernels import Bins, Features, Pattern, SparseBins, Splits, n_words
-from jaxfit._kernels.tables import Limits
+from jaxfit._kernels.tables import RowTerms, SplitLimits
 
 N, P, N_BINS = 200, 3, 40
 
@@ -159,9 +159,9 @@ def sound_arguments(rng, dtype, n=N):
         "select_median": (values[:, 0], weights),
         "segment_sum": (slots.astype(np.uint16), weights, [gradients]),
         "grow_tree": growth,
-        "grow_symmetric": growth,
-        "histogram": (bins, (gradients, hessians, weights), slots),
-        "best_split": (rng.random((2, P, N_BINS, 3), dtype), features, Limits(*[least] * 3)),
+        "grow_oblivious": growth,
+        "histogram": (bins, RowTerms(gradients, hessians, weights), slots),
+        "best_split": (rng.random((2, P, N_BINS, 3), dtype), features, SplitLimits(*[least] * 3)),
         "partition": (bins, random_splits(rng, (3,), P, N_BINS, True), slots),
         "predict": (bins.by_column, *trees, np.ones((1, 1, 8), dtype)),
     }

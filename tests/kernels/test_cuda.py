@@ -32,8 +32,8 @@ KERNELS = {
     "select_median": (passes.select_median, {}),
     "segment_sum": (passes.segment_sum, {"n": 5}),
     "grow_tree": (grower.grow_tree, {"capacity": TreeCapacity(8), "n_bins": 40, "n_words": 2}),
-    "grow_symmetric": (
-        grower.grow_symmetric,
+    "grow_oblivious": (
+        grower.grow_oblivious,
         {"capacity": TreeCapacity(8), "n_bins": 40, "n_words": 2},
     ),
     "grow_best_first": (
@@ -75,7 +75,7 @@ def test_no_values_lead_outside_an_array(dtype, name, seed):
 def test_levels_that_do_not_fit_are_grown_in_batches(
     float64, rng, monkeypatch, n_bytes, capacity, n_groups
 ):
-    monkeypatch.setattr(levels, "_LEAST_ROOM", n_bytes)
+    monkeypatch.setattr(levels, "_HISTOGRAM_BYTES", n_bytes)
     grow = jax.jit(
         lambda *own: grow_tree(*own, capacity=capacity, n_bins=40, n_words=2)._replace(root_gain=0)
     )
@@ -154,7 +154,7 @@ def test_lanes_may_share_an_array_along_one_axis_alone(rng):
 
 @pytest.mark.parametrize("capacity", [0, 2**24], ids=["batches", "levels"])
 def test_a_mesh_gives_the_model_of_one_device(float64, rng, monkeypatch, capacity):
-    monkeypatch.setattr(levels, "_LEAST_ROOM", capacity)
+    monkeypatch.setattr(levels, "_HISTOGRAM_BYTES", capacity)
     X, mesh = rng.normal(size=(601, 3)), jax.make_mesh((jax.device_count(),), ("data",))
     y, weights = X[:, 0] * X[:, 1] + rng.standard_t(3, 601), rng.uniform(0, 2, 601)
     # The depth tells the two programs apart, since `jit` cannot see the room.

@@ -20,7 +20,7 @@ from kernel_tools import (
 from jaxfit._kernels import TreeCapacity, grow_tree, n_words, native, plain_jax, rounding_level
 from jaxfit._kernels.choice import is_native
 from jaxfit._kernels.reference import grower, search
-from jaxfit._kernels.tables import Limits
+from jaxfit._kernels.tables import SplitLimits
 
 slow = pytest.mark.slow
 
@@ -58,7 +58,7 @@ def test_no_split_gains_more_than_the_best(dtype, stages, seed):
     is_categorical = np.array([False, False, least < 1])
     least = 1e-9 if least < 1 else least
     features = plain_features(p, dtype)._replace(monotone=directions, is_categorical=is_categorical)
-    limits = Limits(*dtype([least, 1e-6, 0]))
+    limits = SplitLimits(*dtype([least, 1e-6, 0]))
     splits, (gain,) = jax.device_get(best_split(sums[None].astype(dtype), features, limits))
 
     gains = [0]

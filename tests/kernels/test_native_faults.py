@@ -10,13 +10,15 @@ from kernel_tools import N_BINS, N, P, for_seeds, sound_arguments, spoiled, with
 from jaxfit._kernels import TreeCapacity, native
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
+HANDLERS = {"grow_oblivious": "grow_symmetric"}
+"""The C++ handlers whose names differ from those of their functions in `native`."""
 REFUSAL = jax.errors.JaxRuntimeError, ValueError
 """JAX raises the second once a function is compiled and cached."""
 SIZES = {
     "bin_edges": {"n_bins": N_BINS},
     "segment_sum": {"n": 5},
     "grow_tree": {"capacity": TreeCapacity(8), "n_bins": N_BINS, "n_words": 2},
-    "grow_symmetric": {"capacity": TreeCapacity(8), "n_bins": N_BINS, "n_words": 2},
+    "grow_oblivious": {"capacity": TreeCapacity(8), "n_bins": N_BINS, "n_words": 2},
     "histogram": {"n_slots": 3, "n_bins": N_BINS},
     "best_split": {"n_words": 2},
     "partition": {"n_bins": N_BINS},
@@ -69,7 +71,7 @@ def test_wrong_shapes_and_dtypes_are_refused(rng, name):
             if is_free and wrong.dtype == leaf.dtype:
                 continue  # That axis is what gives the number of nodes, rows or columns.
             arguments = structure.unflatten([*leaves[:place], wrong, *leaves[place + 1 :]])
-            with pytest.raises(REFUSAL, match=f"jaxfit_{name}: "):
+            with pytest.raises(REFUSAL, match=f"jaxfit_{HANDLERS.get(name, name)}: "):
                 jax.block_until_ready(run(name, arguments))
 
 

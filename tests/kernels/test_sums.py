@@ -8,6 +8,7 @@ from kernel_tools import as_bins, for_seeds, random_table, random_weights
 from jaxfit._kernels import native, segment_sum
 from jaxfit._kernels.choice import is_native, reference_of
 from jaxfit._kernels.reference import grower
+from jaxfit._kernels.tables import RowTerms
 
 slow = pytest.mark.slow
 segment_sums = jax.jit(segment_sum, static_argnums=3)
@@ -16,7 +17,7 @@ segment_sums = jax.jit(segment_sum, static_argnums=3)
 @jax.jit(static_argnums=(3, 4))
 def histograms(bins, rows, slots, n_slots, n_bins):
     sizes = {"n_slots": n_slots, "n_bins": n_bins}
-    return (native if is_native() else grower).histogram(bins, rows, slots, **sizes)
+    return (native if is_native() else grower).histogram(bins, RowTerms(*rows), slots, **sizes)
 
 
 def assert_sums(found, cells, terms, quantum=0):

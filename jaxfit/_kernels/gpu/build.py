@@ -9,12 +9,12 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 PTX = Path(__file__).with_name("kernels.ptx")
-# Fused multiplications would give other bits than the same source gives on a CPU.
+# Fused multiply-adds are off, since they would round differently from the same source on a CPU.
 _OPTIONS = b"-arch=compute_80", b"-std=c++17", b"-default-device", b"-fmad=false"
 
 
 def compiled() -> str:
-    """The PTX of today's source."""
+    """Compile `kernels.cu` with NVRTC, and give the PTX. A warning counts as an error."""
     folder = Path(str(distribution("nvidia-cuda-nvrtc-cu12").locate_file("nvidia/cuda_nvrtc/lib")))
     nvrtc, program = ctypes.CDLL(str(folder / "libnvrtc.so.12")), ctypes.c_void_p()
 
@@ -24,9 +24,9 @@ def compiled() -> str:
     def text(kind: str) -> str:
         size = ctypes.c_size_t()
         getattr(nvrtc, f"nvrtcGet{kind}Size")(program, ctypes.byref(size))
-        found = ctypes.create_string_buffer(size.value)
-        getattr(nvrtc, f"nvrtcGet{kind}")(program, found)
-        return found.value.decode()
+        buffer = ctypes.create_string_buffer(size.value)
+        getattr(nvrtc, f"nvrtcGet{kind}")(program, buffer)
+        return buffer.value.decode()
 
     source, options = PTX.with_suffix(".cu").read_bytes(), [*_OPTIONS, b"-I" + bytes(PTX.parent)]
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"kernels.cu", 0, None, None)

@@ -1,4 +1,8 @@
-"""Trying a CUDA kernel on this process's devices, before any fit uses it."""
+"""Checking each CUDA kernel on this process's devices, before any fit uses it.
+
+Every kernel has a `Trial`: a small problem whose answer NumPy can give, so that the reference need
+not be compiled. A kernel that fails is replaced by its reference, with a warning.
+"""
 
 import functools
 import warnings
@@ -8,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 from jax.extend.backend import backends
 
 from jaxfit._kernels.gpu import grower, passes
@@ -15,28 +20,40 @@ from jaxfit._kernels.platforms import default_device
 from jaxfit._kernels.tables import Bins, Features, Splits, TreeCapacity, rounding_level
 
 _NEEDED_NEXT = {"bin_edges": ("bin_values", "select_median", "segment_sum", "grow_tree")}
-"""A fit that cuts bins goes on to these. Checking them all at once takes half as long."""
+"""A fit that finds bin edges goes on to use these kernels. Checking them all at once takes half as
+long."""
 _COMPILER_OPTIONS = {
     # In a fit the launches are part of a CUDA graph.
     "xla_gpu_graph_min_graph_size": 1,
-    # What XLA adds around them is run only twice.
+    # The code that XLA adds around the launches runs only twice, so it is not optimised.
     "xla_backend_optimization_level": 0,
     "xla_gpu_autotune_level": 0,
 }
+_ROWS, _COLUMNS, _BINS = 9000, 34, 256
+"""The size of the trials: enough for several blocks, for two groups of columns, and to fill a
+histogram's table."""
+
+
+class Trial(NamedTuple):
+    """`run(*arguments)` must give the `expected` arrays, apart from rounding."""
+
+    run: Callable
+    arguments: tuple
+    expected: object
 
 
 def fault(name: str, dtype: np.dtype, platform: str, on_all_devices: bool) -> str | None:
-    """`faults` of the one kernel that a program is about to use."""
+    """Why the kernel that a program is about to use cannot be trusted, or None."""
     return faults((name, *_NEEDED_NEXT.get(name, ())), dtype, platform, on_all_devices)[0]
 
 
 def faults(
     names: Sequence[str], dtype: np.dtype, platform: str, on_all_devices: bool
 ) -> list[str | None]:
-    """Why each of these kernels cannot be trusted on the `platform`'s devices, or None.
+    """For each named kernel, why it cannot be trusted on the `platform`'s devices, or None.
 
-    An idle GPU is not tried unless asked for, since JAX would then take most of its memory. With no
-    such devices at all there is nothing to try, and no fault.
+    An idle GPU is checked only with `on_all_devices`, since JAX would then take most of its memory.
+    If there are no such devices, there is nothing to check, and no fault.
     """
     if platform not in backends():
         return [None] * len(names)
@@ -50,25 +67,27 @@ def faults(
     def first_fault(name: str) -> str | None:
         return next(filter(None, (_fault_on(device, name, dtype) for device in devices)), None)
 
-    # Other threads compile side by side, and outside any transform, mesh or mode of this one.
+    # The trials run on other threads, where they compile side by side, and are outside this
+    # thread's transforms, mesh and modes.
     with ThreadPoolExecutor() as pool:
         return list(pool.map(first_fault, names))
 
 
 @functools.cache
-def _fault_on(device: Any, name: str, dtype: np.dtype) -> str | None:
+def _fault_on(device: jax.Device, name: str, dtype: np.dtype) -> str | None:
+    """Run a kernel's trial on one device, once per process, and warn if it fails."""
     try:
         if _agrees_on(device, name, dtype):
             return None
         outcome = "gave a wrong answer"
     except Exception as error:
         outcome = "failed: " + str(error).partition("\n")[0].rstrip(".")
-    found = f"The CUDA kernel {name}, in {dtype} on {device} ({device.device_kind}), {outcome}."
-    warnings.warn(f"{found} jaxfit runs its slower reference in its place.", stacklevel=2)
-    return found
+    message = f"The CUDA kernel {name}, in {dtype} on {device} ({device.device_kind}), {outcome}."
+    warnings.warn(f"{message} jaxfit runs its slower reference in its place.", stacklevel=2)
+    return message
 
 
-def _agrees_on(device: Any, name: str, dtype: np.dtype) -> bool:
+def _agrees_on(device: jax.Device, name: str, dtype: np.dtype) -> bool:
     run, arguments, expected = TRIALS[name](dtype)
     with (
         jax.default_device(device),
@@ -78,28 +97,16 @@ def _agrees_on(device: Any, name: str, dtype: np.dtype) -> bool:
         jax.debug_infs(False),
     ):
         in_graph = jax.jit(run, compiler_options=_COMPILER_OPTIONS)
-        # XLA may not record the graph on a first run.
+        # It runs twice, since XLA may not record the CUDA graph on the first run.
         runs = [jax.device_get(in_graph(*arguments)) for _ in range(2)]
     return jax.tree.all(jax.tree.map(_agree, runs, [expected] * 2))
 
 
-def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
-    if found.dtype.kind != "f":
-        return np.array_equal(found, expected)
+def _agree(actual: np.ndarray, expected: np.ndarray) -> bool:
+    if actual.dtype.kind != "f":
+        return np.array_equal(actual, expected)
     size = np.abs(expected[np.isfinite(expected)]).max()
-    return np.allclose(found, expected, rtol=0, atol=rounding_level(found.dtype) * size)
-
-
-_ROWS, _COLUMNS, _BINS = 9000, 34, 256
-"""Enough for several blocks, for two groups of columns, and for all of a histogram's table."""
-
-
-class Trial(NamedTuple):
-    """`run(*arguments)` must give the `expected` arrays, apart from rounding."""
-
-    run: Callable
-    arguments: tuple
-    expected: Any
+    return np.allclose(actual, expected, rtol=0, atol=rounding_level(actual.dtype) * size)
 
 
 def _draws(dtype: np.dtype, *shape: int) -> np.ndarray:
@@ -108,19 +115,21 @@ def _draws(dtype: np.dtype, *shape: int) -> np.ndarray:
 
 
 def _weights(dtype: np.dtype) -> np.ndarray:
-    """Whole ones, so that rounding decides nothing."""
+    """Whole numbers, so that no result depends on rounding."""
     return np.random.default_rng(0).integers(0, 3, _ROWS).astype(dtype)
 
 
 def _bin_edges(dtype: np.dtype) -> Trial:
-    """Distinct values; the same with one that is frequent; and few values with some missing."""
+    """Three columns: distinct values, the same with one frequent value, and few with some NaN."""
     ranks, share = np.random.default_rng(0).permutation(_ROWS), _ROWS // 15
     frequent = np.maximum(ranks, _ROWS - 14 * 100 - 1)
     values = np.stack([ranks, frequent, np.where(ranks % 4, ranks % 4, np.nan)], axis=1)
     closing = share * np.arange(1, 15) - 1, frequent.min() + 100 * np.arange(14), np.arange(1, 3)
     edges = [np.pad(tops + 0.5, (0, 15 - len(tops)), constant_values=np.inf) for tops in closing]
     arguments = values.astype(dtype), np.ones(_ROWS, dtype)
-    return Trial(lambda *given: passes.bin_edges(*given, n_bins=16)[0], arguments, np.array(edges))
+    return Trial(
+        lambda *arrays: passes.bin_edges(*arrays, n_bins=16)[0], arguments, np.array(edges)
+    )
 
 
 def _bin_values(dtype: np.dtype) -> Trial:
@@ -131,7 +140,7 @@ def _bin_values(dtype: np.dtype) -> Trial:
 
 
 def _select_median(dtype: np.dtype) -> Trial:
-    """Of many rows and of few, which have different kernels."""
+    """Medians of many rows and of few, which use different kernels."""
     values, weights = _draws(dtype, _ROWS), _weights(dtype)
     cases = [(values, weights), (values[:300], weights[:300])]
     expected = [np.median(rows.repeat(counts.astype(int))) for rows, counts in cases]
@@ -153,14 +162,14 @@ def _bins() -> Bins:
     )
     by_row: Any = np.pad(table, ((0, 0), (0, -_COLUMNS % 8)))
     by_column: Any = table.T.copy()
-    return Bins(by_row, by_column)
+    return Bins(by_row=by_row, by_column=by_column)
 
 
 def _tree(grow: Callable, capacity: TreeCapacity, dtype: np.dtype) -> Trial:
-    """Three effects, the largest of them a category's, in a `vmap` of equal and unequal weights.
+    """A tree that must find three effects, of which the largest is categorical.
 
-    The same is then grown with hessians. A tree that grows best first also finds a fourth, small
-    effect, which it must prune.
+    It is grown without and with hessians, each in a `vmap` over equal and unequal weights. A
+    leaf-wise tree also finds a fourth, small effect, which it must prune.
     """
     bins, uneven = _bins(), _weights(dtype)
     table: Any = bins.by_column
@@ -173,8 +182,8 @@ def _tree(grow: Callable, capacity: TreeCapacity, dtype: np.dtype) -> Trial:
     )
     weights, hessians = np.stack([uneven.clip(max=1), uneven]), 1 + uneven / 4
 
-    def run(bins: Bins, weights: Any, cases: list, *rest: Any) -> list:
-        def lane(gradients: Any, hessians: Any, weights: Any) -> tuple:
+    def run(bins: Bins, weights: Array, cases: list, *rest: object) -> list:
+        def lane(gradients: Array, hessians: Array | None, weights: Array) -> tuple[Array, Array]:
             tree = grow(
                 bins,
                 gradients,
@@ -189,13 +198,19 @@ def _tree(grow: Callable, capacity: TreeCapacity, dtype: np.dtype) -> Trial:
 
         return [jax.vmap(functools.partial(lane, case[0], case[1]))(weights) for case in cases]
 
-    def root_gain(masses: np.ndarray) -> float:
-        mass, total = np.bincount(sides[0], masses), np.bincount(sides[0], masses * targets)
-        return np.sqrt(mass.prod() / mass.sum()) * np.ptp(total / mass)
+    def root_gain(weighted_hessians: np.ndarray) -> float:
+        hessian_sums, gradient_sums = (
+            np.bincount(sides[0], weighted_hessians),
+            np.bincount(sides[0], weighted_hessians * targets),
+        )
+        return np.sqrt(hessian_sums.prod() / hessian_sums.sum()) * np.ptp(
+            gradient_sums / hessian_sums
+        )
 
     leaves = np.stack([4 * sides[0] + 2 * sides[1] + sides[2]] * 2)
     expected = [
-        (leaves, np.array([*map(root_gain, masses)])) for masses in (weights, weights * hessians)
+        (leaves, np.array([*map(root_gain, weighted_hessians)]))
+        for weighted_hessians in (weights, weights * hessians)
     ]
     cases = [(targets, None), (targets * hessians, hessians)]
     return Trial(
@@ -217,7 +232,7 @@ def _predict(dtype: np.dtype) -> Trial:
 
 
 def _gram(dtype: np.dtype) -> Trial:
-    """The widest table, which takes the most shared memory."""
+    """The table with the most columns that the kernel takes, which needs the most shared memory."""
     table, weights, basis = _draws(dtype, 32, _ROWS), _weights(dtype), _draws(dtype, 32, 32)
     turned = basis.T.astype(float) @ table
     return Trial(passes.gram, (table, weights, basis), turned * weights @ turned.T)
@@ -235,7 +250,7 @@ TRIALS: dict[str, Callable[[np.dtype], Trial]] = {
     "select_median": _select_median,
     "segment_sum": _segment_sum,
     "grow_tree": functools.partial(_tree, grower.grow_tree, TreeCapacity(8)),
-    "grow_symmetric": functools.partial(_tree, grower.grow_symmetric, TreeCapacity(8)),
+    "grow_oblivious": functools.partial(_tree, grower.grow_oblivious, TreeCapacity(8)),
     "grow_best_first": functools.partial(
         _tree, grower.grow_best_first, TreeCapacity(8, best_first=True)
     ),
@@ -243,4 +258,4 @@ TRIALS: dict[str, Callable[[np.dtype], Trial]] = {
     "gram": _gram,
     "row_lengths": _row_lengths,
 }
-"""By the name of the function that launches the kernels."""
+"""The maker of each trial, by the name of the function that launches the kernels."""

@@ -1,7 +1,11 @@
-"""The launches that bin a table, and that take its bins down trees."""
+"""The CUDA versions of every kernel but the growth of trees. Each is a few passes over the rows.
+
+A function here has the signature of its namesake in `reference/`, and launches the kernels of
+`binning.h`, `predictor.h`, `median.h`, `segments.h` or `products.h`. The sizes in bytes are those
+of the structs in those headers.
+"""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,12 +19,22 @@ from jaxfit._kernels.tables import Splits, TreeCapacity
 
 _COLUMN_BYTES = 10264
 _MOST_SPANS, _LEAST_SPAN = 128, 4096
-"""A task takes a span of one column's rows, and then flushes a table. More would flush more."""
+"""To find bin edges, each task takes a span of one column's rows, and then adds its table of counts
+to the column's. More spans would spend more time on that adding."""
+_DIGIT_BITS, _ENDS_BYTES, _MOST_QUANTITIES = 11, 48, 3
+_FEW_ROWS = 2048
+"""A median of fewer rows takes one block and no tables of counts. The tables would be larger than
+the rows, and a `vmap` of a million small fits could not hold them."""
+_MOST_COLUMNS = 32
+"""A row of more columns would not fit in registers, and XLA's matrix product is efficient by
+then."""
+_GRAM_THREADS, _TILES_PER_SPAN = 128, 32
 
 
 def bin_edges(values: Array, weights: Array, *, n_bins: int) -> tuple[Array, Array]:
+    """Find the cuts by radix selection, twice as the reference does, and put edges between bins."""
     (n, p), dtype, n_edges = values.shape, values.dtype, n_bins - 1
-    # The result is the same for any digit. Wide ones mean fewer passes, but larger tables.
+    # The result is the same for digits of any size. More bits mean fewer passes, but larger tables.
     digit_bits = 8 if n >= 2**19 else 4
     span, table = max(-(-n // _MOST_SPANS), _LEAST_SPAN), records(8, p, 2**digit_bits, n_edges)
     n_tasks, total = -(-n // span) * p, total_weight(weights)
@@ -82,42 +96,48 @@ def predict(
     return launch("predict", dtype, -(-sums.size // 512), reads=reads, writes=sums, sizes=sizes)[0]
 
 
-_DIGIT_BITS, _ENDS_BYTES, _MOST_QUANTITIES = 11, 48, 3
-_FEW_ROWS = 2048
-"""Below this the tables outweigh the rows, and a vmap of a million fits could not hold them."""
-
-
 def select_median(values: Array, weights: Array) -> tuple[Array, Array]:
+    """The weighted median, and the two ends of the middle unit of weight."""
     if len(values) < _FEW_ROWS and is_split():
         return quantiles.select_median(values, weights)
     select = _ends_in_one_block if len(values) < _FEW_ROWS else _ends_in_passes
-    found = select(values, weights, total_weight(weights))
-    lower, upper, upper_share, window = found
+    middle = select(values, weights, total_weight(weights))
+    lower, upper, upper_share, window = middle
     between = jnp.where((weights > 0) & (values > lower) & (values < upper), values - lower, 0)
-    return lower + (sum_rows(weights * between) / window + upper_share * (upper - lower)), found[:2]
+    return lower + (sum_rows(weights * between) / window + upper_share * (upper - lower)), middle[
+        :2
+    ]
 
 
 def _ends_in_one_block(values: Array, weights: Array, total: Array) -> Array:
-    """The ends of the middle unit of weight, the upper one's share of it, and its width."""
-    reads, found = (values, weights, total), Shape((4,), values.dtype)
+    """The middle unit of weight as `(4,)`: its two ends, the upper end's share, and its width."""
+    reads, middle = (values, weights, total), Shape((4,), values.dtype)
     # The fewer threads wait at each barrier, the more lanes of a vmap run at once.
     n_warps = -(-len(values) // 128)
     return launch(
-        "small_median", values.dtype, 1, reads=reads, writes=found, sizes=(), n_threads=32 * n_warps
+        "small_median",
+        values.dtype,
+        1,
+        reads=reads,
+        writes=middle,
+        sizes=(),
+        n_threads=32 * n_warps,
     )[0]
 
 
 def _ends_in_passes(values: Array, weights: Array, total: Array) -> Array:
+    """The same as `_ends_in_one_block`, by radix selection with a pass for each digit."""
     dtype = values.dtype
     table = records(8, 2, 2**_DIGIT_BITS)
     writes = records(_ENDS_BYTES), table, Shape((4,), dtype)
     n_passes = -(-8 * dtype.itemsize // _DIGIT_BITS)
-    # The first pass reads neither of these, and one more than the digits only reads them.
-    before: Any = total, total
+    # The first pass ignores `before`, so any arrays will do. After the last digit, one more launch
+    # only reads the counts.
+    before: tuple[Array, Array] = total, total
     cleared = zeros(table)
     for done in range(n_passes + 1):
         n_blocks = blocks_for(len(values)) if done < n_passes else 1
-        counts, ends, cleared, found = launch(
+        counts, ends, cleared, middle = launch(
             "median_pass",
             dtype,
             n_blocks,
@@ -127,13 +147,15 @@ def _ends_in_passes(values: Array, weights: Array, total: Array) -> Array:
             sizes=(done,),
         )
         before = from_each(counts), ends
-    return found
+    return middle
 
 
 def segment_sum(segments: Array, weights: Array, values: list[Array], *, n: int) -> list[Array]:
+    """Add each segment's terms exactly, as fixed-point integers, and then round the sums."""
     dtype, info, shape = weights.dtype, jnp.finfo(weights.dtype), (len(values) + 1, n)
-    # Two words count infinities. A float32's terms begin at every 8th bit, and take one word each.
-    # A float64's begin at every 32nd, and take three.
+    # Each sum is a row of 64-bit words, of which two count infinities. In float32 a word begins at
+    # every 8th bit of the exponent's range, and a term adds to one word. In float64 a word begins
+    # at every 32nd bit, and a term adds to three.
     n_exponents = info.maxexp - info.minexp
     n_words = 2 + (n_exponents // 8 + 1 if dtype == np.float32 else n_exponents // 32 + 3)
     reads = segments, weights, values, [weights] * (_MOST_QUANTITIES - len(values))
@@ -157,12 +179,8 @@ def segment_sum(segments: Array, weights: Array, values: list[Array], *, n: int)
     )
 
 
-_MOST_COLUMNS = 32
-"""A row of more would not fit in registers, and a library's product then has enough to do."""
-_GRAM_THREADS, _TILES_PER_SPAN = 128, 32
-
-
 def gram(columns: Array, weights: Array, basis: Array | None = None) -> Array:
+    """Each block sums a span of rows, a tile at a time, and XLA adds up the spans."""
     (k, n), dtype = columns.shape, columns.dtype
     if k > _MOST_COLUMNS or not n:
         return algebra.gram(columns, weights, basis)

@@ -1,1 +1,5 @@
-"""Each kernel in plain JAX: its specification, the path of GPUs and TPUs, and the fallback."""
+"""Each kernel in plain JAX, which runs on any device.
+
+This is the specification that the C++ and CUDA kernels are tested against, and what runs where they
+cannot. `interface.py` and `algebra.py` in the package above say what each function computes.
+"""

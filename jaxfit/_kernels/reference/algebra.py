@@ -1,7 +1,10 @@
-"""Products with a table of `(k, n)` columns, where `n` is far the larger."""
+"""The linear algebra of linear fits: products with a table, its Gram factor, and the lasso's step.
+
+A table is `(k, n)`: `k` columns of `n` rows, where `n` is far the larger.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +15,20 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxfit._kernels.rows import sum_rows
 from jaxfit._kernels.tables import Constraints, Metric
 
+_Result = TypeVar("_Result")
 _BLOCK_ROWS = 4096
-"""The rounding errors of a block's products stay small."""
+"""Products are summed in blocks of this many rows, which keeps their rounding errors small."""
 _SLABS, _LEAST_SLAB_CELLS = 8, 2**22
-"""Many blocks are taken at once. A large table is cut only to bound its copies."""
+"""Blocks are multiplied many at a time. A table of over `_LEAST_SLAB_CELLS` cells goes in up to
+`_SLABS` such batches, which bounds the size of its temporary copies."""
+_LEAST_BATCHES = 32
+"""At most 1/32 of the lanes are gathered at once, which bounds the copies of their arguments."""
+_MOST_AT_ONCE = 4096
+"""Enough to fill a GPU. The workspace of its batched decompositions overflows near two million."""
 
 
 def dot(a: Array, b: Array) -> Array:
-    """`a @ b` with every digit. The default on GPU and TPU keeps fewer than float32 holds."""
+    """`a @ b` in full precision. By default, GPUs and TPUs keep fewer digits than float32 holds."""
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
@@ -56,23 +65,26 @@ def row_lengths(columns: Array, basis: Array, middle: Array) -> Array:
 
 
 def _in_blocks(function: Callable[..., Array], *arrays: Array) -> tuple[Array, Array]:
-    """The stacked results for whole blocks along the arrays' last axis, and that for the rest."""
+    """`function` of each whole block of the arrays' last axis, stacked, and of the remainder."""
     k, n = arrays[0].shape
     size = min(max(_BLOCK_ROWS, 8 * k), n)
 
     def block(start: Array) -> Array:
-        return function(*(lax.dynamic_slice_in_dim(own, start, size, -1) for own in arrays))
+        return function(*(lax.dynamic_slice_in_dim(array, start, size, -1) for array in arrays))
 
     starts = jnp.arange(n // size) * size
     at_once = max(-(-len(starts) // _SLABS), _LEAST_SLAB_CELLS // (k * size))
     whole = lax.map(block, starts, batch_size=at_once)
-    return whole, function(*(own[..., n - n % size :] for own in arrays))
+    return whole, function(*(array[..., n - n % size :] for array in arrays))
 
 
 def factorise(
     columns: Array, weights: Array, ridge: Array, tolerance: Array, *, gram: Callable
 ) -> Metric:
-    """One pass over `(k, n)` columns where they are well conditioned, and two where not."""
+    """Factor the inverse Gram matrix by Cholesky, or by `_reveal_rank` if it is ill-conditioned.
+
+    The first takes one pass over the columns, and the second takes another.
+    """
     plain = gram(columns, weights)
     total = sum_rows(weights)
     sizes = jnp.sqrt(jnp.diag(plain) / jnp.where(total > 0, total, 1))
@@ -82,27 +94,29 @@ def factorise(
     scaled = unit[:, None] * matrix * unit[None] + jnp.diag(~present)
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     inverse = solve_triangular(lax.linalg.cholesky(scaled), identity, lower=True)
-    easy = jnp.square(inverse).sum(axis=0).max() < jnp.finfo(matrix.dtype).eps ** (-1 / 3)
+    is_well_conditioned = jnp.square(inverse).sum(axis=0).max() < jnp.finfo(matrix.dtype).eps ** (
+        -1 / 3
+    )
 
     def reveal(
-        columns: Any, weights: Array, ridge: Array, matrix: Array, tolerance: Array
-    ) -> tuple:
+        columns: Array, weights: Array, ridge: Array, matrix: Array, tolerance: Array
+    ) -> tuple[Array, Array]:
         def in_basis(basis: Array) -> Array:
             return gram(columns, weights, basis) + dot(basis.T * ridge[None], basis)
 
         return _reveal_rank(in_basis, matrix, tolerance)
 
     by_cholesky = unit[:, None] * inverse.T, identity * present[None]
-    given = columns, weights, ridge, matrix, tolerance
-    root, projector = seldom(~easy, reveal, given, otherwise=by_cholesky)
-    return Metric(root, projector, sizes, total)
+    arguments = columns, weights, ridge, matrix, tolerance
+    root, projector = _where_needed(~is_well_conditioned, reveal, arguments, otherwise=by_cholesky)
+    return Metric(root=root, projector=projector, sizes=sizes, weight=total)
 
 
 def _reveal_rank(in_basis: Callable, matrix: Array, tolerance: Array) -> tuple[Array, Array]:
-    """The root and the projector, from a singular value decomposition of the columns.
+    """`Metric.root` and `Metric.projector`, from a singular value decomposition of the columns.
 
-    A Gram matrix hides singular values below `sqrt(eps)`. A second one, of the columns as the
-    first whitens them, resolves those down to near `eps`.
+    A Gram matrix hides singular values below `sqrt(eps)`. So the columns are whitened with the
+    first one, `matrix`, and `in_basis` computes a second, which resolves them down to near `eps`.
     """
     eps = jnp.finfo(matrix.dtype).eps
     to_standard, from_standard = _standardisation(matrix)
@@ -121,7 +135,7 @@ def _reveal_rank(in_basis: Callable, matrix: Array, tolerance: Array) -> tuple[A
 
 
 def _standardisation(matrix: Array) -> tuple[Array, Array]:
-    """Maps of coefficients to and from those on columns of mean 0 and variance 1."""
+    """The matrices that map coefficients to and from those of standardised columns."""
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     means = (matrix[0] / jnp.where(matrix[0, 0] > 0, matrix[0, 0], 1)).at[0].set(0)
     squares = jnp.diag(matrix)
@@ -132,49 +146,49 @@ def _standardisation(matrix: Array) -> tuple[Array, Array]:
     return spreads[:, None] * (identity + shift), (identity - shift) / spreads[None]
 
 
-_LEAST_BATCHES = 32
-"""At most 1/32 of the lanes are gathered at once, which bounds the copies of their arguments."""
-_MOST_AT_ONCE = 4096
-"""Enough to fill a GPU. The workspace of its batched decompositions overflows near two million."""
+def _where_needed(
+    is_needed: Array, function: Callable[..., _Result], arguments: tuple, otherwise: _Result
+) -> _Result:
+    """`function(*arguments)` if the scalar `is_needed`, and else `otherwise`.
 
-
-def seldom(is_needed: Array, function: Callable, arguments: tuple, otherwise: Any) -> Any:
-    """`function(*arguments)` if the scalar `is_needed`, and else `otherwise`. No derivatives.
-
-    Under `vmap`, a `cond` would run the function for every lane, and a loop would if any needed it.
-    This gathers the lanes that need it, a few at a time. It must close over nothing traced.
+    Under `vmap`, a `cond` would run the costly function for every lane. This gathers only the lanes
+    that need it, a few at a time. It has no derivatives, and `function` must not close over
+    anything traced.
     """
     leaves, structure = jax.tree.flatten(arguments)
 
-    def of_leaves(*leaves: Array) -> Any:
+    def of_leaves(*leaves: Array) -> _Result:
         return function(*jax.tree.unflatten(structure, leaves))
 
     return _in_lanes(of_leaves, [()] * len(leaves))(is_needed, leaves, otherwise)
 
 
-def _in_lanes(function: Callable, axes: list[tuple[int, ...]]) -> Callable:
-    """`seldom` for flags of any shape. `axes` says with which of their axes each array begins."""
+def _in_lanes(function: Callable[..., _Result], axes: list[tuple[int, ...]]) -> Callable:
+    """`_where_needed` for an array of flags, with one axis for each enclosing `vmap`.
+
+    `axes[i]` lists the axes of the flags along which array `i` is batched. They are its first axes.
+    """
 
     @custom_vmap
-    def call(is_needed: Array, arrays: list[Array], otherwise: Any) -> Any:
+    def call(is_needed: Array, arrays: list[Array], otherwise: _Result) -> _Result:
         if not is_needed.ndim:
             return lax.cond(is_needed, lambda: function(*arrays), lambda: otherwise)
         if not is_needed.size:
             return otherwise
         size = min(-(-is_needed.size // _LEAST_BATCHES), _MOST_AT_ONCE)
 
-        def one_lane(lane: tuple[Array, ...]) -> Any:
+        def one_lane(lane: tuple[Array, ...]) -> _Result:
             pairs = zip(arrays, axes, strict=True)
             return function(
                 *(array[tuple(lane[axis] for axis in varied)] for array, varied in pairs)
             )
 
-        def advance(state: tuple[Array, Any]) -> tuple[Array, Any]:
+        def advance(state: tuple[Array, _Result]) -> tuple[Array, _Result]:
             is_waiting, results = state
             lanes = jnp.nonzero(is_waiting, size=size, fill_value=is_waiting.shape)
-            found = jax.vmap(one_lane)(lanes)
+            computed = jax.vmap(one_lane)(lanes)
             results = jax.tree.map(
-                lambda old, new: old.at[lanes].set(new, mode="drop"), results, found
+                lambda old, new: old.at[lanes].set(new, mode="drop"), results, computed
             )
             return is_waiting.at[lanes].set(False, mode="drop"), results
 
@@ -182,7 +196,7 @@ def _in_lanes(function: Callable, axes: list[tuple[int, ...]]) -> Callable:
 
     @call.def_vmap
     def _(
-        size: int, are_batched: list, is_needed: Array, arrays: list[Array], otherwise: Any
+        size: int, are_batched: list, is_needed: Array, arrays: list[Array], otherwise: _Result
     ) -> tuple:
         def batched(array: Array, is_batched: bool) -> Array:
             return array if is_batched else jnp.broadcast_to(array, (size, *array.shape))
@@ -198,40 +212,54 @@ def _in_lanes(function: Callable, axes: list[tuple[int, ...]]) -> Callable:
     return call
 
 
-class _State(NamedTuple):
+class _ActiveSet(NamedTuple):
+    """The state of the active-set method. Every array but the count is `(k,)`."""
+
     x: Array
-    pull: Array
+    descent: Array
+    """The negative gradient of the quadratic at `x`."""
     sign: Array
     """The side of zero that a free coordinate is on, or 0 if it is held."""
     turns_left: Array
 
 
-def minimise_quadratic(matrix: Array, pull: Array, start: Array, limits: Constraints) -> Array:
-    l1, lower, upper = limits
+def minimise_quadratic(
+    matrix: Array, descent: Array, start: Array, constraints: Constraints
+) -> Array:
+    """Minimise a quadratic with an L1 penalty and bounds, by the active-set method.
+
+    A coordinate is free, or held at a bound or at zero. Each turn moves the free ones towards their
+    minimum, as far as the first bound or kink, and holds those that reach one. After a full step it
+    frees the held coordinates that most violate the optimality conditions.
+    """
+    l1, lower, upper = constraints.l1, constraints.lower, constraints.upper
     unit = lax.rsqrt(jnp.diag(matrix))
     scaled = unit[:, None] * matrix * unit[None]
 
-    def turn(state: _State) -> _State:
-        x, pull, sign, turns_left = state
+    def turn(state: _ActiveSet) -> _ActiveSet:
+        x, descent, sign = state.x, state.descent, state.sign
         free = sign != 0
         factor = lax.linalg.cholesky(scaled * (free[:, None] & free[None]) + jnp.diag(~free))
-        move = unit * cho_solve((factor, True), jnp.where(free, unit * (pull - l1 * sign), 0))
+        move = unit * cho_solve((factor, True), jnp.where(free, unit * (descent - l1 * sign), 0))
         stop = jnp.where(move > 0, upper, lower)
         stop = jnp.where((l1 > 0) & (move * sign < 0) & (stop * sign < 0), 0, stop)
-        capacity = jnp.where(move == 0, 1, (stop - x) / move)
-        share = jnp.clip(capacity.min(), 0, 1)
-        blocked = (capacity <= share) & (share < 1)
-        x, pull = jnp.where(blocked, stop, x + share * move), pull - dot(matrix, share * move)
+        reach = jnp.where(move == 0, 1, (stop - x) / move)
+        share = jnp.clip(reach.min(), 0, 1)
+        blocked = (reach <= share) & (share < 1)
+        x, descent = jnp.where(blocked, stop, x + share * move), descent - dot(matrix, share * move)
 
-        up = jnp.where(x < upper, pull - jnp.where(x >= 0, l1, -l1), 0)
-        down = jnp.where(x > lower, -pull - jnp.where(x <= 0, l1, -l1), 0)
+        up = jnp.where(x < upper, descent - jnp.where(x >= 0, l1, -l1), 0)
+        down = jnp.where(x > lower, -descent - jnp.where(x <= 0, l1, -l1), 0)
         excess = jnp.maximum(up, down)
-        is_real = ~free & (share == 1) & (excess > 4 * jnp.finfo(x.dtype).eps * jnp.abs(pull))
-        strain = jnp.where(is_real, excess * unit, 0)
-        freed = strain > strain.max() / 2
+        is_real = ~free & (share == 1) & (excess > 4 * jnp.finfo(x.dtype).eps * jnp.abs(descent))
+        violation = jnp.where(is_real, excess * unit, 0)
+        freed = violation > violation.max() / 2
         sign = jnp.where(freed, jnp.sign(jnp.where(x == 0, up - down, x)), sign * ~blocked)
-        return _State(x, pull, sign, jnp.where((blocked | freed).any(), turns_left - 1, 0))
+        turns_left = jnp.where((blocked | freed).any(), state.turns_left - 1, 0)
+        return _ActiveSet(x=x, descent=descent, sign=sign, turns_left=turns_left)
 
-    sign = jnp.where(limits.holds(start), 0, jnp.where(start < 0, -1, 1)).astype(start.dtype)
-    first = _State(start, pull, sign, jnp.int32(10 * len(start) + 50))
+    sign = jnp.where(constraints.holds(start), 0, jnp.where(start < 0, -1, 1)).astype(start.dtype)
+    first = _ActiveSet(
+        x=start, descent=descent, sign=sign, turns_left=jnp.int32(10 * len(start) + 50)
+    )
     return lax.while_loop(lambda state: state.turns_left > 0, turn, first).x

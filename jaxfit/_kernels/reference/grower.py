@@ -1,4 +1,8 @@
-"""The stages of growing one tree, which either order of growth runs."""
+"""Growing one tree: depthwise, leaf-wise or oblivious.
+
+Each kind of growth is one loop, so its program is the same size at any depth. A step sums the
+histograms of some nodes, chooses their splits with `search.py`, and sends their rows left or right.
+"""
 
 import functools
 from collections.abc import Callable
@@ -18,20 +22,80 @@ from jaxfit._kernels.tables import (
     Compact,
     Features,
     Grown,
-    Limits,
     RowBins,
+    RowTerms,
     SparseBins,
+    SplitLimits,
     Splits,
     TreeCapacity,
     rounding_level,
 )
 
 _MOST_CELLS = 2**25
+"""A step of depthwise growth holds at most this many bins of histograms."""
+_Search = Callable[[Array, Branches], tuple[Splits, Array]]
+"""Gives `k` nodes' best splits and gains, from each row's node among them, and their paths."""
+_Partition = Callable[[Splits, Array], Array]
+"""Gives whether each row goes right, from `k` splits and each row's node among them."""
+
+
+class _Tree(NamedTuple):
+    """The `(m,)` splits and gains of a tree's nodes, and the `(n,)` leaves of the rows."""
+
+    splits: Splits
+    gains: Array
+    leaves: Array
+
+
+class _DepthwiseGrowth(NamedTuple):
+    """The state of depthwise growth."""
+
+    n_searched: Array
+    """How many candidates have been searched. They are taken in order."""
+    n_nodes: Array
+    splits: Splits
+    gains: Array
+    branches: Branches
+    """By candidate."""
+    places: Array
+    """By candidate: its place in a complete tree, where 1 is the root and `2*i` is left of `i`."""
+    nodes: Array
+    """By candidate: the node that it became, or -1."""
+    rows: Array
+    """Each row's candidate."""
+
+
+class _LeafwiseGrowth(NamedTuple):
+    """The state of leaf-wise growth. The fields from `splits` to `turns` are by candidate."""
+
+    n_steps: Array
+    n_nodes: Array
+    splits: Splits
+    gains: Array
+    branches: Branches
+    leaves: Array
+    """The number of the candidate's leftmost leaf, in the tree so far."""
+    turns: Array
+    """How many candidates split before this one did, or -1 if it has not split."""
+    rows: Array
+    """Each row's candidate."""
+
+
+class _ObliviousGrowth(NamedTuple):
+    """The state of oblivious growth. The splits and gains are by place in the complete tree."""
+
+    level: Array
+    has_split: Array
+    """Whether any node of the last level split."""
+    splits: Splits
+    gains: Array
+    rows: Array
+    """Each row's node, counted from the left of the present level."""
 
 
 def histogram(
     bins: Bins | SparseBins,
-    rows: tuple[Array, Array, Array],
+    rows: RowTerms,
     slots: Array,
     *,
     n_slots: int,
@@ -39,10 +103,9 @@ def histogram(
 ) -> Array:
     """The `(n_slots, p, n_bins, 3)` weighted sums of the gradients, of ones and of the hessians.
 
-    `rows` holds the `(n,)` gradients, hessians and weights. A row counts towards the node in its
-    entry of `slots`, and towards none if that is out of range.
+    Row `i` counts towards the node `slots[i]`, and towards none if that is out of range.
     """
-    gradients, hessians, weights = rows
+    gradients, hessians, weights = rows.gradients, rows.hessians, rows.weights
     terms = jnp.stack([weights * gradients, weights, weights * hessians], axis=1)
     terms = jnp.where(weights[:, None] > 0, terms, 0)
     slots = jnp.where(slots < 0, n_slots, slots)
@@ -58,7 +121,10 @@ def histogram(
 
 
 def _of_entries(bins: SparseBins, terms: Array, slots: Array, n_slots: int, n_bins: int) -> Array:
-    """The entries are summed, and what they leave of each node's total is in the absent bin."""
+    """The histograms of a sparse table, from its stored entries.
+
+    What the entries leave of a node's total belongs to each column's bin for absent cells.
+    """
     (p, _), rows = bins.shape, bins.pattern.rows()
     slots = jnp.minimum(slots, n_slots)
     pairs = slots.at[rows].get(mode="fill", fill_value=n_slots) * p + bins.pattern.columns
@@ -72,19 +138,28 @@ def _of_entries(bins: SparseBins, terms: Array, slots: Array, n_slots: int, n_bi
 
 
 def partition(bins: Bins | SparseBins, splits: Splits, slots: Array, *, n_bins: int) -> Array:
-    """Whether the split in each row's entry of `slots` sends it right."""
+    """Whether the split `slots[i]` sends row `i` right. It is False for a slot out of range."""
     is_inside = (slots >= 0) & (slots < len(splits.cut))
     return is_inside & goes_right(
         bins.by_column if isinstance(bins, Bins) else bins, splits, slots, n_bins
     )
 
 
+class Stages(NamedTuple):
+    """The three stages of a step. A mesh of CPUs runs the loops here around native stages."""
+
+    histogram: Callable = histogram
+    best_split: Callable = best_split
+    partition: Callable = partition
+
+
 def in_unit_size(
     gradients: Array, hessians: Array | None, weights: Array, min_leaf_weight: Array
-) -> tuple[Array, Array, Array, Limits]:
-    """The gradients over the largest of them, the hessians, that largest, and a split's limits.
+) -> tuple[RowTerms, Array, SplitLimits]:
+    """Scale the gradients so that the largest is 1, and work out what a split must reach.
 
-    Gains are squares, which would overflow or vanish in extreme units.
+    Gains are squares, so in extreme units they would overflow or vanish. This gives the scaled
+    rows, the size that their gradients were divided by, and the limits.
     """
     hessians = jnp.where(weights > 0, 1 if hessians is None else hessians, 1).astype(weights.dtype)
     gradients = jnp.where(weights > 0, gradients, 0)
@@ -92,14 +167,10 @@ def in_unit_size(
     gradients /= jnp.where(size > 0, size, 1)
     squares = sum_rows(weights * jnp.square(gradients) / hessians)
     least_gain = rounding_level(size.dtype) ** 2 * squares
-    limits = Limits(min_leaf_weight, least_gain, squares / total_weight(weights))
-    return gradients, hessians, size, limits
-
-
-class Stages(NamedTuple):
-    histogram: Callable = histogram
-    best_split: Callable = best_split
-    partition: Callable = partition
+    limits = SplitLimits(
+        leaf_weight=min_leaf_weight, gain=least_gain, noise=squares / total_weight(weights)
+    )
+    return RowTerms(gradients=gradients, hessians=hessians, weights=weights), size, limits
 
 
 def grow_tree(
@@ -116,61 +187,61 @@ def grow_tree(
     n_words: int,
     stages: Stages = Stages(),  # noqa: B008
 ) -> Grown:
+    """Grow a depthwise or a leaf-wise tree, as `interface.grow_tree` describes."""
     if isinstance(bins, RowBins):
-        bins = Bins(bins.by_row, bins.by_row[:, : bins.p].T)
-    gradients, hessians, size, limits = in_unit_size(gradients, hessians, weights, min_leaf_weight)
-    rows, m = (gradients, hessians, weights), capacity.n_leaves - 1
+        bins = Bins(by_row=bins.by_row, by_column=bins.by_row[:, : bins.p].T)
+    terms, size, limits = in_unit_size(gradients, hessians, weights, min_leaf_weight)
+    m = capacity.n_leaves - 1
 
     def search(slots: Array, branches: Branches) -> tuple[Splits, Array]:
-        sums = stages.histogram(bins, rows, slots, n_slots=len(branches.level), n_bins=n_bins)
+        sums = stages.histogram(bins, terms, slots, n_slots=len(branches.level), n_bins=n_bins)
         return stages.best_split(total(sums), branches.narrowed(features), limits, n_words=n_words)
 
     n_slots = min(
         capacity.n_leaves // 2, 64, max(1, _MOST_CELLS // (len(features.monotone) * n_bins))
     )
     grow = (
-        grow_best_first
+        _grow_leafwise
         if capacity.best_first
-        else functools.partial(grow_by_level, n_slots=n_slots)
+        else functools.partial(_grow_depthwise, n_slots=n_slots)
     )
-    blank = Splits.blank((m,), n_words), jnp.zeros(m, size.dtype), jnp.zeros_like(weights, "int32")
+    blank = _Tree(
+        splits=Splits.blank((m,), n_words),
+        gains=jnp.zeros(m, size.dtype),
+        leaves=jnp.zeros_like(weights, "int32"),
+    )
     divide = functools.partial(stages.partition, bins, n_bins=n_bins)
-    splits, children, gains, leaves = grow(search, divide, features, max_depth, blank)
-    return Grown(splits, children, size * jnp.sqrt(gains), leaves.astype(jnp.uint16))
+    tree, children = grow(search, divide, features, max_depth, blank)
+    return Grown(
+        splits=tree.splits,
+        children=children,
+        root_gain=size * jnp.sqrt(tree.gains),
+        leaves=tree.leaves.astype(jnp.uint16),
+    )
 
 
-class _LevelGrowth(NamedTuple):
-    n_searched: Array
-    n_nodes: Array
-    splits: Splits
-    gains: Array
-    branches: Branches
-    """By candidate."""
-    places: Array
-    """By candidate: its place in a complete tree, where 1 is the root and `2*i` is left of `i`."""
-    nodes: Array
-    """By candidate: the node that it became, or -1."""
-    rows: Array
-    """Each row's candidate."""
-
-
-def grow_by_level(
-    search: Callable,
-    partition: Callable,
+def _grow_depthwise(
+    search: _Search,
+    partition: _Partition,
     features: Features,
     max_depth: Array,
-    blank: tuple,
+    blank: _Tree,
     n_slots: int,
-) -> tuple:
-    """Fill in the `blank` splits, gains and rows' leaves, and give the children too."""
-    no_splits, no_gains, zeros = blank
+) -> tuple[_Tree, Array]:
+    """Grow a tree depthwise, searching up to `n_slots` candidates in each step.
+
+    A candidate is a place where rows wait to be split. The root is candidate 0, and the children of
+    node `i` are candidates `2*i + 1` and `2*i + 2`. A candidate that splits becomes the next node,
+    so branches that have stopped cost nothing. It gives the filled `blank`, and the children.
+    """
+    no_splits, no_gains, zeros = blank.splits, blank.gains, blank.leaves
     m, depth = len(no_gains), len(no_gains).bit_length()
 
-    def is_open(tree: _LevelGrowth, candidate: Array) -> Array:
-        has_room = tree.branches.level[candidate] < jnp.minimum(max_depth, depth)
-        return (candidate <= 2 * tree.n_nodes) & has_room
+    def is_open(tree: _DepthwiseGrowth, candidate: Array) -> Array:
+        is_shallow = tree.branches.level[candidate] < jnp.minimum(max_depth, depth)
+        return (candidate <= 2 * tree.n_nodes) & is_shallow
 
-    def split_batch(tree: _LevelGrowth) -> _LevelGrowth:
+    def split_batch(tree: _DepthwiseGrowth) -> _DepthwiseGrowth:
         batch = tree.n_searched + jnp.arange(n_slots, dtype=jnp.int32)
         slots, searched = tree.rows - tree.n_searched, is_open(tree, batch)
         splits, gains = search(slots, tree.branches.take(batch))
@@ -182,10 +253,10 @@ def grow_by_level(
         below, places = 2 * new[:, None] + 1 + sides, 2 * tree.places[batch][:, None] + sides
         right = partition(splits, slots)
 
-        def written(old: Array, own: Array) -> Array:
-            return old.at[new].set(own, mode="drop")
+        def written(old: Array, values: Array) -> Array:
+            return old.at[new].set(values, mode="drop")
 
-        return _LevelGrowth(
+        return _DepthwiseGrowth(
             n_searched=tree.n_searched + searched.sum(dtype=jnp.int32),
             n_nodes=tree.n_nodes + divides.sum(dtype=jnp.int32),
             splits=jax.tree.map(written, tree.splits, splits),
@@ -198,37 +269,34 @@ def grow_by_level(
 
     zero, ones = jnp.int32(0), jnp.ones(2 * m + 1, jnp.int32)
     branches = Branches.of_roots(len(ones), features)
-    root = _LevelGrowth(zero, zero, no_splits, no_gains, branches, ones, -ones, zeros)
+    root = _DepthwiseGrowth(
+        n_searched=zero,
+        n_nodes=zero,
+        splits=no_splits,
+        gains=no_gains,
+        branches=branches,
+        places=ones,
+        nodes=-ones,
+        rows=zeros,
+    )
     tree = lax.while_loop(lambda tree: is_open(tree, tree.n_searched), split_batch, root)
     leaves = (tree.places << (depth - tree.branches.level)) - 2**depth
     children = jnp.where(tree.nodes < 0, ~leaves, tree.nodes)[1:].reshape(m, 2)
-    return tree.splits, children, tree.gains, leaves[tree.rows]
+    return _Tree(splits=tree.splits, gains=tree.gains, leaves=leaves[tree.rows]), children
 
 
-class _LeafGrowth(NamedTuple):
-    """From `splits` to `turns`, by candidate."""
+def _grow_leafwise(
+    search: _Search, partition: _Partition, features: Features, max_depth: Array, blank: _Tree
+) -> tuple[_Tree, Array]:
+    """Grow a tree leaf-wise: each step searches the two newest leaves, and splits the best of all.
 
-    n_steps: Array
-    n_nodes: Array
-    splits: Splits
-    gains: Array
-    branches: Branches
-    leaves: Array
-    """The number of its leftmost leaf, in the tree so far."""
-    turns: Array
-    """How many split before it did, or -1."""
-    rows: Array
-    """Each row's candidate."""
-
-
-def grow_best_first(
-    search: Callable, partition: Callable, features: Features, max_depth: Array, blank: tuple
-) -> tuple:
-    """Fill in the `blank` splits, gains and rows' leaves, and give the children too."""
-    no_splits, no_gains, zeros = blank
+    A candidate is a place where rows wait to be split. The children of the `i`-th to split are
+    candidates `2*i + 2` and `2*i + 3`. The root is candidate 1, so that it too is one of a pair.
+    """
+    no_splits, no_gains, zeros = blank.splits, blank.gains, blank.leaves
     m, sides = len(no_gains), jnp.arange(2, dtype=jnp.int32)
 
-    def split_best(tree: _LeafGrowth) -> _LeafGrowth:
+    def split_best(tree: _LeafwiseGrowth) -> _LeafwiseGrowth:
         pair = 2 * tree.n_nodes + sides
         above = tree.branches.take(pair)
         splits, gains = search(tree.rows - pair[0], above)
@@ -242,7 +310,7 @@ def grow_best_first(
         split = jax.tree.map(lambda field: field[best, None], splits)
         right = partition(split, tree.rows - best)
         leaves = tree.leaves + (divides & (tree.leaves > first))
-        return _LeafGrowth(
+        return _LeafwiseGrowth(
             n_steps=tree.n_steps + 1,
             n_nodes=tree.n_nodes + divides,
             splits=splits,
@@ -253,10 +321,19 @@ def grow_best_first(
             rows=jnp.where(divides & (tree.rows == best), below[0] + right, tree.rows),
         )
 
-    zero, each = jnp.int32(0), jnp.zeros(2 * m + 2, jnp.int32)
-    splits, gains = jax.tree.map(lambda field: field[each], (no_splits, no_gains))
-    branches = Branches.of_roots(len(each), features)
-    root = _LeafGrowth(zero, zero, splits, gains, branches, each, each - 1, zeros + 1)
+    zero, zero_each = jnp.int32(0), jnp.zeros(2 * m + 2, jnp.int32)
+    splits, gains = jax.tree.map(lambda field: field[zero_each], (no_splits, no_gains))
+    branches = Branches.of_roots(len(zero_each), features)
+    root = _LeafwiseGrowth(
+        n_steps=zero,
+        n_nodes=zero,
+        splits=splits,
+        gains=gains,
+        branches=branches,
+        leaves=zero_each,
+        turns=zero_each - 1,
+        rows=zeros + 1,
+    )
     tree = lax.while_loop(lambda t: (t.n_nodes == t.n_steps) & (t.n_nodes < m), split_best, root)
 
     # The candidates that split come first, in breadth-first order.
@@ -266,22 +343,24 @@ def grow_best_first(
     is_used = tree.turns[nodes] >= 0
     children = jnp.where(is_used[:, None], names.reshape(-1, 2)[tree.turns[nodes] + 1], ~0)
     splits, gains = jax.tree.map(
-        lambda own, spare: jnp.where(is_used.reshape(m, *[1] * (own.ndim - 1)), own[nodes], spare),
+        lambda field, spare: jnp.where(
+            is_used.reshape(m, *[1] * (field.ndim - 1)), field[nodes], spare
+        ),
         (tree.splits, tree.gains),
         (no_splits, no_gains),
     )
-    return splits, children, gains, tree.leaves[tree.rows]
+    return _Tree(splits=splits, gains=gains, leaves=tree.leaves[tree.rows]), children
 
 
 def _best(gains: Array, splits: Splits) -> Array:
-    """Of the candidates that tie, that with the lowest feature, then bin, and then the oldest."""
+    """The candidate that gains most. Ties go to the lowest feature, then bin, then the oldest."""
     is_tied = gains >= gains.max() * (1 - rounding_level(gains.dtype))
     for field in splits.feature, splits.cut:
         is_tied &= field == jnp.where(is_tied, field, field.max()).min()
     return jnp.argmax(is_tied).astype(jnp.int32)
 
 
-def grow_symmetric(
+def grow_oblivious(
     bins: Bins,
     gradients: Array,
     hessians: Array | None,
@@ -294,35 +373,60 @@ def grow_symmetric(
     n_bins: int,
     n_words: int,
 ) -> Grown:
-    gradients, hessians, size, limits = in_unit_size(gradients, hessians, weights, min_leaf_weight)
+    """Grow an oblivious tree, in which all the nodes of a level share their split.
+
+    It is laid out as a complete tree, where place 1 is the root and `2*i` is left of `i`. A node
+    that cannot take its level's split sends its rows left, and may take a later one.
+    """
+    terms, size, limits = in_unit_size(gradients, hessians, weights, min_leaf_weight)
     slots = jnp.arange(capacity.n_leaves // 2, dtype=jnp.int32)
 
-    def split_level(state: tuple) -> tuple:
-        level, _, table, rows = state
-        terms = gradients, hessians, weights
-        sums = total(histogram(bins, terms, rows, n_slots=len(slots), n_bins=n_bins))
-        factors = features.gain_factors[level % len(features.gain_factors)]
-        found = shared_split(sums, features._replace(gain_factors=factors), limits, n_words)
-        places = jnp.where(slots < 1 << level, (1 << level) + slots, capacity.n_leaves)
-        table = jax.tree.map(lambda old, own: old.at[places].set(own, mode="drop"), table, found)
-        rows = 2 * rows + partition(bins, found[0], rows, n_bins=n_bins)
-        return level + 1, found[1].any(), table, rows
+    def split_level(tree: _ObliviousGrowth) -> _ObliviousGrowth:
+        sums = total(histogram(bins, terms, tree.rows, n_slots=len(slots), n_bins=n_bins))
+        factors = features.gain_factors[tree.level % len(features.gain_factors)]
+        splits, gains = shared_split(sums, features._replace(gain_factors=factors), limits, n_words)
+        places = jnp.where(slots < 1 << tree.level, (1 << tree.level) + slots, capacity.n_leaves)
+        all_splits, all_gains = jax.tree.map(
+            lambda old, new: old.at[places].set(new, mode="drop"),
+            (tree.splits, tree.gains),
+            (splits, gains),
+        )
+        rows = 2 * tree.rows + partition(bins, splits, tree.rows, n_bins=n_bins)
+        return _ObliviousGrowth(
+            level=tree.level + 1,
+            has_split=gains.any(),
+            splits=all_splits,
+            gains=all_gains,
+            rows=rows,
+        )
 
-    blank = Splits.blank((capacity.n_leaves,), n_words), jnp.zeros(capacity.n_leaves, weights.dtype)
-    level, _, (splits, gains), rows = lax.while_loop(
-        lambda state: state[1] & (state[0] < jnp.minimum(max_depth, capacity.depth)),
-        split_level,
-        (jnp.int32(0), jnp.bool(True), blank, jnp.zeros(len(weights), jnp.int32)),
+    root = _ObliviousGrowth(
+        splits=Splits.blank((capacity.n_leaves,), n_words),
+        gains=jnp.zeros(capacity.n_leaves, weights.dtype),
+        level=jnp.int32(0),
+        has_split=jnp.bool(True),
+        rows=jnp.zeros(len(weights), jnp.int32),
     )
-    splits, children, gains = from_heap(splits, gains)
-    leaves = rows << (capacity.depth - level)
-    return Grown(splits, children, size * jnp.sqrt(gains), leaves.astype(jnp.uint16))
+    tree = lax.while_loop(
+        lambda tree: tree.has_split & (tree.level < jnp.minimum(max_depth, capacity.depth)),
+        split_level,
+        root,
+    )
+    splits, children, gains = from_heap(tree.splits, tree.gains)
+    leaves = tree.rows << (capacity.depth - tree.level)
+    return Grown(
+        splits=splits,
+        children=children,
+        root_gain=size * jnp.sqrt(gains),
+        leaves=leaves.astype(jnp.uint16),
+    )
 
 
 def from_heap(splits: Splits, gains: Array) -> tuple[Splits, Array, Array]:
-    """The splits, children and gains as `Grown` holds them, from those at each place of a heap.
+    """Convert the splits and gains at the places of a complete tree to the layout of `Grown`.
 
-    A place that gains nothing has a blank split, which sends its rows to its left child.
+    It gives the splits, the children and the gains. A place that gains nothing has a blank split,
+    which sends its rows to its left child.
     """
     size, divides = len(gains), gains > 0
     depth, places = size.bit_length() - 1, np.arange(1, size, dtype=np.int32)
@@ -331,7 +435,8 @@ def from_heap(splits: Splits, gains: Array) -> tuple[Splits, Array, Array]:
     ranks = jnp.where(divides[1:], n_above * size + (places << heights), size * (depth + 2))
     order = 1 + jnp.argsort(ranks).astype(jnp.int32)
     numbers = jnp.argsort(order).astype(jnp.int32)
-    # A child stands for the first place down its left side that divides, or else for a leaf.
+    # A child that does not split is replaced by the first place down its left side that does, or
+    # else by a leaf.
     below = 2 * order[:, None] + np.arange(2, dtype=np.int32)[None]
     for _ in range(depth - 1):
         below = jnp.where((below >= size) | divides[below], below, 2 * below)

@@ -1,4 +1,8 @@
-"""Summing rows into cells, by the method that suits each platform."""
+"""Summing rows into cells, for histograms and leaves, by the method that suits each platform.
+
+A CPU scatters floats. A GPU scatters fixed-point integers, so that the order of its additions does
+not matter. A TPU multiplies by one-hot matrices.
+"""
 
 import functools
 from collections.abc import Callable
@@ -11,6 +15,7 @@ from jax import Array, lax
 from jaxfit._kernels.platforms import by_platform
 
 _LIMB_BITS = 15
+"""A fixed-point number is held as several integers, its limbs, of this many bits each."""
 _ROWS_PER_COPY = 2**15
 """A limb is at most 2**15 in size, so an int32 holds the sum of this many with a bit to spare."""
 _MOST_COPIES = 64
@@ -20,29 +25,16 @@ _LANES = 256
 
 
 def segment_sum(segments: Array, weights: Array, values: list[Array], n: int) -> list[Array]:
+    """The `(n,)` sums by segment of `weights` times each of `values`, and last of `weights`."""
     terms = jnp.stack([*(weights * value for value in values), weights], axis=1)
     sums = by_platform(
         terms,
         segments.astype(jnp.int32),
         cpu=functools.partial(_scattered, n_cells=n),
-        gpu=functools.partial(_kept_apart, _fixed_point_by_cell, n),
-        tpu=functools.partial(_kept_apart, _one_hot, n),
+        gpu=functools.partial(_with_non_finite, _fixed_point_by_cell, n),
+        tpu=functools.partial(_with_non_finite, _one_hot, n),
     )
     return list(sums.T)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _kept_apart(method: Callable, n: int, terms: Array, segments: Array) -> Array:
-    """The sums by a `method` for finite terms. Any order of the others gives the same result."""
-    is_finite = jnp.isfinite(terms)
-    sums = method(jnp.where(is_finite, terms, 0), segments, n)
-    spoiled = jnp.where(is_finite.all(axis=1), n, segments)
-    return sums.at[spoiled].add(jnp.where(is_finite, 0, terms), mode="drop")
-
-
-@_kept_apart.defjvp
-def _(method: Callable, n: int, primals: tuple, tangents: tuple) -> tuple:
-    return _kept_apart(method, n, *primals), _scattered(tangents[0], primals[1], n)
 
 
 def cell_sums(values: Array, cells: Array, n_cells: int) -> Array:
@@ -55,7 +47,25 @@ def cell_sums(values: Array, cells: Array, n_cells: int) -> Array:
     return by_platform(values, cells, **sized)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _with_non_finite(method: Callable, n: int, terms: Array, segments: Array) -> Array:
+    """The sums by a `method` that takes only finite terms.
+
+    Infinities and NaNs are added afterwards by a scatter, whose order cannot change their sum.
+    """
+    is_finite = jnp.isfinite(terms)
+    sums = method(jnp.where(is_finite, terms, 0), segments, n)
+    spoiled = jnp.where(is_finite.all(axis=1), n, segments)
+    return sums.at[spoiled].add(jnp.where(is_finite, 0, terms), mode="drop")
+
+
+@_with_non_finite.defjvp
+def _(method: Callable, n: int, primals: tuple, tangents: tuple) -> tuple:
+    return _with_non_finite(method, n, *primals), _scattered(tangents[0], primals[1], n)
+
+
 def _scattered(values: Array, cells: Array, n_cells: int) -> Array:
+    """The sums by floating-point scatters."""
     # A scatter adds one row at a time, so its error grows with the rows and a float32 count stops
     # at 2**24. Each block of rows therefore gets its own sums.
     (n, c), size = values.shape, max(256, 4 * n_cells)
@@ -65,13 +75,14 @@ def _scattered(values: Array, cells: Array, n_cells: int) -> Array:
 
 
 def _fixed_point(values: Array, cells: Array, n_cells: int) -> Array:
-    """By integer scatters, which a GPU may run in any order and still give the same bits.
+    """The sums by integer scatters, which give the same bits in any order.
 
-    Each value is cut into limbs below its column's largest. In float32 they hold 45 bits, so a
-    value a million times smaller keeps all its digits.
+    Each value is scaled by its column's largest, and cut into limbs. In float32 they hold 45 bits,
+    so a value a million times smaller than the largest keeps all its digits.
     """
     (n, c), n_limbs = values.shape, jnp.finfo(values.dtype).nmant // _LIMB_BITS + 2
-    # Neighbouring rows add to different copies of the table, so that a popular cell makes no queue.
+    # Neighbouring rows add to different copies of the table, so that they do not all wait for a
+    # popular cell.
     n_copies = max(1, min(_MOST_COPIES, _TABLE_CELLS // (n_cells * c * n_limbs), n // n_cells))
     exponent = jnp.frexp(jnp.abs(values).max(axis=0, keepdims=True))[1]
 
@@ -91,7 +102,7 @@ def _fixed_point(values: Array, cells: Array, n_cells: int) -> Array:
 
 
 def _fixed_point_by_cell(values: Array, cells: Array, n_cells: int) -> Array:
-    """With each cell in a unit of its own, so that one huge value costs the others no digit."""
+    """`_fixed_point` with a scale for each cell, so a huge value costs other cells no digits."""
     largest = jnp.zeros((n_cells, values.shape[1]), values.dtype)
     exponents = jnp.frexp(largest.at[cells].max(jnp.abs(values), mode="drop"))[1]
     scaled = jnp.where(cells[:, None] < n_cells, jnp.ldexp(values, -exponents[cells]), 0)
@@ -99,15 +110,15 @@ def _fixed_point_by_cell(values: Array, cells: Array, n_cells: int) -> Array:
 
 
 def _one_hot(values: Array, cells: Array, n_cells: int) -> Array:
-    """By matrix products, since a TPU may run a scatter one row at a time.
+    """The sums by matrix products, since a TPU may run a scatter one row at a time.
 
-    A cell is a line and a lane. One factor marks each row's lane, and the other holds its values
-    in its line.
+    Cell `c` is lane `c % 256` of line `c // 256`. One factor marks each row's lane, and the other
+    holds the row's values in its line.
     """
     c, n_lines = values.shape[1], -(-n_cells // _LANES)
 
     def sum_block(values: Array, cells: Array) -> Array:
-        # A product may keep one running total, so each takes few rows.
+        # A matrix product may keep one running total, whose error grows, so each takes few rows.
         spare = -len(cells) % _LANES
         values = jnp.pad(values, ((0, spare), (0, 0))).reshape(-1, _LANES, c)
         cells = jnp.pad(cells, (0, spare)).reshape(-1, _LANES)
@@ -124,6 +135,7 @@ def _one_hot(values: Array, cells: Array, n_cells: int) -> Array:
 def _in_blocks(
     sum_block: Callable[[Array, Array], Array], values: Array, cells: Array, n_cells: int, size: int
 ) -> Array:
+    """The total of `sum_block(values, cells)` over blocks of `size` rows."""
     n, size = len(values), min(size, len(values))
 
     def add_block(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
