@@ -21,6 +21,7 @@ from jaxfit._data.arrays import as_numbers, as_scalar, as_size
 from jaxfit._data.checks import FINITE, NON_NEGATIVE, require, require_representable
 from jaxfit._data.precision import Data, as_floating
 from jaxfit._numerics import differentiable_minimum, norm
+from jaxfit._parallel import per_device
 from jaxfit._parallel.pytree import Pytree, is_traced, static
 from jaxfit._status import Status, describe, is_converged, warn_on_failure
 
@@ -107,7 +108,8 @@ def descend(
             )
         return value
 
-    compiled = jax.jit(lambda start, stop: minimise(scalar_objective, start, optimizer, stop))
+    run = _minimise_per_device if per_device.tracks_varying_axes() else minimise
+    compiled = jax.jit(lambda start, stop: run(scalar_objective, start, optimizer, stop))
     result = compiled(params, stop)
     if not is_traced(result.status) and result.status == Status.INVALID_INPUT:
         raise ValueError(
@@ -116,6 +118,37 @@ def descend(
         )
     warn_on_failure(result.status, "descend")
     return result
+
+
+def _minimise_per_device(
+    objective: Callable[[Params], Array],
+    params: Params,
+    optimizer: optax.GradientTransformation,
+    stop: "StoppingRule",
+) -> Descent:
+    """`minimise` inside a `shard_map`, where the objective and the optimizer may differ by device.
+
+    An objective that is the same on every device, as after `lax.pmean`, gives one shared descent.
+    """
+    update = optax.with_extra_args_support(optimizer).update
+
+    # One step with a constant objective shows whether, say, the learning rate varies.
+    start, zero = per_device.unlabelled(params), jnp.zeros(())
+    extras = {"value": zero, "grad": start, "value_fn": lambda _: zero}
+    step = jax.jit(lambda: update(start, optimizer.init(start), start, **extras))()
+    axes = per_device.varying_axes((params, stop, objective(params), step))
+
+    unlabelled_optimizer = optax.GradientTransformationExtraArgs(
+        init=lambda params: per_device.unlabelled(optimizer.init(params)),
+        update=lambda *args, **kwargs: per_device.unlabelled(update(*args, **kwargs)),
+    )
+    return per_device.run_unlabelled(
+        lambda objective, params, stop: minimise(objective, params, unlabelled_optimizer, stop),
+        axes,
+        per_device.as_callback(objective, params, axes),
+        params,
+        stop,
+    )
 
 
 def _as_parameter(key_path: jax.tree_util.KeyPath, leaf: object) -> Array:

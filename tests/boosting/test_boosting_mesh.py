@@ -104,7 +104,7 @@ def test_a_users_shard_map_gives_each_device_its_own_fit(float64, rng, mesh):
     def fit(y):
         return fit_boosting(X, y[0], n_trees=3, max_depth=2).predict(X)[None]
 
-    each = jax.shard_map(fit, mesh=mesh, in_specs=specs, out_specs=specs, check_vma=False)
+    each = jax.shard_map(fit, mesh=mesh, in_specs=specs, out_specs=specs)
     found = jax.jit(each)(jax.device_put(targets, NamedSharding(mesh, specs)))
     assert_close(found, np.concatenate([fit(own[None]) for own in targets]), atol=1e-9)
 
