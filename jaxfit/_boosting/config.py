@@ -19,7 +19,7 @@ from jaxfit._data.precision import Data, float_dtype
 from jaxfit._kernels import TreeCapacity
 from jaxfit._parallel.pytree import Pytree, is_traced, static
 from jaxfit._status import describe
-from jaxfit._trees.options import as_interactions, as_room
+from jaxfit._trees.options import as_capacity, as_interactions
 from jaxfit.losses import Loss
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
@@ -110,7 +110,7 @@ class BoostingConfig(Pytree):
         leaf_guard: among thousands of light leaves, some hold a bare majority of outliers by
             chance. So a leaf that would move by over 5 scales has its `l2` raised to
             `(leaf_guard * least - W) / 2`, where `least` is the larger of `min_leaf_weight` and
-            `small_leaf_rows`. It applies on the target's scale, unless the loss predicts the mean.
+            `small_leaf_rows`. It applies on the target's scale.
             Automatically 3, at which outliers need two rows in three to lead the lightest leaf.
         kink_width: for a loss with a kink, such as `Quantile`, a row's gradient fades to zero
             within this many scales of its target. Rows that are already fitted can then be told
@@ -188,7 +188,7 @@ class BoostingConfig(Pytree):
             fields[name] = _as_tuples(fields[name], name)
         if is_traced(self.seed):
             raise TypeError("seed cannot be traced. Pass key= to the fit in its place.")
-        as_room(self.max_depth, self.max_leaves)
+        as_capacity(self.max_depth, self.max_leaves)
         fields["max_bins"] = as_size(self.max_bins, "max_bins", 3, MAX_BINS)
         for name, most in _OPTIONAL_SIZES.items():
             if fields[name] is not None:
@@ -231,7 +231,7 @@ class BoostingConfig(Pytree):
 
     @property
     def _tree_capacity(self) -> TreeCapacity:
-        return as_room(self.max_depth, self.max_leaves)[0]
+        return as_capacity(self.max_depth, self.max_leaves)[0]
 
     def _is_valid(self) -> Array:
         """Whether every number, which a transform may have hidden from the host, is in range."""
@@ -332,7 +332,7 @@ def resolve(config: BoostingConfig, n_columns: int, loss: Loss) -> BoostingConfi
             strength = field.metadata["automatic"] * (1 - is_textbook)
             numbers[name] = as_scalar(strength, name, field.metadata["range"])
 
-    max_depth = as_room(config.max_depth, config.max_leaves)[1]
+    max_depth = as_capacity(config.max_depth, config.max_leaves)[1]
     automatic = {
         "n_trees": 100,
         "oblivious": False,

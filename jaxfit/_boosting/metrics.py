@@ -20,7 +20,7 @@ from jaxfit._data.precision import float_dtype
 from jaxfit._data.rows import Rows
 from jaxfit._data.targets import is_structure, is_vector, narrowed
 from jaxfit._kernels.rows import from_each, sum_rows
-from jaxfit._parallel.hosts import own_numbers, own_span, pooled
+from jaxfit._parallel.hosts import local_row_numbers, local_span, pooled
 from jaxfit._parallel.programs import fingerprint, program
 from jaxfit._parallel.pytree import Pytree, static
 from jaxfit.losses import Loss
@@ -216,7 +216,7 @@ class Metric(Pytree):
     fingerprint: object = static(default=None)
     """What the user's function computes, so that a changed one is compiled again."""
     numbers: Any = None
-    """The rows' `own_numbers`, if padding lies between those of several processes."""
+    """The rows' `local_row_numbers`, if padding lies between those of several processes."""
 
     def __call__(self, loss: Loss, raw: Array, rows: Rows) -> Array:
         """The score of the `(K, m)` centred raw predictions for the validation `rows`."""
@@ -302,7 +302,7 @@ def as_metric(
             "a function of (predictions, targets, weights)."
         )
     n_local = len(jax.tree.leaves(labels)[0])
-    n = own_span(n_local)[1]
+    n = local_span(n_local)[1]
     example = jax.tree.map(lambda a: jax.ShapeDtypeStruct((n, *a.shape[1:]), a.dtype), labels)
     raw, weights = (jax.ShapeDtypeStruct(s, float_dtype()) for s in ((n, *loss.output_shape), (n,)))
 
@@ -318,14 +318,14 @@ def as_metric(
         ) from error
     if shape := traced.out_avals[0].shape:
         raise ValueError(f"metric must return one number, not shape {shape}. Take the mean.")
-    return Metric(metric, labels, n, fingerprint(traced), own_numbers(n_local))
+    return Metric(metric, labels, n, fingerprint(traced), local_row_numbers(n_local))
 
 
 def as_labels(metric: str | Callable[..., Array], loss: Loss, targets: Any, weights: Any) -> Any:
     """Targets that have been read, in the form and the dtypes that a metric takes."""
     if not is_structure(targets):
         return targets.astype(float_dtype())
-    return narrowed(loss._exact(targets) if isinstance(metric, str) else targets, weights)
+    return narrowed(loss._exact_targets(targets) if isinstance(metric, str) else targets, weights)
 
 
 def metric_of_some(

@@ -17,7 +17,7 @@ from jaxfit._data.bins import Binned, Binning, require_codes
 from jaxfit._data.checks import NON_NEGATIVE_FINITE
 from jaxfit._data.dataset import as_new_offset
 from jaxfit._data.frames import as_fitted_table
-from jaxfit._data.precision import Data, FloatPair, as_float_pair, is_blurred, owned
+from jaxfit._data.precision import Data, FloatPair, as_float_pair, copy_if_numpy, is_blurred
 from jaxfit._data.rows import Entries, in_blocks, on_host, with_full_columns
 from jaxfit._data.sparse import is_sparse
 from jaxfit._model import Model, at_own_precision
@@ -266,7 +266,7 @@ class Ensemble(Model):
         def at_once() -> Array:
             is_dense = not is_sparse(table)
             X = (
-                as_float_pair(owned(table))
+                as_float_pair(copy_if_numpy(table))
                 if is_dense
                 else Entries.of(table, table.shape[0], table.nnz + 1)
             )

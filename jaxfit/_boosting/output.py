@@ -217,7 +217,7 @@ def residual_scales(rows: Rows, predictions: Array, min_weight: Array, previous:
     """
 
     def of_column(targets: Array, predictions: Array, previous: Array) -> Array:
-        weights, sizes = rows.tempered, jnp.abs(targets - predictions)
+        weights, sizes = rows.capped_weights, jnp.abs(targets - predictions)
         is_exact = sizes <= 4 * jnp.finfo(targets.dtype).eps * jnp.abs(predictions)
         sizes = jnp.where(is_exact, 0, sizes)
 

@@ -115,18 +115,15 @@ def balance_precision(problem: Problem, output: Output, index: Array) -> Output:
 
 def leaf_penalty(problem: Problem, output: Output, index: Array) -> LeafPenalty:
     """The rules `l2`, `leaf_guard` and `standard_errors`, for the search of output `index`."""
-    config, kinds, loss = problem.config, problem.outputs, problem.loss
+    config, least = problem.config, problem.min_leaf_weight
+    if config.small_leaf_rows is not None:
+        least = jnp.maximum(least, config.small_leaf_rows)
     curvature = _typical_curvature(problem, output, index)
-    penalty = LeafPenalty(l2=problem.l2[index], typical_curvature=curvature)
-    if loss.is_users or not loss.predicts_mean:
-        least = problem.min_leaf_weight
-        if config.small_leaf_rows is not None:
-            least = jnp.maximum(least, config.small_leaf_rows)
-        is_guarded = curvature == 0
-        if kinds.mean_link is not None:
-            is_guarded &= kinds.mean_link[index] < 0
-        guarded_weight = jnp.where(is_guarded, least * jnp.asarray(config.leaf_guard), 0)
-        penalty = penalty._replace(guarded_weight=guarded_weight)
+    penalty = LeafPenalty(
+        l2=problem.l2[index],
+        typical_curvature=curvature,
+        guarded_weight=jnp.where(curvature > 0, 0, least * jnp.asarray(config.leaf_guard)),
+    )
     if not output.loss.is_residual:
         n_errors = jnp.where(_is_noisy(problem, penalty), jnp.asarray(config.standard_errors), 0)
         penalty = penalty._replace(standard_errors=n_errors)

@@ -124,7 +124,7 @@ def _set_up_rows(inputs: SetUpInputs, under_transform: bool) -> SetUpResults:
     rows = usable(inputs.training, origin, loss, is_valid)
     median = zero = jnp.zeros_like(origin.centre)
     if has_target_per_prediction(loss, rows.targets):
-        median = _medians(_filled(rows.targets, rows.weights, zero), rows.tempered)
+        median = _medians(_filled(rows.targets, rows.weights, zero), rows.capped_weights)
     if origin.median is None:
         origin = origin._replace(median=median if loss.shifts_with_targets.any() else zero)
     rows, held_out = centred(rows, origin, loss, median), None
@@ -314,7 +314,7 @@ def _median_and_scale(
         offsets = jnp.where(is_on_target_scale[None], rows.offsets, 0)
         offsets = offsets if rows.targets.ndim == 2 else offsets[:, is_on_target_scale.argmax()]
     if target or rows.offsets is not None:
-        median = _medians(rows.targets - offsets, rows.tempered)
+        median = _medians(rows.targets - offsets, rows.capped_weights)
     predictions = jnp.atleast_2d((median[None] + offsets).T)
     return median, residual_scales(rows, predictions, min_weight, jnp.full_like(median, jnp.inf))
 

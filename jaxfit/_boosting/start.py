@@ -34,7 +34,7 @@ from jaxfit._data.bins import Binning
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import Data, float_dtype
 from jaxfit._data.rows import Rows
-from jaxfit._parallel.hosts import own_numbers, pooled
+from jaxfit._parallel.hosts import local_row_numbers, pooled
 from jaxfit._parallel.mesh import WHOLE, over_rows, place_rows
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced, is_tracing
@@ -90,7 +90,10 @@ def begin(task: Task) -> Fit:
     problem, state, start = initial_state(
         ready, binning, bins, data, task.seed, init, mesh, under_transform
     )
-    if problem.config.subsample is not None and (numbers := own_numbers(data.n_rows)) is not None:
+    if (
+        problem.config.subsample is not None
+        and (numbers := local_row_numbers(data.n_rows)) is not None
+    ):
         problem = problem._replace(row_numbers=place_rows(numbers - 1, mesh))
     if init is not None:
         state = _after_rounds_of(

@@ -18,7 +18,7 @@ from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.state import Tables
 from jaxfit._data import checks
 from jaxfit._data.binned_table import BinnedTable
-from jaxfit._data.binning import bin_dense, bin_sparse, sparse_columns, suits_dense_kernels
+from jaxfit._data.binning import bin_dense, bin_sparse, sparse_binning, suits_dense_kernels
 from jaxfit._data.bins import (
     MAX_BINS,
     Binned,
@@ -109,7 +109,7 @@ def begin_binning(
     checks.require_no_underflow(table, "X")
     binning = Binning.unfitted(None, categorical, cardinality.columns)
     if is_sparse(table):
-        return sparse_columns(table, rows.sizes, binning, max_bins, cardinality.n_levels)
+        return sparse_binning(table, rows.sizes, binning, max_bins, cardinality.n_levels)
     centres = choose_centres(table, rows.weights)
     centres[list(categorical)] = 0
     return binning._replace(centres=centres)

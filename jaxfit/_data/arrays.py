@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxfit._data.checks import Range, require, require_representable
-from jaxfit._data.precision import Data, float_dtype, loses_digits, owned
+from jaxfit._data.precision import Data, copy_if_numpy, float_dtype, loses_digits
 from jaxfit._parallel.devices import is_resident, is_spread
 from jaxfit._parallel.pytree import is_traced
 
@@ -100,7 +100,7 @@ def as_vector(value: object, name: str, rows_of: RowsOf | None = None) -> Data:
             raise ValueError(
                 f"{name} has {n_rows(array)} rows, but {other_name} has {n_rows(other)}."
             )
-    return owned(array.reshape(n_rows(array)))
+    return copy_if_numpy(array.reshape(n_rows(array)))
 
 
 def n_rows(table: Sized) -> int:
@@ -158,7 +158,7 @@ def like(params: object, template: _Params) -> _Params:
     structure: Any = jax.tree.structure(template)
     old = jax.tree.leaves(template)
     try:
-        new = [jnp.asarray(owned(leaf)) for leaf in structure.flatten_up_to(params)]
+        new = [jnp.asarray(copy_if_numpy(leaf)) for leaf in structure.flatten_up_to(params)]
     except ValueError as error:
         raise ValueError(f"params must have the structure of .params, {structure}.") from error
     shapes, expected = [leaf.shape for leaf in new], [leaf.shape for leaf in old]

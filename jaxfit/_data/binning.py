@@ -1,7 +1,7 @@
 """Finding the bins of a table that is in memory, and binning its rows.
 
 A dense table goes through `bin_dense`, which works under any transform and on a mesh. A sparse one
-goes through `sparse_columns` on the host and then `bin_sparse`, and gets the bins that its dense
+goes through `sparse_binning` on the host and then `bin_sparse`, and gets the bins that its dense
 form would get. `bins` defines the results and the letters in their shapes.
 """
 
@@ -192,7 +192,7 @@ def suits_dense_kernels(table: sparse.csr_array) -> bool:
     return n * p <= max(8 * table.nnz, 2**24 * (p <= FEW_COLUMNS))
 
 
-def sparse_columns(
+def sparse_binning(
     table: sparse.csr_array, weights: Data, known: Binning, max_bins: int, n_levels: int
 ) -> Binning:
     """Find the binning of a sparse table, on the host.

@@ -20,13 +20,13 @@ from jaxfit._data import checks, frames
 from jaxfit._data.arrays import as_numbers, as_vector, n_rows
 from jaxfit._data.binned_table import BinnedTable
 from jaxfit._data.frames import as_table
-from jaxfit._data.precision import Data, combine_in_jax, float_dtype, owned
+from jaxfit._data.precision import Data, combine_in_jax, copy_if_numpy, float_dtype
 from jaxfit._data.rows import Rows, on_host, padded_size
 from jaxfit._data.sparse import is_sparse
 from jaxfit._data.targets import is_structure, narrowed, read_structure, read_targets, with_ranges
-from jaxfit._data.weights import one_each, read_weights, sent_ahead, weigh
+from jaxfit._data.weights import move_to_accelerator, ones_for_rows, read_weights, weigh
 from jaxfit._parallel.devices import is_hidden, is_resident, is_spread
-from jaxfit._parallel.hosts import holders, pooled, together
+from jaxfit._parallel.hosts import pooled, row_holders, together
 from jaxfit._parallel.programs import digest
 from jaxfit._parallel.pytree import is_traced, is_tracing
 
@@ -98,8 +98,11 @@ class Dataset(NamedTuple):
         """As `read`, for a table that has been read already."""
         rows_of = "X", table
         targets = read_targets(y, rows_of)
-        if holders() is None and not is_sparse(table):
-            sample_weight, frequency = sent_ahead(sample_weight), sent_ahead(frequency)
+        if row_holders() is None and not is_sparse(table):
+            sample_weight, frequency = (
+                move_to_accelerator(sample_weight),
+                move_to_accelerator(frequency),
+            )
         relative, counts = read_weights(sample_weight, frequency, rows_of)
         offsets = as_offset(offset, rows_of, n_outputs=None)
         return cls(table, targets, relative, None if frequency is None else counts, offsets, groups)
@@ -148,7 +151,7 @@ class Dataset(NamedTuple):
             The rows, and the factor that takes a number from the units of `sample_weight` to those
             of the rows' weights.
         """
-        counts = one_each(self.X) if self.frequency is None else self.frequency
+        counts = ones_for_rows(self.X) if self.frequency is None else self.frequency
         weights = weigh(self.sample_weight, counts)
         is_centred = can_centre and bool(loss.shifts_with_targets.any())
         may_lose_digits = loss.has_identity_link and not is_centred
@@ -266,7 +269,7 @@ def _checked_targets(targets: Any, weights: Data, loss: "Loss", may_lose_digits:
         checks.require(array, name, allowed, weights)
         if may_lose_digits and loss.is_users and array.dtype.kind == "f":
             checks.require_resolved(array, weights, name)
-    return narrowed(loss._exact(targets), weights)
+    return narrowed(loss._exact_targets(targets), weights)
 
 
 def _with_offset(rows: Rows, offset: Data, loss: "Loss") -> Rows:
@@ -309,7 +312,7 @@ def as_offset(offset: Any, rows_of: tuple[str, Data], n_outputs: int | None = 1)
     n_outputs = n_outputs or values.shape[1]
     if values.shape != (n, n_outputs):
         raise ValueError(f"offset must have shape {(n,)} or {(n, n_outputs)}, not {values.shape}.")
-    return on_host(owned(values))
+    return on_host(copy_if_numpy(values))
 
 
 def require_offset(offset: Data, weights: Data) -> None:
@@ -352,7 +355,7 @@ def own_rows(rows: dict[str, Any], columns: tuple[Any, ...] | None) -> list[Any]
     The first is the table, whose `columns` may have names. If every process was given the same
     rows, they are one copy, of which each takes a share.
     """
-    if (hosts := holders()) is None:
+    if (hosts := row_holders()) is None:
         return list(rows.values())
     (name, X), *others = rows.items()
     if spread := [name for name, value in rows.items() if is_spread(value)]:

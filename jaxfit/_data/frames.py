@@ -39,7 +39,7 @@ def as_table(value: object, name: str) -> Data:
     """Read a dense `(n, p)` array of numbers. A vector is one column."""
     if is_sparse(value):
         raise TypeError(f"{name} must be dense here. Pass {name}.toarray().")
-    require_whole(value, name)
+    require_eager_frame(value, name)
     frame = value.to_frame() if hasattr(value, "to_frame") else value
     if is_frame(frame):
         table = Table(frame)
@@ -94,7 +94,7 @@ def is_frame(value: object) -> bool:
     return not isinstance(value, Data) and nw.dependencies.is_into_dataframe(value)
 
 
-def require_whole(value: object, name: str) -> None:
+def require_eager_frame(value: object, name: str) -> None:
     """Refuse a lazy frame or a dict, and say how to make a dataframe of it."""
     if hasattr(value, "collect"):
         raise TypeError(f"{name} is a lazy frame. Pass {name}.collect().")

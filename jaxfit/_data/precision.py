@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from jaxfit._kernels import rounding_level as rounding_level
 from jaxfit._parallel.devices import eagerly, is_resident, is_spread
-from jaxfit._parallel.hosts import own_span, pooled
+from jaxfit._parallel.hosts import local_span, pooled
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced
 
@@ -34,7 +34,7 @@ def float_dtype() -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64)
 
 
-def owned(values: _Value) -> _Value:
+def copy_if_numpy(values: _Value) -> _Value:
     """A copy of a NumPy array, or any other value as it is.
 
     JAX may share a NumPy array's memory, and read it after the caller has refilled it. So a user's
@@ -57,7 +57,7 @@ def as_floating(values: object) -> Array:
     else:
         array = jnp.asarray(values) if is_traced(values) else np.asarray(values)
     if jnp.issubdtype(array.dtype, jnp.floating):
-        return jnp.asarray(owned(array))
+        return jnp.asarray(copy_if_numpy(array))
     return narrow(array)
 
 
@@ -115,7 +115,7 @@ def as_float_pair(values: Data) -> FloatPair:
     """Split `values` into their rounding to the working precision and the remainder.
 
     NumPy arrays stay on the host, for the caller to pad or shard. They may share the input's
-    memory: see `owned`.
+    memory: see `copy_if_numpy`.
     """
     if not loses_digits(values):
         return FloatPair(high=cast(Array, values.astype(float_dtype(), copy=False)), low=None)
@@ -160,7 +160,7 @@ def choose_centres(table: Data, weights: Data) -> np.ndarray:
 
     def draw(n_local: int) -> np.ndarray:
         # Every process draws the same sample of all processes' rows, and keeps those that it has.
-        first, n = own_span(n_local)
+        first, n = local_span(n_local)
         # Evenly spaced rows could fall in step with periodic data.
         drawn = np.random.default_rng(0).choice(n, min(n, _SAMPLE_ROWS), replace=False) - first
         return drawn[(drawn >= 0) & (drawn < n_local)]

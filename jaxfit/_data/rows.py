@@ -57,7 +57,7 @@ class Rows(NamedTuple, Generic[_Targets]):
         return self.weights if self.counts is None else self.counts
 
     @property
-    def tempered(self) -> Array:
+    def capped_weights(self) -> Array:
         """The weights capped at 10 typical ones, so that no single row decides a median."""
         return self.weights if self.counts is None else jnp.minimum(self.weights, 10 * self.counts)
 

@@ -13,7 +13,7 @@ from jax.tree_util import KeyPath
 from jaxfit._data import checks
 from jaxfit._data.arrays import RowsOf, as_numbers, as_vector, n_rows
 from jaxfit._data.checks import Range
-from jaxfit._data.precision import Data, float_dtype, loses_digits, owned
+from jaxfit._data.precision import Data, copy_if_numpy, float_dtype, loses_digits
 from jaxfit._data.rows import on_host
 from jaxfit._parallel.devices import is_hidden
 
@@ -56,13 +56,13 @@ def read_targets(y: object, rows_of: RowsOf) -> Targets:
             f"y must have shape ({n},), or ({n}, K) for K targets, not {array.shape}. Arrays that "
             "a loss takes together belong in a tuple or a dict."
         )
-    return on_host(owned(array))
+    return on_host(copy_if_numpy(array))
 
 
 def read_structure(y: object) -> Targets:
     """Read each member of a tuple or a dict as an array, which keeps the dtype that it came in."""
     return jax.tree.map_with_path(
-        lambda path, leaf: on_host(owned(as_numbers(leaf, _name(path)))),
+        lambda path, leaf: on_host(copy_if_numpy(as_numbers(leaf, _name(path)))),
         y,
         is_leaf=lambda node: not is_structure(node),
     )

@@ -27,7 +27,7 @@ from jaxfit._data.checks import (
 from jaxfit._data.precision import Data, float_dtype
 from jaxfit._data.sparse import is_sparse
 from jaxfit._parallel.devices import crosses_whole, is_resident, is_spread
-from jaxfit._parallel.hosts import holders, pooled
+from jaxfit._parallel.hosts import pooled, row_holders
 from jaxfit._parallel.mesh import place_rows
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced
@@ -64,12 +64,15 @@ class Weights(NamedTuple):
 def as_weights(sample_weight: object, frequency: object, rows_of: RowsOf) -> Weights:
     """Read, check and combine the weights of one problem."""
     _, table = rows_of
-    if holders() is None and not is_sparse(table):
-        sample_weight, frequency = sent_ahead(sample_weight), sent_ahead(frequency)
+    if row_holders() is None and not is_sparse(table):
+        sample_weight, frequency = (
+            move_to_accelerator(sample_weight),
+            move_to_accelerator(frequency),
+        )
     return weigh(*read_weights(sample_weight, frequency, rows_of))
 
 
-def sent_ahead(weights: object) -> object:
+def move_to_accelerator(weights: object) -> object:
     """Move long NumPy weights to the accelerator, which checks and scales them far faster.
 
     Anything else is returned as it is, and so are weights too extreme to round to float32.
@@ -93,7 +96,7 @@ def read_weights(
         relative = _read_one(sample_weight, "sample_weight", NON_NEGATIVE_FINITE, rows_of)
     if frequency is None:
         _, table = rows_of
-        return relative, one_each(table)
+        return relative, ones_for_rows(table)
     counts = _read_one(frequency, "frequency", _WHOLE_NUMBER, rows_of)
     with jax.core.eval_context():
         is_concrete = not is_traced((relative, counts))
@@ -104,7 +107,7 @@ def read_weights(
     return relative, counts
 
 
-def one_each(table: Sized) -> Data:
+def ones_for_rows(table: Sized) -> Data:
     """`(n,)` ones for the rows of `table`: sharded like it, or else a view that takes no memory."""
     if isinstance(table, Array) and is_spread(table):
         return jnp.ones_like(table.reshape(len(table), -1)[:, 0], float_dtype())

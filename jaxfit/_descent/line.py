@@ -21,7 +21,14 @@ from jaxfit._data import checks
 from jaxfit._data.arrays import as_numbers, as_scalar, as_vector, like
 from jaxfit._data.dataset import holding_own_rows, own_rows
 from jaxfit._data.frames import as_fitted_table
-from jaxfit._data.precision import Data, FloatPair, as_float_pair, float_dtype, narrow, owned
+from jaxfit._data.precision import (
+    Data,
+    FloatPair,
+    as_float_pair,
+    copy_if_numpy,
+    float_dtype,
+    narrow,
+)
 from jaxfit._descent.descend import (
     NOISE_ULPS,
     StoppingRule,
@@ -36,7 +43,7 @@ from jaxfit._kernels import NORMAL_MAD, by_platform, select_median
 from jaxfit._kernels.reference.quantiles import select_median as median_from_sums
 from jaxfit._model import Model, at_own_precision
 from jaxfit._numerics import norm
-from jaxfit._parallel.hosts import own_numbers, own_span, require_agreement
+from jaxfit._parallel.hosts import local_row_numbers, local_span, require_agreement
 from jaxfit._parallel.mesh import as_mesh, outside_mesh, place_rows, released, retyped, typed_mesh
 from jaxfit._parallel.programs import in_standard_modes, program
 from jaxfit._status import Status, describe, is_converged, warn_on_failure
@@ -109,7 +116,7 @@ class Line(Model):
         column = as_fitted_table(values if values.ndim else values[None], 1, None)
         if self._x_centre is None or self._y_at_centre is None:
             return self.slope * narrow(column).reshape(values.shape[:1]) + self.intercept
-        centred = as_float_pair(owned(column)).minus(self._x_centre)
+        centred = as_float_pair(copy_if_numpy(column)).minus(self._x_centre)
         return self.slope * centred.reshape(values.shape[:1]) + self._y_at_centre
 
     def __repr__(self) -> str:
@@ -182,9 +189,9 @@ def train_huber(
             line = _train(rows, options, standardises)
         else:
             placed, row_numbers = jax.tree.map(
-                lambda values: place_rows(values, devices), (rows, own_numbers(len(x)))
+                lambda values: place_rows(values, devices), (rows, local_row_numbers(len(x)))
             )
-            _, n_rows = own_span(len(x))
+            _, n_rows = local_span(len(x))
             line = _train_on_mesh(placed, row_numbers, n_rows, options, standardises, devices)
             line = released(line)
     warn_on_failure(line.status, "train_huber", _STANDARDISED_ADVICE if standardises else None)

@@ -32,7 +32,7 @@ _STEP_RATIO = 14**0.5
 _UNSUPPORTED = (TypeError, ValueError, IndexError, NotImplementedError)
 
 
-class Sample(NamedTuple):
+class Evaluation(NamedTuple):
     """What a `Probe` finds. Entry `i` is about the outputs that input element `i` may affect.
 
     Those are output `i` of an elementwise function, and otherwise all. Arrays are `(n,)` float64.
@@ -46,7 +46,7 @@ class Sample(NamedTuple):
     """The derivative of `value` by autodiff."""
 
 
-Probe = Callable[[np.ndarray, np.ndarray], Sample]
+Probe = Callable[[np.ndarray, np.ndarray], Evaluation]
 """Maps `(x, moved)` to a sample whose entry `i` is taken at `x` with `moved[i]` for `x[i]`."""
 
 
@@ -91,11 +91,11 @@ def _probe_in_mode(mode: Mode, x: np.ndarray, n_outputs: int, compiles: bool) ->
     else:
         measure = partial(_one_by_one, mode)
 
-    def probe(point: np.ndarray, moved: np.ndarray) -> Sample:
+    def probe(point: np.ndarray, moved: np.ndarray) -> Evaluation:
         value, size, slope = np.asarray(
             measure(point.astype(x.dtype), moved.astype(x.dtype)), float
         )
-        return Sample(value=value, size=size, slope=slope)
+        return Evaluation(value=value, size=size, slope=slope)
 
     return probe
 
@@ -126,7 +126,7 @@ def _is_elementwise(mode: Mode, x: np.ndarray) -> bool:
 
 
 def _all_at_once(mode: Mode, x: np.ndarray, moved: np.ndarray) -> np.ndarray:
-    """The three rows of a `Sample` for an elementwise function, which one call gives."""
+    """The three rows of a `Evaluation` for an elementwise function, which one call gives."""
     outputs, slopes = np.asarray(mode(moved, np.ones_like(x)))
     return np.stack([outputs, np.abs(outputs), slopes])
 
@@ -141,7 +141,7 @@ def _one_by_one(mode: Mode, x: np.ndarray, moved: np.ndarray) -> np.ndarray:
 
 
 def _move_one(mode: Mode, x: Data, moved: Data, index: Array | int) -> Array:
-    """Entry `index` of the three arrays of a `Sample`."""
+    """Entry `index` of the three arrays of a `Evaluation`."""
     chosen = jnp.arange(x.size) == index
     outputs, slopes = mode(jnp.where(chosen, moved, x), chosen.astype(x.dtype))
     return jnp.stack([outputs.sum(), jnp.abs(outputs).sum(), slopes.sum()])
@@ -237,7 +237,7 @@ class Neighbourhood:
             steepest = np.fmax(steepest, change / step)
         return steepest
 
-    def _growing_steps(self) -> Iterator[tuple[np.ndarray, Sample, Sample]]:
+    def _growing_steps(self) -> Iterator[tuple[np.ndarray, Evaluation, Evaluation]]:
         """Each step, with the samples at `x - step` and `x + step`. A finished element has NaN."""
         magnitude = np.where(self.x == 0, 1, np.abs(self.x))
         step = np.maximum(np.where(self.x == 0, self.eps, magnitude) * self.eps, self.tiny)
@@ -252,11 +252,11 @@ class Neighbourhood:
             is_active &= np.isfinite(change) & (step < self.unit / self.eps**1.5)
             step = step * _STEP_RATIO
 
-    def _sample(self, step: np.ndarray, is_active: np.ndarray) -> Sample:
+    def _sample(self, step: np.ndarray, is_active: np.ndarray) -> Evaluation:
         sample = self.probe(self.x, np.where(is_active, self.x + step, self.x))
         return jax.tree.map(lambda part: np.where(is_active, part, np.nan), sample)
 
-    def _change(self, left: Sample, right: Sample) -> np.ndarray:
+    def _change(self, left: Evaluation, right: Evaluation) -> np.ndarray:
         """The larger of the two sides' changes of the value."""
         value = self.centre.value
         return np.maximum(np.abs(left.value - value), np.abs(right.value - value))

@@ -35,7 +35,7 @@ from jaxfit._kernels.tables import (
     Constraints,
     Features,
     Grown,
-    Metric,
+    InverseGramFactor,
     Pattern,
     RowBins,
     SparseBins,

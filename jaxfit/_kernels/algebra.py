@@ -17,7 +17,7 @@ from jaxfit._kernels.choice import Kernel, is_native
 from jaxfit._kernels.gpu import passes as gpu_passes
 from jaxfit._kernels.reference import algebra
 from jaxfit._kernels.rows import is_split, total
-from jaxfit._kernels.tables import Constraints, Metric, rounding_level
+from jaxfit._kernels.tables import Constraints, InverseGramFactor, rounding_level
 
 _MOST_MULTIPLIED, _MOST_FACTORED = 256, 32
 """Beyond these numbers of columns, XLA's matrix product and LAPACK are faster than the C++."""
@@ -86,16 +86,18 @@ def invert(matrix: Array) -> Array:
     return _invert(matrix)
 
 
-def factorise(columns: Any, weights: Array, ridge: Array, gram_of: Callable = gram) -> Metric:
+def factorise(
+    columns: Any, weights: Array, ridge: Array, gram_of: Callable = gram
+) -> InverseGramFactor:
     """Factor the inverse of `gram(columns, weights) + diag(ridge)`, whatever its rank.
 
     `columns` may be any pytree with a `dtype`, such as a sparse table, if `gram_of` can take it.
     """
     tolerance = jnp.asarray(4 * rounding_level(columns.dtype), columns.dtype)
-    kernel: Callable[..., Metric] | Kernel = functools.partial(algebra.factorise, gram=gram_of)
-    if gram_of is gram and len(columns) <= _MOST_FACTORED and not is_split():
-        kernel = Kernel(kernel, native.factorise)
-    return kernel(*lax.stop_gradient((columns, weights, ridge)), tolerance)
+    reference = functools.partial(algebra.factorise, gram=gram_of)
+    is_native = gram_of is gram and len(columns) <= _MOST_FACTORED and not is_split()
+    arguments = *lax.stop_gradient((columns, weights, ridge)), tolerance
+    return Kernel(reference, native.factorise)(*arguments) if is_native else reference(*arguments)
 
 
 def minimise_quadratic(

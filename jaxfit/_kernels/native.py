@@ -18,7 +18,7 @@ from jaxfit._kernels.tables import (
     Constraints,
     Features,
     Grown,
-    Metric,
+    InverseGramFactor,
     RowBins,
     RowTerms,
     SparseBins,
@@ -129,10 +129,10 @@ def invert(matrix: Array) -> Array:
     return _call("invert", Shape(matrix.shape, matrix.dtype), matrix)
 
 
-def factorise(columns: Array, weights: Array, ridge: Array, tolerance: Array) -> Metric:
+def factorise(columns: Array, weights: Array, ridge: Array, tolerance: Array) -> InverseGramFactor:
     matrix, vector, scalar = (Shape(rank * ridge.shape, ridge.dtype) for rank in (2, 1, 0))
     results = matrix, matrix, vector, scalar
-    return Metric(*_call("factorise", results, columns, weights, ridge, tolerance))
+    return InverseGramFactor(*_call("factorise", results, columns, weights, ridge, tolerance))
 
 
 def minimise_quadratic(

@@ -245,7 +245,7 @@ class Grown(NamedTuple):
     """`(n,)` uint16, each row's leaf."""
 
 
-class Metric(NamedTuple):
+class InverseGramFactor(NamedTuple):
     """A factor of the inverse of the Gram matrix `G` of `k` columns, which may be singular.
 
     `G = columns @ diag(weights) @ columns.T + diag(ridge)`.

@@ -134,7 +134,9 @@ def read_settings(
     `loss` is `options.loss` as a `Loss` object. It must have one output, unless its outputs are
     quantiles and the fitter `takes_quantiles`.
     """
-    if loss.output_shape and not (takes_quantiles and loss.output_quantile_levels is not None):
+    # Only the built-in loss of several quantiles can be taken apart into one fit for each.
+    has_quantiles = loss.output_quantile_levels is not None and not loss.is_users
+    if loss.output_shape and not (takes_quantiles and has_quantiles):
         raise ValueError(
             f"{loss!r} has several outputs, and a linear fit has one. Use fit_boosting, or fit "
             "each output on its own. For several quantiles, use fit_linear with a number as l1."

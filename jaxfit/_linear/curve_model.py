@@ -20,7 +20,7 @@ from jax.typing import ArrayLike
 from jaxfit._data import arrays, checks, frames
 from jaxfit._data.arrays import as_numbers
 from jaxfit._data.dataset import as_new_offset
-from jaxfit._data.precision import Data, float_dtype, narrow, owned
+from jaxfit._data.precision import Data, copy_if_numpy, float_dtype, narrow
 from jaxfit._linear.arguments import as_sides
 from jaxfit._linear.summary import Estimate, require_single_fit, summary_text
 from jaxfit._model import at_own_precision
@@ -274,7 +274,7 @@ def as_curve_input(model: Curve, params: PyTree, X: PyTree) -> PyTree:
         checks.require_representable(array, name)
         if isinstance(array, np.ndarray):
             _require_digits(array, name)
-        return owned(array)
+        return copy_if_numpy(array)
 
     leaves, structure = jax.tree.flatten(
         jax.tree.map_with_path(as_leaf, X, is_leaf=is_list_of_numbers)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.sparse.linalg import cg
 
-from jaxfit._kernels import Metric, dot, rounding_level
+from jaxfit._kernels import InverseGramFactor, dot, rounding_level
 from jaxfit._kernels.rows import n_devices, total
 from jaxfit._linear.design import Design
 from jaxfit._linear.newton import MatrixFreeHessian, matrix_free_hessian
@@ -63,7 +63,7 @@ def with_derivatives(
         trial = moved(change)
         local, fitted = linearise(trial.coef)
         no_shift = jnp.zeros_like(fitted)
-        if objective.scale_role is ScaleRole.SMOOTHING and isinstance(hessian, Metric):
+        if objective.scale_role is ScaleRole.SMOOTHING and isinstance(hessian, InverseGramFactor):
             rough_psi = objective.psi(fitted, no_shift, unit)
             rough = local.negative_gradient(rough_psi, solution.coef) + l1_descent
             step = dot(hessian.root, dot(rough, hessian.root))
@@ -97,7 +97,7 @@ def with_derivatives(
 
 def _preconditioner(
     design: Design, objective: Objective, solution: Solution, linearise: Linearise
-) -> tuple[Metric | MatrixFreeHessian, Array, Array]:
+) -> tuple[InverseGramFactor | MatrixFreeHessian, Array, Array]:
     """Coordinates in which the Jacobian of the equations is close to minus the identity.
 
     Returns:

@@ -17,7 +17,7 @@ from jaxfit._data.weights import in_typical_weights, relative_weights
 from jaxfit._kernels import (
     NORMAL_MAD,
     Constraints,
-    Metric,
+    InverseGramFactor,
     combine_columns,
     combine_rows,
     factorise,
@@ -127,12 +127,12 @@ class Design(NamedTuple):
             return self.columns.row_lengths(basis, middle)
         return row_lengths(self.columns, basis, middle)
 
-    def factorise(self, factors: Array) -> Metric:
+    def factorise(self, factors: Array) -> InverseGramFactor:
         """A factor of the inverse of `gram(factors) + diag(ridge)`, which also reveals its rank."""
         gram_of = SparseColumns.gram if isinstance(self.columns, SparseColumns) else gram
         return factorise(self.columns, factors, self.ridge, gram_of)
 
-    def inverse_gram(self, factors: Array | float, basis: Metric) -> Array:
+    def inverse_gram(self, factors: Array | float, basis: InverseGramFactor) -> Array:
         """The inverse of `gram(weights * factors, basis.root)`.
 
         In a nearby basis that matrix is close to the identity, so inverting it loses no digits.

@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import Data, centred, float_dtype, loses_digits
 from jaxfit._data.rows import Rows
-from jaxfit._data.weights import one_each, weigh
+from jaxfit._data.weights import ones_for_rows, weigh
 from jaxfit._kernels.rows import holds_all_rows
 from jaxfit._linear.arguments import Options, Settings, read_settings
 from jaxfit._linear.data import LinearData, checked_rows, require_dense, require_finite_table
@@ -139,7 +139,7 @@ def _unweighted_rows(dataset: Dataset, settings: Settings) -> Rows:
 
 
 def _row_counts(dataset: Dataset) -> Data:
-    return one_each(dataset.X) if dataset.frequency is None else dataset.frequency
+    return ones_for_rows(dataset.X) if dataset.frequency is None else dataset.frequency
 
 
 def buckets(sizes: np.ndarray) -> list[np.ndarray]:

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.scipy.stats import norm
 
 from jaxfit._data.weights import relative_weights
-from jaxfit._kernels import Metric, dot, weighted_sum
+from jaxfit._kernels import InverseGramFactor, dot, weighted_sum
 from jaxfit._kernels.rows import max_rows
 from jaxfit._linear.design import Design, Standardisation
 from jaxfit._linear.labels import Clusters
@@ -150,13 +150,13 @@ def estimate_covariance(
     return Covariance(root=root, middle=middle, dof=dof, method=method)
 
 
-def _sandwich(design: Design, scores: Array, basis: Metric, bread: Array) -> Array:
+def _sandwich(design: Design, scores: Array, basis: InverseGramFactor, bread: Array) -> Array:
     meat = design.gram(design.counts * jnp.square(scores), basis.root)
     return dot(bread, dot(meat, bread))
 
 
 def _huber_h1(
-    design: Design, psi: Array, hessians: Array, gram: Metric, n_rows: Array
+    design: Design, psi: Array, hessians: Array, gram: InverseGramFactor, n_rows: Array
 ) -> tuple[Array, Array]:
     """The `root` and `middle` of Huber's (1981) first covariance.
 
@@ -169,13 +169,18 @@ def _huber_h1(
     return noise * gram.root, _inverse_gram_in_own_basis(design, gram)
 
 
-def _inverse_gram_in_own_basis(design: Design, gram: Metric) -> Array:
+def _inverse_gram_in_own_basis(design: Design, gram: InverseGramFactor) -> Array:
     """The identity matrix, but with the derivatives of the inverse Gram matrix that it equals."""
     return known(jnp.eye(len(gram.root)), design.inverse_gram(1, gram))
 
 
 def hc3_scores(
-    design: Design, psi: Array, hessians: Array, basis: Metric, bread: Array, is_noisy: Array | bool
+    design: Design,
+    psi: Array,
+    hessians: Array,
+    basis: InverseGramFactor,
+    bread: Array,
+    is_noisy: Array | bool,
 ) -> ScaledScores:
     """Each row's weighted `psi / (1 - leverage)`, which is about its psi had it been left out.
 
@@ -196,7 +201,9 @@ def hc3_scores(
     return _as_scaled(relative * jnp.where(is_interpolated, typical, scores))
 
 
-def _shrunk_to_mean(design: Design, hessians: Array, gram: Metric, is_noisy: Array | bool) -> Array:
+def _shrunk_to_mean(
+    design: Design, hessians: Array, gram: InverseGramFactor, is_noisy: Array | bool
+) -> Array:
     """Move each row's hessian towards the mean by `leverage**2`, if the hessians are noisy.
 
     A few rows may determine a coefficient, and by chance all lie where the loss is straight. Its
@@ -209,7 +216,7 @@ def _shrunk_to_mean(design: Design, hessians: Array, gram: Metric, is_noisy: Arr
 
 
 def _expected_at_kink(
-    design: Design, objective: Objective, at: Iterate, gram: Metric, is_clustered: bool
+    design: Design, objective: Objective, at: Iterate, gram: InverseGramFactor, is_clustered: bool
 ) -> tuple[Array, Array]:
     """The `(n,)` psi and hessians that stand in for a kinked loss's own, up to one common factor.
 
@@ -224,7 +231,7 @@ def _expected_at_kink(
 
 
 def _density_at_zero(
-    design: Design, at: Iterate, level: Array, gram: Metric
+    design: Design, at: Iterate, level: Array, gram: InverseGramFactor
 ) -> tuple[Array, Array]:
     """Powell's kernel estimate of the density of each row's residual at zero.
 
@@ -255,7 +262,7 @@ def cluster_meat(
     clusters: Clusters,
     gradients: Array,
     hessians: Array,
-    basis: Metric,
+    basis: InverseGramFactor,
     is_cr2: bool,
 ) -> tuple[Array, Array]:
     """The meat of CR1 or CR2 in the basis `basis.root`, and its degrees of freedom.
@@ -274,7 +281,7 @@ def cluster_meat(
 
 
 def _cr2_adjusted(
-    design: Design, clusters: Clusters, sums: Array, hessians: Array, basis: Metric
+    design: Design, clusters: Clusters, sums: Array, hessians: Array, basis: InverseGramFactor
 ) -> Array:
     """Bell and McCaffrey's (2002) `(I - H)**-0.5 @ sums`, where `H` is each cluster's leverage.
 

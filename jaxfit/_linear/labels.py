@@ -17,7 +17,7 @@ from jaxfit._data.precision import Data
 from jaxfit._data.rows import padded_size
 from jaxfit._kernels.rows import total
 from jaxfit._parallel.devices import is_spread
-from jaxfit._parallel.hosts import holders, own_span, pooled
+from jaxfit._parallel.hosts import local_span, pooled, row_holders
 from jaxfit._parallel.pytree import Pytree, is_traced, static
 
 
@@ -128,7 +128,7 @@ def as_clusters(labels: object, rows_of: tuple[str, Data], weights: Data) -> Clu
         return Clusters(codes=as_vector(labels, "clusters", rows_of), n_slots=0).renumbered()
     labels = _fill_absent_rows(labels, weights)
     distinct, codes = encode_labels(labels, n_rows(rows_of[1]), "clusters")
-    if holders() is not None:
+    if row_holders() is not None:
         distinct, codes = _merge_across_processes(distinct, codes)
     if len(distinct) == 1:
         raise ValueError(
@@ -156,7 +156,7 @@ def _merge_across_processes(
     distinct: np.ndarray, codes: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The distinct labels of all processes, and this process's `codes` as positions among them."""
-    first, n_labels = own_span(len(distinct))
+    first, n_labels = local_span(len(distinct))
     parts = [part for part in pooled(distinct) if len(part)]
     if len({part.dtype.kind for part in parts}) > 1:
         # NumPy would turn one process's numbers into text like another's.

@@ -22,7 +22,7 @@ from jaxfit._data.arrays import as_key
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import float_dtype
 from jaxfit._data.weights import relative_weights
-from jaxfit._kernels import Metric, dot, select_median
+from jaxfit._kernels import InverseGramFactor, dot, select_median
 from jaxfit._kernels.rows import all_rows, from_each, holds_all_rows, n_devices, sum_rows
 from jaxfit._linear.arguments import (
     FitFlags,
@@ -256,7 +256,7 @@ def _m_scale(residuals: Array, weights: Array, dof: Array) -> Array:
     return jnp.where(exists, guess * jnp.exp(log_ratio), 0)
 
 
-def _best_start(design: Design, basis: Metric, distances: Array, key: Array) -> Array:
+def _best_start(design: Design, basis: InverseGramFactor, distances: Array, key: Array) -> Array:
     """The `(k,)` coefficients with the smallest M-scale that the search among subsets finds.
 
     `distances` are the rows' `(n,)` distances from the middle of the table.
@@ -268,7 +268,9 @@ def _best_start(design: Design, basis: Metric, distances: Array, key: Array) -> 
         return dot(basis.root, _search_pool(pool, distances, dof, basis.kept, subset_key))
 
 
-def _draw_pool(design: Design, basis: Metric, distances: Array, key: Array) -> tuple[Design, Array]:
+def _draw_pool(
+    design: Design, basis: InverseGramFactor, distances: Array, key: Array
+) -> tuple[Design, Array]:
     """The rows to search among, in the coordinates of `basis`, and their distances.
 
     They are all the rows, or a weighted sample of a long table. On a mesh each device draws from

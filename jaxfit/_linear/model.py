@@ -22,9 +22,9 @@ from jaxfit._data.precision import (
     centred,
     choose_centres,
     combine_in_jax,
+    copy_if_numpy,
     is_blurred,
     narrow,
-    owned,
 )
 from jaxfit._data.rows import in_blocks, on_host
 from jaxfit._data.sparse import is_sparse
@@ -293,7 +293,11 @@ class LinearFit(Estimate):
 
 
 def _as_table(table: Data | sparse.csr_array) -> _Table:
-    return SparseRows.of(table, table.shape[0]) if is_sparse(table) else as_float_pair(owned(table))
+    return (
+        SparseRows.of(table, table.shape[0])
+        if is_sparse(table)
+        else as_float_pair(copy_if_numpy(table))
+    )
 
 
 @program()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit._kernels import Constraints, Metric, dot, minimise_quadratic, weighted_sum
+from jaxfit._kernels import Constraints, InverseGramFactor, dot, minimise_quadratic, weighted_sum
 from jaxfit._linear.design import Design
 from jaxfit._linear.objective import Iterate, Objective
 from jaxfit._numerics import Probe, find_minimum, norm
@@ -47,7 +47,7 @@ class MatrixFreeHessian(NamedTuple):
     """The sum of `weights`."""
 
 
-Hessian = Metric | DenseHessian | MatrixFreeHessian
+Hessian = InverseGramFactor | DenseHessian | MatrixFreeHessian
 
 
 class NewtonStep(NamedTuple):
@@ -102,7 +102,7 @@ def blank_hessian(design: Design) -> Hessian:
         return MatrixFreeHessian(weights=weights, diagonal=vector, sizes=vector, weight=zero)
     matrix = jnp.zeros(2 * vector.shape, vector.dtype)
     if design.constraints is None:
-        return Metric(root=matrix, projector=matrix, sizes=vector, weight=zero)
+        return InverseGramFactor(root=matrix, projector=matrix, sizes=vector, weight=zero)
     return DenseHessian(matrix=matrix, sizes=vector, weight=zero)
 
 
@@ -120,7 +120,7 @@ def newton_step(
     `warm_start` is the step for a similar gradient, from which conjugate gradients begin.
     """
     weight, rounding = _positive(hessian.weight), 2 * jnp.finfo(coef.dtype).eps * total_abs_psi
-    if isinstance(hessian, Metric):
+    if isinstance(hessian, InverseGramFactor):
         root = hessian.root / jnp.sqrt(weight)
         whitened = dot(negative_gradient, root)
         noise = rounding * jnp.linalg.norm(hessian.sizes[:, None] * root, axis=0)

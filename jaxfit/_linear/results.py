@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit._kernels import Metric
+from jaxfit._kernels import InverseGramFactor
 from jaxfit._kernels.rows import sum_rows
 from jaxfit._linear.arguments import FitFlags, Lasso, LinearPenalty
 from jaxfit._linear.derivatives import with_derivatives
@@ -371,7 +371,7 @@ def _errors_and_correlation(
     return sizes * errors, matrix / xp.outer(errors, errors)
 
 
-def _is_undetermined(xp: ModuleType, factor: Metric, to_user: Array) -> Array:
+def _is_undetermined(xp: ModuleType, factor: InverseGramFactor, to_user: Array) -> Array:
     """`(k,)` flags for the entries of `to_user @ coef` that can change without changing the fit."""
     is_constant = xp.diag(factor.projector) == 0
     identity = xp.eye(len(is_constant), dtype=to_user.dtype)

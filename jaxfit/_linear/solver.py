@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxfit._data.precision import rounding_level
 from jaxfit._data.rows import on_host
-from jaxfit._kernels import NORMAL_MAD, Metric, dot, select_median, weighted_sum
+from jaxfit._kernels import NORMAL_MAD, InverseGramFactor, dot, select_median, weighted_sum
 from jaxfit._kernels.rows import all_rows, n_devices, sum_rows
 from jaxfit._linear.arguments import SolverStopping
 from jaxfit._linear.design import Design, Standardisation
@@ -54,9 +54,9 @@ _CHEAP_GRAM_PRODUCTS = 2**22
 class Factors(NamedTuple):
     """Factors of two inverse matrices, from which the rank and the covariance follow."""
 
-    gram: Metric
+    gram: InverseGramFactor
     """Of the weighted Gram matrix. It shows which directions the data determines."""
-    hessian: Metric
+    hessian: InverseGramFactor
     """Of the Hessian at the solution."""
 
 
@@ -70,7 +70,7 @@ class Solution(NamedTuple):
     """The robust standard deviation of the residuals, or zero if it is below rounding level."""
     status: Array
     n_steps: Array
-    gram_factor: Metric | None = None
+    gram_factor: InverseGramFactor | None = None
     """The factorised Gram matrix of the first step. None under constraints, and for a curve."""
     hessian: Hessian | None = None
     """The Hessian of the last step. None for a curve."""
@@ -79,7 +79,7 @@ class Solution(NamedTuple):
     def factors(self) -> Factors:
         """The factors of a linear fit without constraints."""
         assert self.gram_factor is not None
-        assert isinstance(self.hessian, Metric)
+        assert isinstance(self.hessian, InverseGramFactor)
         return Factors(gram=self.gram_factor, hessian=self.hessian)
 
 
@@ -269,7 +269,7 @@ def solve(
     zero = jnp.zeros_like(scale)
     start = _NewtonState(
         solution=starting_solution(coef, scale)._replace(
-            gram_factor=blank if isinstance(blank, Metric) else None,
+            gram_factor=blank if isinstance(blank, InverseGramFactor) else None,
             hessian=warm_hessian if is_warm else blank,
         ),
         damping=zero + (1e-3 if is_warm else 1),
@@ -334,7 +334,7 @@ def _step(problem: _NewtonProblem, state: _NewtonState) -> _NewtonState:
 
     # With little damping the Hessian misses a direction whose rows are all beyond the threshold.
     has_lost_rank = jnp.bool(False)
-    if gram_factor is not None and isinstance(hessian, Metric):
+    if gram_factor is not None and isinstance(hessian, InverseGramFactor):
         has_lost_rank = hessian.rank < gram_factor.rank
     is_fully_damped = state.damping == 1
     is_stuck = (coef == at.coef).all() & (update.scale == at.scale) & is_fully_damped & is_slow

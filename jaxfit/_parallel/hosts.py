@@ -119,9 +119,9 @@ _holders: contextvars.ContextVar[Hosts | None] = contextvars.ContextVar("holders
 def together(mesh: Mesh | None, has_own_rows: bool = False) -> Iterator[Hosts]:
     """A block that the processes of `mesh` leave together: if one raises, so do all.
 
-    With `has_own_rows`, they are the `holders` within it.
+    With `has_own_rows`, they are the `row_holders` within it.
     """
-    hosts = (mesh is not None and holders()) or Hosts(mesh)
+    hosts = (mesh is not None and row_holders()) or Hosts(mesh)
     token = _holders.set(hosts if has_own_rows else None)
     try:
         with _deferring_interrupts(hosts):
@@ -146,7 +146,7 @@ def require_agreement(mesh: Mesh | None, X: object, /, **arguments: object) -> N
     # The CUDA kernels and the reference exchange different sums, so all must use the same ones.
     arguments["jaxfit.kernels()"] = [fault is None for fault in cuda_faults(on_all_devices=True)]
     checksums = {name: _checksum(value) for name, value in arguments.items()}
-    by_process = (holders() or Hosts(mesh)).pooled(checksums)
+    by_process = (row_holders() or Hosts(mesh)).pooled(checksums)
     names = [
         name for name in checksums if any(other[name] != checksums[name] for other in by_process)
     ]
@@ -157,33 +157,33 @@ def require_agreement(mesh: Mesh | None, X: object, /, **arguments: object) -> N
         )
 
 
-def holders() -> Hosts | None:
+def row_holders() -> Hosts | None:
     """The processes of the present fit, if each holds only its own rows. Otherwise None."""
     return _holders.get()
 
 
 def pooled(value: _Value) -> list[_Value]:
-    """A fact about this process's rows, and the same from each of the other `holders`.
+    """A fact about this process's rows, and the same from each of the other `row_holders`.
 
     Where one process holds all the rows, the result is just `[value]`.
     """
-    return (holders() or Hosts(None)).pooled(value)
+    return (row_holders() or Hosts(None)).pooled(value)
 
 
-def own_span(n_rows: int) -> tuple[int, int]:
-    """The number of rows on the `holders` before this one, and the number on all of them."""
+def local_span(n_rows: int) -> tuple[int, int]:
+    """The number of rows on the `row_holders` before this one, and the number on all of them."""
     sizes = pooled(n_rows)
-    return sum(sizes[: (holders() or Hosts(None)).place]), sum(sizes)
+    return sum(sizes[: (row_holders() or Hosts(None)).place]), sum(sizes)
 
 
-def own_numbers(n_rows: int) -> np.ndarray | None:
-    """The `(n,)` numbers of this process's rows among all the `holders`' rows, or None if alone.
+def local_row_numbers(n_rows: int) -> np.ndarray | None:
+    """The `(n,)` numbers of this process's rows among those of all processes, or None if alone.
 
     They count from 1, so that rows of padding, which hold 0, can be told apart.
     """
-    if holders() is None:
+    if row_holders() is None:
         return None
-    return own_span(n_rows)[0] + np.arange(1, n_rows + 1, dtype=np.int32)
+    return local_span(n_rows)[0] + np.arange(1, n_rows + 1, dtype=np.int32)
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from jax.typing import ArrayLike
 
 from jaxfit._kernels.rows import AXIS
 from jaxfit._parallel.devices import crosses_whole, is_spread
-from jaxfit._parallel.hosts import holders
+from jaxfit._parallel.hosts import row_holders
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced
 
@@ -62,7 +62,7 @@ def place_rows(values: Any, mesh: Mesh | None, n_rows: int | None = None) -> Any
     A weight of zero removes a row, so padding all of a fit's arrays does not change the fit. Where
     each process holds its own rows, every device is padded to the length of the longest shard.
     """
-    hosts = holders()
+    hosts = row_holders()
     if hosts is not None:
         return hosts.placed(np.asarray(values))
     n_rows = len(values) if n_rows is None else n_rows

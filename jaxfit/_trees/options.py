@@ -17,7 +17,7 @@ Groups = tuple[tuple[int, ...], ...]
 """Interaction constraints: the sets of columns that may share a branch."""
 
 
-def as_room(max_depth: object, max_leaves: object) -> tuple[TreeCapacity, int]:
+def as_capacity(max_depth: object, max_leaves: object) -> tuple[TreeCapacity, int]:
     """The capacity of a tree with these limits, and the depth that the tree may reach.
 
     With `max_leaves` it grows leaf-wise, and otherwise depthwise.

@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 
 from jaxfit._data.arrays import as_numbers, as_scalar
 from jaxfit._data.checks import FINITE, NON_NEGATIVE, Range, require
-from jaxfit._data.precision import Data, as_floating, owned
+from jaxfit._data.precision import Data, as_floating, copy_if_numpy
 from jaxfit._data.targets import is_range, is_structure, narrowed, read_structure
 from jaxfit._kernels.rows import all_rows
 from jaxfit._numerics import scrambled
@@ -105,7 +105,7 @@ class Loss(Pytree):
             require(value, name, allowed)
             # Python numbers start no backend and adopt the precision of the data.
             is_number = value.ndim == 0 and not is_traced(value)
-            object.__setattr__(self, name, float(value) if is_number else owned(value))
+            object.__setattr__(self, name, float(value) if is_number else copy_if_numpy(value))
 
     def __repr__(self) -> str:
         arguments = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.init}
@@ -133,7 +133,7 @@ class Loss(Pytree):
         if is_structure(targets) or not isinstance(self.valid_targets, Range):
             targets = read_structure(targets)
             self._require_form(targets)
-            targets = jax.tree.map(jnp.asarray, narrowed(self._exact(targets)))
+            targets = jax.tree.map(jnp.asarray, narrowed(self._exact_targets(targets)))
             target_shapes = [leaf.shape[:1] for leaf in jax.tree.leaves(targets)]
         else:
             targets = as_floating(targets)
@@ -466,7 +466,7 @@ class Loss(Pytree):
         with np.errstate(invalid="ignore"):
             return shift, offsets - self._offsets_by_output(shift)
 
-    def _exact(self, targets: LossTargets) -> LossTargets:
+    def _exact_targets(self, targets: LossTargets) -> LossTargets:
         """Targets that mean the same to this loss, and that the working precision holds exactly."""
         return targets
 

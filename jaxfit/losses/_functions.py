@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxfit._data.checks import NON_NEGATIVE, Range, require
-from jaxfit._data.precision import as_floating, owned
+from jaxfit._data.precision import as_floating, copy_if_numpy
 
 PROBABILITY = Range(lambda q: (q > 0) & (q < 1), "strictly between 0 and 1")
 
@@ -21,14 +21,14 @@ def with_threshold(r: ArrayLike, delta: ArrayLike) -> tuple[Array, Array]:
     """Check `delta`, and return `r` and `delta` as arrays of the floating dtype of `r`."""
     require(delta, "delta", NON_NEGATIVE)
     r = as_floating(r)
-    return r, jnp.asarray(owned(delta), r.dtype)
+    return r, jnp.asarray(copy_if_numpy(delta), r.dtype)
 
 
 def with_quantile(r: ArrayLike, q: ArrayLike) -> tuple[Array, Array]:
     """Check `q`, and return `r` and `q` as arrays of the floating dtype of `r`."""
     require(q, "q", PROBABILITY)
     r = as_floating(r)
-    return r, jnp.asarray(owned(q), r.dtype)
+    return r, jnp.asarray(copy_if_numpy(q), r.dtype)
 
 
 def ratio(numerator: Array, denominator: Array) -> Array:

@@ -353,7 +353,7 @@ class Cox(_Competition):
         won = self.observed(targets, weights) * (logs - reach)
         return (jnp.where(observed > 0, mean_weight * terms, 0) - won).sum()
 
-    def _exact(self, targets: LossTargets) -> LossTargets:
+    def _exact_targets(self, targets: LossTargets) -> LossTargets:
         return ranks(targets[0]), targets[1]
 
 
@@ -401,5 +401,5 @@ class Ranking(_Competition):
         terms = jnp.log(jnp.where(weights > 0, rivals, 1)) - logs
         return (self.observed(targets, weights) * terms).sum()
 
-    def _exact(self, targets: LossTargets) -> LossTargets:
+    def _exact_targets(self, targets: LossTargets) -> LossTargets:
         return targets[0], ranks(targets[1])

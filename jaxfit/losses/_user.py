@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 
 from jaxfit._data.arrays import as_numbers, as_size
 from jaxfit._data.checks import FINITE, Range, class_codes
-from jaxfit._data.precision import Data, float_dtype, owned, rounding_level
+from jaxfit._data.precision import Data, copy_if_numpy, float_dtype, rounding_level
 from jaxfit._data.targets import is_range, is_structure, is_vector, with_ranges, working_dtype
 from jaxfit._parallel.programs import fingerprint, program
 from jaxfit._parallel.pytree import is_traced, static
@@ -302,7 +302,7 @@ def _read_constant(loss: Loss, leaf: Field) -> object:
     def as_array(value: object) -> Data:
         array = as_numbers(value, leaf.name)
         is_float = leaf.type in (float, "float") or jnp.issubdtype(array.dtype, jnp.floating)
-        return array.astype(float_dtype()) if is_float else owned(array)
+        return array.astype(float_dtype()) if is_float else copy_if_numpy(array)
 
     return jax.tree.map(as_array, getattr(loss, leaf.name))
 

@@ -26,7 +26,7 @@ from jaxfit._data import checks, frames
 from jaxfit._data.arrays import as_numbers, as_scalar
 from jaxfit._data.bins import as_categorical
 from jaxfit._data.dataset import Dataset
-from jaxfit._data.frames import SparseTable, Table, is_frame, require_whole
+from jaxfit._data.frames import SparseTable, Table, is_frame, require_eager_frame
 from jaxfit._data.sparse import Matrix, as_sparse, is_sparse
 from jaxfit._data.targets import Structure, is_structure, is_vector, read_targets
 from jaxfit._parallel.devices import is_resident, is_spread
@@ -399,7 +399,7 @@ def as_estimator_table(X: Any, estimator: Estimator | None) -> Table:
         return table
     if is_sparse(X):
         return SparseTable(as_sparse(X, "X"))
-    require_whole(X, "X")
+    require_eager_frame(X, "X")
     if hasattr(X, "to_frame"):
         raise ValueError(
             "X is a Series, and must be a dataframe. Take one row as frame.iloc[[i]], or one "

@@ -237,7 +237,7 @@ def boost(
         for j in np.unique(leaf):
             rows, own_l2 = leaf == j, l2
             total, count = residuals[rows].sum(), rows.sum()
-            if has_rules and isinstance(loss, Huber | Absolute):
+            if has_rules and not has_link:
                 unit = common if isinstance(loss, Huber) else first_scale
                 own_l2 = _guarded(l2, min_leaf_weight, loss, F[rows], y[rows], scale[rows], unit)
             values[j] = total / (count + own_l2)

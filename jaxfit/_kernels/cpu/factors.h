@@ -1,4 +1,4 @@
-// Inverting small matrices, and Gram matrices of any rank, as `reference/factors.py` does.
+// Inverting small matrices, and Gram matrices of any rank, as `reference/algebra.py` does.
 #pragma once
 
 #include <array>

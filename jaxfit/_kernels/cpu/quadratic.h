@@ -1,4 +1,4 @@
-// The minimum of a quadratic with an L1 penalty and bounds, as in `reference/quadratic.py`.
+// The minimum of a quadratic with an L1 penalty and bounds, as in `reference/algebra.py`.
 #pragma once
 
 #include <cmath>

@@ -1,7 +1,7 @@
 """Checking each CUDA kernel on this process's devices, before any fit uses it.
 
-Every kernel has a `Trial`: a small problem whose answer NumPy can give, so that the reference need
-not be compiled. A kernel that fails is replaced by its reference, with a warning.
+Every kernel has a `KernelTrial`: a small problem whose answer NumPy can give, so that the
+reference need not be compiled. A kernel that fails is replaced by its reference, with a warning.
 """
 
 import functools
@@ -34,7 +34,7 @@ _ROWS, _COLUMNS, _BINS = 9000, 34, 256
 histogram's table."""
 
 
-class Trial(NamedTuple):
+class KernelTrial(NamedTuple):
     """`run(*arguments)` must give the `expected` arrays, apart from rounding."""
 
     run: Callable
@@ -119,7 +119,7 @@ def _weights(dtype: np.dtype) -> np.ndarray:
     return np.random.default_rng(0).integers(0, 3, _ROWS).astype(dtype)
 
 
-def _bin_edges(dtype: np.dtype) -> Trial:
+def _bin_edges(dtype: np.dtype) -> KernelTrial:
     """Three columns: distinct values, the same with one frequent value, and few with some NaN."""
     ranks, share = np.random.default_rng(0).permutation(_ROWS), _ROWS // 15
     frequent = np.maximum(ranks, _ROWS - 14 * 100 - 1)
@@ -127,33 +127,35 @@ def _bin_edges(dtype: np.dtype) -> Trial:
     closing = share * np.arange(1, 15) - 1, frequent.min() + 100 * np.arange(14), np.arange(1, 3)
     edges = [np.pad(tops + 0.5, (0, 15 - len(tops)), constant_values=np.inf) for tops in closing]
     arguments = values.astype(dtype), np.ones(_ROWS, dtype)
-    return Trial(
+    return KernelTrial(
         lambda *arrays: passes.bin_edges(*arrays, n_bins=16)[0], arguments, np.array(edges)
     )
 
 
-def _bin_values(dtype: np.dtype) -> Trial:
+def _bin_values(dtype: np.dtype) -> KernelTrial:
     values, edges = _draws(dtype, _ROWS, 3), np.sort(_draws(dtype, 3, 15))
     values[::9, 2] = np.nan
     expected = np.array([*map(np.searchsorted, edges, values.T)])
-    return Trial(passes.bin_values, (values, edges), expected)
+    return KernelTrial(passes.bin_values, (values, edges), expected)
 
 
-def _select_median(dtype: np.dtype) -> Trial:
+def _select_median(dtype: np.dtype) -> KernelTrial:
     """Medians of many rows and of few, which use different kernels."""
     values, weights = _draws(dtype, _ROWS), _weights(dtype)
     cases = [(values, weights), (values[:300], weights[:300])]
     expected = [np.median(rows.repeat(counts.astype(int))) for rows, counts in cases]
-    return Trial(
+    return KernelTrial(
         lambda cases: [passes.select_median(*case)[0] for case in cases], (cases,), expected
     )
 
 
-def _segment_sum(dtype: np.dtype) -> Trial:
+def _segment_sum(dtype: np.dtype) -> KernelTrial:
     segments, weights = np.arange(_ROWS, dtype=np.uint16) % 5, _weights(dtype)
     values = list(_draws(dtype, 3, _ROWS))
     expected = [np.bincount(segments, weights * quantity)[:4] for quantity in (*values, 1)]
-    return Trial(functools.partial(passes.segment_sum, n=4), (segments, weights, values), expected)
+    return KernelTrial(
+        functools.partial(passes.segment_sum, n=4), (segments, weights, values), expected
+    )
 
 
 def _bins() -> Bins:
@@ -165,7 +167,7 @@ def _bins() -> Bins:
     return Bins(by_row=by_row, by_column=by_column)
 
 
-def _tree(grow: Callable, capacity: TreeCapacity, dtype: np.dtype) -> Trial:
+def _tree(grow: Callable, capacity: TreeCapacity, dtype: np.dtype) -> KernelTrial:
     """A tree that must find three effects, of which the largest is categorical.
 
     It is grown without and with hessians, each in a `vmap` over equal and unequal weights. A
@@ -213,12 +215,12 @@ def _tree(grow: Callable, capacity: TreeCapacity, dtype: np.dtype) -> Trial:
         for weighted_hessians in (weights, weights * hessians)
     ]
     cases = [(targets, None), (targets * hessians, hessians)]
-    return Trial(
+    return KernelTrial(
         run, (bins, weights, cases, Features(*flags), dtype.type(5), np.int32(4)), expected
     )
 
 
-def _predict(dtype: np.dtype) -> Trial:
+def _predict(dtype: np.dtype) -> KernelTrial:
     """Three rounds of two stumps."""
     bins, values, shape = _bins().by_column, _draws(dtype, 3, 2, 2), (3, 2, 1)
     feature, cut = np.random.default_rng(0).integers(0, 4, (2, *shape), np.int32)
@@ -228,23 +230,25 @@ def _predict(dtype: np.dtype) -> Trial:
     goes_left = np.where(met == _BINS - 1, cut > 1, met <= cut)
     expected = np.where(goes_left, values[..., :1], values[..., 1:]).sum(axis=0)
     run = functools.partial(passes.predict, n_bins=_BINS, capacity=TreeCapacity(2))
-    return Trial(run, (bins, splits, children, values), expected)
+    return KernelTrial(run, (bins, splits, children, values), expected)
 
 
-def _gram(dtype: np.dtype) -> Trial:
+def _gram(dtype: np.dtype) -> KernelTrial:
     """The table with the most columns that the kernel takes, which needs the most shared memory."""
     table, weights, basis = _draws(dtype, 32, _ROWS), _weights(dtype), _draws(dtype, 32, 32)
     turned = basis.T.astype(float) @ table
-    return Trial(passes.gram, (table, weights, basis), turned * weights @ turned.T)
+    return KernelTrial(passes.gram, (table, weights, basis), turned * weights @ turned.T)
 
 
-def _row_lengths(dtype: np.dtype) -> Trial:
+def _row_lengths(dtype: np.dtype) -> KernelTrial:
     table, (basis, middle) = _draws(dtype, 9, _ROWS), _draws(dtype, 2, 9, 9)
     turned = basis.T.astype(float) @ table
-    return Trial(passes.row_lengths, (table, basis, middle), (middle @ turned * turned).sum(axis=0))
+    return KernelTrial(
+        passes.row_lengths, (table, basis, middle), (middle @ turned * turned).sum(axis=0)
+    )
 
 
-TRIALS: dict[str, Callable[[np.dtype], Trial]] = {
+TRIALS: dict[str, Callable[[np.dtype], KernelTrial]] = {
     "bin_edges": _bin_edges,
     "bin_values": _bin_values,
     "select_median": _select_median,

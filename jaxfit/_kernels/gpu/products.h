@@ -107,7 +107,7 @@ struct Gram {
 
   void operator()() const { AtWidth(*this, k); }
 
-  // How shared memory is divided. `products.py` makes room for the same.
+  // How shared memory is divided. `passes.py` makes room for the same.
   struct Layout {
     U32 n_groups, n_pairs, n_items, line;
     Four<T>*plain, *weighted;  // (n_groups, line): the tile, and the tile times its weights.

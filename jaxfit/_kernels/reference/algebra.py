@@ -13,7 +13,7 @@ from jax.custom_batching import custom_vmap
 from jax.scipy.linalg import cho_solve, solve_triangular
 
 from jaxfit._kernels.rows import sum_rows
-from jaxfit._kernels.tables import Constraints, Metric
+from jaxfit._kernels.tables import Constraints, InverseGramFactor
 
 _Result = TypeVar("_Result")
 _BLOCK_ROWS = 4096
@@ -80,7 +80,7 @@ def _in_blocks(function: Callable[..., Array], *arrays: Array) -> tuple[Array, A
 
 def factorise(
     columns: Array, weights: Array, ridge: Array, tolerance: Array, *, gram: Callable
-) -> Metric:
+) -> InverseGramFactor:
     """Factor the inverse Gram matrix by Cholesky, or by `_reveal_rank` if it is ill-conditioned.
 
     The first takes one pass over the columns, and the second takes another.
@@ -109,11 +109,11 @@ def factorise(
     by_cholesky = unit[:, None] * inverse.T, identity * present[None]
     arguments = columns, weights, ridge, matrix, tolerance
     root, projector = _where_needed(~is_well_conditioned, reveal, arguments, otherwise=by_cholesky)
-    return Metric(root=root, projector=projector, sizes=sizes, weight=total)
+    return InverseGramFactor(root=root, projector=projector, sizes=sizes, weight=total)
 
 
 def _reveal_rank(in_basis: Callable, matrix: Array, tolerance: Array) -> tuple[Array, Array]:
-    """`Metric.root` and `Metric.projector`, from a singular value decomposition of the columns.
+    """An `InverseGramFactor`'s `root` and `projector`, from the SVD of the columns.
 
     A Gram matrix hides singular values below `sqrt(eps)`. So the columns are whitened with the
     first one, `matrix`, and `in_basis` computes a second, which resolves them down to near `eps`.
