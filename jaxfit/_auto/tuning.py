@@ -31,7 +31,7 @@ from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.regularization import can_widen_scales
 from jaxfit._boosting.start import begin
 from jaxfit._boosting.state import Fit, Problem, for_rounds
-from jaxfit._data.precision import float_dtype
+from jaxfit._data.precision import Data, float_dtype
 from jaxfit._data.rows import Rows
 from jaxfit._parallel.devices import is_spread
 from jaxfit._parallel.hosts import pooled
@@ -62,17 +62,17 @@ _NEVER = 2**30
 @listing_fields
 @in_standard_modes
 def tune_boosting(
-    X: Any,
-    y: Any,
+    X: object,
+    y: object,
     loss: Loss | Callable[..., Array] = Huber(),
     *,
     groups: ArrayLike | None = None,
-    cv: Any = None,
+    cv: object = None,
     config: BoostingConfig | None = None,
     sample_weight: ArrayLike | None = None,
     frequency: ArrayLike | None = None,
     offset: ArrayLike | None = None,
-    validation: tuple[Any, ...] | None = None,
+    validation: tuple[object, ...] | None = None,
     metric: str | Callable[..., Array] | None = None,
     init: Ensemble | None = None,
     key: Array | None = None,
@@ -235,7 +235,7 @@ class _Tuner:
     def _fold(self, split: Split) -> Fold:
         task, rows = self._task, self._fit.problem.training
 
-        def placed(values: Any) -> Array:
+        def placed(values: Data) -> Array:
             return place_rows(values, task.mesh, len(rows.weights))
 
         def side(shares: np.ndarray) -> Rows:

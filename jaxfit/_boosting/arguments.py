@@ -5,7 +5,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -257,6 +257,6 @@ def _continuing(
     return binned_like(config, init._columns, "init")._replace(calibration=None)
 
 
-def _kind_of(loss: Loss) -> tuple[Any, ...]:
+def _kind_of(loss: Loss) -> tuple[object, ...]:
     """What two losses must share for one to continue the model of the other."""
     return type(loss.column_loss), loss.link, loss.output_shape, loss.is_per_column

@@ -1,7 +1,7 @@
 """`Booster`: boosting a round at a time, inside the user's own training loop."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, cast
 
 import jax
@@ -94,7 +94,7 @@ class Booster(Pytree):
     _shape: tuple[int, int] = static()
     _sizes: tuple[int, int] = static()
     """The `table_sizes` of `X`."""
-    _column_names: tuple[Any, ...] | None = static()
+    _column_names: tuple[Hashable, ...] | None = static()
 
     @in_standard_modes
     def __init__(
@@ -141,7 +141,7 @@ class Booster(Pytree):
     @in_standard_modes
     def init(
         self,
-        y: Any,
+        y: object,
         sample_weight: ArrayLike | None = None,
         offset: ArrayLike | None = None,
         key: Array | None = None,
@@ -181,7 +181,7 @@ class Booster(Pytree):
     def step(
         self,
         state: BoosterState,
-        y: Any,
+        y: object,
         sample_weight: ArrayLike | None = None,
         offset: ArrayLike | None = None,
     ) -> BoosterState:
@@ -226,7 +226,9 @@ class Booster(Pytree):
     def __repr__(self) -> str:
         return describe("Booster", shape=self._shape, loss=self.loss, config=self.config)
 
-    def _read(self, y: Any, sample_weight: ArrayLike | None, offset: ArrayLike | None) -> Dataset:
+    def _read(
+        self, y: object, sample_weight: ArrayLike | None, offset: ArrayLike | None
+    ) -> Dataset:
         # The bins stand for the table, of which only the number of rows is read.
         rows = np.empty((self._shape[0], 0))
         data = Dataset.of_table(rows, y, sample_weight, offset=offset)

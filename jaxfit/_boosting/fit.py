@@ -22,15 +22,15 @@ from jaxfit.losses import Huber, Loss
 @listing_fields
 @in_standard_modes
 def fit_boosting(
-    X: Any,
-    y: Any,
+    X: object,
+    y: object,
     loss: Loss | Callable[..., Array] = Huber(),
     *,
     config: BoostingConfig | None = None,
     sample_weight: ArrayLike | None = None,
     frequency: ArrayLike | None = None,
     offset: ArrayLike | None = None,
-    validation: tuple[Any, ...] | None = None,
+    validation: tuple[object, ...] | None = None,
     metric: str | Callable[..., Array] | None = None,
     init: Ensemble | None = None,
     key: Array | None = None,

@@ -8,7 +8,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit._boosting.output import has_target_per_prediction
-from jaxfit._data.precision import float_dtype
+from jaxfit._data.precision import Data, float_dtype
 from jaxfit._data.rows import Rows
 from jaxfit._data.targets import is_structure, is_vector, narrowed
 from jaxfit._kernels.rows import from_each, sum_rows
@@ -24,6 +24,7 @@ from jaxfit._parallel.hosts import local_row_numbers, local_span, pooled
 from jaxfit._parallel.programs import fingerprint, program
 from jaxfit._parallel.pytree import Pytree, static
 from jaxfit.losses import Loss
+from jaxfit.losses._base import LossTargets
 from jaxfit.losses._user import required_arguments
 
 
@@ -124,7 +125,7 @@ def _precision_area(positive: Array, negative: Array) -> Array:
     return jnp.where(positive > 0, positive * precision, 0).sum() / positive.sum()
 
 
-def _ndcg(scores: Array, targets: Any, weights: Array, k: int | None = None) -> Array:
+def _ndcg(scores: Array, targets: LossTargets, weights: Array, k: int | None = None) -> Array:
     """The mean NDCG of the queries. Tied scores share their places.
 
     Queries without a relevant row are left out.
@@ -148,7 +149,7 @@ def _ndcg(scores: Array, targets: Any, weights: Array, k: int | None = None) -> 
     return jnp.where(best > 0, shares * dcg / best, 0).sum() / shares.sum()
 
 
-def _concordance(hazards: Array, targets: Any, weights: Array) -> Array:
+def _concordance(hazards: Array, targets: LossTargets, weights: Array) -> Array:
     """Harrell's concordance index. It visits every pair of rows, a block at a time."""
     time, events = targets[0], targets[1] != 0
 
@@ -209,13 +210,13 @@ class Metric(Pytree):
     """A `metric` argument, with the targets that it judges by."""
 
     argument: str | Callable[..., Array] = static()
-    labels: Any
+    labels: LossTargets
     """The validation targets, neither centred nor prepared."""
     n_rows: int | None = static(default=None)
     """The number of rows before padding, which the user's function must not see."""
     fingerprint: object = static(default=None)
     """What the user's function computes, so that a changed one is compiled again."""
-    numbers: Any = None
+    numbers: Data | None = None
     """The rows' `local_row_numbers`, if padding lies between those of several processes."""
 
     def __call__(self, loss: Loss, raw: Array, rows: Rows) -> Array:
@@ -271,7 +272,9 @@ def _present(values: Array, weights: Array) -> Array:
     return jnp.where((weights > 0).reshape(-1, *[1] * (values.ndim - 1)), values, False)
 
 
-def _call(function: Any, predictions: Array, targets: Any, weights: Array) -> Array:
+def _call(
+    function: Callable[..., Array], predictions: Array, targets: LossTargets, weights: Array
+) -> Array:
     return function(predictions, targets, *[weights] * _takes_weights(function))
 
 
@@ -284,7 +287,7 @@ def _takes_weights(function: Callable[..., Array]) -> bool:
 
 
 def as_metric(
-    metric: str | Callable[..., Array], loss: Loss, labels: Any, is_weighted: bool
+    metric: str | Callable[..., Array], loss: Loss, labels: LossTargets, is_weighted: bool
 ) -> Metric:
     """The checked `metric` argument, for validation `labels` of the working dtypes."""
     if isinstance(metric, str):
@@ -306,7 +309,7 @@ def as_metric(
     example = jax.tree.map(lambda a: jax.ShapeDtypeStruct((n, *a.shape[1:]), a.dtype), labels)
     raw, weights = (jax.ShapeDtypeStruct(s, float_dtype()) for s in ((n, *loss.output_shape), (n,)))
 
-    def score(raw: Array, labels: Any, weights: Array, loss: Loss) -> Array:
+    def score(raw: Array, labels: LossTargets, weights: Array, loss: Loss) -> Array:
         return jnp.asarray(_call(metric, loss.inverse_link(raw), labels, weights))
 
     try:
@@ -321,7 +324,9 @@ def as_metric(
     return Metric(metric, labels, n, fingerprint(traced), local_row_numbers(n_local))
 
 
-def as_labels(metric: str | Callable[..., Array], loss: Loss, targets: Any, weights: Any) -> Any:
+def as_labels(
+    metric: str | Callable[..., Array], loss: Loss, targets: LossTargets, weights: Data
+) -> LossTargets:
     """Targets that have been read, in the form and the dtypes that a metric takes."""
     if not is_structure(targets):
         return targets.astype(float_dtype())
@@ -329,7 +334,7 @@ def as_labels(metric: str | Callable[..., Array], loss: Loss, targets: Any, weig
 
 
 def metric_of_some(
-    metric: str | Callable[..., Array], targets: Any, loss: Loss, weights: np.ndarray
+    metric: str | Callable[..., Array], targets: LossTargets, loss: Loss, weights: np.ndarray
 ) -> Metric:
     """The metric of a fold, which holds out the rows of positive weight among `(n,)` weights.
 
@@ -343,13 +348,15 @@ def metric_of_some(
     n_held = np.count_nonzero(weights)
     as_metric(metric, loss, jax.tree.map(lambda array: array[:n_held], labels), is_weighted)
 
-    def of_some(predictions: Array, targets: Any, weights: Array) -> Array:
+    def of_some(predictions: Array, targets: LossTargets, weights: Array) -> Array:
         return _call(metric, *jax.tree.map(lambda a: a[places], (predictions, targets, weights)))
 
     return as_metric(of_some, loss, labels, True)
 
 
-def named_score(name: str, loss: Loss, predictions: Any, targets: Any, weights: Any) -> float:
+def named_score(
+    name: str, loss: Loss, predictions: Data, targets: LossTargets, weights: Data
+) -> float:
     """A named metric of concrete predictions."""
     labels, floats = as_labels(name, loss, targets, weights), (predictions, weights / weights.max())
     predictions, weights = (array.astype(float_dtype()) for array in floats)
@@ -357,12 +364,12 @@ def named_score(name: str, loss: Loss, predictions: Any, targets: Any, weights: 
 
 
 @program("name")
-def _score(name: str, predictions: Array, labels: Any, weights: Array) -> Array:
+def _score(name: str, predictions: Array, labels: LossTargets, weights: Array) -> Array:
     inputs = jax.tree.map(lambda array: _present(array, weights), (predictions, labels, weights))
     return _named(name).function(*inputs)
 
 
-def _suits(takes: str, loss: Loss, labels: Any) -> bool:
+def _suits(takes: str, loss: Loss, labels: LossTargets) -> bool:
     """Whether `loss` and these labels give the kind of predictions that a metric `takes`."""
     if takes == "pairs":
         is_pair = isinstance(labels, tuple) and len(labels) == 2 and all(map(is_vector, labels))

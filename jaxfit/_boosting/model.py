@@ -1,7 +1,7 @@
 """`Ensemble`: the fitted booster, and its predictions."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -94,7 +94,7 @@ class Ensemble(Model):
     """Whether `predict` needs an offset, or refuses one. None means that it may have one."""
     _earlier: tuple[Stage, ...] = ()
     """The stages before the last, whose own binning is `_columns`."""
-    _column_names: tuple[Any, ...] | None = static(default=None)
+    _column_names: tuple[Hashable, ...] | None = static(default=None)
     _config: BoostingConfig | None = None
     """Without its seed, which would be static there. That is `_seed`."""
 
@@ -149,7 +149,7 @@ class Ensemble(Model):
         return self._config._for_reading()._replace(seed=seed_of(self._seed))
 
     @property
-    def column_names(self) -> tuple[Any, ...] | None:
+    def column_names(self) -> tuple[Hashable, ...] | None:
         """The labels of the `p` columns, if the fit was given a dataframe."""
         return self._column_names
 
@@ -167,7 +167,7 @@ class Ensemble(Model):
         return {"base": base, "leaves": leaves}
 
     @at_own_precision
-    def with_params(self, params: Any) -> Self:
+    def with_params(self, params: object) -> Self:
         """The same splits with other `params`."""
         params = like(params, self.params)
         trees = self._trees._replace(value=params["leaves"].reshape(self._trees.value.shape))
@@ -180,7 +180,7 @@ class Ensemble(Model):
     def _stages(self) -> tuple[Stage, ...]:
         return (*self._earlier, Stage(self._columns, self._trees.level_bins, self.n_trees))
 
-    def _by_stage(self) -> Iterator[tuple[Binning, Trees, Any]]:
+    def _by_stage(self) -> Iterator[tuple[Binning, Trees, Array]]:
         """Each stage's binning, the trees that it had room for, and how many rounds it kept.
 
         The trees of the other rounds add nothing, even if an optimiser has moved them.
@@ -202,7 +202,7 @@ class Ensemble(Model):
             yield stage.columns, trees._replace(value=jnp.where(is_kept, trees.value, 0)), n_kept
             first, capacity = stage.n_trees, len(stage.level_bins)
 
-    def _calibrated(self, calibration: Any) -> Self:
+    def _calibrated(self, calibration: ArrayLike | None) -> Self:
         """With `BoostingConfig.calibration` added to the predictions, and recorded."""
         if calibration is None or self._config is None:
             return self
@@ -249,7 +249,12 @@ class Ensemble(Model):
         return self.loss._offsets_by_output(values)
 
     def _on_rows(
-        self, method: Callable, X: ArrayLike, offset: Any, *options: Any, axis: int = 0
+        self,
+        method: Callable,
+        X: ArrayLike,
+        offset: ArrayLike | None,
+        *options: Data | None,
+        axis: int = 0,
     ) -> Any:
         """Apply a compiled `method` to the rows of `X`, which lie along `axis` of its result.
 

@@ -5,7 +5,7 @@ The loss is seen only through its values and their derivatives, so any loss will
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jaxfit._kernels import NORMAL_MAD, segment_sum, select_median
 from jaxfit._kernels.rows import sum_rows
 from jaxfit._numerics import with_value
 from jaxfit.losses import Loss
-from jaxfit.losses._base import overrides
+from jaxfit.losses._base import LossTargets, overrides
 
 _MOST_ROWS_AT_ONCE = 2**22
 _N_BLOCKS = 32
@@ -35,8 +35,7 @@ class Output(NamedTuple):
     loss: Loss
     """A loss of one output, in which any others are held fixed."""
     predictions: Array
-    targets: Any
-    """`(n,)`, or whatever structure the loss takes."""
+    targets: LossTargets
     weights: Array
     counts: Array | None
     interacting_derivatives: tuple[Array, Array] | None = None

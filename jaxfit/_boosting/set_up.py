@@ -61,7 +61,7 @@ class SetUpInputs(NamedTuple):
 
     training: Rows
     validation: Rows | None
-    weight_factor: Any
+    weight_factor: Data
     loss: Loss
     config: BoostingConfig
     first: StartingPoint

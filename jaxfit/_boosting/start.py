@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
+from jax.typing import ArrayLike
 
 from jaxfit import _kernels
 from jaxfit._boosting import regularization, tables
@@ -222,7 +223,13 @@ def _after_rounds_of(
 
 @program("mesh")
 def replay(
-    trees: Trees, rates: Any, first: Any, n_kept: Any, bins: Tables, state: State, mesh: Mesh | None
+    trees: Trees,
+    rates: Data,
+    first: ArrayLike,
+    n_kept: ArrayLike,
+    bins: Tables,
+    state: State,
+    mesh: Mesh | None,
 ) -> State:
     """`state` after the first `n_kept` rounds of `trees`, whose rates begin at `rates[first]`.
 

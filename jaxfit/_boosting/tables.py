@@ -17,7 +17,7 @@ from jaxfit._boosting.grow import n_level_words
 from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.state import Tables
 from jaxfit._data import checks
-from jaxfit._data.binned_table import BinnedTable
+from jaxfit._data.binned_table import AnyTable, BinnedTable
 from jaxfit._data.binning import bin_dense, bin_sparse, sparse_binning, suits_dense_kernels
 from jaxfit._data.bins import (
     MAX_BINS,
@@ -48,8 +48,7 @@ _ROW_VECTORS = 10
 class Source(NamedTuple):
     """A table that is to be binned."""
 
-    table: Any
-    """`(n, p)`: an array, a CSR matrix or a `BinnedTable`."""
+    table: AnyTable
     counts: Array
     """How much each row counts towards the edges, padded and placed as the bins are to be."""
 
@@ -86,14 +85,14 @@ def binned_like(config: BoostingConfig, binning: Binning, source: str) -> Boosti
     return config._replace(categorical=binning.categorical, max_bins=binning.max_bins)
 
 
-def cardinality_of(table: Any, categorical: tuple[int, ...], max_bins: int) -> Cardinality:
+def cardinality_of(table: AnyTable, categorical: tuple[int, ...], max_bins: int) -> Cardinality:
     """Count the levels of the `categorical` columns."""
     if isinstance(table, BinnedTable):
         return Cardinality(table._columns.high_cardinality, table._columns.all_levels.shape[1])
     return Cardinality(*high_cardinality_columns(table, categorical, max_bins - 1))
 
 
-def require_values(table: Any, categorical: tuple[int, ...], weights: Data | None) -> None:
+def require_values(table: AnyTable, categorical: tuple[int, ...], weights: Data | None) -> None:
     """Refuse a concrete value that cannot be binned, except in a row of weight zero."""
     if not isinstance(table, BinnedTable):
         checks.require_representable(table, "X", weights)
@@ -101,7 +100,11 @@ def require_values(table: Any, categorical: tuple[int, ...], weights: Data | Non
 
 
 def begin_binning(
-    table: Any, rows: Rows, categorical: tuple[int, ...], max_bins: int, cardinality: Cardinality
+    table: AnyTable,
+    rows: Rows,
+    categorical: tuple[int, ...],
+    max_bins: int,
+    cardinality: Cardinality,
 ) -> Binning:
     """What the host can tell of the table's binning. Of a dense one, that is only the centres."""
     if isinstance(table, BinnedTable):
@@ -191,13 +194,13 @@ def _is_native_cpu() -> bool:
     return _kernels.default_device().platform == "cpu" and _kernels.kernels().name == "native"
 
 
-def _stays_by_row(table: Any, mesh: Mesh | None) -> bool:
+def _stays_by_row(table: AnyTable, mesh: Mesh | None) -> bool:
     """Whether a table is too large for a second copy of its bins."""
     is_large = isinstance(table, BinnedTable) and table._by_row.size > _MOST_CELLS_TWICE
     return is_large and not table._is_whole and mesh is None and _is_native_cpu()
 
 
-def table_sizes(table: Any, max_bins: int, mesh: Mesh | None) -> tuple[int, int]:
+def table_sizes(table: AnyTable, max_bins: int, mesh: Mesh | None) -> tuple[int, int]:
     """The bytes that a row's bins take, and the cells of one histogram."""
     (n, p), is_native = table.shape, _is_native_cpu()
     if is_sparse(table) and not suits_dense_kernels(table):

@@ -9,6 +9,7 @@ Code that fits several times, such as the estimators and cross-validation, first
 """
 
 import contextlib
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 import jax
@@ -59,7 +60,7 @@ class Dataset(NamedTuple):
     frequency: Data | None = None
     offset: Data | None = None
     groups: Any = None
-    column_names: tuple[Any, ...] | None = None
+    column_names: tuple[Hashable, ...] | None = None
 
     @classmethod
     def read(
@@ -72,7 +73,7 @@ class Dataset(NamedTuple):
         groups: object = None,
         *,
         n_columns: int | None = None,
-        column_names: tuple[Any, ...] | None = None,
+        column_names: tuple[Hashable, ...] | None = None,
         groups_name: str = "groups",
     ) -> Self:
         """Read a fitter's arguments, or raise an error that names the one at fault.
@@ -237,8 +238,8 @@ def _unless_ones(values: Data | None) -> np.ndarray | None:
 
 
 def read_table(
-    X: object, n_columns: int | None = None, names: tuple[Any, ...] | None = None
-) -> tuple[Any, tuple[Any, ...] | None]:
+    X: object, n_columns: int | None = None, names: tuple[Hashable, ...] | None = None
+) -> tuple[Any, tuple[Hashable, ...] | None]:
     """`X` with shape `(n, p)`, and the names of its columns.
 
     `n_columns` and `names` are those of an earlier table. A dataframe's columns take their order.
@@ -296,7 +297,7 @@ def _with_offset(rows: Rows, offset: Data, loss: "Loss") -> Rows:
         return rows._replace(offsets=jax.tree.map(lambda a: a.astype(float_dtype()), rows.offsets))
 
 
-def as_offset(offset: Any, rows_of: tuple[str, Data], n_outputs: int | None = 1) -> Data | None:
+def as_offset(offset: object, rows_of: tuple[str, Data], n_outputs: int | None = 1) -> Data | None:
     """`offset` with shape `(n,)`, or `(n, K)` for `K > 1` outputs. One number serves all rows.
 
     `n_outputs` is None if any `K` will do.
@@ -321,7 +322,7 @@ def require_offset(offset: Data, weights: Data) -> None:
     checks.require_representable(offset, "offset", weights)
 
 
-def as_new_offset(offset: Any, is_needed: bool, table: Data, n_outputs: int = 1) -> Data | None:
+def as_new_offset(offset: object, is_needed: bool, table: Data, n_outputs: int = 1) -> Data | None:
     """`as_offset` for a prediction."""
     if offset is None and is_needed:
         raise ValueError(
@@ -336,7 +337,9 @@ def as_new_offset(offset: Any, is_needed: bool, table: Data, n_outputs: int = 1)
 _GLOBAL = "Join each process's rows with jax.make_array_from_process_local_data"
 
 
-def holding_own_rows(mesh: Mesh | None, X: Any, others: Any) -> contextlib.AbstractContextManager:
+def holding_own_rows(
+    mesh: Mesh | None, X: object, others: object
+) -> contextlib.AbstractContextManager:
     """The context of a fit. `X` alone decides: beside a global one, host arrays hold all rows."""
     if mesh is None or not mesh.is_multi_process or is_traced([X]) or is_spread([X]):
         return contextlib.nullcontext()
@@ -349,7 +352,7 @@ def holding_own_rows(mesh: Mesh | None, X: Any, others: Any) -> contextlib.Abstr
     return together(mesh, has_own_rows=True)
 
 
-def own_rows(rows: dict[str, Any], columns: tuple[Any, ...] | None) -> list[Any]:
+def own_rows(rows: dict[str, Any], columns: tuple[Hashable, ...] | None) -> list[Any]:
     """The arguments that describe one set of rows, in forms and dtypes common to all processes.
 
     The first is the table, whose `columns` may have names. If every process was given the same
@@ -386,7 +389,7 @@ def own_rows(rows: dict[str, Any], columns: tuple[Any, ...] | None) -> list[Any]
     return jax.tree.unflatten(structure, leaves)
 
 
-def _read(value: Any, name: str) -> Any:
+def _read(value: object, name: str) -> Any:
     if value is None:
         return None
     if name in ("clusters", "groups"):
