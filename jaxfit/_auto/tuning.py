@@ -94,7 +94,7 @@ def tune_boosting(
             numbers. None takes up to five random folds, until they hold out 2,000 rows.
         config, **fields: the fields to keep.
         validation: the held-out rows that the fit will be given. The config then has a `patience`,
-            and room for twice the chosen rounds.
+            and an `n_trees` of twice the rounds that the folds chose.
         metric: as in `fit_boosting`. The folds are judged by it in place of the loss.
 
     Returns:

@@ -185,7 +185,7 @@ class Booster(Pytree):
         sample_weight: ArrayLike | None = None,
         offset: ArrayLike | None = None,
     ) -> BoosterState:
-        """The state after one more round, fitted to what the rounds so far leave of these targets.
+        """The state after one more round, which fits the current residuals of these targets.
 
         Args:
             state: from `init` or an earlier `step`.
@@ -201,7 +201,10 @@ class Booster(Pytree):
         self._require_own(state)
         problem, capacity = state._problem, len(state._records.train_loss)
         if not capacity or not (is_traced(state.n_trees) or np.asarray(state.n_trees) < capacity):
-            raise ValueError(f"The state has room for n_trees={capacity} rounds, and has had them.")
+            raise ValueError(
+                f"The state has room for n_trees={capacity} rounds, and is full. Call finish, or "
+                "start again with a larger n_trees."
+            )
         if offset is None and state._start._has_offset:
             raise ValueError("init was given an offset, so every step needs one. For none, pass 0.")
         data = self._read(y, sample_weight, offset)

@@ -71,8 +71,9 @@ class BoostingConfig(Pytree):
         min_leaf_unit: `"weight"` measures `min_leaf_weight` in the units of `sample_weight`.
             `"rows"` counts rows whatever they weigh, as the automatic value does.
         l2: the penalty on the leaves' steps: one number, or one for each output. On the target's
-            scale a leaf stops once its slope has fallen to `l2/(W + l2)` of where it began, which
-            for squared loss shrinks the step by `W/(W + l2)`. On a link scale it pays
+            scale a leaf's step ends once the sum of its rows' gradients has fallen to `l2/(W + l2)`
+            of its first value, which for squared loss shrinks the step by `W/(W + l2)`. On a link
+            scale the leaf's loss gains the ridge term
             `l2 * c * step**2 / 2`, where `c` is the geometric mean of the average row's curvature
             at the start and now. Automatically 3 on the target's scale. On a link scale it is
             `100,000 / rows`, kept between 5 and 25, and ten times that for a spread.
@@ -111,7 +112,7 @@ class BoostingConfig(Pytree):
             chance. So a leaf that would move by over 5 scales has its `l2` raised to
             `(leaf_guard * least - W) / 2`, where `least` is the larger of `min_leaf_weight` and
             `small_leaf_rows`. It applies on the target's scale.
-            Automatically 3, at which outliers need two rows in three to lead the lightest leaf.
+            Automatically 3. The lightest leaf then moves far only if 2/3 of its rows agree.
         kink_width: for a loss with a kink, such as `Quantile`, a row's gradient fades to zero
             within this many scales of its target. Rows that are already fitted can then be told
             from distant ones. Automatically 0.03.

@@ -66,15 +66,16 @@ def fit_boosting(
             `"rmse"`, `"mse"`, `"mae"`, `"mape"`, `"log_loss"`, `"error"`, `"accuracy"`, `"auc"`,
             `"average_precision"`, `"ndcg"`, `"ndcg@k"` or `"concordance"`. Or a JAX function
             `(predictions, targets[, weights])` of `predict`'s values, for which lower is better.
-        init: a model to continue. Its bins' options, `monotone`, key and round count carry over.
+        init: a model to continue. Its `max_bins`, `categorical`, `monotone` and seed carry over.
         key: a JAX random key for every random choice, in place of the config's `seed`.
         callback: called with the model so far, after every tenth round and after the last.
             Returning True stops the fit. Not for use under a transform.
         progress: whether to draw a progress bar. None draws one for a long fit in a terminal or a
             notebook. No bar is drawn under a transform.
         checkpoint: a file that the fit is saved to as it goes, and when it ends or is interrupted.
-            The same call then resumes from it, to the bits of an unbroken fit. Another fit's file
-            is refused. `jaxfit.load` opens it as the model so far. Not for use under a transform.
+            The same call then resumes from it, and gives exactly the model of an unbroken fit.
+            Another fit's file is refused. `jaxfit.load` opens it as the model so far. Not for use
+            under a transform.
         mesh: split the rows over all the devices of this `jax.sharding.Mesh`, as in `fit_linear`.
         **fields: any field of `BoostingConfig`, which overrides `config`. The usual ones are
             `n_trees`, `learning_rate`, `max_depth`, `max_leaves`, `min_leaf_weight`, `l2`,

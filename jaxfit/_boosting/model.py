@@ -141,8 +141,9 @@ class Ensemble(Model):
     def config(self) -> BoostingConfig | None:
         """The config of the fit, with every automatic value filled in. It repeats the fit.
 
-        `n_trees` is the number of rounds that was asked for, and for a continued model all is that
-        of the last call. It is None for a model from a file of a format before version 7.
+        `n_trees` is the number of rounds that was asked for, even if the fit stopped early. A
+        continued model has the config of the last call. A model from a file of a format before
+        version 7 has None.
         """
         if self._config is None:
             return None

@@ -31,8 +31,8 @@ def boost_round(problem: Problem, tables: Tables, state: State) -> tuple[State, 
     if problem.loss.needs_scale:
         scale = residual_scales(problem.training, state.predictions, problem.min_leaf_weight, scale)
     # The key depends only on the round's number, so a resumed fit equals an unbroken one.
-    key = jax.random.fold_in(jax.random.wrap_key_data(problem.seed, impl="threefry2x32"), n_rounds)
-    row_key, column_key, split_key = jax.random.split(key, 3)
+    key = jax.random.wrap_key_data(jnp.asarray(problem.seed), impl="threefry2x32")
+    row_key, column_key, split_key = jax.random.split(jax.random.fold_in(key, n_rounds), 3)
     loss, rows = problem.loss.with_scale(scale), _sample_rows(problem, row_key)
 
     # Each output sees the steps of those before it. Steps that were all found from one point would

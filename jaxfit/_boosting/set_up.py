@@ -137,7 +137,7 @@ def _set_up_rows(inputs: SetUpInputs, under_transform: bool) -> SetUpResults:
         is_valid &= all_rows(~are_coupled(unit_loss, rows.targets))
     n_rows, weight_factor = sum_rows(rows.sizes), jnp.where(is_valid, inputs.weight_factor, 1)
     if config.min_leaf_weight is None:
-        least = automatic_leaf_rows(n_rows * config.subsample)
+        least = automatic_leaf_rows(n_rows * jnp.asarray(config.subsample))
         config = config._replace(min_leaf_weight=least, min_leaf_unit="rows")
     is_on_target_scale = _are_on_target_scale(unit_loss, rows)
 
@@ -190,7 +190,7 @@ def _is_valid(inputs: SetUpInputs) -> Array:
     checks = [inputs.config._is_valid(), loss.is_valid(), *inputs.has_codes]
     checks += [can_fit(rows, origin, loss) for rows in (inputs.training, inputs.validation) if rows]
     if loss.rows_interact and not loss.takes_weights:
-        checks.append(jnp.equal(inputs.config.subsample, 1))
+        checks.append(jnp.asarray(inputs.config.subsample) == 1)
     return jnp.array(checks).all()
 
 

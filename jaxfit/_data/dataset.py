@@ -277,7 +277,7 @@ def _with_offset(rows: Rows, offset: Data, loss: "Loss") -> Rows:
     """`rows` with `(n, K)` offsets. The host takes them from 64-bit targets before rounding."""
     n = len(offset)
     if offset.shape not in ((n,), (n, loss.n_outputs)):
-        wanted = f"({n},) or ({n}, {loss.n_outputs})"
+        wanted = f"({n},) or ({n}, {loss.n_outputs})" if loss.output_shape else "(n,) or (n, 1)"
         raise ValueError(f"offset must have shape {wanted}, not {offset.shape}.")
     require_offset(offset, rows.weights)
     if offset.ndim == 1 and loss.link == "softmax" and not is_traced(offset) and n:

@@ -103,7 +103,7 @@ class Line(Model):
         """This result with another `(slope, intercept)`."""
         slope, intercept = like(tuple(params), self.params)
         line = self._replace(slope=slope, intercept=intercept)
-        if self._x_centre is None:
+        if self._x_centre is None or self._y_at_centre is None:
             return line
         rise = (slope - self.slope) * self._x_centre + (intercept - self.intercept)
         return line._replace(_y_at_centre=self._y_at_centre + rise)

@@ -65,6 +65,7 @@ def tree_sums(
         yield graph.apply(
             "TreeEnsemble",
             table,
+            n_results=1,
             n_targets=n_outputs,
             leaf_weights=np.pad(nodes.value, (_SPARE_LEAVES, 0)),
             **_split_attributes(inputs, nodes),

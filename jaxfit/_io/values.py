@@ -228,7 +228,8 @@ def config_from_fields(saved: dict[str, Any]) -> BoostingConfig:
     An unknown field is ignored. A rule that the other release lacked is turned off, so that the
     config still describes its fit. The numbers are not checked, as a failed fit's may be invalid.
     """
-    options, numbers = {}, {}
+    options: dict[str, Any] = {}
+    numbers: dict[str, Any] = {}
     for field in dataclasses.fields(BoostingConfig):
         value = saved[field.name] if field.name in saved else _off_value(field)
         (options if field.metadata.get("static") else numbers)[field.name] = value
