@@ -238,7 +238,10 @@ class Metric(Pytree):
         )
         if named is None or named.takes in ("scores", "pairs"):
             inputs = jax.tree.map(self._of_all_rows, inputs)
-        score = named.function(*inputs) if named else _call(self.argument, *inputs)
+        if isinstance(self.argument, str):
+            score = _named(self.argument).function(*inputs)
+        else:
+            score = _call(self.argument, *inputs)
         return lax.stop_gradient(jnp.asarray(score, raw.dtype))
 
     def _of_all_rows(self, local: Array) -> Array:
@@ -246,7 +249,7 @@ class Metric(Pytree):
         every = jnp.concatenate(from_each(local))
         if self.numbers is None:
             return every[: self.n_rows]
-        numbers = jnp.concatenate(from_each(self.numbers))
+        numbers = jnp.concatenate(from_each(jnp.asarray(self.numbers)))
         in_order = jnp.zeros_like(every, shape=(len(every) + 1, *local.shape[1:]))
         return in_order.at[numbers].set(every)[1:][: self.n_rows]
 
@@ -267,7 +270,7 @@ class Metric(Pytree):
         return jnp.where(jnp.isnan(old) & ~jnp.isnan(new), -1, jnp.where(is_clear, rise, 0))
 
 
-def _present(values: Array, weights: Array) -> Array:
+def _present(values: Data, weights: Data) -> Array:
     """With zeros in the rows of weight zero, which may hold NaN."""
     return jnp.where((weights > 0).reshape(-1, *[1] * (values.ndim - 1)), values, False)
 
@@ -364,7 +367,7 @@ def named_score(
 
 
 @program("name")
-def _score(name: str, predictions: Array, labels: LossTargets, weights: Array) -> Array:
+def _score(name: str, predictions: Data, labels: LossTargets, weights: Data) -> Array:
     inputs = jax.tree.map(lambda array: _present(array, weights), (predictions, labels, weights))
     return _named(name).function(*inputs)
 

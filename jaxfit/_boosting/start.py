@@ -213,7 +213,8 @@ def _after_rounds_of(
     rates, rate = model._learning_rates, problem.config.learning_rate
     xp = jnp if is_traced((rates, rate)) or is_tracing() else np
     # Files of early formats do not record the rates.
-    rates, first = xp.where(xp.isnan(rates), rate, rates), np.int32(0)
+    rates = xp.where(xp.isnan(rates), rate, rates)
+    first: np.int32 | Array = np.int32(0)
     for binning, trees, n_kept in model._by_stage():
         if len(trees.value):
             state = replay(trees, rates, first, n_kept, bins_under(binning), state, problem.mesh)

@@ -196,8 +196,9 @@ def _is_native_cpu() -> bool:
 
 def _stays_by_row(table: AnyTable, mesh: Mesh | None) -> bool:
     """Whether a table is too large for a second copy of its bins."""
-    is_large = isinstance(table, BinnedTable) and table._by_row.size > _MOST_CELLS_TWICE
-    return is_large and not table._is_whole and mesh is None and _is_native_cpu()
+    if not isinstance(table, BinnedTable) or table._is_whole:
+        return False
+    return table._by_row.size > _MOST_CELLS_TWICE and mesh is None and _is_native_cpu()
 
 
 def table_sizes(table: AnyTable, max_bins: int, mesh: Mesh | None) -> tuple[int, int]:

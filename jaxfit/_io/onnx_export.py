@@ -58,7 +58,7 @@ def to_onnx(model: Ensemble | LinearFit | Line | Estimator) -> onnx.ModelProto:
     stray spaces, and in Unicode's composed form. Any other spelling is an unseen level.
 
     The output is `predictions`: doubles in the shape that `predict` gives. A classifier's outputs
-    are `labels` and then `probabilities`. If a column has one of these names, the name of the output
+    are `labels` and then `probabilities`. If a column has one of these names, the output's name
     gets an underscore after it. ONNX Runtime must be 1.23 or later: earlier ones run out of memory
     on categories.
 
