@@ -67,8 +67,9 @@ def test_a_large_table_is_fitted_without_a_second_copy(table, monkeypatch):
     np.testing.assert_array_equal(found.predict(X), expected.predict(X))
     squares = np.square(found.predict(X) - y)[is_held]
     assert found.validation_loss[-1] == pytest.approx(squares.mean(), rel=1e-4)
-    bins = fit_boosting(table, y, **options, _run=lambda fit, _: found._replace(loss=fit)).loss
-    assert isinstance(bins := bins.tables.training.by_column, RowBins)
+    monkeypatch.setattr("jaxfit._boosting.fit.run", lambda fit, _: found._replace(loss=fit))
+    fit = fit_boosting(table, y, **options).loss
+    assert isinstance(bins := fit.tables.training.by_column, RowBins)
     assert np.shares_memory(bins.by_row, table._by_row)
 
 
