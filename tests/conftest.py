@@ -36,6 +36,12 @@ CPU_FILES = {
     "test_same_bits.py",
 }
 """These tests start processes whose subject is the CPU, or an install that needs the network."""
+MESH_FILES = {
+    "test_boosting_mesh.py",
+    "test_linear_mesh.py",
+    "test_processes.py",
+    "test_shard_map.py",
+}
 COMPILER_VARIABLES = "XLA_FLAGS", "JAX_DISABLE_MOST_OPTIMIZATIONS", "JAX_COMPILATION_CACHE_DIR"
 """The settings of the compiler that the tests pass on to the processes that they start."""
 
@@ -99,6 +105,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
         names = [*item.fixturenames, *(value for value in parameters if isinstance(value, str))]
+        if "mesh" in (*item.fixturenames, *item.name.split("_")) or item.path.name in MESH_FILES:
+            # The compiler of JAX 0.11.2 crashes on some programs for several CPU devices.
+            item.add_marker("newest")
         if "cuda" in names:
             item.add_marker("cuda")
             if backend == "gpu":

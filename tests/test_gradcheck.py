@@ -209,6 +209,8 @@ class TestNoFalseAlarm:
         y[5] = 1e9
         assert_passes(line_loss, line_grad, (0, 0), x, y, 1.0)
 
+    # Under XLA's older code generator `tanh(12)` falls short of 1, so autodiff itself is wrong.
+    @pytest.mark.newest
     @pytest.mark.slow
     def test_where_the_function_cancels_or_saturates(self, dtype):
         x = np.array([0, 1e-20, 1e-9, 1e-4, 1e-2, 5, 12, 30], dtype)

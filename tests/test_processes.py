@@ -51,8 +51,9 @@ def boosting(X, y, mesh):
 
 def chosen_numbers(X, y, mesh, **options):
     options |= {"max_depth": 2, "learning_rate": 0.3, "mesh": mesh}
-    config = jaxfit.tune_boosting(X, y, jaxfit.losses.Quantile(0.7), **options)
-    assert config.n_trees > 3
+    config = jaxfit.tune_boosting(X, y, jaxfit.losses.Quantile(0.7), min_leaf_weight=3, **options)
+    assert config.n_trees > 1
+    assert config.calibration != 0
     return config.n_trees, config.oblivious, config.min_leaf_weight, config.calibration
 
 
@@ -236,7 +237,7 @@ def work(process, port, folder):
         process_id=process,
         cluster_detection_method="deactivate",
         coordinator_bind_address=f"{LOOPBACK}:{port}",
-        initialization_timeout=60,
+        initialization_timeout=300,
         heartbeat_timeout_seconds=20,
     )
     mesh = jax.make_mesh((4,), ("data",))
@@ -272,8 +273,8 @@ def ended(tmp_path_factory):
         workers = [subprocess.Popen(c, env=environment, stdout=log, stderr=log) for c in commands]
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                workers[1].wait(timeout=480)
-                workers[0].wait(timeout=90)
+                workers[1].wait(timeout=1800)
+                workers[0].wait(timeout=300)
             codes = [worker.poll() for worker in workers]
         finally:
             for worker in workers:

@@ -1,6 +1,6 @@
 """scikit-learn estimators that take pandas and polars frames as they come.
 
-An estimator is a thin layer. Its `fit` encodes the frame as numbers, lets `jaxfit._auto` make any
+An estimator is a thin layer. Its `fit` encodes the frame as numbers, makes any
 automatic choices, and calls an ordinary fitter, whose result it keeps as `model_`.
 """
 

@@ -113,6 +113,7 @@ def test_steps_reach_the_maximum_likelihood(float64, rng, loss, search):
     time, event = np.sort(rng.exponential(size=N))[::-1], rng.random(N) < 0.8
     groups[: N // 3] = 0
     y, options = event if loss is sorted_cox else (time, event), {"l2": 0, "line_search": search}
+    options["standard_errors"] = 0
     model = fit_boosting(groups, y, loss, n_trees=4, max_depth=1, learning_rate=1, **options)
     (expected,) = PHReg(time, groups[:, None], event).fit().params
     assert_close(np.diff(model.predict_raw(np.arange(2.0))), expected, 1e-6)

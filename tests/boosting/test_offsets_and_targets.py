@@ -93,6 +93,8 @@ def test_columns_are_fitted_as_if_alone(X, Y, dtype, tmp_path):
 def test_several_labels_with_offsets(rng, X, tmp_path):
     loss, offset = losses.Logistic(), rng.normal(size=(N, 2)) / 2
     Y, options = rng.random((N, 2)) < special.expit(X[:, :2] + offset), SMALL | {"l2": 1}
+    # Each output would draw its own factors on the gains.
+    options["gain_jitter"] = 0
     model = reloaded(fit_boosting(X, Y, loss, offset=offset, **options), tmp_path)
     y, own = Y[:, 1], offset[:, 1]
     best = optimize.brentq(lambda constant: (special.expit(constant + own) - y).sum(), -5, 5)

@@ -16,6 +16,8 @@ SIZES = {"n_trees": 5, "max_depth": 3}
 
 def fit(X, y, weights, k, learning_rate, min_leaf_weight, l2):
     options = {"learning_rate": learning_rate, "min_leaf_weight": min_leaf_weight, "l2": l2}
+    # Rounding in the rows' own scales would decide between columns that tie in a leaf of two rows.
+    options |= {"scale_widening": 0, "leaf_guard": 0}
     return fit_boosting(X, y, losses.Huber(k=k), sample_weight=weights, **options, **SIZES)
 
 
@@ -260,5 +262,5 @@ def test_a_loss_function_is_compiled_again_just_when_what_it_reads_changes(rng, 
         shift = hold(value)
         compilations.clear()
         model = fit_boosting(X, y, shifted, n_trees=0)
-        assert ("jit(set_up)" in compilations) == is_new
+        assert ("jit(_set_up)" in compilations) == is_new
         np.testing.assert_allclose(model.predict(X), y.mean() + value, rtol=1e-5)

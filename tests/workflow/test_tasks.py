@@ -68,9 +68,11 @@ def test_labels_that_come_together(tmp_path):
     jaxfit.save(BoostingClassifier(**SMALL).fit(X, flags, X_val=X, y_val=flags), tmp_path / "model")
     model = jaxfit.load(tmp_path / "model")
     assert model.predict_proba(X).shape == flags.shape
-    found = BoostingClassifier(l2=1, **SMALL).fit(X, flags).predict_proba(X)
+    # Each output would draw its own factors on the gains.
+    config = jaxfit.BoostingConfig(l2=1, gain_jitter=0)
+    found = BoostingClassifier(config=config, **SMALL).fit(X, flags).predict_proba(X)
     for own, labels in zip(found.T, flags.T, strict=True):
-        alone = BoostingClassifier(l2=1, **SMALL).fit(X, labels).predict_proba(X)
+        alone = BoostingClassifier(config=config, **SMALL).fit(X, labels).predict_proba(X)
         np.testing.assert_allclose(own, alone[:, 1], atol=1e-5)
     assert model.score(X, flags) == (model.predict(X) == flags).all(axis=1).mean()
 
