@@ -279,7 +279,6 @@ def blank_records(
         trees=Trees.blank(
             trees_shape, config._tree_capacity, n_level_words(config), tables.level_shape, xp
         ),
-        learning_rate=unknown,
         train_loss=unknown,
         validation_loss=None if problem.validation is None else unknown,
         validation_metric=None if problem.metric is None else unknown,
@@ -313,6 +312,10 @@ def extended(
     source = xp.where(rounds < start.n_trees, rounds, rounds - start.n_trees + n_old)
     source = xp.where(is_valid & (rounds < summary.n_kept), source, -1)
 
+    assert start._config is not None
+    new_rates = xp.full(sum(len(r.train_loss) for r in records), start._config.learning_rate)
+    rates = xp.concatenate([start._learning_rates, new_rates, xp.full(1, np.nan, float_dtype())])
+
     def history(old: Array | None, name: str) -> Array | None:
         parts = [old, *(getattr(record, name) for record in records)]
         if all(part is None for part in parts):
@@ -331,7 +334,7 @@ def extended(
         validation_loss=history(start.validation_loss, "validation_loss"),
         validation_metric=history(start.validation_metric, "validation_metric"),
         status=summary.status,
-        _learning_rates=history(start._learning_rates, "learning_rate"),
+        _learning_rates=rates[source],
         _trees=jax.tree.map(lambda *parts: xp.concatenate(parts)[source], *trees, blank),
         _base=xp.where(is_valid & (summary.status != Status.DIVERGED), start._base, np.nan),
         _scale=summary.scale,

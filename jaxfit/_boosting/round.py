@@ -17,6 +17,7 @@ from jaxfit._boosting.line_search import SEARCHED, find_steps
 from jaxfit._boosting.output import Leaves, Output, residual_scales
 from jaxfit._boosting.state import Problem, Record, Snapshot, State, Tables
 from jaxfit._data.rows import Rows
+from jaxfit._kernels import computed_once
 from jaxfit._kernels.rows import row_numbers, sum_rows
 from jaxfit._trees.monotone import make_monotone
 from jaxfit._trees.predict import round_values
@@ -76,7 +77,8 @@ def boost_round(problem: Problem, tables: Tables, state: State) -> tuple[State, 
         if any(config.monotone or ()):
             tree = make_monotone(tree, jnp.array(config.monotone, jnp.int32), config.max_bins)
         values = regularization.correct_total(problem, leaves, predictions, index, tree)
-        tree = tree._replace(value=_as_stored(values))
+        # The predictions must gain the very bits that the model stores.
+        tree = tree._replace(value=computed_once(values))
         return predictions.at[index].set(predictions[index] + leaves.by_row(tree.value)), tree
 
     indices = jnp.arange(loss.n_outputs, dtype=jnp.int32)
@@ -93,7 +95,7 @@ def boost_round(problem: Problem, tables: Tables, state: State) -> tuple[State, 
         kept=_snapshot_to_keep(problem, state.kept, latest),
         has_diverged=state.has_diverged | ~jnp.isfinite(trees.value).all(),
     )
-    return after, Record(trees, rate, *_mean_losses(problem, after), latest.score)
+    return after, Record(trees, *_mean_losses(problem, after), latest.score)
 
 
 rematerialised = functools.partial(
@@ -123,15 +125,6 @@ def _sample_rows(problem: Problem, key: Array) -> Rows:
         lambda: jnp.ones(len(numbers), bool),
     )
     return rows.where(is_drawn)
-
-
-def _as_stored(values: Array) -> Array:
-    """The same values by way of a scatter, which XLA cannot fuse into the sum that reads them.
-
-    A fused multiplication would add other bits to the predictions than the model stores.
-    `lax.optimization_barrier` does not help, since it is removed before fusion.
-    """
-    return values.at[jnp.zeros(2, jnp.int32)].set(values[0], mode="promise_in_bounds")
 
 
 def with_score(problem: Problem, snapshot: Snapshot) -> Snapshot:

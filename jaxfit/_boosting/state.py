@@ -169,7 +169,6 @@ class Record(NamedTuple):
     """What a round adds to the model. For several rounds, each array has a leading axis."""
 
     trees: Trees
-    learning_rate: Array
     train_loss: Array
     validation_loss: Array | None
     validation_metric: Array | None

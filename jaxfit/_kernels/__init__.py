@@ -41,6 +41,7 @@ from jaxfit._kernels.tables import (
     SparseBins,
     Splits,
     TreeCapacity,
+    computed_once,
     flush_subnormals,
     n_words,
     rounding_level,

@@ -17,7 +17,15 @@ from jaxfit._kernels.gpu import grower as gpu_grower
 from jaxfit._kernels.gpu import passes as gpu_passes
 from jaxfit._kernels.reference import grower, predictor, quantiles, sums
 from jaxfit._kernels.rows import total
-from jaxfit._kernels.tables import Bins, Compact, Features, Grown, Splits, TreeCapacity
+from jaxfit._kernels.tables import (
+    Bins,
+    Compact,
+    Features,
+    Grown,
+    Splits,
+    TreeCapacity,
+    computed_once,
+)
 
 _STAGES = grower.Stages(
     histogram=native.histogram, best_split=native.best_split, partition=native.partition
@@ -182,5 +190,7 @@ def _select_median(values: Array, weights: Array) -> Array:
 
 @_select_median.defjvp
 def _(primals: tuple, tangents: tuple) -> tuple:
+    values, weights = primals
+    primals = computed_once(values), weights
     _, cuts = _MEDIAN(*lax.stop_gradient(primals))
     return jax.jvp(functools.partial(quantiles.median_between, cuts=cuts), primals, tangents)

@@ -35,6 +35,20 @@ def flush_subnormals(values: Array) -> Array:
     return jnp.where(jnp.abs(values) < jnp.finfo(values.dtype).tiny, 0, values)
 
 
+@jax.custom_jvp
+def computed_once(values: Array) -> Array:
+    """The same `(n,)` values, with the same bits for every operation that reads them.
+
+    XLA copies a cheap formula into each loop that needs it, and each copy may fuse its own
+    multiplications and round in its own way. It cannot copy a scatter. `lax.optimization_barrier`
+    does not help, since it is removed before fusion.
+    """
+    return values.at[jnp.zeros(2, jnp.int32)].set(values[0], mode="promise_in_bounds")
+
+
+computed_once.defjvps(lambda tangent, *_: tangent)
+
+
 def n_words(n_bins: int) -> int:
     """How many uint32 words hold a set of bins. Bin `i` is bit `i % 32` of word `i // 32`."""
     return -(-n_bins // 32)

@@ -12,7 +12,7 @@ from jaxfit._kernels import platforms
 from jaxfit._kernels.platforms import by_platform
 from jaxfit._kernels.reference.sums import cell_sums
 from jaxfit._kernels.rows import from_each, max_rows, sum_rows, total
-from jaxfit._kernels.tables import NORMAL_MAD, flush_subnormals, rounding_level
+from jaxfit._kernels.tables import NORMAL_MAD, computed_once, flush_subnormals, rounding_level
 
 _FREQUENT = 1.999
 """A value is frequent if it would fill this many bins. It is just short of two, so that rounding
@@ -21,6 +21,8 @@ does not decide about a value that fills exactly two."""
 
 def select_median(values: Array, weights: Array) -> tuple[Array, Array]:
     """The weighted median, and two cuts at or just past the ends of the middle unit of weight."""
+    # A value that was rounded anew could land on the other side of its own cut.
+    values = computed_once(values)
     cuts = _find_cuts(*lax.stop_gradient((values, weights)))
     return median_between(values, weights, cuts), cuts
 
