@@ -4,6 +4,9 @@ import contextlib
 from collections.abc import Iterator
 
 _PACKAGES = {"onnx": "onnx", "sklearn": "scikit-learn", "plot": "matplotlib", "shap": "shap"}
+"""What to install for each extra."""
+_PARSERS = {"dateutil": "python-dateutil", "price_parser": "price-parser"}
+"""The estimators need these modules too, which scikit-learn does not bring."""
 
 
 @contextlib.contextmanager
@@ -12,8 +15,9 @@ def needing(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
+        package = _PARSERS.get(error.name or "", _PACKAGES[extra])
         raise ModuleNotFoundError(
             f"This needs jaxfit's {extra} extra, but {error.name} is not installed. Run "
-            f"`pip install {_PACKAGES[extra]}`, or `pip install '.[{extra}]'` in jaxfit's clone.",
+            f"`pip install {package}`, or `pip install '.[{extra}]'` in jaxfit's clone.",
             name=error.name,
         ) from error

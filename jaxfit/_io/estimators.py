@@ -39,12 +39,17 @@ def encode(estimator: Estimator, arrays: Arrays) -> Metadata:
         "kind": type(estimator).__name__,
         "params": values.encode_each(estimator.get_params(deep=False), arrays),
         "model": models.encode(model, arrays),
-        "columns": [values.encode_each(column._asdict(), arrays) for column in encoding.columns],
+        "columns": [_encode_column(column, arrays) for column in encoding.columns],
         **values.encode_each({name: getattr(encoding, name) for name in _ENCODING_FACTS}, arrays),
         "classes": values.encode(getattr(estimator, "classes_", None), arrays),
         "calibration": calibration,
         "learning_rate": getattr(estimator, "learning_rate_", None),
     }
+
+
+def _encode_column(column: Column, arrays: Arrays) -> Metadata:
+    fields = {name: v for name, v in column._asdict().items() if v or name != "spellings"}
+    return values.encode_each(fields, arrays)
 
 
 def _encode_calibration(calibration: Calibration | None, arrays: Arrays) -> Metadata | None:
@@ -94,8 +99,11 @@ def _decode_encoding(metadata: Metadata, arrays: Arrays) -> Encoding:
     for column in encoding.columns:
         require(
             column.kind in COLUMN_KINDS
-            and len(set(column.levels)) == len(column.shares)
-            and column.n_dropped in (None, 0, 1),
+            and len(set(column.levels)) == len(column.levels) == len(column.shares)
+            and len({isinstance(level, str) for level in column.levels if level is not None}) < 2
+            and all(isinstance(share, float) and 0 <= share <= 1 for share in column.shares)
+            and column.n_dropped in (None, 0, 1)
+            and column.with_spellings(()) == column,
             f"the column {column.name!r} is malformed",
         )
     return encoding
@@ -131,4 +139,5 @@ def _decode_calibration(
     if metadata["spread"] is not None:
         spread = _decode_model(metadata["spread"], arrays, Ensemble, encoding, "spread.")
     low, high = map(float, values.decode(metadata["support"], arrays))
+    require(low <= high and np.isfinite([scores, ranks]).all(), "calibration is out of range")
     return Calibration(scores=scores, ranks=ranks, spread=spread, support=(low, high))

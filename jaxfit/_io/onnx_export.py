@@ -41,7 +41,7 @@ _INPUT_DESCRIPTIONS = {
     "instant": "Seconds since 1970 in UTC, or NaN for a gap.",
     "duration": "Seconds, or NaN for a gap.",
     "category": "A level as a number, or NaN for a gap.",
-    "text": "A level in the case that was fitted, with no stray spaces, or '' for a gap.",
+    "text": "A level, spelled in any way that the fit saw, or '' for a gap.",
 }
 
 
@@ -54,8 +54,8 @@ def to_onnx(model: Ensemble | LinearFit | Line | Estimator) -> onnx.ModelProto:
     with offsets has a last input, `offset`, of `(n, 1)` doubles, or `(n, K)` for a booster's `K`
     outputs.
 
-    Unlike `predict`, the graph matches a category's levels exactly, as the fit stored them: without
-    stray spaces, and in Unicode's composed form. Any other spelling is an unseen level.
+    The graph knows each level in every spelling that the training table had, and also without stray
+    spaces. Unlike `predict`, it takes any other spelling for an unseen level.
 
     The output is `predictions`: doubles in the shape that `predict` gives. A classifier's outputs
     are `labels` and then `probabilities`. If a column has one of these names, the output's name
@@ -209,7 +209,9 @@ def _encoded_category(graph: Graph, value: str, column: Column, is_text: bool) -
     keys, has_indicators = _level_keys(column, is_text), column.n_dropped is not None
     if not has_indicators and column.levels[-1] is None:
         keys = keys[:-1]
-    codes = graph.look_up(value, keys, np.arange(len(keys), dtype=np.float64), default=np.nan)
+    spelled = np.append(keys, np.array(column.spellings, keys.dtype))
+    places = np.append(np.arange(len(keys), dtype=np.float64), column.find(column.spellings))
+    codes = graph.look_up(value, spelled, places, default=np.nan)
     if column.n_dropped is None:
         return codes
     kept = np.arange(column.n_dropped, len(keys))

@@ -9,15 +9,13 @@ A model file stores the fields of `Encoding` and `Column` by name, and the ONNX 
 `Encoding.encode` as a graph.
 """
 
-import datetime
+import itertools
 import math
-import unicodedata
 from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from dateutil import parser
 from scipy import sparse
 
 from jaxfit._data import spelling
@@ -26,6 +24,7 @@ from jaxfit._data.frames import KINDS, Cells, Table
 from jaxfit._data.sparse import Matrix, as_sparse, is_sparse
 from jaxfit._parallel.devices import array_module
 from jaxfit._status import warn
+from jaxfit.sklearn._text import refuse_numbers_or_dates
 
 _MAX_INDICATORS = 1000
 _MIN_ROWS_TO_WARN = 10
@@ -47,6 +46,9 @@ class Column(NamedTuple):
     n_dropped: int | None = None
     """None if the levels become codes. Otherwise they become indicator columns, except for the
     first `n_dropped`, which is 0 or 1."""
+    spellings: tuple[str, ...] = ()
+    """The other ways in which the fit saw its levels written, such as `"Ely "` for `"Ely"`. An ONNX
+    graph cannot tidy text, so it looks these up."""
 
     @classmethod
     def learn(cls, cells: Cells, weights: np.ndarray, is_category: bool, keeps_order: bool) -> Self:
@@ -70,15 +72,27 @@ class Column(NamedTuple):
                 totals[level] = totals.get(level, 0) + float(total)
         levels = sorted(totals, key=lambda level: (level is None, level))
         if not is_declared:
-            _refuse_numbers_or_dates_as_text(cells.name, levels, int(np.count_nonzero(weights)))
+            texts = [level for level in levels if isinstance(level, str)]
+            refuse_numbers_or_dates(cells.name, texts, int(np.count_nonzero(weights)))
         spelling.warn_about_case(f"Column {cells.name!r} of X", levels)
         if keeps_order and len(cells.order):
             ranks = _declared_ranks(cells)
             levels.sort(key=lambda level: ranks.get(level, len(ranks)))
         shares = np.array([totals[level] for level in levels]) / sum(totals.values())
-        return cls(
+        column = cls(
             name=cells.name, kind="category", levels=tuple(levels), shares=tuple(shares.tolist())
         )
+        return column.with_spellings(distinct)
+
+    def with_spellings(self, seen: Sequence[Hashable]) -> Self:
+        """This column with more `spellings`: those of the values `seen` that match a level."""
+        texts = {*self.spellings, *(value for value in seen if isinstance(value, str))}
+        others = sorted(texts - set(self.levels))
+        return self._replace(spellings=tuple(itertools.compress(others, self.find(others) >= 0)))
+
+    def find(self, values: Sequence[Hashable]) -> np.ndarray:
+        """The position in `levels` of each value, however it is spelled, or -1 if it is new."""
+        return spelling.matched(values, {level: place for place, level in enumerate(self.levels)})
 
     def encode(self, cells: Cells, warns: bool, stays_sparse: bool = False) -> Matrix:
         """The cells as `(n,)` numbers or codes, or as a table of indicators.
@@ -355,63 +369,3 @@ def _median(values: np.ndarray, counts: np.ndarray) -> float:
     ranks = counts[order].cumsum()
     middle = [np.searchsorted(ranks, ranks[-1] / 2, side) for side in ("left", "right")]
     return float(values[order[middle]].mean(dtype=np.float64))
-
-
-_MAX_HARMLESS_LEVELS = 20
-"""So few levels are fitted well as categories, whatever they spell, if each has several rows."""
-_TEXT_SAMPLE = 200
-_NUMBER_SYMBOLS = "%,'() \N{MINUS SIGN}"
-
-
-def _refuse_numbers_or_dates_as_text(name: Hashable, levels: Sequence[Any], n_rows: int) -> None:
-    """Refuse a text column with many sorted `levels`, most of which spell numbers or dates.
-
-    One stray "?" makes a CSV reader return a whole column as text. Fitting that as a category
-    would lose the order of its values, with no sign but a poor fit.
-    """
-    texts = [level for level in levels if level is not None]
-    if len(texts) <= min(_MAX_HARMLESS_LEVELS, max(n_rows / 2, 5)):
-        return
-    # Leading zeros mark codes, such as postcodes.
-    if any(len(text) > 2 and text.isdigit() and text[0] == "0" for text in texts[:_TEXT_SAMPLE]):
-        return
-    sample = texts[:: math.ceil(len(texts) / _TEXT_SAMPLE)]
-    for kind, cure, parses in (
-        ("numbers", "Remove any symbols and separators, and use pandas.to_numeric", _is_number),
-        ("dates or times", "Use pandas.to_datetime", _is_date),
-    ):
-        parsed = [text for text in sample if parses(text)]
-        if len(parsed) > len(sample) / 2:
-            # Sorting has put any placeholder at one end.
-            ends = texts[:_TEXT_SAMPLE] + texts[-_TEXT_SAMPLE:]
-            placeholder = next((text for text in ends if not parses(text)), None)
-            raise ValueError(
-                f"Column {name!r} of X holds {kind} as text, such as {parsed[-1]!r}"
-                + ("" if placeholder is None else f", beside {placeholder!r}")
-                + f". {cure}, with errors='coerce' for cells that hold none. If they are labels, "
-                "name the column in categorical=, or give it a categorical dtype."
-            )
-
-
-def _is_number(text: str) -> bool:
-    """Whether `text` is a number, apart from any separators, percent sign or currency symbol."""
-    bare = (c for c in text if c not in _NUMBER_SYMBOLS and unicodedata.category(c) != "Sc")
-    try:
-        float("".join(bare))
-    except ValueError:
-        return False
-    return True
-
-
-def _is_date(text: str) -> bool:
-    """Whether `text` is a time of day, or a date that states its year and month.
-
-    The parser also accepts "May", a score such as "5-2" or a label such as "T12", and takes the
-    missing parts from a default. Two different defaults reveal that.
-    """
-    defaults = datetime.datetime(2000, 1, 1), datetime.datetime(2004, 3, 3)
-    try:
-        a, b = (parser.parse(text, default=default, ignoretz=True) for default in defaults)
-    except (ValueError, ArithmeticError):
-        return False
-    return ":" in text or (a.year, a.month) == (b.year, b.month)

@@ -258,7 +258,19 @@ def test_categories_that_held_only_gaps(serve):
     np.testing.assert_allclose(found, model.predict(frame), rtol=1e-5, atol=1e-5)
 
 
-def test_levels_are_matched_exactly(serve):
+@slow
+@pytest.mark.parametrize("kind", [RobustRegressor, BoostingRegressor])
+def test_every_spelling_that_the_fit_saw_is_matched(serve, kind, tmp_path):
+    colours = FRAME["colour"].str.normalize("NFD") + np.resize([" ", "\xa0", "  "], N)
+    # This spelling lies only in a row that is not fitted.
+    frame, weights = FRAME.assign(colour=["RED", *colours[1:]]), np.arange(N) > 0
+    model = kind("huber", **({} if kind is RobustRegressor else SMALL)).fit(frame, y, weights)
+    jaxfit.save(model, tmp_path / "model.npz")
+    for rows in frame, FRAME:
+        check(serve, jaxfit.load(tmp_path / "model.npz"), rows)
+
+
+def test_a_spelling_that_the_fit_never_saw_is_a_new_level(serve):
     model = opened("robust_regressor")
     found = serve(model, as_inputs(FRAME.assign(colour="Red ")))["predictions"]
     np.testing.assert_allclose(found, model.predict(FRAME.assign(colour="?")), rtol=1e-5, atol=1e-5)

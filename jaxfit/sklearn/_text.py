@@ -1,0 +1,128 @@
+"""Refusing a text column that really holds numbers or dates.
+
+One stray "?" or a unit after each value makes a CSV reader return a whole column as text. Fitting
+that as a category would lose the order of its values, with no sign but a poor fit. The text is
+never converted, since "1.234" and "01/02/2024" each have two meanings.
+
+price-parser finds the amounts and currencies, and dateutil the dates.
+"""
+
+import contextlib
+import datetime
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+
+from dateutil import parser
+from price_parser import Price
+
+_MAX_HARMLESS_LEVELS = 20
+"""So few levels are fitted well as categories, whatever they spell, if each has several rows."""
+_SAMPLE = 200
+_FLOAT_DIGITS = 16
+_SIGNS = "+-\N{MINUS SIGN}(<>=≤≥~≈. "
+_YEARS = range(1500, 2200)
+_DEFAULT_DATES = datetime.datetime(2000, 1, 1, 1, 1), datetime.datetime(2004, 3, 3, 3, 3)
+"""They differ in every field, which shows the fields that the parser took from the text."""
+
+
+def refuse_numbers_or_dates(name: Hashable, texts: Sequence[str], n_rows: int) -> None:
+    """Refuse a column of `n_rows` if most of its many sorted, distinct `texts` are quantities."""
+    if len(texts) <= min(_MAX_HARMLESS_LEVELS, max(n_rows / 2, 5)):
+        return
+    sample = texts[:: math.ceil(len(texts) / _SAMPLE)]
+    # One "007" may be a slip, but about 8% of the US postcodes begin with a zero.
+    if sum(map(_is_code, sample)) > max(1, len(sample) / 50):
+        return
+    units = Counter(filter(None, map(_unit, sample)))
+    usual_unit = max(units, key=units.__getitem__, default="")
+
+    def is_number(text: str) -> bool:
+        # Whole numbers with all sorts of endings are seats, addresses or hexadecimal ids.
+        return _unit(text) in ("", usual_unit)
+
+    tests: list[tuple[str, Callable[[str], bool], str]] = [
+        ("numbers", is_number, "Remove any units and separators, and use pandas.to_numeric"),
+        ("dates or times", _is_date, "Use pandas.to_datetime"),
+    ]
+    for kind, parses, cure in tests:
+        parsed = [text for text in sample if parses(text)]
+        if len(parsed) > len(sample) / 2:
+            # Sorting has put any placeholder at one end.
+            ends = [*texts[:_SAMPLE], *texts[-_SAMPLE:]]
+            placeholder = next((text for text in ends if not parses(text)), None)
+            raise ValueError(
+                f"Column {name!r} of X holds {kind} as text, such as {parsed[-1]!r}"
+                + ("" if placeholder is None else f", beside {placeholder!r}")
+                + f". {cure}, with errors='coerce' for cells that hold none. If they are labels, "
+                "name the column in categorical=, or give it a categorical dtype."
+            )
+
+
+def _is_code(text: str) -> bool:
+    """Whether `text` is digits that a number would not keep: leading zeros, or too many."""
+    digits = text.replace(" ", "")
+    is_telephone = digits[:1] == "+" and digits[1:].isdigit() and len(digits) > 10
+    is_padded = digits[:1] == "0" and len(digits) > 2
+    return is_telephone or (digits.isdigit() and (is_padded or len(digits) > _FLOAT_DIGITS))
+
+
+def _unit(text: str) -> str | None:
+    """What follows the amount if `text` is a quantity, or "" if no label could look like it.
+
+    A quantity is one amount, after any sign or currency, and before any unit.
+    """
+    with contextlib.suppress(ValueError):
+        # Only Python reads exponents.
+        float(text)
+        return ""
+    # The parser passes over a percentage, which in a shop is no price, and drops apostrophes.
+    text = text.replace("%", " ").replace("'", "")
+    price = Price.fromstring(text)
+    if price.amount is None or price.amount_text is None:
+        return None
+    before, _, unit = text.partition(price.amount_text)
+    has_fraction = "." in price.amount_text or "," in price.amount_text
+    is_label = (
+        before.replace(price.currency or "", "").strip(_SIGNS)  # "SKU 12"
+        or (before.rstrip("-").isalpha() and not has_fraction)  # "TOP12", though TOP is a currency
+        or (unit[:1] in "-._@" and any(map(str.isalpha, unit)))  # "12-A"
+        or (len(unit.split()) > 1 and not unit.islower() and not has_fraction)  # "12 High Street"
+        or any(map(str.isdecimal, unit.replace("m2", "").replace("m3", "")))  # "555-0112"
+        or text.count(".") > 2  # "192.168.0.100"
+    )
+    if is_label:
+        return None
+    return "" if has_fraction or (unit[:1] == " " and unit.islower()) else unit
+
+
+def _is_date(text: str) -> bool:
+    """Whether `text` states a time of day, or enough of a date.
+
+    The parser also accepts "May", a score such as "5-2" or a label such as "T12". And it knows only
+    English, so "2023年08月25日" reaches it as "2023 08 25", and "25 août 2023" as "25 Jan 2023".
+    """
+    fields, has_words = _date_fields(text), any(map(str.isalpha, text))
+    # A duration may end like a time of day: "2 days 03:00:00".
+    clock = fields or _date_fields(text.rpartition(" ")[2])
+    if {"year", "month"} <= fields or {"hour", "minute"} <= clock:
+        return True
+    if fields or not has_words:
+        return has_words and {"month", "day"} <= fields
+    numbers = re.findall(r"\d+", text)[:3]
+    if [len(number) for number in numbers[1:2]] == [4]:
+        numbers = [numbers[0], "Jan", numbers[1]]
+    is_id = text[0].isalpha() and " " not in text  # "INV-2023-12"
+    fields = _date_fields(" ".join(numbers)) if 4 in map(len, numbers) and not is_id else set()
+    return "year" in fields and len(fields) > 1
+
+
+def _date_fields(text: str) -> set[str]:
+    """The names of the fields that `text` states, if it is a date in `_YEARS` or a time."""
+    try:
+        a, b = (parser.parse(text, default=default, ignoretz=True) for default in _DEFAULT_DATES)
+    except (ValueError, ArithmeticError):
+        return set()
+    names = ("year", "month", "day", "hour", "minute") if a.year in _YEARS else ()
+    return {name for name in names if getattr(a, name) == getattr(b, name)}
