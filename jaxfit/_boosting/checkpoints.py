@@ -22,6 +22,7 @@ from jaxfit._numerics import mixed
 from jaxfit._parallel.devices import has_accelerator
 from jaxfit._parallel.hosts import Hosts
 from jaxfit._parallel.programs import ADDRESS, digest, program
+from jaxfit._status import warn
 
 _MOST_HASHED = 2**12
 """The host hashes an array of up to this size itself, even one on an accelerator."""
@@ -74,7 +75,7 @@ class Checkpointer:
         if hosts.place == 0:
             self._file.require_writable()
         self._identity: dict[str, str] = {}
-        self._n_saved, self._due = 0, 0.0
+        self._n_saved, self._due, self._is_failing = 0, 0.0, False
 
     def resume(self, fit: Fit, no_records: Record) -> tuple[State, Record] | None:
         """The state that `fit` had reached and the records of its rounds, or None if it is new.
@@ -109,7 +110,8 @@ class Checkpointer:
     def save(self, reached: State, records: list[Record], model: Callable[[int], Ensemble]) -> None:
         """Write the `records` and the state `without_rows` that they `reached`.
 
-        `model(n)` gives the model so far, with room for `n` new rounds.
+        `model(n)` gives the model so far, with room for `n` new rounds. A failure to write must not
+        cost the trees that the checkpoint is there to protect, so it only warns.
         """
         n_rounds = sum(len(chunk.train_loss) for chunk in records)
         if self._hosts.place != 0 or n_rounds <= self._n_saved:
@@ -117,8 +119,17 @@ class Checkpointer:
         began = time.perf_counter()
         joined = jax.tree.map(lambda *parts: np.concatenate(parts), *records)
         saved = Saved(self._identity, n_rounds, jax.tree.leaves((reached, joined)))
-        self._file.write(saved, model(n_rounds) if self._holds_model else None)
-        self._n_saved, self._due = n_rounds, began + (1 + _REST) * (time.perf_counter() - began)
+        try:
+            self._file.write(saved, model(n_rounds) if self._holds_model else None)
+            self._n_saved, self._is_failing = n_rounds, False
+        except OSError as error:
+            if not self._is_failing:
+                self._is_failing = True
+                warn(
+                    f"The checkpoint {self._file} could not be written: {error}. The fit goes on "
+                    f"and will try again. Until then, it would resume from round {self._n_saved}."
+                )
+        self._due = began + (1 + _REST) * (time.perf_counter() - began)
 
 
 def _identity(fit: Fit) -> dict[str, str]:

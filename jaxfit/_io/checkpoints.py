@@ -2,8 +2,12 @@
 
 `_boosting/checkpoints.py` decides what to save and when. It cannot import the file format, which
 imports the models, so this module registers itself there as the handler of paths.
+
+A model's arrays can be checked against each other, but nothing shows whether a state is the one
+that the fit had reached. So a checkpoint carries a checksum, and resumes only if that matches.
 """
 
+import errno
 import os
 import sys
 import tempfile
@@ -12,7 +16,7 @@ from pathlib import Path
 from jaxfit._boosting.checkpoints import Saved, as_file
 from jaxfit._boosting.model import Ensemble
 from jaxfit._io import models, values
-from jaxfit._io.files import FILE_FAULTS, NO_MODEL, read_archive, write_archive
+from jaxfit._io.files import FILE_FAULTS, NO_MODEL, cause, checksum, read_archive, write_archive
 
 
 class CheckpointFile:
@@ -33,20 +37,24 @@ class CheckpointFile:
             try:
                 metadata, arrays = read_archive(file, sys.maxsize)
                 identity, n_rounds, leaves = values.decode(metadata["checkpoint"], arrays)
-                return Saved(identity=identity, n_rounds=n_rounds, leaves=leaves)
             except FILE_FAULTS as error:
                 raise ValueError(
-                    f"{self} exists, but is no checkpoint that fit_boosting can resume. Delete it, "
-                    "or name another file."
+                    f"{self} exists, but is no checkpoint that fit_boosting can resume. It "
+                    f"{cause(error)}. Delete it, or name another file."
                 ) from error
+        # One without a checksum comes from an earlier release, and so matches no fit.
+        identity = identity if "checksum" in metadata else {}
+        return Saved(identity=identity, n_rounds=n_rounds, leaves=leaves)
 
     def require_writable(self) -> None:
         try:
             tempfile.TemporaryFile(dir=self._path.parent).close()
         except OSError as error:
-            raise type(error)(
-                f"The checkpoint {self} cannot be written: {error.strerror}."
-            ) from None
+            # A full disk is no mistake in the path, and may have room again for a later save.
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise type(error)(
+                    f"The checkpoint {self} cannot be written: {error.strerror}."
+                ) from None
 
     def write(self, saved: Saved, model: Ensemble | None) -> None:
         arrays: values.Arrays = {}
@@ -60,7 +68,7 @@ class CheckpointFile:
         metadata["checkpoint"] = values.encode(
             [saved.identity, saved.n_rounds, saved.leaves], arrays
         )
-        write_archive(self._path, metadata, arrays)
+        write_archive(self._path, metadata | {"checksum": checksum(metadata, arrays)}, arrays)
 
 
 as_file.register(str | os.PathLike, CheckpointFile)

@@ -22,6 +22,7 @@ from jaxfit._io import models
 from jaxfit._io.migrations import migrate
 from jaxfit._io.values import Arrays, ArraysAndObjects, Metadata
 from jaxfit._model import is_estimator
+from jaxfit._parallel.programs import digest
 from jaxfit._parallel.pytree import is_traced
 
 FORMAT, VERSION = "jaxfit", 7
@@ -29,7 +30,7 @@ NO_MODEL = "Checkpoint"
 """The `kind` of a checkpoint that can be resumed, but holds no model that `load` could return."""
 FILE_FAULTS = (
     *(AttributeError, EOFError, LookupError, OSError, RuntimeError, SyntaxError, TypeError),
-    *(ValueError, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
+    *(ArithmeticError, ValueError, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
 )
 """All that a bad file can make the readers of zip, .npy and JSON raise, or the code after them."""
 _BLOCK_BYTES = 2**20
@@ -164,11 +165,23 @@ def read_model(
             arrays = ArraysAndObjects(arrays, pickled_objects)
         migrate(metadata, arrays)
         return decode(metadata, arrays)
-    except _Refusal as refusal:
-        raise ValueError(f"{name} {refusal}.") from None
     except FILE_FAULTS as error:
-        fault = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
-        raise ValueError(f"{name} is damaged or inconsistent: {fault}.") from error
+        raise ValueError(f"{name} {cause(error)}.") from error
+
+
+def cause(error: Exception) -> str:
+    """Why reading raised one of the `FILE_FAULTS`, as the words that follow the file's name."""
+    if isinstance(error, _Refusal):
+        return str(error)
+    fault = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
+    return f"is damaged or inconsistent: {fault}"
+
+
+def checksum(metadata: Metadata, arrays: Arrays) -> str:
+    """A hash of all that a file holds, apart from the metadata's own `"checksum"`."""
+    facts = {"format": FORMAT, "version": VERSION} | metadata | {"checksum": None}
+    names = sorted(arrays)
+    return digest(json.dumps([facts, names], sort_keys=True), *(arrays[name] for name in names))
 
 
 def write_archive(path: Path, metadata: Metadata, arrays: Arrays) -> None:
@@ -222,12 +235,15 @@ def read_archive(file: BinaryIO, max_bytes: int) -> tuple[Metadata, Arrays]:
         metadata = json.loads(str(_read_array(archive, members.pop("metadata"))))
         if not isinstance(metadata, dict) or metadata.get("format") != FORMAT:
             raise _Refusal("is no jaxfit model file: its metadata is another program's")
-        if metadata["version"] not in range(1, VERSION + 1):
+        if metadata["version"] not in range(1, VERSION + 1) or metadata["version"] is True:
             raise _Refusal(
                 f"has format version {metadata['version']}, and this release reads up to version "
                 f"{VERSION}. Upgrade jaxfit"
             )
-        return metadata, {name: _read_array(archive, info) for name, info in members.items()}
+        arrays = {name: _read_array(archive, info) for name, info in members.items()}
+    if "checksum" in metadata and metadata["checksum"] != checksum(metadata, arrays):
+        raise _Refusal("has been changed since it was written: its checksum does not match")
+    return metadata, arrays
 
 
 def _read_array(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> np.ndarray:

@@ -23,7 +23,7 @@ from jaxfit._linear.inference import Method
 from jaxfit._linear.labels import Labels
 from jaxfit._linear.model import LinearFit
 from jaxfit._model import on_device, on_host
-from jaxfit._status import Status
+from jaxfit._status import Status, is_converged
 from jaxfit._trees.table import Trees
 from jaxfit.losses import Loss
 
@@ -138,6 +138,11 @@ _OPTIONAL_ARRAYS = (
     {"x_centre", "y_at_centre"},
 )
 """The sets of arrays that a model may lack. It lacks all of a set, or none."""
+_FINITE_ARRAYS = {
+    *("slope", "intercept", "x_centre", "y_at_centre", "coef", "x_centres", "y_centre", "y_offset"),
+    *("base", "base_remainder", "value", "weight"),
+}
+"""Those that a prediction or its explanation adds up, which only a failed fit leaves as NaN."""
 
 
 def encode(model: SavedModel, arrays: Arrays, prefix: str = "") -> Metadata:
@@ -239,13 +244,24 @@ class _Contents(NamedTuple):
         return fields
 
     def loss(self) -> Loss:
-        loss = self.facts["loss"]
-        require(loss.n_outputs == self.sizes.get("k", 1), "the loss has another number of outputs")
+        loss, batch = self.facts["loss"], self.arrays["status"].shape
+        has_outputs = loss.n_outputs == self.sizes.get("k", 1) and loss.n_outputs is not True
+        require(has_outputs, "the loss has another number of outputs")
+        for leaf in jax.tree.leaves(loss):
+            fits = np.shape(leaf)[: len(batch)] == batch
+            fits &= not isinstance(leaf, int) or abs(leaf) < 2**31
+            require(fits, "a constant of the loss does not match the fit")
         return loss
+
+    def flag(self, name: str) -> bool:
+        require(isinstance(self.facts[name], bool), f"{name} is neither true nor false")
+        return self.facts[name]
 
     def column_names(self) -> tuple[Any, ...] | None:
         names = self.facts["column_names"]
-        is_complete = names is None or len(set(names)) == self.sizes["p"]
+        is_complete = names is None or (
+            not isinstance(names, str) and len(set(names)) == self.sizes["p"]
+        )
         require(is_complete, "column_names has the wrong length")
         return names and tuple(names)
 
@@ -264,6 +280,7 @@ def decode(metadata: Metadata, arrays: Arrays, prefix: str = "") -> SavedModel:
     present = {name: arrays[prefix + name] for name in layout if name not in absent}
     contents = _Contents(facts=facts, arrays=present, sizes=_checked_sizes(present, layout))
     require(np.isin(present["status"], list(Status)).all(), "status is unknown")
+    _require_finite({n: a for n, a in present.items() if n in _FINITE_ARRAYS}, present["status"])
     if kind is Ensemble:
         earlier_stages = [
             {name: arrays[f"{prefix}stage{i}.{name}"] for name in _stage_layout(is_ragged)}
@@ -290,6 +307,17 @@ def _checked_sizes(arrays: Arrays, layout: _Layout) -> dict[str, int]:
     return sizes
 
 
+def _has_succeeded(status: np.ndarray) -> np.ndarray:
+    return is_converged(status) | np.isin(status, (Status.COMPLETED, Status.STOPPED_EARLY))
+
+
+def _require_finite(arrays: Arrays, status: np.ndarray) -> None:
+    """Refuse NaN or an infinity in each fit of the batch that says it has succeeded."""
+    for name, array in arrays.items():
+        is_finite = np.isfinite(array)[_has_succeeded(status)].all()
+        require(is_finite, f"{name} holds NaN or an infinity, though the fit succeeded")
+
+
 def _line(contents: _Contents) -> Line:
     path = tuple(contents.fields("path").values()) if "path_slopes" in contents.arrays else None
     return Line(**contents.fields(), path=path)
@@ -301,7 +329,7 @@ def _fields_of_estimate(contents: _Contents) -> dict[str, Any]:
     return contents.fields() | {
         "loss": contents.loss(),
         "_method": Method[contents.facts["method"]],
-        "_has_offset": bool(contents.facts["has_offset"]),
+        "_has_offset": contents.flag("has_offset"),
     }
 
 
@@ -309,6 +337,7 @@ def _linear_fit(contents: _Contents) -> LinearFit:
     require(contents.sizes["q"] == contents.sizes["p"] + 1, "errors does not match coef")
     groups = contents.facts["groups"]
     if groups is not None:
+        require(not contents.flag("has_outputs"), "has_outputs does not go with groups")
         require(groups.ndim == 1 and (groups[:-1] < groups[1:]).all(), "groups is not sorted")
         require(
             _are_indices(contents.arrays["group"], len(groups)), "group points outside the groups"
@@ -317,7 +346,7 @@ def _linear_fit(contents: _Contents) -> LinearFit:
         **_fields_of_estimate(contents),
         _column_names=contents.column_names(),
         _labels=None if groups is None else Labels(groups),
-        _has_outputs=bool(contents.facts["has_outputs"]),
+        _has_outputs=contents.flag("has_outputs"),
     )
 
 
@@ -330,6 +359,8 @@ def _curve_fit(contents: _Contents) -> CurveFit:
     )
     matches &= sum(leaf.size for leaf in leaves) == errors.size
     require(matches, "params does not match errors")
+    for leaf in leaves:
+        _require_finite({"params": leaf}, contents.arrays["status"])
     function = contents.facts.get("function")
     require(function is None or callable(function), "function is no function")
     return CurveFit(**_fields_of_estimate(contents), params=params, _model=function)
@@ -363,7 +394,7 @@ def _ensemble(contents: _Contents, earlier_stages: list[Arrays]) -> Ensemble:
         _columns=last.columns,
         _origin=Origin(**contents.fields("_origin")),
         _monotone=monotone,
-        _has_offset=None if facts["has_offset"] is None else bool(facts["has_offset"]),
+        _has_offset=None if facts["has_offset"] is None else contents.flag("has_offset"),
         _earlier=tuple(earlier),
         _column_names=names,
     )
@@ -381,7 +412,7 @@ def _config(contents: _Contents) -> BoostingConfig | None:
         lambda number: np.full(status.shape, number, dtype) if type(number) is float else number,
         config,
     )
-    has_succeeded = np.isin(status, (Status.COMPLETED, Status.STOPPED_EARLY))
+    has_succeeded = _has_succeeded(status)
     fields = {field.name: field for field in dataclasses.fields(config)}
     for name, number in config._numbers.items():
         shapes, allowed = [status.shape], fields[name].metadata["range"]
@@ -419,6 +450,10 @@ def _stages(contents: _Contents, arrays_by_stage: list[dict[str, Any]]) -> list[
             edges = arrays["edges"]
             is_sorted = bool((edges[..., :-1] <= edges[..., 1:]).all())
         require(is_sorted and edges.shape[-2] == sizes["p"], "edges is not in order")
+        _require_finite({"x_centres": arrays["x_centres"]}, shared["status"])
+        for name in "levels", "all_levels":
+            is_sorted = (arrays[name][..., :-1] <= arrays[name][..., 1:]).all()
+            require(is_sorted, f"{name} is not in order")
         level_bins, n_trees = arrays["level_bins"], arrays["n_trees"]
         require(_are_indices(level_bins.astype(int), max_bins), "level_bins is out of range")
         has_room = _are_indices(n_trees - trees_before, sizes["t"] - capacity_before + 1)

@@ -108,7 +108,7 @@ def decode(value: Json, arrays: Arrays) -> Any:
         "datetime": datetime.datetime.fromisoformat,
         "dict": dict,
         "float": float,
-        "function": UnsavedFunction,
+        "function": lambda name: UnsavedFunction(str(name)),
         "objects": lambda items: np.fromiter(items, object),
         "random_state": _random_state,
         "tuple": tuple,

@@ -1,14 +1,17 @@
 """`checkpoint=`: a fit that is cut short resumes to the bits of an unbroken one."""
 
+import errno
 import itertools
 import subprocess
 import sys
+import tempfile
 import textwrap
 
 import jax
 import numpy as np
 import pytest
 from boosting_tools import assert_close, fit, signal, slow
+from mutating import mutations, time_limit
 from scipy import sparse
 
 import jaxfit
@@ -149,18 +152,37 @@ def test_another_fit_is_refused_and_leaves_the_file_alone(X, y, path, monkeypatc
     assert path.read_bytes() == before
 
 
-def test_a_failed_save_leaves_the_last_checkpoint_whole(X, y, path, monkeypatch):
-    def fill_disk(file, **_):
-        file.write(b"PK")
-        raise OSError("No space left on device")
+def test_a_full_disk_costs_neither_the_fit_nor_the_last_checkpoint(X, y, path, monkeypatch):
+    def fill_disk(file=None, **_):
+        if file:
+            file.write(b"PK")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def free_disk(so_far):
+        if so_far.n_trees == 50:
+            monkeypatch.undo()
 
     with pytest.raises(FitInterrupted):
         fit(X, y, callback=interrupting(20), checkpoint=path)
+    monkeypatch.setattr(checkpoints, "_REST", -1)
     monkeypatch.setattr(np, "savez_compressed", fill_disk)
-    with pytest.raises(OSError, match="No space"):
-        fit(X, y, checkpoint=path)
-    assert jaxfit.load(path).n_trees == 20
-    assert list(path.parent.iterdir()) == [path]
+    monkeypatch.setattr(tempfile, "TemporaryFile", fill_disk)
+    for callback, n_saved in (None, 20), (free_disk, 100):
+        with pytest.warns(UserWarning, match="No space.*goes on.*from round 20") as warned:
+            assert_same_bits(fit(X, y, callback=callback, checkpoint=path), fit(X, y))
+        assert len(warned) == 1
+        assert jaxfit.load(path).n_trees == n_saved
+        assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_checkpoint_with_any_one_value_changed_is_refused(X, y, path, rng):
+    with pytest.raises(FitInterrupted):
+        fit(X, y, callback=interrupting(20), checkpoint=path)
+    for change, contents in mutations(path.read_bytes(), rng, 110):
+        path.write_bytes(contents)
+        with time_limit(), pytest.raises(ValueError, match=r"checksum|format|program's"):
+            fit(X, y, checkpoint=path)
+        assert path.read_bytes() == contents, change
 
 
 def test_what_cannot_serve_as_a_checkpoint_is_refused(X, y, path):

@@ -3,6 +3,7 @@ import io
 import json
 import os
 import pickle
+import re
 import tempfile
 import zipfile
 
@@ -11,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import released
+from mutating import mutations, time_limit
 from released import FRAME, GAPS, HERE, MODELS, SMALL, X, answers, opened, x, y
 
 import jaxfit
@@ -334,6 +336,8 @@ def altered(path, name, change, version=VERSION):
         ("groups", lambda m, a: a.update(group=a["group"] + 1), "outside the groups"),
         ("boosting", lambda m, a: a.update(feature=a["feature"] + 3), "outside the columns"),
         ("boosting", lambda m, a: a.update(feature=a["value"]), "feature has the dtype"),
+        ("boosting", lambda m, a: a["value"].put(0, np.nan), "value holds NaN"),
+        ("linear", lambda m, a: a["coef"].put(0, np.inf), "coef holds NaN or an infinity"),
         ("boosting", lambda m, a: a.update(n_trees=np.int32(7)), "n_trees exceeds"),
         ("boosting", lambda m, a: m.update(categorical=[5]), "categorical does not match"),
         ("boosting", lambda m, a: m.update(column_names=["a"]), "column_names"),
@@ -413,6 +417,33 @@ def test_damage_anywhere_is_refused_or_harmless(path):
         else:
             assert_same_model(loaded, original)
     assert refused > len(whole) / 11 / 2
+
+
+@pytest.mark.filterwarnings("ignore:Column .* of X holds")
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name == "line" else slow)
+        for name in (*QUICK, "groups", "boosting_continued", "boosting_classifier")
+    ],
+)
+def test_a_file_with_one_value_changed_is_refused_or_is_a_sound_model(name, rng):
+    arguments, outcomes = MODELS[name][2], set()
+    shape = opened(name).predict(*arguments).shape
+    for change, contents in mutations((HERE / f"version7/{name}.npz").read_bytes(), rng, 100):
+        with time_limit():
+            try:
+                predictions = jaxfit.load(io.BytesIO(contents)).predict(*arguments)
+            except ValueError as error:
+                # Or it is a sound model of columns, groups or offsets that these rows lack.
+                causes = r"The file (is|has) .{9}|X lacks the|X.* code|This LinearFit|.* offset"
+                assert re.match(causes, str(error)), change  # noqa: PT017
+                outcomes.add("refused")
+                continue
+        assert predictions.shape == shape, change
+        assert predictions.dtype.kind != "f" or np.isfinite(predictions).all(), change
+        outcomes.add("sound")
+    assert outcomes == {"refused", "sound"}
 
 
 def test_a_model_keeps_its_config_and_an_earlier_file_has_none():
