@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxfit._data.precision import float_dtype
-from jaxfit._parallel.programs import in_standard_modes
+from jaxfit._parallel.programs import in_standard_modes, is_forked
 from jaxfit._parallel.pytree import Pytree, is_traced
 
 _Model = TypeVar("_Model", bound="Model")
@@ -79,6 +79,10 @@ def on_host(tree: _Tree) -> _Tree:
 
 def on_device(tree: _Tree) -> _Tree:
     """Convert the NumPy arrays of `tree` to JAX arrays, keeping float64 even if it is disabled."""
+    # A pool waits for ever for a worker that hangs or raises as it unpickles its task. So a forked
+    # one gets the model on the host, and the error comes when it is used.
+    if is_forked():
+        return tree
     with jax.enable_x64(True):
         return jax.tree.map(lambda a: jax.device_put(a) if isinstance(a, np.ndarray) else a, tree)
 

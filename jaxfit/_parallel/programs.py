@@ -7,6 +7,7 @@ make their function work inside a user's `shard_map`, by way of `per_device.py`.
 import functools
 import gc
 import hashlib
+import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -36,6 +37,25 @@ _have_grown = False
 _others_mappings = 0
 """The mappings that remained after the last release, and so are not jaxfit's. Another release waits
 for `_HEADROOM` more than this, since it could not help before then."""
+_first_process: int | None = None
+"""The id of the process in which jaxfit first used JAX. A forked child inherits it."""
+
+
+def is_forked() -> bool:
+    """Whether this process was forked from one that had used JAX. Ask just before using JAX."""
+    global _first_process
+    _first_process = _first_process or os.getpid()
+    return _first_process != os.getpid()
+
+
+def require_no_fork() -> None:
+    """Raise in a forked child, which lacks JAX's threads and would wait for them for ever."""
+    if is_forked():
+        raise RuntimeError(
+            "This process was forked after JAX had started, and JAX would hang in it. Start it "
+            "with multiprocessing.get_context('spawn') or joblib, or fork before the first fit or "
+            "jaxfit.load. In a server, load the model in each worker."
+        )
 
 
 def in_standard_modes(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -51,6 +71,7 @@ def in_standard_modes(function: Callable[_Arguments, _Result]) -> Callable[_Argu
 
     @functools.wraps(function)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        require_no_fork()
         with jax.debug_nans(False), jax.debug_infs(False), jax.numpy_dtype_promotion("standard"):
             if function.__name__ != "__init__" and tracks_varying_axes():
                 return call_per_device(function, *args, **kwargs)
@@ -81,6 +102,7 @@ def program(
 
         @functools.wraps(function)
         def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+            require_no_fork()
             if _have_grown:
                 _release_if_crowded()
             if tracks_varying_axes():
