@@ -17,6 +17,7 @@ from jax.typing import ArrayLike
 from jaxfit import losses
 from jaxfit._boosting.model import Ensemble
 from jaxfit._data import arrays, frames
+from jaxfit._data.spelling import printable
 from jaxfit._descent.line import Line
 from jaxfit._extras import needing
 from jaxfit._linear.model import LinearFit
@@ -112,7 +113,7 @@ def fit(
         linewidths=0,
         label=label,
     )
-    ax.set_ylabel(getattr(y, "name", None) or "y")
+    ax.set_ylabel(printable(getattr(y, "name", None) or "y"), parse_math=False)
     ax.legend()
     return ax
 
@@ -238,7 +239,7 @@ def stages(
     colours = pyplot.get_cmap("viridis")(np.linspace(0.85, 0, len(rounds)))
     for count, colour in zip(rounds, colours, strict=True):
         ax.plot(along, curves[count - 1], color=colour, label=str(count))
-    ax.set_ylabel(getattr(y, "name", None) or "y")
+    ax.set_ylabel(printable(getattr(y, "name", None) or "y"), parse_math=False)
     ax.legend(title="rounds")
     return ax
 
@@ -261,8 +262,9 @@ def importances(model: Fitted, *, top: int = 20, ax: Axes | None = None) -> Axes
     inner = inner_model(model, (Ensemble,), "plot.importances")
     shares = np.asarray(inner.feature_importances)
     order = np.argsort(-shares, kind="stable")[: arrays.as_size(top, "top", 1)][::-1]
-    labels, ax = np.array(column_labels(inner, len(shares))), _axes(ax)
-    ax.barh(np.arange(len(order)), shares[order], tick_label=labels[order])
+    labels, ax = column_labels(inner, len(shares)), _axes(ax)
+    ax.barh(np.arange(len(order)), shares[order])
+    ax.set_yticks(np.arange(len(order)), [printable(labels[j]) for j in order], parse_math=False)
     ax.set_xlabel("share of the gain")
     return ax
 
@@ -343,7 +345,9 @@ def _label_x_axis(
 ) -> list[np.ndarray]:
     """Label the x axis as column `place`. Returns its encoded `values` to plot: dates as dates."""
     series_name = getattr(X, "name", None) if getattr(X, "ndim", None) == 1 else None
-    ax.set_xlabel(series_name or column_labels(inner, place + 1)[place])
+    ax.set_xlabel(
+        printable(series_name or column_labels(inner, place + 1)[place]), parse_math=False
+    )
     if _column_kind(model, place) not in ("date", "instant"):
         return list(values)
     locator = dates.AutoDateLocator()

@@ -238,7 +238,7 @@ def _continuing(
     config: BoostingConfig, init: Ensemble, loss: Loss, data: Dataset
 ) -> BoostingConfig:
     """`config` with the constraints, categories and `max_bins` of `init`, if the two agree."""
-    if _kind_of(init.loss) != _kind_of(loss):
+    if not _is_same_kind(init.loss, loss):
         raise ValueError(
             f"init was fitted with {init.loss!r}, but loss is {loss!r}. Pass the same kind of loss."
         )
@@ -257,6 +257,11 @@ def _continuing(
     return binned_like(config, init._columns, "init")._replace(calibration=None)
 
 
-def _kind_of(loss: Loss) -> tuple[object, ...]:
-    """What two losses must share for one to continue the model of the other."""
-    return type(loss.column_loss), loss.link, loss.output_shape, loss.is_per_column
+def _is_same_kind(old: Loss, new: Loss) -> bool:
+    """Whether one loss may continue the model of the other. Their constants may differ."""
+    if any(getattr(old, f) != getattr(new, f) for f in ("link", "output_shape", "is_per_column")):
+        return False
+    old, new = old.column_loss, new.column_loss
+    # Of a user's class, a model file keeps only the repr. And a notebook may define it again.
+    has_same_name = repr(old).partition("(")[0] == repr(new).partition("(")[0]
+    return type(old) is type(new) or (old.is_users and new.is_users and has_same_name)

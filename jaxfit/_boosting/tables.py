@@ -7,6 +7,7 @@ import math
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
@@ -267,4 +268,6 @@ def require_memory(
 
     require(needs)
     if traced := [leaf for leaf in jax.tree.leaves(inputs) if is_traced(leaf)]:
-        watch(traced)
+        # Under `jit`, `custom_jvp` fails on a NumPy array that `vmap` has batched and nothing has
+        # yet computed with. A copy makes it JAX's, and XLA drops the copy.
+        watch([jnp.copy(leaf) for leaf in traced])

@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxfit._data.checks import Range, require, require_representable
 from jaxfit._data.precision import Data, copy_if_numpy, float_dtype, loses_digits
+from jaxfit._data.sparse import is_sparse
 from jaxfit._parallel.devices import is_resident, is_spread
 from jaxfit._parallel.pytree import is_traced
 
@@ -33,8 +34,8 @@ def as_numbers(value: object, name: str) -> Data:
     """Read an array of real numbers, of any shape. Masked and missing entries become NaN."""
     array = _as_array(value, name)
     kind = array.dtype.kind
-    if kind in "US" or (kind == "O" and any(isinstance(v, str | bytes) for v in array.ravel())):
-        raise TypeError(f"{name} holds text. Convert it to numbers, or encode it as integers.")
+    if kind in "UST" or (kind == "O" and any(isinstance(v, str | bytes) for v in array.ravel())):
+        raise _holds_text(np.asarray(array, object), name)
     # NumPy turns dates with a time zone into objects, so the original dtype is asked too.
     if kind in "Mm" or getattr(getattr(value, "dtype", None), "kind", None) == "M":
         raise TypeError(f"{name} holds dates or durations. Convert them to numbers of one unit.")
@@ -43,7 +44,9 @@ def as_numbers(value: object, name: str) -> Data:
             if hasattr(value, "isna"):
                 # pandas' own missing value does not convert to a float.
                 array = np.where(np.asarray(value.isna()), np.nan, array)
-            return array.astype(np.float64)
+            # A float would round an id of 18 digits.
+            is_whole = all(isinstance(v, int | np.integer) and abs(v) < 2**63 for v in array.flat)
+            return array.astype(np.int64 if is_whole and array.size else np.float64)
         except (TypeError, ValueError) as error:
             raise TypeError(
                 f"{name} must be a dense array of numbers, with NaN for a missing one: {error}"
@@ -54,8 +57,35 @@ def as_numbers(value: object, name: str) -> Data:
     return array
 
 
+def _holds_text(cells: np.ndarray, name: str) -> TypeError:
+    """The error for text, which names the first cell that spells no number, or else the first."""
+    fault = ""
+    for index, cell in np.ndenumerate(cells):
+        if isinstance(cell, str | bytes):
+            example = f", such as {cell!r}" + (f" at position {list(index)}" if index else "")
+            fault = fault or example
+            try:
+                float(cell)
+            except ValueError:
+                fault = example
+                break
+    return TypeError(
+        f"{name} holds text{fault}. Convert it to numbers, as pandas.to_numeric(errors='coerce') "
+        "does, or encode its labels as integers."
+    )
+
+
+def require_dense(value: object, name: str) -> None:
+    """Refuse a sparse matrix, which NumPy would take for one object."""
+    if is_sparse(value):
+        raise TypeError(
+            f"{name} must be a dense array here, and it is sparse. Pass {name}.toarray()."
+        )
+
+
 def _as_array(value: object, name: str) -> Data:
     """Convert to a NumPy or JAX array, of any dtype."""
+    require_dense(value, name)
     if isinstance(value, jax.Array):
         array = _read_sharded(value, name) if is_spread(value) else value
         if is_resident(array) and array.dtype != jax.dtypes.canonicalize_dtype(array.dtype):

@@ -15,7 +15,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from scipy import sparse
 
-from jaxfit._data.arrays import as_numbers
+from jaxfit._data.arrays import as_numbers, require_dense
 from jaxfit._data.checks import require_representable
 from jaxfit._data.precision import Data
 from jaxfit._data.sparse import Matrix, as_sparse, is_sparse
@@ -37,8 +37,6 @@ _CATEGORICAL_DTYPES = nw.Categorical, nw.Enum
 
 def as_table(value: object, name: str) -> Data:
     """Read a dense `(n, p)` array of numbers. A vector is one column."""
-    if is_sparse(value):
-        raise TypeError(f"{name} must be dense here. Pass {name}.toarray().")
     require_eager_frame(value, name)
     frame = value.to_frame() if hasattr(value, "to_frame") else value
     if is_frame(frame):
@@ -79,6 +77,18 @@ def as_fitted_table(value: object, n_columns: int, names: tuple[Hashable, ...] |
         )
     require_representable(table, "X")
     return table
+
+
+def split_columns(value: Any, name: str) -> tuple[Any, ...]:
+    """The `K` columns of an `(n, K)` frame, array or list of rows, each in its own dtype.
+
+    As one array, integer ids beside a column of floats would be rounded to 16 digits.
+    """
+    require_dense(value, name)
+    if is_frame(value):
+        table = Table(value)
+        return tuple(table.series(place).to_native() for place in range(len(table.names)))
+    return tuple(np.asanyarray(value, object if isinstance(value, list) else None).T)
 
 
 def column_names(value: object) -> tuple[Hashable, ...] | None:

@@ -25,6 +25,14 @@ def tidied(level: _Label) -> _Label | str:
     return " ".join(unicodedata.normalize("NFC", level).split())
 
 
+def printable(label: object) -> str:
+    """A label as one line of text, with Python's escapes for line breaks and control characters."""
+    return "".join(
+        c if c.isprintable() or unicodedata.category(c) == "Zs" else repr(c)[1:-1]
+        for c in str(label)
+    )
+
+
 def merged(labels: np.ndarray, holder: str) -> tuple[np.ndarray, np.ndarray]:
     """Merge the sorted, distinct `labels` that are equal once `tidied`.
 

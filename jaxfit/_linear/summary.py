@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxfit._data.arrays import as_scalar
 from jaxfit._data.precision import Data
+from jaxfit._data.spelling import printable
 from jaxfit._linear.arguments import MOST_COLUMNS
 from jaxfit._linear.inference import Method
 from jaxfit._model import Model, at_own_precision
@@ -186,6 +187,7 @@ def _table(fit: Estimate, names: list[str], estimates: np.ndarray) -> list[str]:
         ("t" if dof < np.inf else "z", statistics, 11, 4),
         ("p-value", p_values, 11, 3),
     ]
+    names = list(map(printable, names))
     name_width = max(map(len, names))
     lines = [f"{name:<{name_width}}" for name in ["", *names]]
     for heading, values, width, digits in columns:

@@ -201,8 +201,45 @@ def as_loss(
     leaves = (leaf for leaf in fields(loss) if not leaf.metadata.get("static"))
     loss = loss._replace(**{leaf.name: _read_constant(loss, leaf) for leaf in leaves})
     loss = loss._for_fit(abstract)
-    loss = loss._replace(_fingerprint=_fingerprint(loss, abstract))
+    try:
+        loss = loss._replace(_fingerprint=_fingerprint(loss, abstract))
+    except (TypeError, ValueError, IndexError):
+        _refuse_undeclared_outputs(loss, abstract)
+        raise
+    # With one output, `predictions[..., 1]` raises nothing: it is the second row's prediction. But
+    # such a formula does not mind a prediction too many.
+    if not loss.takes_weights and _takes(loss, (n_rows + 1,), abstract):
+        _refuse_undeclared_outputs(loss, abstract)
     return _with_probed_facts(loss, _abstract_targets(targets, n_probed or n_rows))
+
+
+def _refuse_undeclared_outputs(loss: Loss, targets: LossTargets) -> None:
+    """Refuse a loss that declares one output, if its formula takes `(n, K)` predictions."""
+    raw, _ = _abstract_inputs(loss, targets)
+    cure = "Declare output_shape = (K,)"
+    if isinstance(loss, Custom):
+        # The targets may have passed for class codes only because the call with floats failed.
+        loss, cure = loss._replace(_is_for_codes=None), f"Pass losses.Custom({loss!r}, n_outputs=K)"
+    # A square matrix could match the targets along its other axis.
+    shapes = [(n, k) for n in raw.shape for k in range(2, 9) if k != n]
+    if not loss.output_shape and any(_takes(loss, shape, targets) for shape in shapes):
+        raise ValueError(
+            f"The loss {loss!r} takes predictions of shape (n, K), but has one output unless it "
+            f"says otherwise. {cure}, with its number of outputs for K."
+        )
+
+
+def _takes(loss: Loss, shape: tuple[int, ...], targets: LossTargets) -> bool:
+    """Whether raw predictions of this `shape` give a loss for each row, or else one total."""
+    _, weights = _abstract_inputs(loss, targets)
+    raw, scaled = ShapeDtypeStruct(shape, weights.dtype), loss.with_scale(1.0)
+    try:
+        if loss.takes_weights:
+            return not jax.eval_shape(scaled.total, raw, targets, weights).shape
+        return jax.eval_shape(scaled.formula, raw, targets).shape == weights.shape
+    except Exception:
+        # The user's code may refuse a shape with an error of any kind.
+        return False
 
 
 def as_split_loss(loss: object, n_rows: int, targets: LossTargets = None) -> Loss:

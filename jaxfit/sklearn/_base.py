@@ -23,13 +23,14 @@ from jaxfit._auto.intervals import Calibration, predict_limits
 from jaxfit._auto.predictions import RegressionModel, point_predictions
 from jaxfit._boosting.metrics import higher_is_better, named_score
 from jaxfit._data import checks, frames
-from jaxfit._data.arrays import as_numbers, as_scalar
+from jaxfit._data.arrays import as_numbers, as_scalar, require_dense
 from jaxfit._data.bins import as_categorical
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.frames import SparseTable, Table, is_frame, require_eager_frame
 from jaxfit._data.sparse import Matrix, as_sparse, is_sparse
 from jaxfit._data.targets import Structure, is_structure, is_vector, read_targets
 from jaxfit._parallel.devices import is_resident, is_spread
+from jaxfit._parallel.programs import require_no_fork
 from jaxfit._status import warn
 from jaxfit.losses import Loss
 from jaxfit.losses._functions import PROBABILITY
@@ -147,6 +148,7 @@ class Estimator(BaseEstimator, Generic[_Model]):
         offset: object = None,
     ) -> Dataset:
         """The arguments of `fit` as a `Dataset`, whose `X` is a `Table` that is not yet encoded."""
+        require_no_fork()
         table: Any = as_estimator_table(X, self)
         checks.require_rows(table, "X")
         if y is None:
@@ -167,6 +169,7 @@ class Estimator(BaseEstimator, Generic[_Model]):
         """`y` on the host, with a row for each of the table's. Text is kept, and a gap is NaN."""
         if self._is_multi_output and is_structure(y):
             return jax.tree.map(np.asarray, read_targets(y, ("X", table)))
+        require_dense(y, "y")
         if isinstance(y, np.ma.MaskedArray) and y.mask.any():
             y = as_numbers(y, "y")
         labels = np.asarray(y)

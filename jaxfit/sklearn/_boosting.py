@@ -27,6 +27,7 @@ from jaxfit._data import checks, spelling
 from jaxfit._data.arrays import as_numbers
 from jaxfit._data.binned_table import bin_whole
 from jaxfit._data.dataset import Dataset
+from jaxfit._data.frames import split_columns
 from jaxfit._data.samples import FEW_ROWS
 from jaxfit._data.sparse import is_sparse
 from jaxfit._data.targets import is_structure, is_vector
@@ -190,15 +191,17 @@ class BoostingRegressor(Regressor[Ensemble], BoostingEstimator):
         stages = staged_point_predictions(self._fitted_model(), self._numbers(X), offset)
         return iter(stages[: self.n_iter_])
 
-    def _as_targets(self, labels: Any, counts: np.ndarray, name: str = "y") -> Labels:
+    def _read_labels(self, y: Any, table: Any) -> Labels:
         """For a loss that takes a tuple of `K` arrays, `K` columns are split into that tuple."""
-        if is_structure(labels):
-            return labels
-        targets, loss = np.asarray(super()._as_targets(labels, counts, name)), self._loss("auto")
+        loss = self._loss("auto")
         ranges = loss.valid_targets if isinstance(loss, Loss) else None
         # A single `Range` is a named tuple, and must not pass for a tuple of ranges.
-        takes_columns = type(ranges) is tuple and targets.shape[1:] == (len(ranges),)
-        return tuple(targets.T) if takes_columns else targets
+        if type(ranges) is tuple and not is_structure(y) and np.shape(y)[1:] == (len(ranges),):
+            y = split_columns(y, "y")
+        return super()._read_labels(y, table)
+
+    def _as_targets(self, labels: Any, counts: np.ndarray, name: str = "y") -> Labels:
+        return labels if is_structure(labels) else super()._as_targets(labels, counts, name)
 
     def _binned_if_long(self, rows: Dataset, encoding: Encoding, mesh: Mesh | None) -> Dataset:
         """`rows` with a long dense table binned, so that several fits bin and transfer it once."""

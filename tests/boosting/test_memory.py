@@ -1,6 +1,7 @@
 """The limits on a fit's size. Only shapes are traced, so nothing is allocated."""
 
 import jax
+import numpy as np
 import pytest
 
 from jaxfit import fit_boosting, fit_linear, train_huber
@@ -31,3 +32,14 @@ def test_a_gradient_counts_the_rounds_that_it_keeps(small_device, wrapped):
 def test_more_rows_than_int32_numbers_are_refused(fit):
     with pytest.raises(ValueError, match="has 2,147,483,648 rows, and the limit is"):
         jax.eval_shape(fit, *shapes(2**31, 1))
+
+
+@pytest.mark.parametrize("name", ["y", "sample_weight"])
+@pytest.mark.slow
+def test_jit_around_vmap_may_close_over_a_numpy_array(name):
+    X, lanes = np.arange(10.0), np.ones((2, 10))
+
+    def losses_of(lane):
+        return fit_boosting(X, **{"y": X, name: lane}, n_trees=1).train_loss
+
+    assert jax.jit(lambda: jax.vmap(losses_of)(lanes)).eval_shape().shape == (2, 1)

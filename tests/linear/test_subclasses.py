@@ -119,7 +119,12 @@ def test_boosting_takes_it_and_saves_it(tmp_path, compilations):
     high = fit_boosting(X, y, Expectile(0.9), **SMALL)
     assert compilations == []
     assert y.min() < low.predict(X).mean() < y.mean() - 1 < y.mean() + 1 < high.predict(X).mean()
-    assert_close(reloaded(high, tmp_path).predict(X), high.predict(X), 0)
+    loaded = reloaded(high, tmp_path)
+    assert_close(loaded.predict(X), high.predict(X), 0)
+    longer = (fit_boosting(X, y, Expectile(0.9), init=m, **SMALL) for m in (loaded, high))
+    assert_close(*(model.predict(X) for model in longer), 0)
+    with pytest.raises(ValueError, match=r"init was fitted with Expectile.*but loss is Squared"):
+        fit_boosting(X, y, losses.Squared(), init=loaded, **SMALL)
 
 
 @slow

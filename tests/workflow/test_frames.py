@@ -9,6 +9,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from released import FRAME, opened, y
+from scipy import sparse
 
 import jaxfit
 from jaxfit._data.frames import Table, as_fitted_table, as_table, column_names
@@ -121,6 +122,9 @@ def test_an_instant_has_the_same_bits_in_any_unit_and_zone(rng):
             "11/{}/2015 3:20 PM",
         ),
         *("2013-01-{}T10:00:00+02:00", "November {}, 2015", "10:{:02}"),
+        *("3{}.8 kg", "{}kg", "{} sq ft", "{} m2", "-{}\xb0C", "{}.5e-3", "<{}", "{}\u5186"),
+        *("USD 3{}.8", "{} EUR", "R$ 1.0{},50", "1'0{}.5", "1 0{},5", "({}.50)", "1h {}m"),
+        *("2023\u5e7408\u6708{:02}\u65e5", "{} ao\xfbt 2023", "{}. M\xe4rz 2023", "{}.08.2023"),
     ],
 )
 def test_numbers_and_dates_held_as_text_are_refused(form):
@@ -133,9 +137,28 @@ def test_numbers_and_dates_held_as_text_are_refused(form):
     assert len(set(encoded(column[:9].repeat(3)))) == 9
 
 
-@pytest.mark.parametrize("form", ["N{}", "T{}", "store {}", "A-{}", "{}th Street", "{:05}", "5-{}"])
+@pytest.mark.parametrize("n", [30, 1000])
+def test_one_leading_zero_does_not_make_codes_of_numbers(n):
+    with pytest.raises(ValueError, match=r"holds numbers as text.*beside '\?'"):
+        encoded(pd.Series([*map(str, range(n)), "?", "007"]))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *("N{}", "T{}", "store {}", "A-{}", "{}th Street", "{:05}", "5-{}", "{} Main St", "E{}.9"),
+        *("INV-2023-{}", "555-01{:02}", "10.0.0.{}", "v1.{}", "1234567890123456{:02}", "ID{}"),
+    ],
+)
 def test_labels_with_digits_are_levels(form):
     assert len(set(encoded(pd.Series(map(form.format, range(1, 29)))))) == 28
+
+
+def test_seats_hashes_and_postcodes_are_levels(rng):
+    seats = [f"{row}{letter}" for row in range(1, 31) for letter in "ABCDEF"]
+    hashes = [rng.bytes(4).hex() for _ in range(300)]
+    for ids in seats, hashes, [f"{code:05}" for code in range(5000, 99_950, 97)]:
+        assert len(set(encoded(pd.Series(ids)))) == len(ids)
 
 
 def test_spaces_and_unicode_forms_are_merged_and_cases_are_named():
@@ -253,7 +276,7 @@ def test_the_same_rows_held_otherwise_give_the_same_predictions(name):
 
 def test_a_linear_model_gives_an_unseen_level_the_average_effect():
     model = opened("robust_regressor")
-    _, _, levels, shares, _ = model._encoding.columns[1]
+    _, _, levels, shares, *_ = model._encoding.columns[1]
     each = model.encode(FRAME.iloc[[0] * len(levels)].assign(colour=levels))
     with pytest.warns(UserWarning, match=r"'colour' .* not fitted, such as \['pink'\]"):
         unseen = model.encode(FRAME[:1].assign(colour="pink"))
@@ -275,6 +298,9 @@ def test_names_reach_coefficients_summaries_and_importances():
     [
         (RobustRegressor(), FRAME, FRAME["colour"], "y holds text"),
         (BoostingRegressor(), POLARS, POLARS["colour"], "y holds text"),
+        (RobustRegressor(), FRAME, pl.Series([*map(str, y[1:]), "#DIV/0!"]), r"0!' at.*\[239\]"),
+        (BoostingClassifier(), FRAME, sparse.eye_array(240, 3), r"sparse. Pass y.toarray\(\)"),
+        (BoostingRegressor("cox"), FRAME, sparse.eye_array(240, 2), r"Pass y.toarray\(\)"),
         (BoostingRegressor(), FRAME, pd.Series([1, None] * 120, dtype="Int64"), r"y\[1\] is nan"),
         (BoostingRegressor(calibration_fraction=0.9), FRAME, np.append(y[1:], NAN), r"y\[239\]"),
         (BoostingClassifier(), FRAME, pd.Series([True, None] * 120, dtype="boolean"), r"y\[1\]"),

@@ -1,5 +1,6 @@
 import matplotlib
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib import pyplot
 from released import FRAME, GAPS, GROUPS, X, opened, x, y
@@ -103,3 +104,23 @@ def test_curves_and_bars_hold_the_model_s_figures(ax):
 def test_what_cannot_be_drawn_is_refused(draw, message):
     with pytest.raises((TypeError, ValueError), match=message):
         draw()
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"), [("price_$_per_$",) * 2, ("$5 to $10",) * 2, ("net\r\n\tkg", r"net\r\n\tkg")]
+)
+def test_a_name_is_shown_as_its_text(name, shown, ax):
+    names, labels = (name, "b", "c"), pd.Series(y, name=name)
+    trees = opened("boosting")._replace(_column_names=names)
+    plot.importances(trees, ax=ax)
+    texts = [ax.get_yticklabels()[-1]]
+    for drawn in (
+        plot.stages(trees, GAPS, labels),
+        plot.fit(opened("line"), pd.Series(x, name=name), labels),
+    ):
+        drawn.figure.canvas.draw()
+        texts += [drawn.xaxis.label, drawn.yaxis.label]
+    assert {(text.get_text(), text.get_parse_math()) for text in texts} == {(shown, False)}
+    summary = opened("linear")._replace(_column_names=names).summary().splitlines()
+    (row,) = [place for place, line in enumerate(summary) if line.startswith(shown)]
+    assert len({len(line) for line in summary[row - 2 : row + 3]}) == 1

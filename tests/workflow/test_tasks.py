@@ -6,6 +6,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from released import CLASSES, FRAME, SMALL, X, x, y
 from sklearn.metrics import ndcg_score
@@ -96,6 +97,19 @@ def test_ranking_holds_out_whole_queries():
     expected = ndcg_score(2 ** relevance.reshape(12, 20).T - 1, scores.reshape(12, 20).T)
     assert model.score(X, (relevance, query)) == pytest.approx(expected, abs=1e-4)
     assert expected > 0.95
+
+
+@slow
+def test_long_query_ids_keep_their_digits_beside_float_relevance():
+    relevance, query = np.digitize(x, [0, 1]) / 2, np.arange(len(x)) % 20
+    model = BoostingRegressor("ranking", patience=5, metric="ndcg", **QUICK)
+    expected = model.fit(X, (relevance, query)).predict(X)
+    score = model.score(X, (relevance, query))
+    frame = pd.DataFrame({"relevance": relevance, "query": 10**17 + query})
+    objects = frame.astype(object).to_numpy()
+    for labels in frame, frame.convert_dtypes(), pl.from_pandas(frame), objects, objects.tolist():
+        np.testing.assert_array_equal(model.fit(X, labels).predict(X), expected)
+        assert model.score(X, labels) == score
 
 
 @slow
