@@ -15,7 +15,8 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 
 from dateutil import parser
-from price_parser import Price
+
+from jaxfit._extras import needing
 
 _MAX_HARMLESS_LEVELS = 20
 """So few levels are fitted well as categories, whatever they spell, if each has several rows."""
@@ -77,6 +78,12 @@ def _unit(text: str) -> str | None:
         # Only Python reads exponents.
         float(text)
         return ""
+    if not any(map(str.isdigit, text)):
+        return None
+    # Few tables get this far, and the import compiles long patterns.
+    with needing("sklearn"):
+        from price_parser import Price
+
     # The parser passes over a percentage, which in a shop is no price, and drops apostrophes.
     text = text.replace("%", " ").replace("'", "")
     price = Price.fromstring(text)
