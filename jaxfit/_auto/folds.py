@@ -1,11 +1,17 @@
-"""Dealing the rows of a table into the folds of a cross-validation, on the host."""
+"""Dealing the rows of a table into the folds of a cross-validation, on the host.
 
+Held-out rows must be as new to a fit as the rows that it will predict. So groups and copies stay
+whole, and a table in date order is held out from its end.
+"""
+
+import math
 import numbers
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxfit._auto.copies import find_copies
 from jaxfit._data.binned_table import BinnedTable
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import Data
@@ -20,6 +26,7 @@ _RARE_ROWS = 10_000
 """In a long table, chance could leave a fold short of a class with fewer rows than this."""
 _CYCLE_ROWS = 5 * 2**16
 """The random pattern of the deal repeats after this many rows, which saves drawing for each."""
+_NO_FOLD = "cv, groups or dates leave no fold with both training and held-out rows."
 
 
 class Split(NamedTuple):
@@ -27,6 +34,100 @@ class Split(NamedTuple):
 
     fitted: np.ndarray
     held: np.ndarray
+
+
+class Folding(NamedTuple):
+    """How a table's folds are made, besides its `groups`. The default is random folds."""
+
+    cv: Any = None
+    """The argument `cv`: a number of folds, a splitter, or pairs of row numbers."""
+    dates: np.ndarray | None = None
+    """`(n,)`, if the rows are in date order and neither groups nor `cv` choose them."""
+
+    @property
+    def chooses_rows(self) -> bool:
+        """Whether `cv` says which rows each fold holds, and not only how many folds there are."""
+        is_number = isinstance(self.cv, numbers.Integral) and not isinstance(self.cv, bool)
+        return not (self.cv is None or is_number)
+
+    def is_default(self, data: Dataset) -> bool:
+        """Whether nothing says that the rows depend on one another, or how to fold them."""
+        return self.cv is None and self.dates is None and data.groups is None
+
+    def n_splits(self, data: Dataset, n_held: float) -> int | None:
+        """How many of the first `splits` hold out `n_held` rows, or None if all are to be used."""
+        if self.cv is not None or data.groups is not None:
+            return None
+        n_parts = N_FOLDS if self.dates is None else 2 * N_FOLDS
+        return math.ceil(min(n_held * n_parts / _n_counted(data), N_FOLDS))
+
+    def splits(
+        self, data: Dataset, loss: Loss, generator: np.random.RandomState, n_held: float = math.inf
+    ) -> list[Split]:
+        """The folds that have rows on both sides. By default, enough to hold out `n_held` rows."""
+        counts = row_counts(data)
+        if self.chooses_rows:
+            splits = _given_splits(data, loss, self.cv)
+        else:
+            if self.cv is not None and self.cv < 2:
+                raise ValueError(f"cv must be at least 2 folds, not {self.cv}.")
+            n_folds = N_FOLDS if self.cv is None else min(int(self.cv), int(_n_counted(data)))
+            n_wanted = self.n_splits(data, n_held) or n_folds
+            if self.dates is None:
+                splits = dealt_splits(data, loss, generator, n_wanted, n_folds)
+            else:
+                # All the folds together hold the later half, so that each fits half or more.
+                shares = np.arange(1, n_wanted + 1) / (2 * n_folds)
+                splits = _latest_splits(self.dates, counts, shares)
+        usable = _usable(splits, counts > 0)
+        if not usable and (self.cv is not None or data.groups is not None):
+            raise ValueError(_NO_FOLD)
+        return usable
+
+    def last_split(
+        self, data: Dataset, loss: Loss, candidates: np.ndarray, share: float
+    ) -> Split | None:
+        """One fold with about this `share` of the `(n,)` flagged rows, or None if any will do.
+
+        It holds out the latest rows, or those of as many of the last folds of `cv` as it takes.
+        """
+        if self.dates is not None:
+            splits = _latest_splits(self.dates, candidates, np.array([share]))
+        elif self.chooses_rows:
+            splits = []
+            for fold in reversed(_given_splits(data, loss, self.cv)):
+                last = splits[-1] if splits else fold
+                splits.append(Split(fitted=last.fitted & fold.fitted, held=last.held | fold.held))
+        else:
+            return None
+        if not (usable := _usable(splits, candidates)):
+            raise ValueError(_NO_FOLD)
+        return min(usable, key=lambda split: abs(split.held[candidates].mean() - share))
+
+
+def in_date_order(dates: np.ndarray) -> bool:
+    """Whether `(n,)` dates rise, or fall, through the table. NaN is a missing date.
+
+    Each fifth of the rows must follow the one before, apart from a tenth at either end, so that
+    late entries and mistyped dates do not hide the order.
+    """
+    known = dates[~np.isnan(dates)]
+    if len(known) < max(len(dates) / 2, 2 * N_FOLDS):
+        return False
+    parts = np.array([np.quantile(p, [0.1, 0.5, 0.9]) for p in np.array_split(known, N_FOLDS)])
+    # With one date for half of the table, there would be no later rows to hold out.
+    return any(
+        (np.diff(ordered.ravel()) >= 0).all() and (np.diff(ordered[::2, 1]) > 0).all()
+        for ordered in (parts, parts[::-1])
+    )
+
+
+def units_of(data: Dataset, loss: Loss) -> np.ndarray | None:
+    """`(n,)` labels of the groups, or else of the copies, that are held out together, or None."""
+    groups = groups_of(data, loss)
+    if groups is not None or (firsts := find_copies(data, row_counts(data))) is None:
+        return groups
+    return np.where(firsts >= 0, firsts, np.arange(data.n_rows))
 
 
 def generator_of(seed: Data) -> np.random.RandomState:
@@ -56,33 +157,59 @@ def dealt_splits(
 ) -> list[Split]:
     """The first `n_wanted` of `n_folds` random folds.
 
-    A group stays whole, and so does what the loss keeps together, such as a query. Otherwise each
-    fold has its share of every class, and of the copies that a row's `frequency` stands for.
+    A group stays whole, and so does what the loss keeps together, such as a query. Otherwise
+    copies stay together, and each fold has its share of every class. Where equal rows are no
+    copies, each fold also has its share of those that a row's `frequency` stands for.
     """
-    counts, groups = row_counts(data), _groups_of(data, loss)
+    counts, groups = row_counts(data), groups_of(data, loss)
     if groups is not None:
         names = np.unique(np.concatenate(pooled(np.unique(groups[counts > 0]))))
         by_group = _deal(np.ones(len(names)), generator, n_wanted, n_folds)
         shares = by_group[:, np.searchsorted(names[:-1], groups)]
-    elif (order := _dealing_order(data, loss)) is None:
-        shares = _deal(counts, generator, n_wanted, n_folds)
     else:
-        in_order = _deal(counts[order], generator, n_wanted, n_folds)
-        shares = np.empty_like(in_order)
-        shares[:, order] = in_order
+        if (firsts := find_copies(data, counts)) is not None:
+            # The first copy is dealt as one row, and the others follow it.
+            counts = np.where(firsts >= 0, firsts == np.arange(len(firsts)), counts)
+        if (order := _dealing_order(data, loss)) is None:
+            shares = _deal(counts, generator, n_wanted, n_folds)
+        else:
+            in_order = _deal(counts[order], generator, n_wanted, n_folds)
+            shares = np.empty_like(in_order)
+            shares[:, order] = in_order
+        if firsts is not None:
+            shares = np.where(firsts >= 0, shares[:, firsts], shares)
     return [Split(~held if held.dtype == bool else 1 - held, held) for held in shares]
 
 
-def given_splits(
-    data: Dataset, loss: Loss, cv: Any, generator: np.random.RandomState
-) -> list[Split]:
-    """The folds of the `cv` argument: their number, a splitter, or pairs of row numbers."""
-    n, groups = data.n_rows, _groups_of(data, loss)
-    if isinstance(cv, numbers.Integral) and not isinstance(cv, bool):
-        if int(cv) < 2:
-            raise ValueError(f"cv must be at least 2 folds, not {cv}.")
-        n_folds = min(int(cv), int(sum(pooled(row_counts(data).sum()))))
-        return dealt_splits(data, loss, generator, n_folds, n_folds)
+def _n_counted(data: Dataset) -> float:
+    return sum(pooled(float(row_counts(data).sum())))
+
+
+def _usable(splits: list[Split], is_present: np.ndarray) -> list[Split]:
+    """The folds that have some of the `(n,)` flagged rows on each side."""
+    return [
+        split
+        for split in splits
+        if all(any(pooled(bool(np.logical_and(side, is_present).any()))) for side in split)
+    ]
+
+
+def _latest_splits(dates: np.ndarray, counts: np.ndarray, shares: np.ndarray) -> list[Split]:
+    """Folds of whole dates, the latest first, each of which fits only the rows before its own.
+
+    `shares` holds the share of the rows that lie in each fold or after it. A row without a date is
+    always fitted.
+    """
+    starts = np.nanquantile(dates[counts > 0], 1 - shares, method="higher")
+    return [
+        Split(fitted=~(dates >= start), held=(dates >= start) & (dates < end))
+        for start, end in zip(starts, [np.inf, *starts], strict=False)
+    ]
+
+
+def _given_splits(data: Dataset, loss: Loss, cv: Any) -> list[Split]:
+    """The folds of a splitter, or of pairs of row numbers."""
+    n, groups = data.n_rows, groups_of(data, loss)
     if hasattr(cv, "split") and not isinstance(cv, str):
         # A splitter reads nothing of X but its length.
         cv = cv.split(np.zeros((n, 1)), _on_host(loss.fold_strata(data.y)), groups)
@@ -112,13 +239,18 @@ def _on_host(values: Any) -> np.ndarray | None:
     return None if values is None or is_spread(values) else np.asarray(values)
 
 
-def _groups_of(data: Dataset, loss: Loss) -> np.ndarray | None:
+def groups_of(data: Dataset, loss: Loss) -> np.ndarray | None:
     """The `(n,)` labels of the rows that must share a fold: the user's, or else the loss's."""
     if data.groups is None:
         return _on_host(loss.fold_groups(data.y))
-    groups = np.asarray(data.groups, object if isinstance(data.groups, list | tuple) else None)
-    if groups.shape != (data.n_rows,):
-        raise ValueError(f"groups must have shape ({data.n_rows},), not {groups.shape}.")
+    return as_groups(data.groups, data.n_rows)
+
+
+def as_groups(labels: object, n_rows: int) -> np.ndarray:
+    """The argument `groups` as `(n,)` labels that can be sorted."""
+    groups = np.asarray(labels, object if isinstance(labels, list | tuple) else None)
+    if groups.shape != (n_rows,):
+        raise ValueError(f"groups must have shape ({n_rows},), not {groups.shape}.")
     # Text sorts whatever the labels were, and all missing labels make one group.
     return groups.astype(str) if groups.dtype.hasobject else groups
 

@@ -1,7 +1,7 @@
 """`RobustRegressor(l1="cv")`: choose the lasso's penalty by cross-validation.
 
-A path of 50 penalties is fitted to all rows, and again without each of five folds. The penalty
-whose held-out predictions have the least loss is chosen.
+A path of 50 penalties is fitted to all rows, and again without each fold. The penalty whose
+held-out predictions have the least loss is chosen. While that is the last one, the path goes on.
 """
 
 from collections.abc import Callable
@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxfit._auto.folds import N_FOLDS, Split, units_of
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import Data
 from jaxfit._data.samples import Sample, quantile
@@ -21,9 +22,8 @@ from jaxfit._linear.path import fit_path
 from jaxfit._linear.sparse import less_medians
 from jaxfit._parallel.devices import array_module
 from jaxfit._parallel.programs import program
-from jaxfit.losses import Huber, Loss
+from jaxfit.losses import Huber, Loss, Squared
 
-_N_FOLDS = 5
 _N_PENALTIES = 50
 _HUBER_THRESHOLD = 1.345
 """In robust standard deviations. It keeps 95% of squared loss's efficiency on normal noise."""
@@ -38,29 +38,52 @@ class LassoChoice(NamedTuple):
 
 
 def choose_lasso(
-    rows: Dataset, loss: Loss | Callable, generator: np.random.RandomState, **options: Any
+    rows: Dataset,
+    loss: Loss | Callable,
+    folds: list[Split] | None,
+    generator: np.random.RandomState,
+    **options: Any,
 ) -> LassoChoice:
-    """The penalty that best predicts held-out rows. `options` are passed to `fit_path`."""
+    """The penalty that best predicts held-out rows. `options` are passed to `fit_path`.
+
+    Without `folds` they are random, as they are for a sample of the table that those divide.
+    """
     present = rows if rows.counts.all() else rows.take(rows.counts > 0)
     deviations = _standard_deviations(present.X, present.total_weights)
     options |= {"l1_weights": deviations, "offset": rows.offset}
     whole = fit_path(rows.X, rows.y, loss, n_penalties=_N_PENALTIES, **rows.weighting, **options)
-    penalties, folds = np.asarray(whole.l1), _assign_folds(rows, generator)
+    fitting = [fold for fold in folds or () if len(fold.held) == rows.n_rows]
+    folds = [fold for fold in fitting if rows.counts @ fold.fitted > 0]
+    folds = folds or _random_folds(rows, generator)
 
     # Every row is fitted, but a sample of a long table is enough to score the penalties.
     sample = Sample.of(rows.counts)
-    scored = jax.device_get(rows.take(sample.rows))._replace(frequency=sample.counts)
-    raw = np.zeros((len(sample.rows), _N_PENALTIES))
-    for fold in range(folds.max() + 1):
-        is_held_out = folds == fold
-        training = rows.without(is_held_out)
+    sampled = jax.device_get(rows.take(sample.rows))
+    held_counts = [sample.counts * fold.held[sample.rows] for fold in folds]
+    places = [np.flatnonzero(counts) for counts in held_counts]
+    scored = sampled.take(np.concatenate(places))._replace(
+        frequency=np.concatenate([counts[counts > 0] for counts in held_counts])
+    )
+
+    def predictions(penalties: np.ndarray, fold: Split, held: np.ndarray) -> np.ndarray:
+        training = rows._replace(frequency=np.round(rows.counts * fold.fitted))
         # The loss is a sum over the rows, so fewer rows are balanced by a smaller penalty.
         l1 = penalties * float(training.total_weights.sum() / rows.total_weights.sum())
         path = fit_path(rows.X, rows.y, loss, l1=l1, **training.weighting, **options)
-        is_scored = is_held_out[sample.rows]
-        raw[is_scored] = _path_predictions(path, scored.take(is_scored))
-    scores = scored.total_weights @ _excess_losses(whole, scored, raw)
-    return LassoChoice(l1=penalties[np.nanargmin(scores)], l1_weights=deviations)
+        return _path_predictions(path, sampled.take(held))
+
+    penalties = latest = np.asarray(whole.l1)
+    raw = np.zeros((scored.n_rows, 0))
+    while True:
+        pairs = zip(folds, places, strict=True)
+        raw = np.hstack([raw, np.vstack([predictions(latest, *pair) for pair in pairs])])
+        best = np.nanargmin(scored.total_weights @ _excess_losses(whole, scored, raw))
+        # A penalty that is lost in the rounding of the largest gradient is as good as none.
+        is_lost = penalties[-1] < penalties[0] * np.finfo(penalties.dtype).eps
+        if best < len(penalties) - 1 or is_lost:
+            return LassoChoice(l1=penalties[best], l1_weights=deviations)
+        latest = latest * (latest[-1] / latest[0]) * (latest[1] / latest[0])
+        penalties = np.append(penalties, latest)
 
 
 def _standard_deviations(X: Matrix, weights: np.ndarray) -> np.ndarray:
@@ -75,15 +98,17 @@ def _standard_deviations(X: Matrix, weights: np.ndarray) -> np.ndarray:
     return np.maximum(shares @ centred.power(2) - np.square(shares @ centred), 0) ** 0.5
 
 
-def _assign_folds(rows: Dataset, generator: np.random.RandomState) -> np.ndarray:
-    """A random fold for each of the `n` rows. Groups are numbered from 0, and each stays whole."""
-    groups = np.arange(rows.n_rows) if rows.groups is None else rows.groups
-    present = np.flatnonzero(np.bincount(groups, rows.counts))
+def _random_folds(rows: Dataset, generator: np.random.RandomState) -> list[Split]:
+    """Up to five folds, in which clusters or copies stay whole."""
+    units = units_of(rows, Squared())
+    units = np.arange(rows.n_rows) if units is None else units
+    present = np.flatnonzero(np.bincount(units, rows.counts))
     if len(present) < 2:
         raise ValueError("l1='cv' needs more than one sample or cluster. Pass a number as l1.")
-    folds = np.zeros(groups.max() + 1, int)
-    folds[generator.permutation(present)] = np.arange(len(present)) % _N_FOLDS
-    return folds[groups]
+    by_unit = np.zeros(units.max() + 1, int)
+    by_unit[generator.permutation(present)] = np.arange(len(present)) % N_FOLDS
+    folds = by_unit[units]
+    return [Split(fitted=folds != fold, held=folds == fold) for fold in range(folds.max() + 1)]
 
 
 def _path_predictions(path: LinearFit, rows: Dataset) -> np.ndarray:

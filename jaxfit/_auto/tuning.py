@@ -16,7 +16,7 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxfit._auto.folds import N_FOLDS, Split, dealt_splits, generator_of, given_splits, row_counts
+from jaxfit._auto.folds import Folding, Split, generator_of, row_counts
 from jaxfit._auto.judging import Fold, Trial, calibration, improves
 from jaxfit._boosting.arguments import Arguments, Task, on_own_mesh, read_task
 from jaxfit._boosting.config import (
@@ -44,7 +44,7 @@ from jaxfit.losses import Huber, Loss
 _FEWEST_ROWS = 30
 """With fewer, a fold would hold too few rows to judge by."""
 _TRIAL_ROWS, _CALIBRATION_ROWS = 2000, 10_000
-"""Random folds are added, up to five, until they hold out this many rows."""
+"""Folds are added, up to five, until they hold out this many rows."""
 _TRIAL_RATE, _CALIBRATION_RATE = 0.3, 0.1
 _MOST_TRIAL_ROUNDS = 200
 _FINAL_ROUNDS = 1000
@@ -89,7 +89,8 @@ def tune_boosting(
     Args:
         X, y, loss, sample_weight, frequency, offset, init, key, progress, mesh: as in
             `fit_boosting`. The key also decides the folds.
-        groups: shape `(n,)`, a label for each row. Rows with one label stay in one fold.
+        groups: shape `(n,)`, a label for each row. Rows with one label stay in one fold. With
+            None, copies of a row do.
         cv: a number of folds, a scikit-learn splitter, or pairs of training and held-out row
             numbers. None takes up to five random folds, until they hold out 2,000 rows.
         config, **fields: the fields to keep.
@@ -117,7 +118,7 @@ def tune_boosting(
     )
     watchers = Watchers(progress=progress).checked()
     with on_own_mesh(arguments) as (arguments, _):
-        tuner = _Tuner(read_task(arguments), cv, watchers.progress)
+        tuner = _Tuner(read_task(arguments), Folding(cv), watchers.progress)
         fit = tuner.chosen_fit()
         model, n_rounds = fit.start, fit.n_trees
         if tuner.calibrates and fit.problem.config.patience is not None:
@@ -129,10 +130,10 @@ def tune_boosting(
 
 
 @in_standard_modes
-def fit_tuned(arguments: Arguments, watchers: Watchers) -> Ensemble:
+def fit_tuned(arguments: Arguments, folding: Folding, watchers: Watchers) -> Ensemble:
     """The model that `fit_boosting` gives with the config of `tune_boosting`, from one binning."""
     with on_own_mesh(arguments) as (arguments, _):
-        tuner = _Tuner(read_task(arguments), None, watchers.progress)
+        tuner = _Tuner(read_task(arguments), folding, watchers.progress)
         fit = tuner.chosen_fit()
         model = run_in_chunks(fit._replace(state=fit.state.copy()), watchers)
         model = tuner.calibrated(model, fit.problem, int(model.n_trees))
@@ -143,22 +144,22 @@ def fit_tuned(arguments: Arguments, watchers: Watchers) -> Ensemble:
 class _Tuner:
     """The table of one task, binned once, and the trials that are run on it."""
 
-    def __init__(self, task: Task, cv: object, progress: bool | None) -> None:
+    def __init__(self, task: Task, folding: Folding, progress: bool | None) -> None:
         if is_traced(task) or task.loss.holds_tracers or is_tracing():
             raise TypeError(
                 "Tuning runs on the host, so not under jit, vmap or grad. Tune first, and pass the "
                 "config to fit_boosting there."
             )
-        self._task, self._cv, self._progress = task, cv, progress
+        self._task, self._folding, self._progress = task, folding, progress
         self._counts = row_counts(task.data)
         self._n_rows = sum(pooled(float(self._counts.sum())))
-        has_rows = self._n_rows >= _FEWEST_ROWS or cv is not None
+        has_rows = self._n_rows >= _FEWEST_ROWS or folding.cv is not None
         # Such a loss would still see the rows that a fold holds out.
         has_folds = has_rows and (task.loss.takes_weights or not task.loss.rows_interact)
         self._searches = has_folds and task.config.n_trees is None
         self.calibrates = has_folds and task.loss.needs_calibration and task.init is None
         self.calibrates &= task.config.calibration is None
-        if self._searches or self.calibrates or cv is not None or task.data.groups is not None:
+        if self._searches or self.calibrates or not folding.is_default(task.data):
             self._searches &= bool(self._splits)
             self.calibrates &= bool(self._splits)
         config = _search_limits(task, self._n_rows) if self._searches else task.config
@@ -205,31 +206,13 @@ class _Tuner:
 
     @functools.cached_property
     def _splits(self) -> list[Split]:
-        """The folds that have rows on both sides."""
-        data, loss = self._task.data, self._task.loss
-        generator = generator_of(self._task.seed)
-        if self._cv is None:
-            splits = dealt_splits(data, loss, generator, self._n_folds(_CALIBRATION_ROWS))
-        else:
-            splits = given_splits(data, loss, self._cv, generator)
-        is_present = self._counts > 0
-        usable = [
-            split
-            for split in splits
-            if all(any(pooled(bool(np.logical_and(side, is_present).any()))) for side in split)
-        ]
-        if not usable and (self._cv is not None or data.groups is not None):
-            raise ValueError("cv and groups leave no fold with both training and held-out rows.")
-        return usable
-
-    def _n_folds(self, n_held: int) -> int:
-        """How many random folds hold out `n_held` rows. Groups differ in size, and get all five."""
-        if self._task.data.groups is not None:
-            return N_FOLDS
-        return min(math.ceil(n_held * N_FOLDS / self._n_rows), N_FOLDS)
+        task = self._task
+        return self._folding.splits(
+            task.data, task.loss, generator_of(task.seed), _CALIBRATION_ROWS
+        )
 
     def _folds(self, n_held: int) -> list[Fold]:
-        splits = self._splits if self._cv is not None else self._splits[: self._n_folds(n_held)]
+        splits = self._splits[: self._folding.n_splits(self._task.data, n_held)]
         return [self._fold(split) for split in splits]
 
     def _fold(self, split: Split) -> Fold:

@@ -7,7 +7,7 @@ and the JSON holds its name. docs/reference/format.md lists the tags.
 import dataclasses
 import datetime
 import math
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from typing import Any, NoReturn, TypeAlias
 
 import jax
@@ -79,7 +79,8 @@ def encode(value: object, arrays: Arrays) -> Json:
         name = f"value.{len(arrays)}"
         arrays[name] = array
         return {"array": name}
-    if callable(value):
+    # A splitter, or a generator of folds, is code too.
+    if callable(value) or hasattr(value, "split") or isinstance(value, Iterator):
         return {"function": getattr(value, "__name__", type(value).__name__)}
     raise TypeError(
         f"A model file cannot hold {value!r}, a {type(value).__name__}. Use numbers, text or dates "

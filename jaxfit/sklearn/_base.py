@@ -6,8 +6,8 @@ predictions in float64, their intervals and their score.
 """
 
 import copy
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from sklearn.utils import Tags, check_array, check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted
 
 from jaxfit import losses
+from jaxfit._auto.folds import Folding, Split, as_groups, groups_of, in_date_order, units_of
 from jaxfit._auto.intervals import Calibration, predict_limits
 from jaxfit._auto.predictions import RegressionModel, point_predictions
 from jaxfit._boosting.metrics import higher_is_better, named_score
@@ -43,6 +44,7 @@ Labels = np.ndarray | Structure
 """`y` on the host: `(n,)` numbers or text, `(n, K)` numbers, or a tuple or dict of arrays."""
 LossOption = str | Loss | Callable[..., jax.Array]
 """A loss as the user gives it: a name, an object or a function."""
+_DATE_KINDS = "date", "instant"
 
 
 class HeldOutArguments(NamedTuple):
@@ -67,6 +69,23 @@ class HeldOutArguments(NamedTuple):
         return None
 
 
+class HeldOut(NamedTuple):
+    """The rows by which a fit is judged, for `patience` or for intervals."""
+
+    rows: Dataset
+    split: Split | None
+    """Flags for those rows among `X`, and for the rows of that fit. None if they came apart."""
+    rejoins: bool
+    """Whether a final fit follows, which has these rows too."""
+
+
+def for_final_fit(rows: Dataset, held_out: HeldOut | None) -> Dataset:
+    """`rows` without those that are held out for good."""
+    if held_out is None or held_out.rejoins or held_out.split is None:
+        return rows
+    return rows.without(~held_out.split.fitted)
+
+
 class Estimator(BaseEstimator, Generic[_Model]):
     """The base of all three estimators.
 
@@ -76,7 +95,10 @@ class Estimator(BaseEstimator, Generic[_Model]):
     model_: _Model
     _encoding: Encoding
     categorical: Any
+    cv: Any
     random_state: int | np.random.RandomState | None
+    # With metadata routing, a search's groups reach `fit` as they reach its splitter, unasked.
+    __metadata_request__fit: ClassVar = {"groups": True}
 
     def encode(self, X: object) -> Matrix:
         """`X` as the `(n, p)` numbers that `model_` takes, for use in JAX code.
@@ -146,6 +168,7 @@ class Estimator(BaseEstimator, Generic[_Model]):
         sample_weight: object,
         frequency: object = None,
         offset: object = None,
+        groups: object = None,
     ) -> Dataset:
         """The arguments of `fit` as a `Dataset`, whose `X` is a `Table` that is not yet encoded."""
         require_no_fork()
@@ -156,9 +179,10 @@ class Estimator(BaseEstimator, Generic[_Model]):
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
         labels, n_outputs = self._read_labels(y, table), None if self._is_multi_output else 1
-        return Dataset.of_labels(
+        rows = Dataset.of_labels(
             table, labels, sample_weight, frequency, offset, n_outputs=n_outputs
         )
+        return rows if groups is None else rows._replace(groups=as_groups(groups, rows.n_rows))
 
     @property
     def _is_multi_output(self) -> bool:
@@ -191,17 +215,40 @@ class Estimator(BaseEstimator, Generic[_Model]):
             columns = [place_of(column, table.names, "categorical") for column in columns]
         return as_categorical(columns, len(table.names))
 
-    def _held_out(
-        self,
-        rows: Dataset,
-        is_drawn: np.ndarray,
-        arguments: HeldOutArguments | None,
-        encoding: Encoding,
-    ) -> Dataset | None:
-        """The held-out rows: the user's `arguments`, or else those drawn from `rows`, if any."""
-        if arguments is not None:
-            return self._read_held_out(arguments, rows, encoding)
-        return rows.take(is_drawn) if is_drawn.any() else None
+    def _fold_loss(self, targets: Labels) -> Loss:
+        """The loss that says which rows share a fold. A name or a function says nothing."""
+        return losses.Squared()
+
+    def _folding(self, rows: Dataset, encoding: Encoding) -> Folding:
+        """How to fold the `rows`, whose `X` has a column for each of the `encoding`'s."""
+        # The folds are read several times, and a generator gives them only once.
+        folding = Folding(list(self.cv) if isinstance(self.cv, Iterator) else self.cv)
+        columns = (rows.X[:, place] for place in self._date_places(rows, encoding, folding))
+        return folding._replace(
+            dates=next((dates for dates in columns if in_date_order(dates[rows.counts > 0])), None)
+        )
+
+    def _date_places(self, rows: Dataset, encoding: Encoding, folding: Folding) -> list[int]:
+        """The positions of the columns of dates, unless groups or `cv` choose the folds' rows."""
+        if groups_of(rows, self._fold_loss(rows.y)) is not None or folding.chooses_rows:
+            return []
+        return [j for j, column in enumerate(encoding.columns) if column.kind in _DATE_KINDS]
+
+    def _hold_out(
+        self, rows: Dataset, folding: Folding, candidates: np.ndarray, option: str
+    ) -> HeldOut:
+        """Some of the `(n,)` flagged `candidates`. The named `option` is their share.
+
+        The latest rows or a whole group are too much for a model to lack, so those rejoin it.
+        """
+        share = float(as_scalar(getattr(self, option), option, PROBABILITY))
+        loss = self._fold_loss(rows.y)
+        split = folding.last_split(rows, loss, candidates, share)
+        if split is None:
+            is_drawn = self._draw(candidates, units_of(rows, loss), share, option)
+            split = Split(fitted=~is_drawn, held=is_drawn)
+        split = Split(split.fitted & ~split.held | ~candidates, split.held & candidates)
+        return HeldOut(rows.take(split.held), split, rejoins=not folding.is_default(rows))
 
     def _read_held_out(
         self, arguments: HeldOutArguments, training: Dataset, encoding: Encoding
@@ -222,19 +269,23 @@ class Estimator(BaseEstimator, Generic[_Model]):
         _warn_if_untransformed(rows.X, training.X, f"X_{suffix}")
         return rows
 
-    def _draw(self, candidates: np.ndarray, option: str, unit: str = "samples") -> np.ndarray:
-        """Flags for a random share of the flagged `candidates`. The named `option` is the share."""
-        share = float(as_scalar(getattr(self, option), option, PROBABILITY))
-        places = np.flatnonzero(candidates)
+    def _draw(
+        self, candidates: np.ndarray, units: np.ndarray | None, share: float, option: str
+    ) -> np.ndarray:
+        """Flags for a random `share` of the flagged `candidates`, or of their whole `units`."""
+        index = np.arange(len(candidates))
+        if units is not None:
+            index = np.unique(units, return_inverse=True)[1]
+        places = np.flatnonzero(np.bincount(index, candidates))
         count = round(share * len(places))
         if not 0 < count < len(places):
             raise ValueError(
-                f"{option}={share:g} of {len(places)} {unit} leaves none to hold out or none to "
-                "fit."
+                f"{option}={share:g} of {len(places)} {'samples' if units is None else 'groups'} "
+                "leaves none to hold out or none to fit."
             )
         is_drawn = np.zeros(len(candidates), bool)
         is_drawn[self._generator().permutation(places)[:count]] = True
-        return is_drawn
+        return is_drawn[index]
 
     def _generator(self) -> np.random.RandomState:
         """`random_state` as a NumPy generator. None is the seed 0, so that every fit repeats."""
@@ -355,18 +406,28 @@ class Regressor(RegressorMixin, Estimator[_Model]):
         rows = super()._read_held_out(arguments, training, encoding)
         return rows._replace(y=self._as_targets(rows.y, rows.counts, f"y_{arguments.suffix}"))
 
-    def _calibration_rows(self, rows: Dataset, arguments: HeldOutArguments | None) -> np.ndarray:
-        """`(n,)` flags for the rows that `calibration_fraction` holds out, if `X_cal` is absent."""
-        if arguments is not None or self.calibration_fraction is not None:
-            loss = self._loss("auto")
-            if (isinstance(loss, Loss) and loss.point_shape) or not is_vector(rows.y):
-                raise ValueError(
-                    "Intervals need one label and one prediction for each row, which "
-                    f"loss={loss!r} with this y lacks."
-                )
-            if arguments is None:
-                return self._draw(rows.counts > 0, "calibration_fraction")
-        return np.zeros(rows.n_rows, bool)
+    def _fold_loss(self, targets: Labels) -> Loss:
+        loss = self._loss("auto")
+        if not isinstance(loss, Loss):
+            return super()._fold_loss(targets)
+        loss._require_form(targets)
+        return loss
+
+    def _calibration_rows(
+        self, rows: Dataset, folding: Folding, arguments: HeldOutArguments | None
+    ) -> HeldOut | None:
+        """The rows that `calibration_fraction` holds out, unless `arguments` give others."""
+        if arguments is None and self.calibration_fraction is None:
+            return None
+        loss = self._loss("auto")
+        if (isinstance(loss, Loss) and loss.point_shape) or not is_vector(rows.y):
+            raise ValueError(
+                "Intervals need one label and one prediction for each row, which "
+                f"loss={loss!r} with this y lacks."
+            )
+        if arguments is not None:
+            return None
+        return self._hold_out(rows, folding, rows.counts > 0, "calibration_fraction")
 
 
 def require_one_process(mesh: Mesh | None) -> None:

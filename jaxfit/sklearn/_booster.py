@@ -1,16 +1,18 @@
 """What the two boosting estimators share: their options, and the fit of an encoded table."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxfit._auto.folds import generator_of
+from jaxfit._auto.folds import Folding, generator_of
 from jaxfit._auto.tuning import fit_tuned
 from jaxfit._boosting.arguments import Arguments, as_seed
-from jaxfit._boosting.config import BoostingConfig, as_config
+from jaxfit._boosting.config import BoostingConfig, as_config, seed_of
 from jaxfit._boosting.driver import Watchers
 from jaxfit._boosting.fit import fit_as_given
 from jaxfit._boosting.keywords import refuse_peers_keywords
@@ -19,8 +21,9 @@ from jaxfit._data.arrays import as_flag
 from jaxfit._data.bins import as_categorical
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.frames import Table
+from jaxfit._model import on_device
 from jaxfit.losses import Loss
-from jaxfit.sklearn._base import Estimator, HeldOutArguments, place_of
+from jaxfit.sklearn._base import Estimator, HeldOut, HeldOutArguments, place_of
 from jaxfit.sklearn._encoding import Encoding
 
 _CONFIG_FIELDS = (
@@ -49,6 +52,7 @@ class BoostingEstimator(Estimator[Ensemble]):
     subsample: float | None = None
     colsample: float | None = None
     metric: Any = None
+    cv: Any = None
     patience: int | None = None
     validation_fraction: float = 0.1
     warm_start: bool = False
@@ -110,16 +114,27 @@ class BoostingEstimator(Estimator[Ensemble]):
         return as_flag(self.warm_start, "warm_start") and hasattr(self, "model_")
 
     def _validation_rows(
-        self, candidates: np.ndarray, given: HeldOutArguments | None, units: Any
-    ) -> np.ndarray:
-        """`(n,)` flags for the rows that `validation_fraction` holds out, in whole `units`."""
-        if given or self._base_config.patience is None:
-            return np.zeros(len(candidates), bool)
-        if units is None:
-            return self._draw(candidates, "validation_fraction")
-        index = np.unique(units, return_inverse=True)[1]
-        drawn = self._draw(np.bincount(index, candidates) > 0, "validation_fraction", "groups")
-        return drawn[index] & candidates
+        self,
+        rows: Dataset,
+        folding: Folding,
+        candidates: np.ndarray,
+        arguments: HeldOutArguments | None,
+        encoding: Encoding,
+    ) -> HeldOut | None:
+        """The user's validation rows, or those of the flagged `candidates` that `patience` needs.
+
+        The user's rejoin the fit if they are the latest, which say most about the rows to come.
+        """
+        if arguments is None:
+            if self._base_config.patience is None:
+                return None
+            return self._hold_out(rows, folding, candidates, "validation_fraction")
+        given = self._read_held_out(arguments, rows, encoding)
+        are_later = (
+            _are_later(given.X[:, place], rows.X[rows.counts > 0, place])
+            for place in self._date_places(rows, encoding, folding)
+        )
+        return HeldOut(rows=given, split=None, rejoins=any(are_later))
 
     def _encoding_of(self, rows: Dataset) -> Encoding:
         if self._continues:
@@ -144,27 +159,56 @@ class BoostingEstimator(Estimator[Ensemble]):
     def _boost(
         self,
         rows: Dataset,
-        held: Dataset | None,
+        validation: HeldOut | None,
         loss: Any,
         encoding: Encoding,
+        folding: Folding,
         *,
-        has_all_rows: bool,
         callback: Callable[[Ensemble], object] | None,
         checkpoint: object,
         mesh: Mesh | None,
-    ) -> tuple[Ensemble, float]:
-        """The model of the encoded `rows`, and its learning rate. `held` are any validation rows.
-
-        `has_all_rows` says that the user gave those separately, so none were taken from `rows`.
-        """
-        config = self._config_for(encoding)
-        if (
-            held is None
-            and self.metric is not None
-            and self.config is None
-            and self.n_trees is not None
-        ):
+    ) -> Ensemble:
+        """The final model of the encoded `rows`."""
+        config, is_tuned = self._config_for(encoding), self.config is None
+        if validation is None and self.metric is not None and is_tuned and self.n_trees is not None:
             raise ValueError("With n_trees, metric has nothing to choose. Set patience as well.")
+        watchers = Watchers(callback, self.progress, checkpoint, checkpoint_holds_model=False)
+        fit = functools.partial(self._fit_once, loss=loss, encoding=encoding, mesh=mesh)
+        tuning = folding if is_tuned else None
+        if validation is None:
+            return fit(rows, config, watchers, tuning)
+        held, split, rejoins = validation
+        if not rejoins:
+            model = fit(rows, config, watchers, tuning, held)
+            # Rows that came apart chose only the number of rounds, so a refit need not have them.
+            kept = self._as_kept(model)._replace(seed=None)
+            return model._replace(_config=kept) if split is None else model
+        earlier = rows if split is None else rows.without(~split.fitted)
+        rows = _joined(rows, held) if split is None else rows
+        if is_tuned and config.n_trees is None and config.patience is None:
+            # One period's drift can stop a fit far too soon. Several folds from the end do better.
+            return fit(rows, config, watchers, self._folding(rows, encoding))
+        judged = fit(earlier, config, watchers._replace(checkpoint=None), tuning, held)
+        model = fit(rows, self._as_kept(judged), watchers._replace(callback=None))
+        scores = judged.validation_loss, judged.validation_metric
+        losses, metrics = on_device(
+            jax.tree.map(lambda history: np.asarray(history)[: len(model.train_loss)], scores)
+        )
+        return model._replace(validation_loss=losses, validation_metric=metrics)
+
+    def _fit_once(
+        self,
+        rows: Dataset,
+        config: BoostingConfig,
+        watchers: Watchers,
+        tuning: Folding | None = None,
+        held: Dataset | None = None,
+        *,
+        loss: Any,
+        encoding: Encoding,
+        mesh: Mesh | None,
+    ) -> Ensemble:
+        """One fit, which is tuned on the folds of `tuning`, and validated on `held`, if given."""
         # A loss whose rows interact takes no frequency, and may take no weights.
         takes_frequency = isinstance(loss, Loss) and not (loss.is_users or loss.rows_interact)
         is_counted = takes_frequency or rows.counts.max() > 1
@@ -176,22 +220,25 @@ class BoostingEstimator(Estimator[Ensemble]):
             sample_weight=rows.sample_weight if is_counted else _uneven(rows),
             frequency=rows.frequency if is_counted else None,
             offset=rows.offset,
+            groups=rows.groups,
             validation=held and (held.X, held.y, _uneven(held), held.offset),
             metric=self.metric,
             init=self.model_ if self._continues else None,
             key=self._key(),
-            checkpoint=checkpoint,
+            checkpoint=watchers.checkpoint,
             mesh=mesh,
         )
-        watchers = Watchers(callback, self.progress, checkpoint, checkpoint_holds_model=False)
-        model = (fit_tuned if self.config is None else fit_as_given)(arguments, watchers.checked())
+        if tuning is None:
+            model = fit_as_given(arguments, watchers.checked())
+        else:
+            model = fit_tuned(arguments, tuning, watchers.checked())
+        return model._replace(_column_names=encoding.labels)
+
+    def _as_kept(self, model: Ensemble) -> BoostingConfig:
+        """The config of `model`, with the rounds that it kept in place of any `patience`."""
         assert model._config is not None
-        rate = float(str(np.asarray(model._config.learning_rate)))
-        if held is not None and has_all_rows:
-            # The validation rows chose only the number of rounds, so a refit need not have them.
-            n_trees = int(model.n_trees) - (self.n_iter_ if self._continues else 0)
-            model = model._replace(_config=model._config._replace(n_trees=n_trees, patience=None))
-        return model._replace(_column_names=encoding.labels), rate
+        n_trees = int(model.n_trees) - (self.n_iter_ if self._continues else 0)
+        return model._config._replace(n_trees=n_trees, patience=None, seed=seed_of(model._seed))
 
     def _config_for(self, encoding: Encoding) -> BoostingConfig:
         """The config of the next fit of a table with this `encoding`."""
@@ -221,6 +268,30 @@ class BoostingEstimator(Estimator[Ensemble]):
         if _is_list(groups) and all(map(_is_list, groups)):
             groups = [[place_of(name, names, "interactions") for name in group] for group in groups]
         return {"categorical": encoding.categorical, "monotone": monotone, "interactions": groups}
+
+
+def learning_rate_of(model: Ensemble) -> float:
+    """The rate of the last fit, as the shortest float that rounds to it."""
+    assert model._config is not None
+    return float(str(np.asarray(model._config.learning_rate)))
+
+
+def _are_later(dates: np.ndarray, others: np.ndarray) -> bool:
+    """Whether the `dates` begin where the `others` end or afterwards. NaN is a missing date."""
+    end = np.fmax.reduce(others)
+    return bool(np.fmin.reduce(dates) >= end and np.fmax.reduce(dates) > end)
+
+
+def _joined(rows: Dataset, later: Dataset) -> Dataset:
+    """The dense `rows` and then the `later` ones, which get the mean weight if they have none."""
+    weights = later.relative_weights
+    if later.sample_weight is None:
+        weights = weights * np.average(rows.relative_weights, weights=rows.counts)
+    parts = (
+        rows._replace(sample_weight=rows.relative_weights, frequency=rows.counts),
+        later._replace(sample_weight=weights, frequency=later.counts),
+    )
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts).on_host()
 
 
 def _is_list(value: Any) -> bool:

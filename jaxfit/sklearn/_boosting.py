@@ -21,6 +21,7 @@ from jaxfit import losses
 from jaxfit._auto.gross_errors import screen_targets
 from jaxfit._auto.intervals import calibrate, fit_spread, scaled_residuals
 from jaxfit._auto.predictions import staged_point_predictions
+from jaxfit._boosting.driver import Watchers
 from jaxfit._boosting.keywords import naming_our_keywords
 from jaxfit._boosting.model import Ensemble
 from jaxfit._data import checks, spelling
@@ -38,9 +39,10 @@ from jaxfit.sklearn._base import (
     Labels,
     LossOption,
     Regressor,
+    for_final_fit,
     require_one_process,
 )
-from jaxfit.sklearn._booster import BoostingEstimator
+from jaxfit.sklearn._booster import BoostingEstimator, learning_rate_of
 from jaxfit.sklearn._encoding import Encoding
 
 
@@ -78,6 +80,9 @@ class BoostingRegressor(Regressor[Ensemble], BoostingEstimator):
         monotone: 1 (rising), -1 (falling) or 0 for each column, or a dict of those by label.
         interactions: lists of the labels or positions of columns that may share a branch.
         metric: as in `fit_boosting`. It scores the held-out rows in place of the loss.
+        cv: the folds for tuning and for held-out rows: their number, a scikit-learn splitter, or
+            pairs of training and held-out row numbers. With None or a number, they keep `groups`
+            and copies whole, and a table in date order is held out from its end.
         patience: stop after this many rounds without a better validation score, and keep the
             model of the best round.
         validation_fraction: the share of the rows that `patience` holds out for validation.
@@ -107,6 +112,7 @@ class BoostingRegressor(Regressor[Ensemble], BoostingEstimator):
         *,
         frequency: object = None,
         offset: object = None,
+        groups: object = None,
         X_val: object = None,
         y_val: object = None,
         sample_weight_val: object = None,
@@ -126,10 +132,13 @@ class BoostingRegressor(Regressor[Ensemble], BoostingEstimator):
                 pair that `"cox"` or `"ranking"` takes may also be an `(n, 2)` array, which
                 scikit-learn's searches can split.
             sample_weight, frequency, offset, callback, mesh: as in `fit_boosting`.
+            groups: `(n,)` labels of the rows that belong together, such as one patient's. A group
+                is never on both sides of a fold, and the final fit has them all.
             checkpoint: as in `fit_boosting`, but the file cannot be loaded as a model. To resume,
                 call `fit` again: it repeats any cross-validation, and continues the final fit.
             X_val, y_val, sample_weight_val, offset_val: validation rows, in place of
                 `validation_fraction`. Without `n_trees`, the fit ends once they stop improving.
+                If their dates come after those of `X`, the final fit is trained on them too.
             X_cal, y_cal, sample_weight_cal, offset_cal: held-out rows for `predict_interval`, in
                 place of `calibration_fraction`.
         """
@@ -140,45 +149,51 @@ class BoostingRegressor(Regressor[Ensemble], BoostingEstimator):
         cal_arguments = HeldOutArguments.of(
             "cal", X=X_cal, y=y_cal, sample_weight=sample_weight_cal, offset=offset_cal
         )
-        loss, rows = self._loss("auto"), self._read(X, y, sample_weight, frequency, offset)
+        loss, rows = self._loss("auto"), self._read(X, y, sample_weight, frequency, offset, groups)
         rows = rows._replace(y=self._as_targets(rows.y, rows.counts))
-
-        is_calibration = self._calibration_rows(rows, cal_arguments)
-        groups = None if self._base_config.patience is None else _fold_groups(loss, rows.y)
-        candidates = (rows.counts > 0) & ~is_calibration
-        is_validation = self._validation_rows(candidates, val_arguments, groups)
-        is_held_out = is_calibration | is_validation
-        encoding = self._encoding_of(rows.without(is_held_out))
+        encoding = self._encoding_of(rows)
         rows = rows._replace(X=self._encode(rows.X, encoding, rows.counts))
-        calibration_rows = self._held_out(rows, is_calibration, cal_arguments, encoding)
-        validation = self._held_out(rows, is_validation, val_arguments, encoding)
 
-        training = rows = rows.without(is_held_out)
+        folding = self._folding(rows, encoding)
+        drawn = self._calibration_rows(rows, folding, cal_arguments)
+        scored = self._read_held_out(cal_arguments, rows, encoding) if cal_arguments else None
+        rows = for_final_fit(rows, drawn)
+        validation = self._validation_rows(rows, folding, rows.counts > 0, val_arguments, encoding)
+        training = rows = for_final_fit(rows, validation)
+
         outliers = np.zeros(rows.n_rows, bool)
         if loss == "auto":
-            training = self._binned_if_long(rows, encoding, mesh)
+            if not (val_arguments and validation and validation.rejoins):
+                training = self._binned_if_long(rows, encoding, mesh)
             screening = screen_targets(
                 training,
-                validation,
+                validation.rows if validation else None,
                 max_bins=self._base_config.max_bins,
                 categorical=encoding.categorical,
                 mesh=mesh,
             )
-            outliers, validation = screening.outliers, screening.validation
+            outliers = screening.outliers
+            if validation and screening.validation:
+                validation = validation._replace(rows=screening.validation)
             # A warm start keeps the earlier kind of loss, without the threshold that it estimated.
             loss = type(self.loss_.column_loss)() if self._continues else screening.loss
         options: dict[str, Any] = {"callback": callback, "checkpoint": checkpoint, "mesh": mesh}
-        options["has_all_rows"] = X_val is not None
-        model, rate = self._boost(training.without(outliers), validation, loss, encoding, **options)
+        kept = training.without(outliers)
+        model = judged = self._boost(kept, validation, loss, encoding, folding, **options)
 
-        calibration = None
-        if calibration_rows is not None:
+        calibration, scored = None, drawn.rows if drawn else scored
+        if drawn and drawn.rejoins and drawn.split:
+            # The model has seen the held-out rows, so a twin that has not is scored in its place.
+            kept, rows = kept.without(~drawn.split.fitted), rows.without(~drawn.split.fitted)
+            config, watchers = self._as_kept(model), Watchers(progress=self.progress)
+            judged = self._fit_once(kept, config, watchers, loss=loss, encoding=encoding, mesh=mesh)
+        if scored is not None:
             # Binned rows are predicted faster, but cannot take an offset.
-            residuals = scaled_residuals(model, training if rows.offset is None else rows)
+            residuals = scaled_residuals(judged, training if rows.offset is None else rows)
             spread = fit_spread(training.X, residuals, rows.counts, encoding.categorical)
-            calibration = calibrate(model, rows, calibration_rows, spread)
+            calibration = calibrate(judged, rows, scored, spread)
         self.model_, self._encoding, self._calibration = model, encoding, calibration
-        self.learning_rate_, self.outliers_ = rate, outliers
+        self.learning_rate_, self.outliers_ = learning_rate_of(model), outliers
         return self
 
     @property
@@ -209,15 +224,6 @@ class BoostingRegressor(Regressor[Ensemble], BoostingEstimator):
             return rows
         max_bins = self._base_config.max_bins
         return rows._replace(X=bin_whole(rows.X, rows.frequency, encoding.categorical, max_bins))
-
-
-def _fold_groups(loss: LossOption, targets: Labels) -> np.ndarray | None:
-    """`(n,)` labels of the rows that must be held out together, such as a query's, or None."""
-    if not isinstance(loss, Loss):
-        return None
-    loss._require_form(targets)
-    groups = loss.fold_groups(targets)
-    return None if groups is None else np.asarray(groups)
 
 
 @_with_named_keywords
@@ -256,6 +262,7 @@ class BoostingClassifier(ClassifierMixin, BoostingEstimator):
         *,
         frequency: object = None,
         offset: object = None,
+        groups: object = None,
         X_val: object = None,
         y_val: object = None,
         sample_weight_val: object = None,
@@ -273,27 +280,27 @@ class BoostingClassifier(ClassifierMixin, BoostingEstimator):
         val_arguments = HeldOutArguments.of(
             "val", X=X_val, y=y_val, sample_weight=sample_weight_val, offset=offset_val
         )
-        rows = self._read(X, y, sample_weight, frequency, offset)
+        rows = self._read(X, y, sample_weight, frequency, offset, groups)
         classes = _find_classes(rows.y, rows.counts, self.classes_ if self._continues else None)
         rows = rows._replace(y=_class_codes(rows.y, rows.counts, classes))
         factors = _class_factors(self.class_weight, rows, classes)
         rows = _with_class_factors(rows, factors)
 
-        candidates = rows.counts > 0 if self._base_config.patience is None else _spare_rows(rows)
-        is_validation = self._validation_rows(candidates, val_arguments, None)
-        encoding = self._encoding_of(rows.without(is_validation))
+        encoding = self._encoding_of(rows)
         rows = rows._replace(X=self._encode(rows.X, encoding, rows.counts))
-        validation = self._held_out(rows, is_validation, val_arguments, encoding)
-        if val_arguments is not None and validation is not None:
-            validation = _with_class_factors(_with_known_classes(validation, classes), factors)
+        folding = self._folding(rows, encoding)
+        candidates = rows.counts > 0 if self._base_config.patience is None else _spare_rows(rows)
+        validation = self._validation_rows(rows, folding, candidates, val_arguments, encoding)
+        if val_arguments and validation:
+            known = _with_known_classes(validation.rows, classes)
+            validation = validation._replace(rows=_with_class_factors(known, factors))
 
         loss = _classification_loss(self.loss, len(classes) if is_vector(rows.y) else 2)
         options: dict[str, Any] = {"callback": callback, "checkpoint": checkpoint, "mesh": mesh}
-        options["has_all_rows"] = X_val is not None
-        training = rows.without(is_validation)
-        model, rate = self._boost(training, validation, loss, encoding, **options)
+        training = for_final_fit(rows, validation)
+        model = self._boost(training, validation, loss, encoding, folding, **options)
         self.model_, self._encoding = model, encoding
-        self.learning_rate_, self.classes_ = rate, classes
+        self.learning_rate_, self.classes_ = learning_rate_of(model), classes
         return self
 
     def decision_function(self, X: object, *, offset: Any = None) -> np.ndarray:

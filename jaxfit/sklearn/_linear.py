@@ -14,6 +14,7 @@ import numpy as np
 from jax.sharding import Mesh
 from sklearn.utils import Tags
 
+from jaxfit._auto.folds import Folding, Split
 from jaxfit._auto.intervals import calibrate
 from jaxfit._auto.lasso import choose_lasso
 from jaxfit._auto.leverage import ScreenedFit, fit_without_bad_leverage
@@ -32,7 +33,13 @@ from jaxfit._linear.model import LinearFit
 from jaxfit._parallel.devices import array_module, crosses_whole
 from jaxfit._parallel.mesh import place_rows
 from jaxfit.losses import Loss, Quantile
-from jaxfit.sklearn._base import HeldOutArguments, LossOption, Regressor, require_one_process
+from jaxfit.sklearn._base import (
+    HeldOutArguments,
+    LossOption,
+    Regressor,
+    for_final_fit,
+    require_one_process,
+)
 from jaxfit.sklearn._encoding import Encoding
 
 
@@ -55,7 +62,8 @@ class RobustRegressor(Regressor[LinearFit]):
             takes no penalty, bounds, `max_steps`, `tol` or sparse `X`.
         categorical: the labels or positions of columns whose numbers are really categories.
         l1: the lasso penalty of `fit_linear`, or `"cv"` for the one that best predicts held-out
-            rows in five folds. That penalty applies to columns of standard deviation 1.
+            rows. That penalty applies to columns of standard deviation 1.
+        cv: the folds for `l1="cv"` and `calibration_fraction`, as in `BoostingRegressor`.
         bounds: `(lower, upper)` on `coef_`, or a dict of such pairs by the keys of `named_coef_`.
         fit_intercept, covariance, l2, max_steps, tol: as in `fit_linear`.
         calibration_fraction: the share of the rows to hold out for `predict_interval`.
@@ -75,6 +83,7 @@ class RobustRegressor(Regressor[LinearFit]):
     fit_intercept: bool = True
     covariance: Literal["robust", "classical"] = "robust"
     l1: float | Literal["cv"] = 0.0
+    cv: Any = None
     l2: float = 0.0
     bounds: object = None
     max_steps: int = 1000
@@ -91,6 +100,7 @@ class RobustRegressor(Regressor[LinearFit]):
         frequency: object = None,
         offset: object = None,
         clusters: object = None,
+        groups: object = None,
         X_cal: object = None,
         y_cal: object = None,
         sample_weight_cal: object = None,
@@ -101,51 +111,78 @@ class RobustRegressor(Regressor[LinearFit]):
 
         Args:
             sample_weight, frequency, offset, clusters, mesh: as in `fit_linear`.
+            groups: `(n,)` labels of the rows that must share a fold, as in `BoostingRegressor`.
+                Only `clusters` changes the standard errors.
             X_cal, y_cal, sample_weight_cal, offset_cal: held-out rows for `predict_interval`, in
                 place of `calibration_fraction`.
         """
         require_one_process(mesh)
         self._check_method()
-        has_intercept = as_flag(self.fit_intercept, "fit_intercept")
         cal_arguments = HeldOutArguments.of(
             "cal", X=X_cal, y=y_cal, sample_weight=sample_weight_cal, offset=offset_cal
         )
-        rows = self._read(X, y, sample_weight, frequency, offset)
+        rows = self._read(X, y, sample_weight, frequency, offset, groups)
         numbered = as_clusters(clusters, ("X", rows.X), rows.counts)
-        rows = rows._replace(
-            y=self._as_targets(rows.y, rows.counts),
-            groups=None if numbered is None else numbered.codes,
+        coded = rows = rows._replace(y=self._as_targets(rows.y, rows.counts))
+        rows, folding = (
+            rows._replace(groups=None if numbered is None else numbered.codes),
+            Folding(),
         )
-        is_calibration = self._calibration_rows(rows, cal_arguments)
-        training = rows.without(is_calibration)
+        if self.calibration_fraction is not None or isinstance(self.l1, str):
+            # Copies and dates are found before the indicators, which depend on what is held out.
+            codes = Encoding.learn(rows.X, rows.total_weights, self._categorical(rows.X))
+            coded = coded._replace(X=codes.encode(rows.X, type(self).__name__, warns=False))
+            folding = self._folding(coded, codes)
+        drawn = self._calibration_rows(coded, folding, cal_arguments)
 
+        def fit_on(training: Dataset) -> tuple[ScreenedFit, Encoding, Dataset]:
+            encoding, encoded = self._learn_and_encode(training, mesh)
+            _require_finite(encoded, encoding, rows.counts)
+            folds = self._lasso_folds(coded._replace(frequency=training.frequency), folding)
+            result = self._fit_screened(training._replace(X=encoded), encoding, folds, mesh)
+            return result, encoding, rows._replace(X=encoded)
+
+        result, encoding, encoded = fit_on(for_final_fit(rows, drawn))
+        calibration = None
+        if cal_arguments:
+            scored = self._read_held_out(cal_arguments, encoded, encoding)
+            calibration = calibrate(result.model, encoded, scored)
+        elif drawn and drawn.split:
+            judged = result
+            if drawn.rejoins:
+                # The model has seen the held-out rows, so a twin that has not is scored instead.
+                judged, _, encoded = fit_on(rows.without(~drawn.split.fitted))
+            calibration = calibrate(judged.model, encoded, encoded.take(drawn.split.held))
+        self.model_ = result.model._replace(_column_names=encoding.labels)
+        self._encoding, self._calibration, self.outliers_ = encoding, calibration, result.outliers
+        return self
+
+    def _lasso_folds(self, rows: Dataset, folding: Folding) -> list[Split] | None:
+        """The folds that `cv`, groups or dates give to `l1="cv"`, or None for random ones."""
+        if not isinstance(self.l1, str) or folding.is_default(rows):
+            return None
+        return folding.splits(rows, self._fold_loss(rows.y), self._generator()) or None
+
+    def _learn_and_encode(self, rows: Dataset, mesh: Mesh | None) -> tuple[Encoding, Matrix]:
+        """The encoding of the `rows` that count, and the whole table in that encoding."""
         encoding = Encoding.learn(
-            rows.X, training.total_weights, self._categorical(rows.X), keeps_order=True
-        ).with_indicators(has_intercept)
+            rows.X, rows.total_weights, self._categorical(rows.X), keeps_order=True
+        ).with_indicators(as_flag(self.fit_intercept, "fit_intercept"))
         encoded = encoding.encode(rows.X, type(self).__name__, warns=False)
         is_long = crosses_whole(rows.counts) and crosses_whole(encoded)
         if is_long and mesh is None and not loses_digits(encoded):
             # One transfer to the accelerator then serves the screen and every fit. Such a table
             # is not padded, so a shorter one gains more by staying here and sharing its programs.
             encoded = place_rows(encoded, None)
-        encoding = encoding.with_fills(encoded, training.counts)
-        encoded = encoding.filled(encoded)
-        _require_finite(encoded, encoding, rows.counts)
-        rows, training = rows._replace(X=encoded), training._replace(X=encoded)
-        calibration_rows = self._held_out(rows, is_calibration, cal_arguments, encoding)
+        encoding = encoding.with_fills(encoded, rows.counts)
+        return encoding, encoding.filled(encoded)
 
-        result = self._fit_screened(training, encoding, mesh)
-        self._calibration = (
-            None if calibration_rows is None else calibrate(result.model, rows, calibration_rows)
-        )
-        self.model_ = result.model._replace(_column_names=encoding.labels)
-        self._encoding, self.outliers_ = encoding, result.outliers
-        return self
-
-    def _fit_screened(self, rows: Dataset, encoding: Encoding, mesh: Mesh | None) -> ScreenedFit:
+    def _fit_screened(
+        self, rows: Dataset, encoding: Encoding, folds: list[Split] | None, mesh: Mesh | None
+    ) -> ScreenedFit:
         """Fit encoded rows. With `method="auto"`, some of high leverage are set aside first."""
         loss, bounds = self._loss(), _bounds_by_position(self.bounds, encoding.labels)
-        fit = functools.partial(self._fit_rows, loss=loss, bounds=bounds, mesh=mesh)
+        fit = functools.partial(self._fit_rows, loss=loss, bounds=bounds, folds=folds, mesh=mesh)
         if self.method != "auto":
             return ScreenedFit(model=fit(rows), outliers=np.zeros(rows.n_rows, bool))
         if isinstance(loss, Loss) and loss.output_shape and loss.output_quantile_levels is not None:
@@ -154,7 +191,9 @@ class RobustRegressor(Regressor[LinearFit]):
             return median._replace(model=fit(rows.without(median.outliers)))
         return fit_without_bad_leverage(rows, fit)
 
-    def _fit_rows(self, rows: Dataset, loss: Loss, bounds: Any, mesh: Mesh | None) -> LinearFit:
+    def _fit_rows(
+        self, rows: Dataset, loss: Loss, bounds: Any, folds: list[Split] | None, mesh: Mesh | None
+    ) -> LinearFit:
         """One call of `fit_mm` or `fit_linear`, after choosing the penalty if `l1="cv"`."""
         arguments: dict[str, Any] = rows.weighting | {
             "offset": rows.offset,
@@ -170,7 +209,7 @@ class RobustRegressor(Regressor[LinearFit]):
         }
         options["bounds"] = bounds
         if isinstance(self.l1, str):
-            options |= choose_lasso(rows, loss, self._generator(), **options)._asdict()
+            options |= choose_lasso(rows, loss, folds, self._generator(), **options)._asdict()
         else:
             options["l1"] = self.l1
         return fit_linear(rows.X, rows.y, loss, **arguments, **options)

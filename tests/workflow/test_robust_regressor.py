@@ -60,6 +60,13 @@ def test_cross_validation_finds_a_sparse_model_whatever_the_units_and_outliers(r
 
 
 @slow
+def test_one_large_effect_hides_no_others_from_cross_validation(rng):
+    X, coef = rng.normal(size=(100, 120)), np.r_[1000, 1, -1, 0.5, np.zeros(116)]
+    model = RobustRegressor(l1="cv").fit(X, X @ coef + 0.1 * rng.normal(size=100))
+    np.testing.assert_allclose(model.coef_, coef, atol=0.1)
+
+
+@slow
 def test_cross_validation_with_a_link_an_offset_and_clusters():
     model = RobustRegressor("poisson", l1="cv").fit(FRAME, CLAIMS, offset=OFFSET, clusters=BROKERS)
     np.testing.assert_allclose(model.coef_, [-0.3, 0.2, 0], atol=0.07)

@@ -41,8 +41,8 @@ def chosen():
     return BoostingRegressor("squared").fit(X, Y)
 
 
-@pytest.mark.parametrize("most", [1, 7, 10**6])
-def test_every_copy_of_a_row_is_in_one_fold_and_every_fold_has_each_class(rng, most):
+@pytest.mark.parametrize("most", [1, 20, 10**6])
+def test_every_counted_row_is_in_one_fold_and_every_fold_has_each_class(rng, most):
     counts, y = 1.0 * rng.integers(0, most + 1, 400), rng.integers(0, 3, 400)
     rows = Dataset(X[:400], y, np.ones(400), counts)
     copies = held_shares(rows, losses.Softmax(3)) * counts
