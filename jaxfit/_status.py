@@ -41,6 +41,7 @@ class Status(enum.IntEnum):
     RANK_DEFICIENT = 7
     UNBOUNDED = 8
     STOPPED_EARLY = 9
+    LOST_DIGITS = 10
 
     @property
     def message(self) -> str:
@@ -83,6 +84,11 @@ _MESSAGES = {
     Status.UNBOUNDED: (
         "The loss has no minimum, and falls for ever as a coefficient grows: the columns separate "
         "some rows perfectly, or y holds one class. Set l2, or drop the separating column."
+    ),
+    Status.LOST_DIGITS: (
+        "A column of X has lost its digits: it varies so little beside its size that rounding has "
+        "merged its values, as float32 does to Unix times in the arguments of jit. Subtract its "
+        "offset before it is rounded, or pass it as a NumPy array of 64 bits."
     ),
 }
 

@@ -124,6 +124,7 @@ def outliers(
     y: ArrayLike,
     *,
     sample_weight: ArrayLike | None = None,
+    sigma: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     cutoff: float = 2.5,
     ax: Axes | None = None,
@@ -135,11 +136,13 @@ def outliers(
     `fit_mm`. The eight most extreme rows are marked with their numbers.
 
     Args:
-        X, y, sample_weight, offset: as in the model's `diagnose`.
+        X, y, sample_weight, sigma, offset: as in the model's `diagnose`.
         cutoff: a residual is large beyond this many robust standard deviations.
     """
     inner_model(model, (LinearFit,), "plot.outliers")
-    diagnostics = model.diagnose(X, y, sample_weight=sample_weight, offset=offset)
+    # An estimator takes no `sigma`.
+    noise = {} if sigma is None else {"sigma": sigma}
+    diagnostics = model.diagnose(X, y, sample_weight=sample_weight, offset=offset, **noise)
     residuals, leverage = np.asarray(diagnostics.residuals), np.asarray(diagnostics.leverage)
     limit = np.asarray(diagnostics.cutoff)
     is_outlier, has_leverage, ax = np.abs(residuals) > cutoff, leverage > limit, _axes(ax)

@@ -52,6 +52,7 @@ class Dataset(NamedTuple):
         offset: `(n,)` or `(n, K)`, the known part of each raw prediction, or None.
         groups: `(n,)` labels of the rows that depend on one another, or None.
         column_names: the labels of a dataframe's columns, or None.
+        sigma: `(n,)`, the size of each row's noise, or None. Only the linear fitters take it.
     """
 
     X: Any
@@ -61,6 +62,7 @@ class Dataset(NamedTuple):
     offset: Data | None = None
     groups: Any = None
     column_names: tuple[Hashable, ...] | None = None
+    sigma: Data | None = None
 
     @classmethod
     def read(
@@ -75,6 +77,7 @@ class Dataset(NamedTuple):
         n_columns: int | None = None,
         column_names: tuple[Hashable, ...] | None = None,
         groups_name: str = "groups",
+        sigma: object = None,
     ) -> Self:
         """Read a fitter's arguments, or raise an error that names the one at fault.
 
@@ -83,7 +86,8 @@ class Dataset(NamedTuple):
         """
         table, names = read_table(X, n_columns, column_names)
         given = {"X": table, "y": y, "sample_weight": sample_weight, "frequency": frequency}
-        table, *others = own_rows(given | {"offset": offset, groups_name: groups}, names)
+        given |= {"offset": offset, groups_name: groups, "sigma": sigma}
+        table, *others = own_rows(given, names)
         return cls.of_table(table, *others)._replace(column_names=names)
 
     @classmethod
@@ -95,6 +99,7 @@ class Dataset(NamedTuple):
         frequency: object = None,
         offset: object = None,
         groups: object = None,
+        sigma: object = None,
     ) -> Self:
         """As `read`, for a table that has been read already."""
         rows_of = "X", table
@@ -105,8 +110,15 @@ class Dataset(NamedTuple):
                 move_to_accelerator(frequency),
             )
         relative, counts = read_weights(sample_weight, frequency, rows_of)
-        offsets = as_offset(offset, rows_of, n_outputs=None)
-        return cls(table, targets, relative, None if frequency is None else counts, offsets, groups)
+        return cls(
+            X=table,
+            y=targets,
+            sample_weight=relative,
+            frequency=None if frequency is None else counts,
+            offset=as_offset(offset, rows_of, n_outputs=None),
+            groups=groups,
+            sigma=as_offset(sigma, rows_of, name="sigma"),
+        )
 
     @classmethod
     def of_labels(
@@ -297,19 +309,21 @@ def _with_offset(rows: Rows, offset: Data, loss: "Loss") -> Rows:
         return rows._replace(offsets=jax.tree.map(lambda a: a.astype(float_dtype()), rows.offsets))
 
 
-def as_offset(offset: object, rows_of: tuple[str, Data], n_outputs: int | None = 1) -> Data | None:
+def as_offset(
+    offset: object, rows_of: tuple[str, Data], n_outputs: int | None = 1, name: str = "offset"
+) -> Data | None:
     """`offset` with shape `(n,)`, or `(n, K)` for `K > 1` outputs. One number serves all rows.
 
-    `n_outputs` is None if any `K` will do.
+    `n_outputs` is None if any `K` will do. Another argument of this form passes its `name`.
     """
     if offset is None:
         return None
-    values, n = as_numbers(offset, "offset"), n_rows(rows_of[1])
+    values, n = as_numbers(offset, name), n_rows(rows_of[1])
     if not values.ndim:
         is_for_jax = is_traced(values) or is_resident(rows_of[1]) or not isinstance(n, int)
         values = jnp.full(n, values.astype(float)) if is_for_jax else np.full(n, values)
     if n_outputs == 1 or values.shape[1:] in ((), (1,)):
-        return on_host(as_vector(values, "offset", rows_of))
+        return on_host(as_vector(values, name, rows_of))
     n_outputs = n_outputs or values.shape[1]
     if values.shape != (n, n_outputs):
         raise ValueError(f"offset must have shape {(n,)} or {(n, n_outputs)}, not {values.shape}.")

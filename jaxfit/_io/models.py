@@ -67,6 +67,8 @@ _CURVE_FIT = {
     "errors": _ArraySpec("_errors", axes="q"),
     "correlation": _ArraySpec("_correlation", axes="rr"),
     "dof": _ArraySpec("_dof"),
+    "error_dofs": _ArraySpec("_error_dofs", axes="q"),
+    "dispersion": _ArraySpec("dispersion"),
     "on_bound": _ArraySpec("_on_bound", dtypes=_BOOL),
 }
 _LINEAR_FIT = _CURVE_FIT | {
@@ -136,6 +138,8 @@ _OPTIONAL_ARRAYS = (
     {"validation_loss", "validation_metric"},
     {"path_slopes", "path_intercepts"},
     {"x_centre", "y_at_centre"},
+    {"error_dofs"},
+    {"dispersion"},
 )
 """The sets of arrays that a model may lack. It lacks all of a set, or none."""
 _FINITE_ARRAYS = {
@@ -143,6 +147,8 @@ _FINITE_ARRAYS = {
     *("base", "base_remainder", "value", "weight"),
 }
 """Those that a prediction or its explanation adds up, which only a failed fit leaves as NaN."""
+_UNLISTED_ARRAYS = ("error_dofs", "dispersion")
+"""The optional arrays that a file does not list as absent when it lacks them."""
 
 
 def encode(model: SavedModel, arrays: Arrays, prefix: str = "") -> Metadata:
@@ -155,7 +161,8 @@ def encode(model: SavedModel, arrays: Arrays, prefix: str = "") -> Metadata:
     parts = {name: _follow(model, spec.path) for name, spec in layout.items()}
     arrays |= {prefix + name: np.asarray(part) for name, part in parts.items() if part is not None}
 
-    facts: dict[str, object] = {"absent": [name for name in parts if parts[name] is None]}
+    absent = [name for name in parts if parts[name] is None and name not in _UNLISTED_ARRAYS]
+    facts: dict[str, object] = {"absent": absent}
     match model:
         case LinearFit():
             facts |= {
@@ -166,6 +173,8 @@ def encode(model: SavedModel, arrays: Arrays, prefix: str = "") -> Metadata:
                 "groups": None if model._labels is None else model._labels.values,
                 "has_outputs": model._has_outputs,
             }
+            if model._has_sigma:
+                facts["has_sigma"] = True
         case CurveFit():
             facts |= {
                 "loss": model.loss,
@@ -269,7 +278,7 @@ class _Contents(NamedTuple):
 def decode(metadata: Metadata, arrays: Arrays, prefix: str = "") -> SavedModel:
     """The inverse of `encode`. All is checked here, so that a damaged file never predicts."""
     kind, facts = KINDS[metadata["kind"]], values.decode_each(metadata, arrays)
-    absent = set(facts["absent"])
+    absent = {*facts["absent"], *(name for name in _UNLISTED_ARRAYS if prefix + name not in arrays)}
     may_be_absent = {name for names in _OPTIONAL_ARRAYS if names <= absent for name in names}
     require(absent == may_be_absent, "a required array is marked absent")
     require(kind is Line or isinstance(facts["loss"], Loss), "loss is no loss")
@@ -347,6 +356,7 @@ def _linear_fit(contents: _Contents) -> LinearFit:
         _column_names=contents.column_names(),
         _labels=None if groups is None else Labels(groups),
         _has_outputs=contents.flag("has_outputs"),
+        _has_sigma="has_sigma" in contents.facts and contents.flag("has_sigma"),
     )
 
 

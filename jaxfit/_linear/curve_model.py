@@ -58,7 +58,7 @@ class CurveFit(Estimate):
 
     Attributes:
         params: the fitted parameters, in the structure of the start.
-        scale, loss, status, n_steps, rank, r_squared, deviance: as in `LinearFit`.
+        scale, loss, status, n_steps, rank, r_squared, deviance, dispersion: as in `LinearFit`.
     """
 
     params: PyTree

@@ -42,7 +42,7 @@ from jaxfit._linear.curve_model import (
     parameter_names,
     ravel,
 )
-from jaxfit._linear.data import LinearData, ScaledTable, checked_rows
+from jaxfit._linear.data import LinearData, ScaledTable, checked_rows, checked_sigma
 from jaxfit._linear.derivatives import Linearise, with_derivatives
 from jaxfit._linear.design import Design, Standardisation, prepare
 from jaxfit._linear.labels import as_clusters
@@ -100,6 +100,7 @@ def fit_curve(
     *,
     sample_weight: ArrayLike | None = None,
     frequency: ArrayLike | None = None,
+    sigma: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     bounds: tuple[object, object] | None = None,
     covariance: Literal["robust", "classical"] = "robust",
@@ -120,7 +121,7 @@ def fit_curve(
         y: shape `(n,)` or `(n, 1)`.
         bounds: `(lower, upper)`. Each is None, one number, or a pytree like `params`, in which a
             dict may leave keys out. A start outside them is moved onto them.
-        loss, sample_weight, frequency, offset: as in `fit_linear`.
+        loss, sample_weight, frequency, sigma, offset: as in `fit_linear`.
         covariance, clusters, max_steps, tol: likewise.
 
     Raises:
@@ -155,6 +156,7 @@ def fit_curve(
         frequency=frequency,
         offset=offset,
         groups=clusters,
+        sigma=sigma,
     )
     data = _curve_data(dataset, loss, len(start))
 
@@ -181,6 +183,7 @@ def _curve_data(dataset: Dataset, loss: Loss, n_params: int) -> LinearData:
         weight_factor=weight_factor,
         x_centres=zeros,
         y_centre=np.zeros((), dtype),
+        sigma=checked_sigma(dataset.sigma, loss, rows.weights),
     )
 
 
@@ -209,8 +212,13 @@ def _fit_curve(
 
     def linearise(coef: Array) -> tuple[Design, Array]:
         values, jacobian = _tangent(curve, coef / scaling.units, X, weights)
+        if data.sigma is not None:
+            precisions = design.ones * scaling.intercept_unit
+            values, jacobian = values * precisions, jacobian * jnp.expand_dims(precisions, 0)
         return design._replace(columns=jacobian / scaling.units[:, None]), values
 
+    if data.sigma is not None:
+        values = values * design.ones * scaling.intercept_unit
     max_steps = jnp.where(scaling.is_valid, settings.stopping.max_steps, 0)
     stopping = settings.stopping._replace(max_steps=max_steps)
     problem = design, jnp.asarray(start) * scaling.units, values, scaling.y_scale, loss, stopping

@@ -62,10 +62,18 @@ class LinearData(NamedTuple):
     x_centres: Data
     """`(p,)`, and zero unless rounding `X` to the working precision would lose digits."""
     y_centre: Data
+    sigma: Data | None = None
+    """`(n,)`, by which each row's residual is divided."""
 
 
 DATA_SPECS = LinearData(
-    X=ROWS, rows=ROWS, clusters=ROWS, weight_factor=WHOLE, x_centres=WHOLE, y_centre=WHOLE
+    X=ROWS,
+    rows=ROWS,
+    clusters=ROWS,
+    weight_factor=WHOLE,
+    x_centres=WHOLE,
+    y_centre=WHOLE,
+    sigma=ROWS,
 )
 """How a `LinearData` is split over the devices of a mesh."""
 
@@ -109,6 +117,22 @@ def checked_rows(dataset: Dataset, loss: Loss, fit_intercept: bool) -> tuple[Row
     return rows, weight_factor
 
 
+def checked_sigma(sigma: Data | None, loss: Loss, weights: Data | None) -> Data | None:
+    """The `(n,)` `sigma` at the working precision. A row of weight zero may hold anything."""
+    if sigma is None:
+        return None
+    if not loss.has_identity_link:
+        raise ValueError(
+            f"sigma divides the residuals, and {loss!r} has none: its noise follows from its "
+            "predictions. Leave sigma out, and pass any exposures or trials as sample_weight."
+        )
+    checks.require(sigma, "sigma", checks.POSITIVE_FINITE, weights)
+    checks.require_representable(sigma, "sigma", weights)
+    checks.require_no_underflow(sigma[:, None], "sigma")
+    with np.errstate(over="ignore"):
+        return sigma.astype(float_dtype())
+
+
 def one_quantile(loss: Loss, level: Data | float) -> Loss:
     """From a loss of several quantiles, the loss of the one at `level`."""
     return loss._replace(q=level, _fitted_shape=())
@@ -131,6 +155,7 @@ def centred_data(dataset: Dataset, settings: Settings) -> LinearData:
         weight_factor=weight_factor,
         x_centres=x_centres,
         y_centre=y_centre[0],
+        sigma=checked_sigma(dataset.sigma, loss, rows.weights),
     )
 
 
@@ -170,10 +195,10 @@ def placed_unscaled(
 
 
 def _with_rows_placed(data: LinearData, n_rows: int, mesh: Mesh | None) -> LinearData:
-    rows, clusters = jax.tree.map(
-        lambda values: place_rows(values, mesh, n_rows), (data.rows, data.clusters)
+    rows, clusters, sigma = jax.tree.map(
+        lambda values: place_rows(values, mesh, n_rows), (data.rows, data.clusters, data.sigma)
     )
-    return data._replace(rows=rows, clusters=clusters)
+    return data._replace(rows=rows, clusters=clusters, sigma=sigma)
 
 
 @eagerly

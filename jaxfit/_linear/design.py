@@ -5,6 +5,7 @@ penalties are in the same units, so that no step of the solver depends on the us
 `Standardisation` records the transformation, which `results.py` reverses.
 """
 
+from types import ModuleType
 from typing import NamedTuple, Self, cast
 
 import jax
@@ -27,7 +28,7 @@ from jaxfit._kernels import (
     select_median,
     weighted_sum,
 )
-from jaxfit._kernels.rows import all_rows, min_rows, sum_rows
+from jaxfit._kernels.rows import all_rows, max_rows, min_rows, sum_rows
 from jaxfit._linear.arguments import MOST_COLUMNS, Lasso, LinearPenalty, Settings, SolverStopping
 from jaxfit._linear.data import LinearData, ScaledTable, scale_on_device
 from jaxfit._linear.sparse import SparseColumns
@@ -37,6 +38,8 @@ from jaxfit.losses import Loss
 
 _MOST_DIVISIONS = 64
 """A common divisor of the weights is sought down to this fraction of the least weight."""
+_LEAST_SCALE_ROWS = 100
+"""The scale rests on about this many rows or more, or on a quarter of a shorter table."""
 
 
 class Design(NamedTuple):
@@ -44,10 +47,11 @@ class Design(NamedTuple):
 
     In a linear model the first coefficient is the intercept. Below, `A` is the `(n, k)` design
     matrix, of which `columns` is the transpose. On a mesh, sums over rows cover all devices.
+    In a fit with `sigma`, each row of `A`, the targets and the offset has been divided by it.
     """
 
     columns: Array | SparseColumns
-    """`(k, n)`, centred and within [-1, 1]. The first holds ones, or zeros without an intercept."""
+    """`(k, n)`, centred and within [-1, 1]. The first is `ones`, or zeros without an intercept."""
     targets: Array
     """`(n,)`, what the fitted values are compared with: the targets less their offsets, and less
     their median where the loss allows it."""
@@ -56,6 +60,8 @@ class Design(NamedTuple):
     weights: Array
     """`(n,)`, in a unit that makes them whole numbers where possible. A weighted median then
     equals the median of repeated rows."""
+    scale_weights: Array
+    """`(n,)`, the rows' weights in an estimate of the noise. See `_scale_weights`."""
     counts: Array
     """`(n,)`, how many rows of the sample each row stands for."""
     ridge: Array
@@ -65,8 +71,8 @@ class Design(NamedTuple):
     constraints: Constraints | None = None
     """The L1 penalty and the bounds. A matrix-free design always has them."""
     ones: Array | float = 1.0
-    """The fitted values of the constant model 1. They differ from 1 only after `fit_path` has
-    compressed the rows."""
+    """The fitted values of the constant model 1. They are `(n,)` in a fit with `sigma`, and after
+    `fit_path` has compressed the rows."""
 
     @property
     def is_matrix_free(self) -> bool:
@@ -82,8 +88,8 @@ class Design(NamedTuple):
     @property
     def has_intercept(self) -> Array:
         if isinstance(self.columns, SparseColumns):
-            return self.columns.by_column.values[0, 0] == 1
-        return self.columns[0, 0] == 1
+            return self.columns.by_column.values[0, 0] != 0
+        return self.columns[0, 0] != 0
 
     def fitted(self, coef: Array) -> Array:
         """`A @ coef`, shape `(n,)`."""
@@ -148,6 +154,16 @@ class Design(NamedTuple):
         """The weighted mean of `(n,)` values."""
         return self.sum(values) / self.sum(1)
 
+    def constant_fit(self, values: Array) -> Array:
+        """The fitted values of the constant model that is nearest to `(n,)` values."""
+        if not jnp.ndim(self.ones):
+            return self.mean(values)
+        return self.ones * self.sum(self.ones * values) / self.sum(jnp.square(self.ones))
+
+    def for_scale(self) -> Self:
+        """This design with its `scale_weights` as its weights."""
+        return self._replace(weights=self.scale_weights)
+
     def residual_dof(self, rank: Array) -> Array:
         """The residual degrees of freedom, `n - rank`, in the units of `weights`."""
         return self.sum(1) * (1 - rank / weighted_sum(1, self.counts))
@@ -173,15 +189,22 @@ class Standardisation(NamedTuple):
     y_shift: Array
     """What was then taken from the targets: their median, or zero if the loss forbids a shift."""
     y_median: Array
-    """The median of the design's targets."""
+    """The design's intercept that predicts the median of the targets."""
     y_scale: Array
-    """A robust standard deviation of the targets, which is positive."""
+    """A robust standard deviation of the design's targets, which is positive."""
     is_valid: Array
     """False if traced input was bad. The design is then a trivial problem in its place."""
     n_rows: Array
     """The size of the sample, in which a row counts `frequency` times."""
     weight_factor: Array
     """Multiplying by this takes a number from the units of `sample_weight` to the design's."""
+    intercept_unit: Array | float = 1.0
+    """As `units`, for the intercept: 1, or about one over the least `sigma`."""
+
+    def intercept_row(self, xp: ModuleType) -> Array:
+        """The `(p + 1,)` change in the user's intercept for each coefficient of the design."""
+        of_intercept = xp.ones_like(self.y_shift) / self.intercept_unit
+        return xp.append(of_intercept, -self.x_centres.sum(axis=0) / self.units)
 
 
 def prepare(data: LinearData, settings: Settings) -> tuple[Design, Standardisation]:
@@ -196,7 +219,7 @@ def prepare(data: LinearData, settings: Settings) -> tuple[Design, Standardisati
             rows.targets, rows.weights, loss, settings.penalty, settings.stopping
         )
     # The table's values go round the program, which would copy them in order to return them.
-    # The counts are filled in, so that fits with and without them share the program.
+    # The counts are filled in, so that outside a transform fits with and without them share it.
     without_values = data._replace(
         X=table._replace(values=None), rows=rows._replace(counts=rows.sizes), clusters=None
     )
@@ -207,8 +230,19 @@ def prepare(data: LinearData, settings: Settings) -> tuple[Design, Standardisati
         can_shift=loss.is_residual or loss.is_kinked,
         has_identity_link=loss.has_identity_link,
         fit_intercept=fit_intercept,
+        may_be_weighted=rows.counts is not None or not is_traced(data),
     )
-    return design._replace(columns=jax.device_put(table.values)), scaling
+    columns = jax.device_put(table.values)
+    if data.sigma is not None and columns is not None:
+        columns = _times_rows(columns, design.ones)
+    return design._replace(columns=columns), scaling
+
+
+@program()
+def _times_rows(columns: Array | SparseColumns, factors: Array) -> Array | SparseColumns:
+    if isinstance(columns, SparseColumns):
+        return columns.times_rows(factors)
+    return columns * factors[None]
 
 
 @program()
@@ -222,7 +256,7 @@ def _check_traced(
     return is_valid & all_rows(NON_NEGATIVE_FINITE.holds(weights))
 
 
-@program("has_identity_link", "fit_intercept")
+@program("has_identity_link", "fit_intercept", "may_be_weighted")
 def _standardise(
     data: LinearData,
     penalty: LinearPenalty,
@@ -230,6 +264,7 @@ def _standardise(
     can_shift: bool,
     has_identity_link: bool,
     fit_intercept: bool,
+    may_be_weighted: bool,
 ) -> tuple[Design, Standardisation]:
     """All of `prepare` but the columns. `can_shift` says whether the targets may be centred."""
     table, rows = cast(ScaledTable, data.X), data.rows
@@ -239,16 +274,20 @@ def _standardise(
         jnp.where(jnp.isfinite(targets) | (rows.weights == 0), 1, jnp.nan), rows.weights
     )
     is_valid &= POSITIVE_FINITE.holds(total_weight) & jnp.isfinite(table.units).all()
+    if data.sigma is not None:
+        is_valid &= all_rows(POSITIVE_FINITE.holds(data.sigma) | (rows.weights == 0))
     # A bad problem is swapped for a trivial one, so that it cannot hold up or spoil a batch.
     is_present = is_valid & (rows.weights > 0)
     weights, counts, weight_factor = _whole_weights(data, is_valid, is_present)
+    scale_weights = _scale_weights(weights, counts) if may_be_weighted else weights
     original_targets, targets, offset = jax.tree.map(
         lambda values: jnp.where(is_present, values, 0), (rows.targets, targets, offset)
     )
 
     median, scale = jnp.zeros_like(total_weight), jnp.ones_like(total_weight)
     if has_identity_link:
-        median, scale = _median_and_scale(*lax.stop_gradient((targets, weights)), fit_intercept)
+        sample = lax.stop_gradient((targets, scale_weights))
+        median, scale = _median_and_scale(*sample, fit_intercept)
     shift, units = jnp.where(can_shift, median, 0), jnp.where(is_valid, table.units, 1)
     scaling = Standardisation(
         x_centres=jnp.stack([data.x_centres, table.centres]),
@@ -261,18 +300,66 @@ def _standardise(
         n_rows=weighted_sum(1, counts),
         weight_factor=weight_factor,
     )
-    ridge = in_typical_weights(jnp.where(is_valid, penalty.l2, 0) / units / units, weight_factor)
     design = Design(
         columns=cast(Array, None),
         targets=jnp.where(is_present, targets - shift, 0),
         original_targets=original_targets,
         weights=weights,
+        scale_weights=scale_weights,
         counts=counts,
-        ridge=jnp.pad(ridge, (1, 0)),
+        ridge=cast(Array, None),
         offset=offset,
-        constraints=penalty.lasso and as_constraints(penalty.lasso, scaling, fit_intercept),
     )
-    return design, scaling
+    if data.sigma is not None:
+        design, scaling = _in_sigmas(design, scaling, jnp.where(is_present, data.sigma, jnp.inf))
+    l2 = jnp.where(is_valid, penalty.l2, 0) / scaling.units / scaling.units
+    ridge = jnp.pad(in_typical_weights(l2, weight_factor), (1, 0))
+    constraints = penalty.lasso and as_constraints(penalty.lasso, scaling, fit_intercept)
+    return design._replace(ridge=ridge, constraints=constraints), scaling
+
+
+def _in_sigmas(
+    design: Design, scaling: Standardisation, sigma: Array
+) -> tuple[Design, Standardisation]:
+    """The problem with each row divided by its `(n,)` sigma, which is infinite in an absent row.
+
+    The columns must stay within [-1, 1]. So `prepare` multiplies them by `least / sigma`, which is
+    `ones`, and their units take up the rest. `least` is the power of two below the least sigma.
+    """
+    least = lax.stop_gradient(jnp.where(scaling.is_valid, min_rows(sigma), 1))
+    least = jnp.ldexp(jnp.ones_like(least), jnp.frexp(least)[1] - 1)
+    sigma = jnp.where(jnp.isinf(sigma), least, sigma)
+    deviations = lax.stop_gradient((design.targets - scaling.y_median) / sigma)
+    _, y_scale = _median_and_scale(deviations, lax.stop_gradient(design.scale_weights), False)
+    # The derivative of a division by `sigma` itself would square it, which can underflow.
+    ones = 1 / (sigma / least)
+    targets, original_targets, offset = jax.tree.map(
+        lambda values: values * ones / least,
+        (design.targets, design.original_targets, design.offset),
+    )
+    design = design._replace(
+        targets=targets, original_targets=original_targets, offset=offset, ones=ones
+    )
+    return design, scaling._replace(
+        units=scaling.units / least,
+        intercept_unit=1 / least,
+        y_median=scaling.y_median / least,
+        y_scale=y_scale,
+    )
+
+
+def _scale_weights(weights: Array, counts: Array) -> Array:
+    """The `(n,)` weights for estimating the noise: evened out, if a few rows hold much of them.
+
+    A fit passes close to a heavy row whatever its noise, so a weighted median of the residuals
+    would be near zero. A row may hold a share `c = max(4 / n, 1 / 100)` of the total. If the
+    heaviest holds `h > c`, each weight `w` becomes `s * w + (1 - s) * mean(w)`, with
+    `s = (c / h)**2`. Moderate weights stay as they are, and so still act as repeated rows.
+    """
+    n_rows, total = weighted_sum(1, counts), weighted_sum(1, weights)
+    allowed = total / jnp.minimum(n_rows / 4, _LEAST_SCALE_ROWS)
+    kept = jnp.square(jnp.minimum(allowed / max_rows(relative_weights(weights, counts)), 1))
+    return kept * weights + (1 - kept) * counts * (total / n_rows)
 
 
 def as_constraints(lasso: Lasso, scaling: Standardisation, fit_intercept: bool) -> Constraints:

@@ -67,6 +67,7 @@ class RowArguments(NamedTuple):
     y: object
     sample_weight: object
     frequency: object
+    sigma: object
     offset: object
     clusters: object = None
 
@@ -88,6 +89,7 @@ def fit_linear(
     *,
     sample_weight: ArrayLike | None = None,
     frequency: ArrayLike | None = None,
+    sigma: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     fit_intercept: bool = True,
     covariance: Literal["robust", "classical"] = "robust",
@@ -117,6 +119,9 @@ def fit_linear(
             `losses.Quantile` with `K` values of `q` gives a batch of `K` fits.
         sample_weight: shape `(n,)`, relative weights of the rows. Zero removes a row.
         frequency: shape `(n,)`, how many identical rows each row stands for.
+        sigma: shape `(n,)`, the standard deviation of each row's noise, up to a common factor,
+            which `scale` estimates. Each residual is divided by it before the loss sees it, so a
+            `delta` counts sigmas. A loss with a link takes none.
         offset: shape `(n,)`, added to the raw prediction, such as the log of an exposure.
         fit_intercept: whether to fit an intercept, which is never penalised.
         covariance: `"robust"` gives sandwich errors, which allow for heteroscedastic noise.
@@ -145,7 +150,13 @@ def fit_linear(
         ConvergenceWarning: if no minimum was reached. Under a transform, read `.status`.
     """
     arguments = RowArguments(
-        X=X, y=y, sample_weight=sample_weight, frequency=frequency, offset=offset, clusters=clusters
+        X=X,
+        y=y,
+        sample_weight=sample_weight,
+        frequency=frequency,
+        sigma=sigma,
+        offset=offset,
+        clusters=clusters,
     )
     options = Options(
         loss=loss,
@@ -197,6 +208,7 @@ def run_fitter(
             offset=rows.offset,
             groups=rows.clusters,
             groups_name="clusters",
+            sigma=rows.sigma,
         )
         require_numeric_table(dataset)
         checked = fitter(dataset, typed_options, mesh)
@@ -208,7 +220,11 @@ def run_fitter(
     for message in checked.warnings:
         warn(message, ConvergenceWarning)
     fit = retyped(checked.fit, callers_mesh)
-    return fit._replace(_column_names=dataset.column_names, _has_offset=dataset.offset is not None)
+    return fit._replace(
+        _column_names=dataset.column_names,
+        _has_offset=dataset.offset is not None,
+        _has_sigma=dataset.sigma is not None,
+    )
 
 
 def fit_one(data: LinearData, settings: Settings) -> LinearFit:

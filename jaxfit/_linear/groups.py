@@ -21,7 +21,13 @@ from jaxfit._data.rows import Rows
 from jaxfit._data.weights import ones_for_rows, weigh
 from jaxfit._kernels.rows import holds_all_rows
 from jaxfit._linear.arguments import Options, Settings, read_settings
-from jaxfit._linear.data import LinearData, checked_rows, require_dense, require_finite_table
+from jaxfit._linear.data import (
+    LinearData,
+    checked_rows,
+    checked_sigma,
+    require_dense,
+    require_finite_table,
+)
 from jaxfit._linear.fit import (
     LOST_RANK_ADVICE,
     RANK_SAMPLE_ROWS,
@@ -61,6 +67,7 @@ def fit_groups(
     *,
     sample_weight: ArrayLike | None = None,
     frequency: ArrayLike | None = None,
+    sigma: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     fit_intercept: bool = True,
     covariance: Literal["robust", "classical"] = "robust",
@@ -84,12 +91,18 @@ def fit_groups(
         y: shape `(n,)` or `(n, 1)`.
         groups: shape `(n,)`, each row's label: numbers, text or dates, in any order. It decides
             the shapes, so under a transform it must be concrete.
-        loss, sample_weight, frequency, offset, fit_intercept: as in `fit_linear`, for each group.
-        covariance, clusters, l1, l1_weights, l2, bounds, max_steps, tol: likewise.
+        loss, sample_weight, frequency, sigma, offset: as in `fit_linear`, for each group.
+        fit_intercept, covariance, clusters, l1, l1_weights, l2, bounds, max_steps, tol: likewise.
         mesh: share the groups among the devices of this `jax.sharding.Mesh`, in one process.
     """
     arguments = RowArguments(
-        X=X, y=y, sample_weight=sample_weight, frequency=frequency, offset=offset, clusters=clusters
+        X=X,
+        y=y,
+        sample_weight=sample_weight,
+        frequency=frequency,
+        sigma=sigma,
+        offset=offset,
+        clusters=clusters,
     )
     options = Options(
         loss=loss,
@@ -120,6 +133,7 @@ def _fit_groups(
     rows = _unweighted_rows(dataset, settings)
     clusters = as_clusters(dataset.groups, ("X", dataset.X), rows.weights)
     require_finite_table(dataset, rows.weights)
+    dataset = dataset._replace(sigma=checked_sigma(dataset.sigma, loss, rows.weights))
     padded, positions = _lay_out(dataset, rows, clusters, group_codes, settings, mesh)
     fits = _fit_buckets(padded, positions, settings, mesh)
     fits = fits if mesh is None else released(fits)
@@ -201,8 +215,9 @@ def _gather_bucket(
 ) -> LinearData:
     """The rows at `(batches, groups, width)` indices. Each group is weighted and centred alone."""
     fit_intercept = settings.flags.fit_intercept
-    relative, offsets, clusters = jax.tree.map(
-        lambda values: values[indices], (dataset.sample_weight, rows.offsets, clusters)
+    relative, offsets, clusters, sigma = jax.tree.map(
+        lambda values: values[indices],
+        (dataset.sample_weight, rows.offsets, clusters, dataset.sigma),
     )
     weights = weigh(relative, _row_counts(dataset)[indices] * is_real)
     table, x_centres = _less_centres(dataset.X.take(indices, axis=0), weights.total, fit_intercept)
@@ -218,6 +233,7 @@ def _gather_bucket(
         weight_factor=weights.factor,
         x_centres=x_centres,
         y_centre=y_centres[..., 0],
+        sigma=sigma,
     )
 
 

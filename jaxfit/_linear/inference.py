@@ -15,7 +15,7 @@ from jax.scipy.stats import norm
 
 from jaxfit._data.weights import relative_weights
 from jaxfit._kernels import InverseGramFactor, dot, weighted_sum
-from jaxfit._kernels.rows import max_rows
+from jaxfit._kernels.rows import all_rows, max_rows
 from jaxfit._linear.design import Design, Standardisation
 from jaxfit._linear.labels import Clusters
 from jaxfit._linear.objective import (
@@ -45,6 +45,13 @@ _INVERSE_ROOT_SERIES = np.polynomial.Chebyshev.interpolate(
 ).coef
 """The Chebyshev series of `(1 - h) ** -0.5`. It is right to four digits up to
 `_MOST_CLUSTER_LEVERAGE`, and beyond that it falls short and stays finite."""
+_LEAST_CLUSTER_SHARE = 0.01
+"""A cluster with less than this share of an estimate's variance cannot spoil its error."""
+_N_LEADING_CLUSTERS = 32
+"""The degrees of freedom allow for the correlations among this many clusters, those with the
+largest shares. The others' would change an interval by under 1%."""
+_SHARE_ROUNDING = 0.0051
+"""A share of trials may be this far off, from rounding to two decimals and then to float32."""
 
 
 class Method(enum.Enum):
@@ -53,6 +60,7 @@ class Method(enum.Enum):
     HC3 = "the sandwich formula with a correction for leverage (HC3)"
     H1 = "Huber's H1, which assumes noise of one spread in all rows"
     FISHER = "the inverse of the Fisher information"
+    DISPERSION = "the inverse of the Fisher information, times the dispersion"
     SANDWICH = "the sandwich formula"
     MM = "the sandwich formula, with the uncertainty of the scale"
     CR1 = "the sandwich formula by cluster (CR1)"
@@ -83,6 +91,8 @@ class Covariance(Pytree):
     dof: Array
     """The degrees of freedom of Student's t, for intervals and tests."""
     method: Method = static()
+    error_dofs: Array | None = None
+    """With clusters, the `(k,)` degrees of freedom that replace `dof`. See `cluster_dofs`."""
 
 
 class ScaledScores(NamedTuple):
@@ -106,12 +116,31 @@ def choose_method(loss: Loss, is_classical: bool, is_clustered: bool) -> Method:
         return Method.HC3
     if loss.is_residual:
         return Method.H1
-    return Method.FISHER if loss.is_likelihood else Method.SANDWICH
+    if loss.is_likelihood:
+        return Method.FISHER
+    return Method.DISPERSION if has_dispersion(loss) else Method.SANDWICH
+
+
+def has_dispersion(loss: Loss) -> bool:
+    """Whether the loss fixes the targets' variance only up to a factor, as `Gamma` does."""
+    return loss.predicts_mean and not (loss.has_identity_link or loss.is_likelihood)
+
+
+def pearson_dispersion(design: Design, loss: Loss, at: Iterate, dof: Array) -> Array:
+    """The weighted sum of the squared Pearson residuals, over the `dof` degrees of freedom."""
+    return design.sum(at.psi * (at.psi / _information(design, loss, at))) / dof
+
+
+def _information(design: Design, loss: Loss, at: Iterate) -> Array:
+    """Each row's `(n,)` expected hessian, which is its hessian if its target were its mean."""
+    raw = jnp.where(design.weights > 0, design.raw(at.fitted), 0)
+    return loss.hessian(raw, loss.inverse_link(raw))
 
 
 def estimate_covariance(
     method: Method,
     design: Design,
+    loss: Loss,
     objective: Objective,
     at: Iterate,
     factors: Factors,
@@ -120,7 +149,9 @@ def estimate_covariance(
 ) -> Covariance:
     """The covariance of the design's coefficients at the solution `at`."""
     basis, psi, hessians = factors.hessian, at.psi, objective.hessians(at)
-    dof = scaling.n_rows - factors.gram.rank
+    dof, error_dofs = scaling.n_rows - factors.gram.rank, None
+    if method is Method.DISPERSION:
+        hessians = _information(design, loss, at)
     if method.is_for_kink:
         basis = factors.gram
         psi, hessians = _expected_at_kink(design, objective, at, basis, clusters is not None)
@@ -132,8 +163,11 @@ def estimate_covariance(
         unit, is_cr2 = _largest_size(psi), method in (Method.CR2, Method.POWELL_CR2)
         sums = _sum_rows_by_cluster(design, clusters, design.weights * psi / unit)
         meat, dof = cluster_meat(design, clusters, sums, hessians, basis, is_cr2)
+        error_dofs = cluster_dofs(design, scaling, clusters, hessians, basis, dof, is_cr2)
         root, middle = unit * basis.root, dot(bread, dot(meat, bread))
     elif method is Method.HC3:
+        if loss.is_likelihood and loss.link in ("logit", "log"):
+            psi = jnp.hypot(psi, _spread_of_trials(design, loss))
         scores = hc3_scores(design, psi, hessians, basis, bread, objective.aims_at_targets)
         root, middle = scores.unit * basis.root, _sandwich(design, scores.values, basis, bread)
     elif method in (Method.H1, Method.DENSITY):
@@ -142,12 +176,30 @@ def estimate_covariance(
         root, middle = _huber_h1(design, psi, hessians, factors.gram, scaling.n_rows)
     elif method is Method.FISHER:
         root, middle = basis.root * jnp.sqrt(scaling.weight_factor), bread
+    elif method is Method.DISPERSION:
+        root, middle = basis.root * jnp.sqrt(pearson_dispersion(design, loss, at, dof)), bread
     else:
         scores = _as_scaled(psi * relative_weights(design.weights, design.counts))
         middle = _sandwich(design, scores.values, basis, bread)
         root, middle = scores.unit * basis.root, middle * scaling.n_rows / dof
     root = jnp.where(design.mean(hessians) > 0, root, jnp.nan)
-    return Covariance(root=root, middle=middle, dof=dof, method=method)
+    return Covariance(root=root, middle=middle, dof=dof, method=method, error_dofs=error_dofs)
+
+
+def _spread_of_trials(design: Design, loss: Loss) -> Array:
+    """The `(n,)` standard deviation of the outcomes within each row, if its target is their mean.
+
+    A share of 0.3 with a frequency of 10 stands for three ones and seven zeros, and not for ten
+    rows of 0.3, which would have no noise. The same goes for a rate of events. Targets are taken
+    for such means only if every one of them, times its frequency, is a whole number.
+    """
+    means, counts = design.original_targets, design.counts
+    totals, is_whole = means * counts, means == means.round()
+    is_ratio = (counts > 1) & (jnp.abs(totals - totals.round()) <= _SHARE_ROUNDING * counts)
+    are_means = all_rows(is_whole | is_ratio) & ~all_rows(is_whole)
+    variances = means * (1 - (means if loss.link == "logit" else 1 / jnp.maximum(counts, 1)))
+    varies = are_means & (variances > 0)
+    return varies * jnp.sqrt(jnp.where(varies, variances, 1))
 
 
 def _sandwich(design: Design, scores: Array, basis: InverseGramFactor, bread: Array) -> Array:
@@ -196,7 +248,7 @@ def hc3_scores(
     leverage = jnp.where(is_noisy, jnp.maximum(leverage, potential), leverage)
     scores = psi / (1 - jnp.clip(leverage, 0, _MOST_LEVERAGE))
     # A row that alone decides a coefficient has no residual, so it gets the typical psi instead.
-    typical = root_sum_square(psi, weights) / jnp.sqrt(design.sum(1))
+    typical = root_sum_square(psi, design.scale_weights) / jnp.sqrt(design.sum(1))
     is_interpolated = (leverage > _MOST_LEVERAGE) & (jnp.abs(scores) < typical)
     return _as_scaled(relative * jnp.where(is_interpolated, typical, scores))
 
@@ -224,7 +276,7 @@ def _expected_at_kink(
     """
     above, below = psi_beside_kink(design, objective)
     level, psi_variance = design.mean(above) / design.mean(above - below), -above * below
-    density, bandwidth = _density_at_zero(design, at, level, gram)
+    density, bandwidth = _density_at_zero(design.for_scale(), at, level, gram)
     # Without clusters only the mean square of psi matters, and that is known exactly.
     typical = (psi_variance > 0) * jnp.sqrt(jnp.where(psi_variance > 0, psi_variance, 1))
     return bandwidth * (at.psi if is_clustered else typical), (above - below) * density
@@ -278,6 +330,58 @@ def cluster_meat(
         correction = n_clusters / (n_clusters - 1) * (n_rows - 1) / (n_rows - basis.rank)
     has_missing_label = design.sum(jnp.less(clusters.codes, 0)) > 0
     return correction * jnp.where(has_missing_label, jnp.nan, 1) * dot(sums.T, sums), n_clusters - 1
+
+
+def cluster_dofs(
+    design: Design,
+    scaling: Standardisation,
+    clusters: Clusters,
+    hessians: Array,
+    basis: InverseGramFactor,
+    most_dof: Array,
+    is_cr2: bool,
+) -> Array:
+    """The `(k,)` degrees of freedom of the errors by cluster of the user's coefficients.
+
+    For CR2 they are Bell and McCaffrey's (2002), and for CR1 they are `most_dof`. In a basis where
+    the Hessian is the identity, let the unit vector `c` give a coefficient, and let `H[g]` be the
+    part of cluster `g` in the Hessian. That cluster's share of the variance is `d[g] = c'H[g]c`,
+    and its leverage along `c` is `h[g] = |H[g]c|**2 / d[g]`. With `p[g] = H[g]c / sqrt(1 - h[g])`,
+
+        1 / dof = sum(d[g]**2) + sum over g != f of (p[g]'p[f])**2.
+
+    The exact `p[g]` has `(I - H[g])**-0.5` in place of the square root. That would take a dozen
+    times as long, and changes `dof` by a few percent.
+
+    Where `h[g]` is near 1, the fit absorbs the noise of that cluster, and no residual shows it. The
+    coefficient then gets 0 degrees of freedom, and so no error.
+    """
+    design, scaling, hessians, basis = lax.stop_gradient((design, scaling, hessians, basis))
+    hessians, root = jnp.maximum(hessians, 0), basis.root
+    bread, weights = design.inverse_gram(hessians, basis), design.weights * hessians
+    gradients = root
+    # A curve has no intercept, and its parameters are those of the design.
+    if len(root) > len(scaling.units):
+        row = scaling.intercept_row(jnp)
+        gradients = root.at[0].set(dot(row / jnp.abs(row).max(), root))
+
+    def dof_of(gradient: Array) -> Array:
+        gradient = gradient / jnp.abs(gradient).max()
+        direction = dot(bread, gradient)
+        fitted = design.fitted(dot(root, direction / jnp.sqrt(dot(gradient, direction))))
+        shares = clusters.sums(weights * fitted * fitted)
+        leading_shares, leading = lax.top_k(shares, min(len(shares), _N_LEADING_CLUSTERS))
+        images = dot(_sum_rows_by_cluster(design, clusters, weights * fitted)[leading], root)
+        products = dot(images, dot(bread, images.T))
+        leverage = jnp.diag(products) / jnp.where(leading_shares > 0, leading_shares, 1)
+        is_absorbed = (leverage > _MOST_CLUSTER_LEVERAGE) & (leading_shares > _LEAST_CLUSTER_SHARE)
+        rest = 1 - jnp.minimum(leverage, _MOST_CLUSTER_LEVERAGE)
+        pairs = jnp.square(products) / jnp.outer(rest, rest)
+        dof = 1 / (jnp.square(shares).sum() + 2 * jnp.triu(pairs, 1).sum())
+        # A coefficient that the rows do not determine has NaN here.
+        return jnp.where(is_absorbed.any(), 0, jnp.fmin(dof, most_dof) if is_cr2 else most_dof)
+
+    return lax.map(dof_of, gradients)
 
 
 def _cr2_adjusted(

@@ -44,7 +44,7 @@ from jaxfit._linear.data import (
 from jaxfit._linear.derivatives import with_derivatives
 from jaxfit._linear.design import Design, Standardisation, prepare
 from jaxfit._linear.fit import CheckedFit, RowArguments, check_fit, run_fitter
-from jaxfit._linear.inference import Covariance, Method, cluster_meat, hc3_scores
+from jaxfit._linear.inference import Covariance, Method, cluster_dofs, cluster_meat, hc3_scores
 from jaxfit._linear.labels import Clusters
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.objective import Objective, ScaleRole, as_objective, in_scales
@@ -84,6 +84,7 @@ def fit_mm(
     *,
     sample_weight: ArrayLike | None = None,
     frequency: ArrayLike | None = None,
+    sigma: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     fit_intercept: bool = True,
     covariance: Literal["robust", "classical"] = "robust",
@@ -103,12 +104,18 @@ def fit_mm(
         y: shape `(n,)` or `(n, 1)`.
         sample_weight: shape `(n,)`, relative weights of the rows. Zero removes a row.
         frequency: shape `(n,)`, how many identical rows each row stands for.
-        offset, fit_intercept, clusters, mesh: as in `fit_linear`.
+        sigma, offset, fit_intercept, clusters, mesh: as in `fit_linear`.
         covariance: `"classical"` is that of `lmrob`, and `"robust"` corrects it for leverage.
         key: a JAX random key for the subsets. None gives the same ones in every run.
     """
     arguments = RowArguments(
-        X=X, y=y, sample_weight=sample_weight, frequency=frequency, offset=offset, clusters=clusters
+        X=X,
+        y=y,
+        sample_weight=sample_weight,
+        frequency=frequency,
+        sigma=sigma,
+        offset=offset,
+        clusters=clusters,
     )
     options = Options(
         loss=None, fit_intercept=fit_intercept, covariance=covariance, max_steps=5000, key=key
@@ -189,14 +196,16 @@ def _solve_both(
     stopping = stopping._replace(max_steps=jnp.where(scaling.is_valid, stopping.max_steps, 0))
     # High-leverage rows count less in the Gram matrix, where one would hide all the others' rank.
     distances = jnp.where(scaling.is_valid & (design.weights > 0), jnp.maximum(distances, 1), 1)
-    gram_weights = design.weights / jnp.square(distances)
+    s_design = design.for_scale()
+    gram_weights = s_design.weights / jnp.square(distances)
     basis = design.factorise(gram_weights)
-    coef = dot(basis.projector, _best_start(design, basis, distances, key))
-    objective = _s_objective(design, basis.rank)
+    coef = dot(basis.projector, _best_start(s_design, basis, distances, key))
+    objective = _s_objective(s_design, basis.rank)
     scale = objective.residual_scale(design.targets - design.fitted(coef))
     scale = jnp.where(scale > 0, scale, jnp.finfo(scale.dtype).eps * scaling.y_scale)
-    s_fit = solve(design, objective, coef, scale, stopping, gram_weights)
+    s_fit = solve(s_design, objective, coef, scale, stopping, gram_weights)
     objective = _m_objective(design, s_fit.scale)
+    gram_weights = design.weights / jnp.square(distances)
     m_fit = solve(design, objective, s_fit.coef, s_fit.scale, stopping, gram_weights)
     status = jnp.where(is_converged(s_fit.status), m_fit.status, s_fit.status)
     return s_fit, m_fit._replace(status=status, n_steps=s_fit.n_steps + m_fit.n_steps)
@@ -295,6 +304,7 @@ def _draw_pool(
         targets=targets,
         original_targets=targets,
         weights=weights,
+        scale_weights=weights,
         counts=weights,
         ridge=design.ridge,
     )
@@ -409,14 +419,15 @@ def _statistics(
 ) -> FitStatistics:
     """The statistics of the M-estimate, with the scale of the S-estimate."""
     if is_differentiable:
-        s_fit = with_derivatives(design, _s_objective(design, s_fit.factors.gram.rank), s_fit)
+        s_design = design.for_scale()
+        s_fit = with_derivatives(s_design, _s_objective(s_design, s_fit.factors.gram.rank), s_fit)
         m_fit = with_derivatives(design, _m_objective(design, s_fit.scale), m_fit)
     m_fit = m_fit._replace(scale=s_fit.scale, residual_scale=s_fit.residual_scale)
     at = _m_objective(design, m_fit.scale).at(m_fit.coef, design.fitted(m_fit.coef), m_fit.scale)
     return FitStatistics(
         solution=m_fit,
         rank=m_fit.factors.gram.rank,
-        covariance=_covariance(design, s_fit, m_fit, clusters, scaling.n_rows, flags.is_classical),
+        covariance=_covariance(design, s_fit, m_fit, clusters, scaling, flags.is_classical),
         has_collapsed=is_scale_collapsed(design, at, m_fit),
         r_squared=robust_r_squared(design, at, m_fit.residual_scale, flags.fit_intercept),
         deviance=jnp.full_like(m_fit.scale, jnp.nan),
@@ -429,7 +440,7 @@ def _covariance(
     s_fit: Solution,
     m_fit: Solution,
     clusters: Clusters | None,
-    n_rows: Array,
+    scaling: Standardisation,
     is_classical: bool,
 ) -> Covariance:
     """Croux, Dhaene and Hoorelbeke's (2003) first covariance: a sandwich with an estimated scale.
@@ -447,31 +458,35 @@ def _covariance(
         return in_scales(design.targets - design.fitted(coef), scale)
 
     # `scale_effect` is the change in the `(k,)` gradient for each unit of total S-loss.
-    s_residuals = standardised(s_fit.coef)
+    s_design, s_residuals = design.for_scale(), standardised(s_fit.coef)
     s_losses, s_slopes = jax.jvp(_s_loss, (s_residuals,), (s_residuals,))
-    total_slope = sum_rows(design.weights * s_slopes)
+    total_slope = sum_rows(s_design.weights * s_slopes)
     scale_effect = design.combine_weighted_rows(hessians * standardised(m_fit.coef))
     is_estimated = (total_slope > 0) & (s_fit.residual_scale > 0)
     scale_effect = scale_effect / jnp.where(is_estimated, total_slope, jnp.inf)
     bread = design.inverse_gram(hessians, basis)
     if clusters is not None:
         method = Method.CR1 if is_classical else Method.CR2
-        gradients = design.dense_columns * (psi / scale)[None]
-        gradients -= jnp.outer(scale_effect, s_losses - design.mean(s_losses))
-        sums = clusters.sums((gradients * design.weights[None]).T)
+        gradients = design.dense_columns * (design.weights * psi / scale)[None]
+        excess_losses = s_design.weights * (s_losses - s_design.mean(s_losses))
+        sums = clusters.sums((gradients - jnp.outer(scale_effect, excess_losses)).T)
         meat, dof = cluster_meat(design, clusters, sums, hessians, basis, is_cr2=not is_classical)
+        error_dofs = cluster_dofs(design, scaling, clusters, hessians, basis, dof, not is_classical)
     else:
-        method, dof = Method.MM, n_rows - m_fit.factors.gram.rank
+        method, dof, error_dofs = Method.MM, scaling.n_rows - m_fit.factors.gram.rank, None
         scale_effect = dot(scale_effect, basis.root)
         relative = relative_weights(design.weights, design.counts)
         scores = relative * psi / scale
         if not is_classical:
             corrected = hc3_scores(design, psi / scale, hessians, basis, bread, is_noisy=True)
             scores = corrected.values * corrected.unit
-        with_losses = dot(design.combine_weighted_rows(scores * s_losses), basis.root)
+        with_losses = dot(s_design.combine_weighted_rows(scores * s_losses), basis.root)
         cross = jnp.outer(scale_effect, with_losses)
         meat = design.gram(design.counts * scores**2, basis.root) - cross - cross.T
-        loss_variance = sum_rows(design.weights * relative * (s_losses**2 - 0.25))
+        s_relative = relative_weights(s_design.weights, design.counts)
+        loss_variance = sum_rows(s_design.weights * s_relative * (s_losses**2 - 0.25))
         meat += loss_variance * jnp.outer(scale_effect, scale_effect)
     middle = dot(bread, dot(meat, bread))
-    return Covariance(root=scale * basis.root, middle=middle, dof=dof, method=method)
+    return Covariance(
+        root=scale * basis.root, middle=middle, dof=dof, method=method, error_dofs=error_dofs
+    )

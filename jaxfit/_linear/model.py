@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from scipy import sparse
 
 from jaxfit._data.arrays import as_vector, like
-from jaxfit._data.dataset import as_new_offset
+from jaxfit._data.dataset import as_new_offset, as_offset
 from jaxfit._data.frames import as_fitted_table
 from jaxfit._data.precision import (
     Data,
@@ -64,7 +64,8 @@ class LinearFit(Estimate):
     Attributes:
         coef: `(p,)`.
         scale: the noise's standard deviation, estimated robustly unless the loss is `Squared`.
-            It is 0 if over half the rows are fitted exactly, and 1 for a loss with a link.
+            It is 0 if over half the rows are fitted exactly, and 1 for a loss with a link. In a
+            fit with `sigma` it counts sigmas, and so is near 1 if those are right.
         loss: the training loss, with the fitted scale bound.
         status: why the solver stopped, as the integer of a `Status`.
         n_steps: the number of steps taken.
@@ -73,6 +74,8 @@ class LinearFit(Estimate):
         r_squared: the share of the targets' variation that the fit explains. It is robust unless
             the loss is `Squared` or has a kink, and NaN for a loss with a link.
         deviance: for a loss with a link, twice the loss beyond that of a perfect fit.
+        dispersion: for `Gamma` and `Tweedie`, Pearson's estimate of `variance / mean**power`.
+            None for a loss without one.
     """
 
     coef: Array
@@ -92,6 +95,7 @@ class LinearFit(Estimate):
     _column_names: tuple[Hashable, ...] | None = static(default=None)
     _labels: Labels | None = static(default=None)
     _has_offset: bool = static(default=False)
+    _has_sigma: bool = static(default=False)
     _has_outputs: bool = static(default=False)
     """Whether a batch holds the quantiles of one call, which predict together."""
 
@@ -125,8 +129,9 @@ class LinearFit(Estimate):
     def conf_int(self, level: ArrayLike = 0.95) -> Array:
         """`(p + 1, 2)` lower and upper confidence limits, intercept first.
 
-        They use Student's t, whose degrees of freedom are the rows less the rank, or the clusters
-        less one. The classical errors of a likelihood, such as Poisson's, use the normal.
+        They use Student's t, whose degrees of freedom are the rows less the rank. With `clusters`
+        they are Bell and McCaffrey's, or for classical errors the clusters less one. The classical
+        errors of a likelihood, such as Poisson's, use the normal.
         """
         estimates = jnp.concatenate([self.intercept[..., None], self.coef], -1)
         return self._confidence_limits(estimates, level)
@@ -156,6 +161,7 @@ class LinearFit(Estimate):
         y: ArrayLike,
         groups: ArrayLike | None = None,
         *,
+        sigma: ArrayLike | None = None,
         offset: ArrayLike | None = None,
     ) -> Array:
         """`(n,)` robustness weights: each row's gradient, as a share of that in least squares.
@@ -163,12 +169,13 @@ class LinearFit(Estimate):
         For a residual `r` that is `psi(r)/r`: 1 for an ordinary row, and near 0 for an outlier. A
         loss that is not a parabola near the target is measured against its gradient at
         `r = scale`, which for absolute and quantile loss gives `min(1, scale/|r|)`. A loss with a
-        link discounts no row.
+        link discounts no row. A fit with `sigma` needs the rows' `(n,)` sigmas here.
         """
         rows = self._read_rows(X, groups, offset)
         targets, offset_left = self._read_targets(y, rows)
+        sigmas = self._read_sigma(sigma, rows)
         weights = _outlier_weights(
-            self, _as_table(rows.table), targets, rows.fit_index, offset_left
+            self, _as_table(rows.table), targets, rows.fit_index, offset_left, sigmas
         )
         return on_mesh_of(X, weights)
 
@@ -179,9 +186,13 @@ class LinearFit(Estimate):
         y: ArrayLike,
         *,
         sample_weight: ArrayLike | None = None,
+        sigma: ArrayLike | None = None,
         offset: ArrayLike | None = None,
     ) -> Diagnostics:
-        """Each row's standardised residual and robust leverage, for `(n, p)` rows and `(n,)` y."""
+        """Each row's standardised residual and robust leverage, for `(n, p)` rows and `(n,)` y.
+
+        A fit with `sigma` or an `offset` needs those of the rows here.
+        """
         self._require_one_fit()
         rows = self._read_rows(X, None, offset)
         table = rows.table
@@ -200,7 +211,10 @@ class LinearFit(Estimate):
             raise ValueError(
                 f"diagnose takes up to {MOST_COLUMNS} dense columns, and X has {n_dense}."
             )
-        return _diagnose(self, _as_table(table), targets, offset_left, narrow(weights), dense_part)
+        sigmas = self._read_sigma(sigma, rows)
+        return _diagnose(
+            self, _as_table(table), targets, offset_left, sigmas, narrow(weights), dense_part
+        )
 
     @at_own_precision
     def summary(self) -> str:
@@ -269,6 +283,16 @@ class LinearFit(Estimate):
             targets, offset = np.asarray(targets, np.float64) - np.asarray(offset), None
         return as_float_pair(targets), None if offset is None else narrow(offset)
 
+    def _read_sigma(self, sigma: object, rows: _NewRows) -> Data | None:
+        if sigma is None and self._has_sigma:
+            raise ValueError(
+                "This model was fitted with sigma, so it judges each row by its own: pass sigma=."
+            )
+        if sigma is not None and not self._has_sigma:
+            raise ValueError("This model was fitted without sigma, so leave it out here too.")
+        sigmas = as_offset(sigma, ("X", rows.table), name="sigma")
+        return None if sigmas is None else narrow(sigmas)
+
     def _evaluate(
         self, predict: Callable[..., Array], X: object, groups: object, offset: object
     ) -> Array:
@@ -332,11 +356,17 @@ def _by_row(field: Array, fit_index: Data | None) -> Array:
 
 
 def _residuals_and_scale(
-    fit: LinearFit, X: _Table, y: FloatPair, fit_index: Data | None, offset: Data | None
+    fit: LinearFit,
+    X: _Table,
+    y: FloatPair,
+    fit_index: Data | None,
+    offset: Data | None,
+    sigma: Data | None,
 ) -> tuple[Array, Array]:
-    """The `(n,)` residuals, and the positive scale to judge them by."""
+    """The `(n,)` residuals over any `sigma`, and the positive scale to judge them by."""
     residuals = y.minus(_by_row(fit._y_centre, fit_index)) - _raw_less_centre(fit, X, fit_index)
     residuals = residuals if offset is None else residuals - offset
+    residuals = residuals if sigma is None else residuals / jnp.where(sigma > 0, sigma, jnp.nan)
     # The exact rows of a fit with scale 0 still differ from it by rounding.
     scale = jnp.where(fit.scale > 0, fit.scale, 4 * fit._positive_scale)
     return residuals, _by_row(scale, fit_index)
@@ -348,6 +378,7 @@ def _diagnose(
     X: _Table,
     y: FloatPair,
     offset: Data | None,
+    sigma: Data | None,
     weights: Array,
     dense_part: Data | None,
 ) -> Diagnostics:
@@ -355,7 +386,7 @@ def _diagnose(
     columns = X.minus(fit._x_centres[0]) if isinstance(X, FloatPair) else jnp.asarray(dense_part)
     leverage, cutoff = robust_distances(columns, weights)
     if fit.loss.has_identity_link:
-        residuals, scale = _residuals_and_scale(fit, X, y, None, offset)
+        residuals, scale = _residuals_and_scale(fit, X, y, None, offset, sigma)
         return Diagnostics(residuals=residuals / scale, leverage=leverage, cutoff=cutoff)
     raw = _predict_raw(fit, X, None, offset)
     information = fit.loss.hessian(raw, fit.loss.inverse_link(raw))
@@ -367,19 +398,25 @@ def _diagnose(
 
 @program()
 def _outlier_weights(
-    fit: LinearFit, X: _Table, y: FloatPair, fit_index: Data | None, offset: Data | None
+    fit: LinearFit,
+    X: _Table,
+    y: FloatPair,
+    fit_index: Data | None,
+    offset: Data | None,
+    sigma: Data | None,
 ) -> Array:
     fit = retyped(fit, jax.typeof(X.high).sharding.mesh)
     if fit._n_outputs:
-        return jax.vmap(_outlier_weights, (0, None, None, None, None), 1)(
-            fit, X, y, fit_index, offset
+        return jax.vmap(_outlier_weights, (0, None, None, None, None, None), 1)(
+            fit, X, y, fit_index, offset, sigma
         )
-    residuals, scale = _residuals_and_scale(fit, X, y, fit_index, offset)
+    residuals, scale = _residuals_and_scale(fit, X, y, fit_index, offset, sigma)
     if fit._method.is_for_kink:
         return scale / jnp.maximum(jnp.abs(residuals), scale)
 
     loss = jax.tree.map(lambda leaf: _by_row(jnp.asarray(leaf), fit_index), fit.loss)
     targets = jnp.zeros_like(y.high) if loss.is_residual else y.high
+    targets = targets if sigma is None else targets / sigma
     psi = -loss.gradient(targets - residuals, targets)
     curvature = _inlier_curvature(loss, targets, jnp.where(residuals < 0, -scale, scale))
     is_tiny = jnp.abs(residuals) <= scale * jnp.where(_by_row(fit.scale, fit_index) > 0, 1e-3, 1)

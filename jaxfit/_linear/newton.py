@@ -83,8 +83,8 @@ def matrix_free_hessian(design: Design, weights: Array) -> MatrixFreeHessian:
     """`as_hessian` for a design with too many columns for a matrix."""
     weight = weighted_sum(1, weights)
     total = _positive(weight)
-    squares, sums = design.power_sums(weights, 2), design.combine_rows(weights)
-    centred_squares = squares - design.has_intercept * sums * (sums / total)
+    squares, sums = design.power_sums(weights, 2), design.combine_rows(weights * design.ones)
+    centred_squares = squares - design.has_intercept * sums * (sums / _positive(sums[0]))
     diagonal = jnp.maximum(centred_squares, squares / 1e3) + design.ridge
     return MatrixFreeHessian(
         weights=weights,
@@ -272,13 +272,14 @@ def _conjugate_gradients(
     constraints = design.constraints
     assert constraints is not None
     l1, lower, upper = constraints.l1, constraints.lower, constraints.upper
-    total = _positive(hessian.weight)
-    means = design.has_intercept * design.combine_rows(hessian.weights) / total
+    sums = design.combine_rows(hessian.weights * design.ones)
+    total = _positive(sums[0])
+    means = design.has_intercept * sums / total
     # The jitter only shortens steps in directions in which no row has curvature.
     ridge = design.ridge + 4 * jnp.finfo(coef.dtype).eps * hessian.diagonal
 
     def centred_fitted(change: Array) -> Array:
-        return design.fitted(change) - (means * change).sum()
+        return design.fitted(change) - design.ones * (means * change).sum()
 
     def hessian_times(change: Array, fitted: Array) -> Array:
         return design.combine_rows(hessian.weights * fitted).at[0].set(0) + ridge * change

@@ -126,7 +126,7 @@ def as_objective(loss: Loss, design: Design) -> Objective:
         one = jnp.ones((), residuals.dtype)
         if not loss.has_identity_link:
             return one
-        return jnp.where(aims_at_targets, _median_scale(residuals, weights), one)
+        return jnp.where(aims_at_targets, _median_scale(residuals, design.scale_weights), one)
 
     return Objective(
         psi=psi,
@@ -174,7 +174,7 @@ def _smoothed_objective(loss: Loss, design: Design) -> Objective:
         hessian=hessian,
         value=value,
         residuals=lambda fitted: design.targets - fitted,
-        residual_scale=functools.partial(_median_scale, weights=design.weights),
+        residual_scale=functools.partial(_median_scale, weights=design.scale_weights),
         scale_role=ScaleRole.SMOOTHING,
         is_residual=True,
         is_convex=True,

@@ -61,6 +61,7 @@ def fit_path(
     l1: ArrayLike | None = None,
     sample_weight: ArrayLike | None = None,
     frequency: ArrayLike | None = None,
+    sigma: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     fit_intercept: bool = True,
     l1_weights: ArrayLike | None = None,
@@ -80,11 +81,11 @@ def fit_path(
         n_penalties: how many fits to make.
         min_ratio: the last penalty over the first. None means 1e-3, or 1e-2 if `p >= n`.
         l1: shape `(m,)`, falling penalties of your own in place of the automatic ones.
-        loss, sample_weight, frequency, offset, fit_intercept: as in `fit_linear`.
+        loss, sample_weight, frequency, sigma, offset, fit_intercept: as in `fit_linear`.
         l1_weights, l2, bounds, max_steps, tol: likewise.
     """
     arguments = RowArguments(
-        X=X, y=y, sample_weight=sample_weight, frequency=frequency, offset=offset
+        X=X, y=y, sample_weight=sample_weight, frequency=frequency, sigma=sigma, offset=offset
     )
     # Any positive `l1` selects the lasso's solver, and the grid then replaces it.
     options = Options(
@@ -269,6 +270,7 @@ def _compressed(design: Design) -> Design | None:
         original_targets=narrow(lines[k]),
         ones=narrow(lines[0]),
         weights=narrow(np.full(k + 1, weight)),
+        scale_weights=narrow(np.full(k + 1, weight)),
         counts=narrow(np.full(k + 1, count)),
     )
 

@@ -25,6 +25,8 @@ from jaxfit._linear.inference import (
     Method,
     choose_method,
     estimate_covariance,
+    has_dispersion,
+    pearson_dispersion,
     root_sum_square,
 )
 from jaxfit._linear.labels import Clusters
@@ -45,6 +47,10 @@ from jaxfit.losses import Loss
 
 _Model = TypeVar("_Model")
 
+_LEAST_RESOLUTION = 16
+"""A column must reach this many floats either side of its centre. Rounding then shrinks its slope
+by under 1%."""
+
 
 class FitStatistics(NamedTuple):
     """All that a fit has learned, still in the coefficients of the design."""
@@ -59,6 +65,7 @@ class FitStatistics(NamedTuple):
     deviance: Array
     loss: Loss
     """The loss, with the fitted scale bound."""
+    dispersion: Array | None = None
 
 
 @program("flags", "is_differentiable")
@@ -105,13 +112,20 @@ def statistics_at(
 
     if flags.is_factorised and method is not Method.INTERACTING:
         factors = solution.factors
-        covariance = estimate_covariance(method, design, objective, at, factors, scaling, clusters)
+        covariance = estimate_covariance(
+            method, design, loss, objective, at, factors, scaling, clusters
+        )
     else:
         covariance = Covariance(root=None, middle=None, dof=scaling.n_rows - rank, method=method)
     has_collapsed = is_scale_collapsed(design, at, solution) & (loss.needs_scale or loss.is_kinked)
     if loss.is_least_squares:
         solution = solution._replace(residual_scale=_standard_deviation(design, at, solution, rank))
+    dispersion = None
+    if has_dispersion(loss):
+        dispersion = pearson_dispersion(design, loss, at, scaling.n_rows - rank)
+        dispersion = jnp.where(scaling.n_rows > rank, dispersion / scaling.weight_factor, jnp.nan)
     return FitStatistics(
+        dispersion=dispersion,
         solution=solution,
         rank=rank,
         covariance=covariance,
@@ -165,14 +179,13 @@ def robust_r_squared(
 ) -> Array:
     """`v / (v + scale**2)`, for the variance `v` of the fitted values in rows within 3 scales."""
     inliers = design._replace(weights=design.weights * (jnp.abs(at.residuals) <= 3 * at.scale))
-    centre = inliers.mean(at.fitted) if fit_intercept else 0
+    centre = inliers.constant_fit(at.fitted) if fit_intercept else 0
     explained = inliers.mean(jnp.square(in_scales(at.fitted - centre, at.scale)))
     return explained / (explained + jnp.square(residual_scale / at.scale))
 
 
 def _ordinary_r_squared(design: Design, at: Iterate, fit_intercept: bool) -> Array:
-    ones = design.ones if fit_intercept else 0
-    deviations = design.targets - ones * design.mean(ones * design.targets)
+    deviations = design.targets - (design.constant_fit(design.targets) if fit_intercept else 0)
     unexplained = design.mean(in_scales(at.residuals, at.scale) ** 2)
     return 1 - unexplained / design.mean(in_scales(deviations, at.scale) ** 2)
 
@@ -183,7 +196,10 @@ def _pseudo_r_squared(
     """Koenker and Machado's (1999): the share of the best constant's loss that the fit saves."""
     above, below = psi_beside_kink(design, objective)
     level = design.mean(above) / design.mean(above - below)
-    constant = weighted_quantile(design.targets, design.weights, level) if fit_intercept else 0
+    constant: Array | int = 0
+    if fit_intercept:
+        ones = design.ones / design.mean(design.ones) if jnp.ndim(design.ones) else 1
+        constant = ones * weighted_quantile(design.targets / ones, design.weights * ones, level)
 
     def mean_loss(residuals: Array) -> Array:
         return design.mean(residuals * jnp.where(residuals > 0, above, below))
@@ -247,15 +263,17 @@ def linear_model(
     """The fitted linear model, in the units of the user's data."""
     solution, units, to_user = statistics.solution, scaling.units, None
     if flags.is_factorised:
-        to_intercept = xp.append(
-            xp.ones_like(scaling.y_shift), -scaling.x_centres.sum(axis=0) / units
-        )
+        to_intercept = scaling.intercept_row(xp)
         to_user = xp.vstack([to_intercept, xp.diag(xp.append(to_intercept[0], 1 / units))[1:]])
     # In an exact fit, a coefficient that should be zero comes out at about the solver's last scale.
     is_exact = scaling.is_valid & is_converged(solution.status) & (solution.residual_scale == 0)
     is_rounding = is_exact & (xp.abs(solution.coef) <= 2 * solution.scale)
     coef = solution.coef - _stop_gradient(xp, xp.where(is_rounding, solution.coef, 0))
     slopes, is_on_bound = unscaled_coefficients(xp, coef[1:], units, penalty.lasso)
+
+    is_blurred = is_converged(solution.status) & _has_lost_digits(xp, scaling)
+    status = xp.where(is_blurred, Status.LOST_DIGITS, solution.status)
+    statistics = statistics._replace(solution=solution._replace(status=status))
 
     is_absent = xp.arange(len(coef)) < (not flags.fit_intercept)
     is_on_bound = xp.append(False, is_on_bound)
@@ -267,13 +285,24 @@ def linear_model(
         **fields,
         coef=xp.where(is_usable, slopes, xp.nan),
         l1=xp.zeros_like(penalty.l2) if penalty.lasso is None else xp.asarray(penalty.lasso.l1),
-        _base=xp.where(is_usable, scaling.y_shift + coef[0], xp.nan),
+        _base=xp.where(is_usable, scaling.y_shift + coef[0] / scaling.intercept_unit, xp.nan),
         _y_centre=scaling.y_centre,
-        _y_spread=scaling.y_scale,
+        _y_spread=scaling.y_scale / scaling.intercept_unit,
         _x_centres=scaling.x_centres,
         _penalised=xp.asarray(is_penalised),
         _group=xp.zeros((), xp.int32),
     )
+
+
+def _has_lost_digits(xp: ModuleType, scaling: Standardisation) -> Array:
+    """Whether some column was rounded, before it could be centred, to only a few distinct floats.
+
+    The host centres 64-bit columns first, so that little is left for the second part of a centre.
+    """
+    centres, units = _stop_gradient(xp, scaling.x_centres[1]), scaling.units
+    spacing = xp.abs(centres) * xp.finfo(centres.dtype).eps * scaling.intercept_unit
+    # A constant column has the intercept's unit.
+    return ((units < _LEAST_RESOLUTION * spacing) & (units != scaling.intercept_unit)).any()
 
 
 def unscaled_coefficients(
@@ -297,10 +326,12 @@ class EstimateFields(TypedDict):
     rank: Array
     r_squared: Array
     deviance: Array
+    dispersion: Array | None
     _positive_scale: Array
     _errors: Array
     _correlation: Array
     _dof: Array
+    _error_dofs: Array | None
     _on_bound: Array
     _method: Method
 
@@ -338,7 +369,10 @@ def estimate_fields(
             errors, correlation = _errors_and_correlation(xp, covariance, to_user)
             has_errors = is_minimum & (covariance.dof > 0) & (scaling.n_rows > statistics.rank)
             is_invalid = is_undetermined | is_on_bound | statistics.has_collapsed
+            if covariance.error_dofs is not None:
+                is_invalid |= covariance.error_dofs == 0
             errors = xp.where(has_errors & ~is_invalid, errors, xp.nan)
+    dispersion = statistics.dispersion
     return EstimateFields(
         scale=xp.where(is_usable, solution.residual_scale, xp.nan),
         loss=statistics.loss,
@@ -347,10 +381,12 @@ def estimate_fields(
         rank=rank,
         r_squared=xp.where(is_usable, statistics.r_squared, xp.nan),
         deviance=xp.where(is_usable, statistics.deviance, xp.nan),
+        dispersion=None if dispersion is None else xp.where(is_usable, dispersion, xp.nan),
         _positive_scale=solution.scale,
         _errors=errors,
         _correlation=correlation,
         _dof=covariance.dof,
+        _error_dofs=covariance.error_dofs,
         _on_bound=is_on_bound.any(),
         _method=covariance.method,
     )

@@ -149,8 +149,8 @@ def untied_scale(design: Design, scaling: Standardisation, loss: Loss) -> Array:
     """
     if not loss.has_identity_link:
         return scaling.y_scale
-    deviations = jnp.abs(design.targets - scaling.y_median)
-    weights = design.weights * (deviations > 0)
+    deviations = jnp.abs(design.targets - design.ones * scaling.y_median)
+    weights = design.scale_weights * (deviations > 0)
     varies = design.sum(deviations > 0) > 0
     return jnp.where(varies, select_median(deviations, weights) / NORMAL_MAD, scaling.y_scale)
 

@@ -119,6 +119,16 @@ class SparseColumns(Pytree):
             by_column=by_column._replace(values=by_column.values * is_chosen_chunk[None]),
         )
 
+    def times_rows(self, factors: Array) -> Self:
+        """This table with each row of `A` multiplied by its entry of the `(n,)` factors."""
+        by_row, by_column = self.by_row, self.by_column
+        row_values = by_row.values * _take(factors, by_row.segments)[None]
+        column_values = by_column.values * _take(factors, by_column.indices)
+        return self._replace(
+            by_row=by_row._replace(values=row_values),
+            by_column=by_column._replace(values=column_values),
+        )
+
     def cluster_sums(self, factors: Array, codes: Data, n_slots: int) -> Array:
         """The `(n_slots, k)` sums of `factors[i] * A[i]` over the rows `i` that share a code."""
         chunks = self.by_row

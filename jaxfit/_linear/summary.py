@@ -45,6 +45,7 @@ class Estimate(Model):
     rank: Array
     r_squared: Array
     deviance: Array
+    dispersion: Array | None
     _positive_scale: Array
     """The solver's scale, which stops at rounding level where `scale` is 0."""
     _errors: Array
@@ -53,6 +54,8 @@ class Estimate(Model):
     """`(k, k)`, or `(0, 0)` if there are no errors."""
     _dof: Array
     """The residual degrees of freedom: the rows less the rank, or the clusters less one."""
+    _error_dofs: Array | None
+    """With clusters, the `(k,)` degrees of freedom of each error, and 0 where it has none."""
     _on_bound: Array
     """Whether any estimate lies on its bound."""
     _method: Method = static()
@@ -79,8 +82,10 @@ class Estimate(Model):
 
     @property
     def _test_dof(self) -> Array:
-        """The degrees of freedom of Student's t. They are infinite if no variance was estimated."""
-        return self._dof + (jnp.inf if self._method is Method.FISHER else 0)
+        """Student's `(k,)` or `(1,)` degrees of freedom: infinite if no variance was estimated."""
+        if self._error_dofs is not None:
+            return self._error_dofs
+        return self._dof[..., None] + (jnp.inf if self._method is Method.FISHER else 0)
 
     def _warn_if_missing(self, errors: Array) -> Array:
         """Return these standard errors, with a warning that says why if any is NaN."""
@@ -96,7 +101,7 @@ class Estimate(Model):
 
 @program()
 def _intervals(estimates: Array, errors: Array, dof: Array, level: Data) -> Array:
-    margin = student_quantile(jnp.asarray(level), dof)[..., None] * errors
+    margin = student_quantile(jnp.asarray(level), dof) * errors
     return jnp.stack([estimates - margin, estimates + margin], axis=-1)
 
 
@@ -129,6 +134,7 @@ def _why_no_errors(fit: Estimate, errors: Array) -> str | None:
     if is_traced((fit, errors)):
         return None
     is_penalised = getattr(fit, "_penalised", False)
+    is_absorbed = fit._error_dofs is not None and (np.asarray(fit._error_dofs) == 0).any(axis=-1)
     applies_to = {
         "the fit did not converge": ~fit.converged,
         "l1 or l2 biases the coefficients, so that intervals would miss": is_penalised,
@@ -136,6 +142,9 @@ def _why_no_errors(fit: Estimate, errors: Array) -> str | None:
         "the rows do not outnumber the coefficients": fit._dof <= 0,
         "over half the rows are exact, so the scale says nothing of the others": (
             (fit.scale == 0) & np.isnan(np.asarray(fit._errors)[..., 1:]).all(axis=-1)
+        ),
+        "a column varies in only one cluster, or nearly so, and the fit absorbs its noise": (
+            is_absorbed
         ),
         "columns are constant or depend on one another": fit.status == Status.RANK_DEFICIENT,
         "a coefficient lies on its bound": fit._on_bound,
@@ -174,7 +183,7 @@ def _table(fit: Estimate, names: list[str], estimates: np.ndarray) -> list[str]:
     # SciPy takes a while to import, and JAX longer still to compile its equivalents.
     from scipy.special import stdtr, stdtrit
 
-    errors, dof = np.asarray(fit._errors, np.float64), float(fit._test_dof)
+    errors, dof = np.asarray(fit._errors, np.float64), np.asarray(fit._test_dof, np.float64)
     with np.errstate(all="ignore"):
         margin, statistics = stdtrit(dof, 0.975) * errors, estimates / errors
     p_values = 2 * stdtr(dof, -np.abs(statistics))
@@ -184,10 +193,12 @@ def _table(fit: Estimate, names: list[str], estimates: np.ndarray) -> list[str]:
         ("std. error", errors, 13, 6),
         ("2.5%", estimates - margin, 13, 6),
         ("97.5%", estimates + margin, 13, 6),
-        ("t" if dof < np.inf else "z", statistics, 11, 4),
+        ("t" if dof[0] < np.inf else "z", statistics, 11, 4),
         ("p-value", p_values, 11, 3),
     ]
     names = list(map(printable, names))
+    if fit._error_dofs is not None and fit._method in (Method.CR2, Method.POWELL_CR2):
+        columns.insert(-1, ("df", np.where(np.isnan(errors), np.nan, dof), 9, 3))
     name_width = max(map(len, names))
     lines = [f"{name:<{name_width}}" for name in ["", *names]]
     for heading, values, width, digits in columns:
@@ -201,6 +212,8 @@ def _table(fit: Estimate, names: list[str], estimates: np.ndarray) -> list[str]:
 def _notes(fit: Estimate, advice: dict[Status, str]) -> list[str]:
     kind = "Pseudo " if fit._method.is_for_kink else "" if fit.loss.is_least_squares else "Robust "
     measures = {f"{kind}R-squared": float(fit.r_squared), "Deviance": float(fit.deviance)}
+    if fit.dispersion is not None:
+        measures["Dispersion"] = float(fit.dispersion)
     notes = [f"{name}: {value:.6g}." for name, value in measures.items() if np.isfinite(value)]
     status = Status(int(fit.status))
     notes.append(f"Status: {status.name} after {int(fit.n_steps)} steps.")

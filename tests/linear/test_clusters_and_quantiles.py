@@ -1,5 +1,7 @@
 """Standard errors for dependent rows, and for losses with a kink."""
 
+import io
+
 import jax
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ import statsmodels.api as sm
 from linear_tools import N, assert_close, errors, problem
 from scipy import linalg, stats
 
-from jaxfit import fit_groups, fit_linear, fit_mm, losses
+from jaxfit import fit_groups, fit_linear, fit_mm, load, losses, save
 
 X, Y = problem()
 _rng = np.random.default_rng(1)
@@ -92,6 +94,61 @@ def test_clustered_intervals_cover(rng, loss):
 
     n_fits = 400 if loss == "MM" else 1000
     assert 0.93 <= coverage(interval, (table[:n_fits], y[:n_fits]), truth) <= 0.97
+
+
+UNEQUAL = np.arange(30).repeat([200, 100] + [5] * 28)
+
+
+def test_clustered_intervals_have_the_dof_of_bell_and_mccaffrey():
+    codes = np.arange(12).repeat([120, 60] + [6] * 10)
+    table = np.c_[X[:, :2], X[codes, 2]]
+    design = sm.add_constant(table)
+    solver = np.linalg.pinv(design)
+    rest = np.eye(N) - design @ solver
+    # For each coefficient, the squared error is the sum over clusters of `(effects @ noise)**2`.
+    effects = np.stack(
+        [
+            solver[:, rows] @ np.linalg.solve(linalg.sqrtm(rest[rows][:, rows]), rest[rows])
+            for rows in np.arange(12)[:, None] == codes
+        ],
+        axis=1,
+    )
+    values = np.linalg.svd(effects, compute_uv=False) ** 2
+    dof = values.sum(axis=1) ** 2 / np.square(values).sum(axis=1)
+    fit = fit_linear(table, Y, losses.Squared(), clusters=codes)
+    margins = np.diff(fit.conf_int())[:, 0] / 2
+    assert_close(margins, stats.t.ppf(0.975, dof) * np.linalg.norm(effects @ Y, axis=1), 0, 0.02)
+    listed = [float(line.split()[-2]) for line in fit.summary().splitlines()[3:7]]
+    assert_close(listed, dof, 0, 0.03)
+    save(fit, file := io.BytesIO())
+    assert load(io.BytesIO(file.getvalue())).summary() == fit.summary()
+
+
+@slow
+def test_intervals_cover_with_unequal_clusters(rng):
+    shared, own = rng.normal(size=(2, 600, 440, 3))
+    table, noise = np.split(shared[:, UNEQUAL] + own * [1, 0, 1], [2], axis=-1)
+
+    def interval(data):
+        return fit_linear(*data, clusters=UNEQUAL).conf_int()
+
+    limits = np.asarray(jax.lax.map(interval, (table, noise[..., 0])))
+    covered = ((limits[..., 0] < 0) & (limits[..., 1] > 0)).mean(axis=0)
+    print("coverage", covered)
+    # With the exact degrees of freedom, least squares covers 88, 93 and 91% here.
+    assert_close(covered, [0.88, 0.93, 0.91], 0.025)
+
+
+@pytest.mark.parametrize(
+    ("column", "missing"),
+    [(CODES == 3, [3]), (CODES != 3, [0, 3]), ((CODES == 3) * X[:, 2], [3])],
+    ids=["a treated cluster", "an untreated cluster", "an interaction"],
+)
+def test_a_column_that_varies_in_one_cluster_has_no_error(column, missing):
+    fit = fit_linear(np.c_[X[:, :2], column], Y, losses.Squared(), clusters=CODES)
+    with pytest.warns(UserWarning, match="varies in only one cluster"):
+        assert np.flatnonzero(np.isnan(errors(fit))).tolist() == missing
+    assert "varies in only one cluster" in fit.summary()
 
 
 @slow

@@ -134,6 +134,24 @@ def test_unix_times(robust, per_second, span, kind):
     assert_close(model.coef[0] * float(per_second), expected.coef[0], 0, rtol=3e-4)
 
 
+def test_unix_times_that_were_rounded_first_get_a_status():
+    seconds = np.random.default_rng(0).uniform(0, 300, N)
+    times = np.c_[1.7e9 + seconds, X[:, :2]]
+    with pytest.warns(ConvergenceWarning, match="lost its digits"):
+        assert fit_linear(times.astype(np.float32), seconds + Y).status == Status.LOST_DIGITS
+
+
+@pytest.mark.slow
+def test_unix_times_as_arguments_of_jit_get_a_status():
+    shares, fit = np.random.default_rng(0).uniform(size=N), jax.jit(fit_linear)
+    brief, long = (
+        fit(np.c_[1.7e9 + span * shares, X[:, :2]], span * shares + Y) for span in (300, 86400)
+    )
+    assert (brief.status, brief.converged) == (Status.LOST_DIGITS, False)
+    assert long.converged
+    assert_close(long.coef[0], 1, 1e-3)
+
+
 def test_the_size_of_one_wild_label_does_not_matter(robust):
     def with_label(label):
         return coefficients(robust(X, np.r_[label, Y[1:]]))

@@ -105,7 +105,7 @@ def test_links_match_glm(loss, y, family, tolerance):
     ],
     ids=["Gamma", "Tweedie", "Custom"],
 )
-def test_amounts_match_glm_with_sandwich_errors(loss, family, y, unit, tolerance):
+def test_amounts_match_glm(loss, family, y, unit, tolerance):
     model = fit_linear(X, y * unit, loss, covariance="classical")
     # statsmodels' reweighting diverges on Gamma here, and its Newton's method needs a near start.
     start = np.linalg.lstsq(DESIGN, np.log((y + 0.5) * unit))[0]
@@ -113,7 +113,13 @@ def test_amounts_match_glm_with_sandwich_errors(loss, family, y, unit, tolerance
         start, method="newton", max_start_irls=0, tol=1e-12, cov_type="HC0"
     )
     assert_close(coefficients(model), expected.params, **tolerance)
-    assert_close(errors(model), expected.bse * np.sqrt(N / expected.df_resid), **tolerance)
+    if loss.is_users:
+        assert_close(errors(model), expected.bse * np.sqrt(N / expected.df_resid), **tolerance)
+    else:
+        # These are the errors of the default fit, which is by reweighting.
+        information = -expected.model.hessian(expected.params, expected.scale, observed=False)
+        assert_close(errors(model), np.diag(np.linalg.inv(information)) ** 0.5, **tolerance)
+        assert_close(model.dispersion, expected.scale, 0, tolerance["rtol"])
     assert_close(model.outlier_weights(X, y * unit), 1)
 
 

@@ -32,8 +32,9 @@ def test_a_fit_with_exposures_equals_statsmodels(dtype, loss, family, y):
     assert_close(coefficients(fit), peer.params, slack)
     assert_close(fit.predict(X, offset=OFFSET), peer.fittedvalues, 0, 2 * slack)
     assert_close(fit.deviance, peer.deviance, 0, slack)
-    if loss.is_likelihood:
-        assert_close(errors(fit), peer.bse, 0, 10 * slack)
+    assert_close(errors(fit), peer.bse, 0, 10 * slack)
+    if not loss.is_likelihood:
+        assert f"Dispersion: {str(peer.scale)[:4]}" in fit.summary()
     residuals = fit.diagnose(X, y, sample_weight=WEIGHTS, offset=OFFSET).residuals
     spread = 1 if loss.is_likelihood else np.square(peer.resid_pearson).mean() ** 0.5
     assert_close(residuals, peer.resid_pearson / spread)

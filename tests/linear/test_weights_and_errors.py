@@ -69,6 +69,53 @@ def test_a_rate_has_the_same_errors_by_the_day_and_by_the_year(rng):
         assert_close(errors(fit_linear(**data)), robust, 0, rtol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("fitter", "loss"),
+    [
+        (fit_linear, ()),
+        pytest.param(fit_linear, (losses.Absolute(),), marks=slow),
+        pytest.param(fit_mm, (), marks=slow),
+    ],
+    ids=["Huber", "Absolute", "MM"],
+)
+def test_a_heavy_row_does_not_set_the_scale(fitter, loss):
+    y = X @ COEF + np.random.default_rng(2).normal(size=N)
+    y[0] = X[0] @ COEF + 0.2
+    for weight in 1.5 * N, 1e5:
+        model = fitter(X, y, *loss, sample_weight=np.r_[weight, np.ones(N - 1)])
+        assert model.scale == pytest.approx(1, rel=0.2)
+        assert (np.abs(coefficients(model) - np.r_[0, COEF]) < 3 * errors(model)).all()
+
+
+@slow
+def test_shares_with_their_trials_have_the_errors_of_the_single_trials(rng):
+    trials = rng.integers(1, 30, N)
+    successes = rng.binomial(trials, 1 / (1 + np.exp(-X @ COEF / 2)))
+    outcomes = np.concatenate([np.arange(n) < k for n, k in zip(trials, successes, strict=True)])
+    fitted = sm.GLM(1.0 * outcomes, DESIGN.repeat(trials, 0), sm.families.Binomial()).fit()
+    left_out = fitted.resid_response / (1 - fitted.get_hat_matrix_diag())
+    robust = np.linalg.norm(left_out[:, None] * fitted.model.exog @ fitted.cov_params(), axis=0)
+    for decimals, slack in (9, 1e-3), (2, 0.01):
+        shares = (successes / trials).round(decimals)
+        model = fit_linear(X, shares, losses.Logistic(), frequency=trials)
+        assert_close(errors(model), robust, 0, slack)
+    # Shares that no number of successes gives belong to identical rows.
+    shares, counts = rng.random(N), np.full(N, 4)
+    once, repeated = (
+        fit_linear(X, shares, losses.Logistic(), frequency=each) for each in (counts // 4, counts)
+    )
+    assert_close(errors(repeated), errors(once) / 2, 0, 0.03)
+
+
+@slow
+def test_rates_with_their_exposures_as_frequency_have_the_errors_of_the_counts(rng):
+    days = rng.integers(1, 31, N)
+    claims = rng.poisson(days * np.exp(X @ COEF / 4))
+    expected = sm.GLM(claims, DESIGN, sm.families.Poisson(), exposure=days).fit().bse
+    model = fit_linear(X, claims / days, losses.Poisson(), frequency=days)
+    assert_close(errors(model), expected, 0, 0.05)
+
+
 def test_engels_slope_has_the_error_of_a_bootstrap():
     assert fit(*datasets.engel())._errors[1] == pytest.approx(0.032, rel=0.25)
 
