@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
@@ -36,7 +36,8 @@ class Trial(NamedTuple):
 
     problem: Problem
     states: list[State]
-    n_rounds: int
+    n_rounds: int | np.ndarray
+    """Or `(K,)`, if each target's predictions are those of its own best round."""
 
 
 def improves(new: Trial, old: Trial, folds: list[Fold], margin: float = 0) -> bool:
@@ -44,6 +45,28 @@ def improves(new: Trial, old: Trial, folds: list[Fold], margin: float = 0) -> bo
 
     The loss must fall by more than `margin` standard errors.
     """
+    by_metric, by_loss, errors = _fold_changes(new, old, folds, by_target=False).T
+    return bool((by_metric.sum() or by_loss.sum() + margin * np.hypot.reduce(errors)) < 0)
+
+
+def best_by_target(new: Trial, old: Trial, folds: list[Fold]) -> Trial:
+    """For each of `K` targets, the predictions and the rounds of the trial that suits it better."""
+    _, by_loss, _ = _fold_changes(new, old, folds, by_target=True).sum(axis=0)
+    is_better = by_loss < 0
+    states = [
+        after._replace(predictions=_chosen(is_better, after.predictions, before.predictions))
+        for before, after in zip(old.states, new.states, strict=True)
+    ]
+    return Trial(new.problem, states, np.where(is_better, new.n_rounds, old.n_rounds))
+
+
+@program()
+def _chosen(flags: ArrayLike, new: Array, old: Array) -> Array:
+    return jnp.where(jnp.asarray(flags)[:, None], new, old)
+
+
+def _fold_changes(new: Trial, old: Trial, folds: list[Fold], by_target: bool) -> np.ndarray:
+    """The results of `_changes` in each fold, as `(folds, 3)`, or `(folds, 3, K)` `by_target`."""
     problem = new.problem
     changes = [
         _changes(
@@ -55,14 +78,14 @@ def improves(new: Trial, old: Trial, folds: list[Fold], margin: float = 0) -> bo
             fold.held,
             fold.metric,
             problem.mesh,
+            by_target,
         )
         for before, after, fold in zip(old.states, new.states, folds, strict=True)
     ]
-    by_metric, by_loss, errors = np.array(jax.device_get(changes), np.float64).T
-    return bool((by_metric.sum() or by_loss.sum() + margin * np.hypot.reduce(errors)) < 0)
+    return np.array(jax.device_get(changes), np.float64)
 
 
-@program("mesh")
+@program("mesh", "by_target")
 def _changes(
     loss: Loss,
     first_scale: Array,
@@ -72,9 +95,10 @@ def _changes(
     held: Rows,
     metric: Metric | None,
     mesh: Mesh | None,
+    by_target: bool,
 ) -> tuple[Array, Array, Array]:
     """From one `(K, n)` prediction to another: the worsening of the metric, the rise of the mean
-    loss at `scale`, and the standard error of that rise."""
+    loss at `scale`, and the standard error of that rise. `by_target` gives `(K,)` of each."""
 
     def core(
         shared: tuple[Loss, Array, Array],
@@ -103,7 +127,23 @@ def _changes(
         terms = jnp.where(held.weights > 0, shares * by_row, 0)
         return by_metric, rise, norm(from_each(norm(terms)))
 
-    split = over_rows(core, mesh, (WHOLE, ROWS_SECOND, ROWS_SECOND, ROWS, ROWS), WHOLE)
+    def of_each_target(
+        shared: tuple[Loss, Array, Array], before: Array, after: Array, held: Rows, _: None
+    ) -> tuple[Array, ...]:
+        loss, *scales = shared
+
+        def of_target(k: Array) -> tuple[Array, ...]:
+            first_scale, scale = (jnp.broadcast_to(s, len(before))[k] for s in scales)
+            rows = held._replace(targets=held.targets[:, k])
+            column = loss.column_loss, first_scale, scale
+            return tuple(
+                map(jnp.asarray, core(column, before[k][None], after[k][None], rows, None))
+            )
+
+        return lax.map(of_target, jnp.arange(len(before)))
+
+    specs = WHOLE, ROWS_SECOND, ROWS_SECOND, ROWS, ROWS
+    split = over_rows(of_each_target if by_target else core, mesh, specs, WHOLE)
     return split((loss, first_scale, scale), before, after, held, metric)
 
 

@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxfit._auto.folds import Folding, Split, generator_of, row_counts
-from jaxfit._auto.judging import Fold, Trial, calibration, improves
+from jaxfit._auto.judging import Fold, Trial, best_by_target, calibration, improves
 from jaxfit._boosting.arguments import Arguments, Task, on_own_mesh, read_task
 from jaxfit._boosting.config import (
     BoostingConfig,
@@ -183,11 +183,18 @@ class _Tuner:
             # must win clearly, since at the final, lower rate few cuts do better than in a trial.
             best = best_of(best, _with_numbers(best.problem, cuts_per_tree=_ALL_CUTS), margin=2)
 
-        learning = _total_learning(best.n_rounds, trial_rate)
-        rate = given.learning_rate or _final_rate(learning, best.problem)
+        learning = np.array([_total_learning(n, trial_rate) for n in np.ravel(best.n_rounds)])
+        rate = given.learning_rate or _final_rate(learning.max(), best.problem)
+        n_rounds = np.ceil(learning / float(np.asarray(rate)))
         factor = 1 if best.problem.config.patience is None else _PATIENT_FACTOR
-        n_trees = min(factor * math.ceil(learning / float(np.asarray(rate))), self._fit.n_trees)
-        return self._final_fit(_with_numbers(best.problem, learning_rate=rate), n_trees)
+        n_trees = min(factor * int(n_rounds.max()), self._fit.n_trees)
+        problem = _with_numbers(best.problem, learning_rate=rate)
+        if _stops_each_target(self._task):
+            last = np.where(
+                n_rounds < n_rounds.max(), int(self._fit.start.n_trees) + n_rounds, np.inf
+            )
+            problem = _with_numbers(problem, last_rounds=last)
+        return self._final_fit(problem, n_trees)
 
     def calibrated(self, model: Ensemble, problem: Problem, n_rounds: int) -> Ensemble:
         """`model` with the `calibration` that folds find after `n_rounds` of `problem`, if any."""
@@ -201,6 +208,10 @@ class _Tuner:
             # Fewer, longer steps overfit about as much.
             n_rounds = math.ceil(n_rounds * float(f"{rate:.6g}") / _CALIBRATION_RATE)
             problem = _with_numbers(problem, learning_rate=_CALIBRATION_RATE)
+            if problem.config.last_rounds is not None:
+                # There is no `init` here, whose rounds would count too.
+                last = np.asarray(problem.config.last_rounds) * rate / _CALIBRATION_RATE
+                problem = _with_numbers(problem, last_rounds=last)
         (trial,) = collections.deque(self._trials(problem, folds, n_rounds), maxlen=1)
         return model._calibrated(calibration(problem.loss, trial, folds))
 
@@ -294,9 +305,11 @@ class _Tuner:
         trials = self._trials(problem, folds, _MOST_TRIAL_ROUNDS)
         best = next(trials)
         for trial in trials:
-            if improves(trial, best, folds):
+            if _stops_each_target(self._task):
+                best = best_by_target(trial, best, folds)
+            elif improves(trial, best, folds):
                 best = trial
-            elif trial.n_rounds > 1.3 * best.n_rounds + 15:
+            if trial.n_rounds > 1.3 * np.max(best.n_rounds) + 15:
                 break
         return best
 
@@ -310,6 +323,11 @@ class _Tuner:
         last_round = np.int32(int(fit.start.n_trees) + n_trees)
         problem = problem._replace(config=for_rounds(config), last_round=last_round)
         return fit._replace(problem=problem, start=fit.start._replace(_config=config))
+
+
+def _stops_each_target(task: Task) -> bool:
+    """Whether each column of `y` gets its own number of rounds. A metric judges all together."""
+    return task.loss.is_per_column and task.metric is None and task.config.last_rounds is None
 
 
 def _search_limits(task: Task, n_rows: float) -> BoostingConfig:
@@ -327,6 +345,7 @@ def _search_limits(task: Task, n_rows: float) -> BoostingConfig:
         "cuts_per_tree": max(_FEWEST_CUTS, round(n_rows**0.5 / 3)),
         "small_leaf_rows": automatic_leaf_rows(n_rows) if can_widen_scales(task.loss) else None,
         "patience": _PATIENCE if validates else None,
+        "last_rounds": math.inf if _stops_each_target(task) else None,
     }
     chosen = {name: value for name, value in automatic.items() if getattr(config, name) is None}
     return config.replace(n_trees=n_trees, **chosen)

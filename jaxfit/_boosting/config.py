@@ -24,6 +24,7 @@ from jaxfit.losses import Loss
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 _SHARE = Range(lambda share: (share > 0) & (share <= 1), "in (0, 1]")
+_NON_NEGATIVE = Range(lambda n: n >= 0, "0 or more")
 _FRACTION = Range(lambda share: (share >= 0) & (share <= 1), "in [0, 1]")
 
 
@@ -133,6 +134,9 @@ class BoostingConfig(Pytree):
         retry_stalled_trees: whether a tree that stops short is grown again on slightly perturbed
             gradients. In a balanced design, such as an exclusive or, no first split gains by
             itself. Automatically true beyond depth 1.
+        last_rounds: for each output, the last round in which it gets a tree, counting those of
+            `init`, or infinity. With it `tune_boosting` stops a noisy target before a clean one.
+            None gives every output all the rounds.
         calibration: a constant to add to each raw output of a new model, with which
             `tune_boosting` makes quantiles and spreads hold for new rows. It suits only the loss
             that it was found for. None adds nothing.
@@ -171,6 +175,7 @@ class BoostingConfig(Pytree):
     newton_weights: bool | None = static(default=None)
     balance_precision: bool | None = static(default=None)
     retry_stalled_trees: bool | None = static(default=None)
+    last_rounds: ArrayLike | None = _number(_NON_NEGATIVE, by_output=True)
     calibration: ArrayLike | None = _number(FINITE, by_output=True)
 
     def __post_init__(self) -> None:

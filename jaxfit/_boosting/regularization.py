@@ -227,6 +227,16 @@ def correct_total(
     return tree.value + jnp.where((share == 0) | (tree.weight == 0), 0, share * shift)
 
 
+def mute_after_last_round(problem: Problem, tree: Trees, n_rounds: Array, index: Array) -> Trees:
+    """The rule `last_rounds`: `tree` with no values or gains, if output `index` has had its own."""
+    if problem.config.last_rounds is None:
+        return tree
+    is_kept = n_rounds < jnp.ravel(problem.config.last_rounds)[index]
+    return tree._replace(
+        value=jnp.where(is_kept, tree.value, 0), root_gain=jnp.where(is_kept, tree.root_gain, 0)
+    )
+
+
 def mean_links(loss: Loss, constants: Array, rows: Rows, is_on_target_scale: Array) -> Array | None:
     """`OutputKinds.mean_link`, found at the `(K,)` best constants.
 

@@ -77,8 +77,10 @@ def boost_round(problem: Problem, tables: Tables, state: State) -> tuple[State, 
         if any(config.monotone or ()):
             tree = make_monotone(tree, jnp.array(config.monotone, jnp.int32), config.max_bins)
         values = regularization.correct_total(problem, leaves, predictions, index, tree)
+        tree = tree._replace(value=values)
+        tree = regularization.mute_after_last_round(problem, tree, n_rounds, index)
         # The predictions must gain the very bits that the model stores.
-        tree = tree._replace(value=computed_once(values))
+        tree = tree._replace(value=computed_once(tree.value))
         return predictions.at[index].set(predictions[index] + leaves.by_row(tree.value)), tree
 
     indices = jnp.arange(loss.n_outputs, dtype=jnp.int32)

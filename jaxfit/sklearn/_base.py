@@ -266,7 +266,9 @@ class Estimator(BaseEstimator, Generic[_Model]):
             error.args = (f"With X_{suffix} as X and y_{suffix} as y: {error}",)
             raise
         rows = rows.take(rows.counts > 0)
-        _warn_if_untransformed(rows.X, training.X, f"X_{suffix}")
+        # Later rows rightly lie outside the range of the dates, and of whatever grows with them.
+        if not any(column.kind in _DATE_KINDS for column in encoding.columns):
+            _warn_if_untransformed(rows.X, training.X, f"X_{suffix}")
         return rows
 
     def _draw(

@@ -1,5 +1,6 @@
 """What the two boosting estimators share: their options, and the fit of an encoded table."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
@@ -23,7 +24,7 @@ from jaxfit._data.dataset import Dataset
 from jaxfit._data.frames import Table
 from jaxfit._model import on_device
 from jaxfit.losses import Loss
-from jaxfit.sklearn._base import Estimator, HeldOut, HeldOutArguments, place_of
+from jaxfit.sklearn._base import Estimator, HeldOut, HeldOutArguments, as_estimator_table, place_of
 from jaxfit.sklearn._encoding import Encoding
 
 _CONFIG_FIELDS = (
@@ -136,10 +137,19 @@ class BoostingEstimator(Estimator[Ensemble]):
         )
         return HeldOut(rows=given, split=None, rejoins=any(are_later))
 
-    def _encoding_of(self, rows: Dataset) -> Encoding:
+    def _encoding_of(self, rows: Dataset, validation: HeldOutArguments | None) -> Encoding:
+        """Codes for the levels of all rows that may be fitted. Trees take others for missing."""
+        owner = type(self).__name__
         if self._continues:
-            return self._encoding
-        return Encoding.learn(rows.X, rows.total_weights, self._categorical(rows.X))
+            encoding = self._encoding.with_new_levels(rows.X, rows.total_weights, owner)
+        else:
+            encoding = Encoding.learn(rows.X, rows.total_weights, self._categorical(rows.X))
+        if validation is not None and self._date_places(rows, encoding, Folding(self.cv)):
+            # A fault is reported later, with the name of its argument.
+            with contextlib.suppress(TypeError, ValueError):
+                table = as_estimator_table(validation.X, self)
+                encoding = encoding.with_new_levels(table, np.ones(len(table)), owner)
+        return encoding
 
     def _generator(self) -> np.random.RandomState:
         # Rows are drawn by the fit's own seed, which `config_` records.

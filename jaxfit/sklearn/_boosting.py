@@ -151,7 +151,7 @@ class BoostingRegressor(Regressor[Ensemble], BoostingEstimator):
         )
         loss, rows = self._loss("auto"), self._read(X, y, sample_weight, frequency, offset, groups)
         rows = rows._replace(y=self._as_targets(rows.y, rows.counts))
-        encoding = self._encoding_of(rows)
+        encoding = self._encoding_of(rows, val_arguments)
         rows = rows._replace(X=self._encode(rows.X, encoding, rows.counts))
 
         folding = self._folding(rows, encoding)
@@ -286,7 +286,7 @@ class BoostingClassifier(ClassifierMixin, BoostingEstimator):
         factors = _class_factors(self.class_weight, rows, classes)
         rows = _with_class_factors(rows, factors)
 
-        encoding = self._encoding_of(rows)
+        encoding = self._encoding_of(rows, val_arguments)
         rows = rows._replace(X=self._encode(rows.X, encoding, rows.counts))
         folding = self._folding(rows, encoding)
         candidates = rows.counts > 0 if self._base_config.patience is None else _spare_rows(rows)

@@ -42,7 +42,7 @@ class Column(NamedTuple):
     levels: tuple[Any, ...] = ()
     """A category's levels. None stands for a missing value, and comes last."""
     shares: tuple[float, ...] = ()
-    """Each level's share of the training weight."""
+    """Each level's share of the training weight, in the first fit if a warm start followed."""
     n_dropped: int | None = None
     """None if the levels become codes. Otherwise they become indicator columns, except for the
     first `n_dropped`, which is 0 or 1."""
@@ -83,6 +83,17 @@ class Column(NamedTuple):
             name=cells.name, kind="category", levels=tuple(levels), shares=tuple(shares.tolist())
         )
         return column.with_spellings(distinct)
+
+    def with_new_levels(self, cells: Cells, weights: np.ndarray) -> Self:
+        """This category with the new levels of the rows of positive weight. Old codes stay."""
+        distinct, index = self._categories(cells)
+        is_new = (self.find(distinct) < 0) & (np.bincount(index, weights, len(distinct)) > 0)
+        new = sorted({spelling.tidied(v) for v in itertools.compress(distinct, is_new)} - {None})
+        end = len(self.levels) - (None in self.levels)
+        return self._replace(
+            levels=(*self.levels[:end], *new, *self.levels[end:]),
+            shares=(*self.shares[:end], *[0.0] * len(new), *self.shares[end:]),
+        ).with_spellings(distinct)
 
     def with_spellings(self, seen: Sequence[Hashable]) -> Self:
         """This column with more `spellings`: those of the values `seen` that match a level."""
@@ -205,6 +216,14 @@ class Encoding(NamedTuple):
         )
         return cls(columns=tuple(columns), is_named=table.is_frame)
 
+    def with_new_levels(self, table: Table, weights: np.ndarray, owner: str) -> Self:
+        """This encoding with codes for the new levels of `table`, which a booster is to learn."""
+        columns = (
+            column.with_new_levels(table.cells(place), weights) if column.levels else column
+            for column, place in zip(self.columns, self._places_in(table, owner), strict=True)
+        )
+        return self._replace(columns=tuple(columns))
+
     def with_indicators(self, has_intercept: bool) -> Self:
         """This encoding with indicator columns in place of codes, for a linear model.
 
@@ -270,6 +289,20 @@ class Encoding(NamedTuple):
         A dataframe's columns are matched by label, and an array's by position. `owner` is the
         estimator's name, for messages. `warns` says whether to warn about new levels.
         """
+        columns, places = self.columns, self._places_in(table, owner)
+
+        def encode_column(i: int) -> Matrix:
+            return columns[i].encode(table.cells(places[i]), warns, is_sparse(table.source))
+
+        as_is = [table.is_plain[p] and columns[i].kind == "number" for i, p in enumerate(places)]
+        X = table.read(places, as_is, encode_column)
+        # A frame gives float32 or float64, whichever integer or boolean dtypes its columns have.
+        if table.is_frame and X.dtype != np.float32:
+            X = X.astype(np.float64, copy=False)
+        return self.filled(X)
+
+    def _places_in(self, table: Table, owner: str) -> list[int]:
+        """The position in `table` of each of the `columns`."""
         columns, places = self.columns, list(table.places.values())
         if self.is_named and table.is_frame:
             absent = [column.name for column in columns if column.name not in table.places]
@@ -281,16 +314,7 @@ class Encoding(NamedTuple):
                 f"X has {len(places)} features, but {owner} is expecting {len(columns)} "
                 "features as input."
             )
-
-        def encode_column(i: int) -> Matrix:
-            return columns[i].encode(table.cells(places[i]), warns, is_sparse(table.source))
-
-        as_is = [table.is_plain[p] and columns[i].kind == "number" for i, p in enumerate(places)]
-        X = table.read(places, as_is, encode_column)
-        # A frame gives float32 or float64, whichever integer or boolean dtypes its columns have.
-        if table.is_frame and X.dtype != np.float32:
-            X = X.astype(np.float64, copy=False)
-        return self.filled(X)
+        return places
 
     def filled(self, X: Any) -> Matrix:
         """An encoded table with `fills` for its missing values, followed by their indicators."""

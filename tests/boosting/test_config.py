@@ -50,6 +50,7 @@ BAD_FIELDS = {
     "newton_weights": 1,
     "balance_precision": "no",
     "retry_stalled_trees": 0,
+    "last_rounds": -1,
     "calibration": np.inf,
 }
 

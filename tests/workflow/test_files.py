@@ -73,7 +73,18 @@ def test_a_released_file_gives_the_answers_that_it_gave_then(file):
 @pytest.mark.parametrize("name", MODELS)
 def test_saving_a_released_file_again_loses_nothing(name, path):
     jaxfit.save(opened(name), path)
-    assert_same_bits(dict(np.load(path)), dict(np.load(HERE / f"version{VERSION}" / f"{name}.npz")))
+    found, released = dict(np.load(path)), dict(np.load(HERE / f"version{VERSION}" / f"{name}.npz"))
+
+    def without_nulls(fields):
+        # An option that has been added since is written as null.
+        return {key: value for key, value in fields.items() if value is not None}
+
+    again, then = (
+        json.loads(arrays.pop("metadata").item(), object_hook=without_nulls)
+        for arrays in (found, released)
+    )
+    assert again == then
+    assert_same_bits(found, released)
 
 
 @pytest.mark.parametrize("name", [n for n in MODELS if (HERE / "version1" / f"{n}.npz").exists()])

@@ -26,8 +26,8 @@ DATED = FRAME.assign(at=pd.date_range("2020-01-01", periods=N))
 TREND = y + np.arange(N) / 10
 
 
-def held_shares(rows, folding=Folding()):
-    splits = folding.splits(rows, losses.Squared(), np.random.RandomState(0))
+def held_shares(rows):
+    splits = Folding().splits(rows, losses.Squared(), np.random.RandomState(0))
     return np.array([split.held for split in splits])
 
 
@@ -119,6 +119,7 @@ def test_intervals_are_those_of_the_latest_rows_and_the_model_that_of_all(kind, 
 @pytest.mark.parametrize("how", ["groups", "dates", "X_val"])
 def test_the_rows_that_stop_a_fit_rejoin_it(kind, how):
     table, n = FRAME if how == "groups" else DATED, N - 8 if how == "X_val" else N
+    table = table.assign(colour=table["colour"].mask(np.arange(N) >= N - 8, "zinc"))
     labels = y if kind is BoostingRegressor else y > 2
     options = {
         "groups": {"groups": [f"shop {row // 8}" for row in range(N)]},
@@ -127,6 +128,7 @@ def test_the_rows_that_stop_a_fit_rejoin_it(kind, how):
     model = kind("huber" if kind is BoostingRegressor else "log_loss", patience=2, **SMALL)
     model.fit(table[:n], labels[:n], **options)
     assert n_fitted(model) == N
+    assert np.isfinite(model.encode(table)[-1]).all()
     assert np.isfinite(model.validation_score_).sum() == model.n_iter_
     refit = kind(model.loss, config=model.config_).fit(table, labels)
     np.testing.assert_array_equal(refit.train_score_, model.train_score_)

@@ -64,6 +64,20 @@ def test_several_targets_are_fitted_in_their_own_units():
 
 
 @slow
+def test_each_target_gets_its_own_rounds(rng, tmp_path):
+    clean = np.sin(3 * x) + x
+    targets = np.c_[clean, 10 * rng.normal(size=len(x))]
+    model = BoostingRegressor("squared", **QUICK).fit(FRAME, targets)
+    found = model.predict(FRAME)
+    alone = BoostingRegressor("squared", **QUICK).fit(FRAME, clean).predict(FRAME)
+    assert np.std(found[:, 0] - clean) < 1.2 * np.std(alone - clean)
+    assert np.std(found[:, 1]) < 2
+    jaxfit.save(model, tmp_path / "model")
+    refit = BoostingRegressor("squared", config=jaxfit.load(tmp_path / "model").config_)
+    np.testing.assert_array_equal(refit.fit(FRAME, targets).predict(FRAME), found)
+
+
+@slow
 def test_labels_that_come_together(tmp_path):
     flags = np.c_[x > 0, y > 2]
     jaxfit.save(BoostingClassifier(**SMALL).fit(X, flags, X_val=X, y_val=flags), tmp_path / "model")
@@ -152,6 +166,17 @@ def test_a_warm_start_equals_an_unbroken_fit(kind, labels):
     np.testing.assert_array_equal(model.train_score_, expected.train_score_)
     with pytest.raises(ValueError, match="counts the 6 rounds so far"):
         model.set_params(n_trees=5).fit(FRAME, labels)
+
+
+@slow
+def test_a_warm_start_learns_new_levels(tmp_path):
+    model = BoostingRegressor("huber", warm_start=True, **SMALL).fit(FRAME, x)
+    later = FRAME.replace({"colour": {"red": "amber", "blue": "zinc "}})
+    before, shifts = model.predict(later), later["colour"].map({"amber": 5, "zinc ": -5}).fillna(0)
+    jaxfit.save(model.set_params(n_trees=18).fit(later, x + shifts), tmp_path / "model")
+    stages = list(jaxfit.load(tmp_path / "model").staged_predict(later))
+    np.testing.assert_allclose(stages[5], before, atol=1e-6)
+    assert np.sqrt(np.mean((stages[-1] - x - shifts) ** 2)) < 0.4
 
 
 @slow
