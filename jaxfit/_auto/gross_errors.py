@@ -2,12 +2,14 @@
 
 A gross error is a target that is wrong, such as a misplaced decimal point or a code like 9999. A
 large target from a heavy tail is not one, and dropping it would bias the mean. What tells the two
-apart is a gap: a tail thins out gradually, while errors lie well beyond its end.
+apart is a gap: a tail thins out gradually, while errors lie well beyond its end. Skewed amounts
+may have a real second population beyond a gap, though, such as a shop's few trade customers.
 
 For each column of targets, `screen_targets` takes four steps.
 
 1. It fits a short Huber booster, which follows the bulk of the rows and not the errors.
-2. It flags the residuals that are separated by a gap, or that form a scattered second population.
+2. It flags the residuals that are separated by a gap, or that form a scattered second population,
+   unless they are the large amounts of a skewed target.
 3. It keeps flagged rows that `X` can pick out, since those are a real group.
 4. It chooses Huber's loss if the remaining noise is symmetric with heavy tails, and otherwise
    squared loss. Either one then estimates the mean.
@@ -27,6 +29,7 @@ from jaxfit._data.samples import Sample, quantile, select_quantile
 from jaxfit._data.sparse import Matrix
 from jaxfit._data.targets import is_structure
 from jaxfit._kernels import NORMAL_MAD
+from jaxfit._status import warn
 from jaxfit.losses import Huber, Loss, Squared
 
 # The screening fit ignores the user's own rounds and rate. These learn the bulk of the rows, and
@@ -36,6 +39,8 @@ _SCREEN_LEARNING_RATE = 0.3
 
 _MAX_ERROR_SHARE = 0.3
 """A population of errors may hold at most this share of the rows."""
+MIN_POPULATION = 5
+"""It takes this many far rows, or distinct far values, to be more than an accident."""
 
 
 class Screening(NamedTuple):
@@ -50,7 +55,7 @@ class Screening(NamedTuple):
 
 
 def screen_targets(rows: Dataset, validation: Dataset | None, **options: Any) -> Screening:
-    """Find the gross errors among the targets, and choose a loss for the other rows.
+    """Find the gross errors among the targets, warn of them, and choose a loss for the other rows.
 
     With `(n, K)` targets, an error in any column sets its row aside, and Huber's loss is chosen
     only if it suits every column. `options` are passed to each call of `fit_boosting`.
@@ -67,14 +72,36 @@ def screen_targets(rows: Dataset, validation: Dataset | None, **options: Any) ->
         )
         for k in range(rows.y[0].size)
     ]
+    outliers, n_held = np.any([column.errors for column in columns], axis=0), 0
     if validation is not None:
         is_error = np.any([column.validation_errors for column in columns], axis=0)
         if not is_error.all():
-            validation = validation.take(~is_error)
+            validation, n_held = validation.take(~is_error), int(is_error.sum())
+    announce(rows, outliers, "their targets look like gross errors", "loss='squared'", n_held)
     return Screening(
         loss=Huber() if all(column.suits_huber for column in columns) else Squared(),
-        outliers=np.any([column.errors for column in columns], axis=0),
+        outliers=outliers,
         validation=validation,
+    )
+
+
+def announce(rows: Dataset, outliers: np.ndarray, fault: str, cure: str, n_held: int = 0) -> None:
+    """Warn that the `outliers` among `rows` are set aside, and `n_held` validation rows, if any.
+
+    `fault` says what is wrong with them, and `cure` is the argument that keeps them.
+    """
+    if not (outliers.any() or n_held):
+        return
+    weights = rows.total_weights
+    sizes = np.abs(np.asarray(rows.y, np.float64)).reshape(rows.n_rows, -1)
+    totals = weights[:, None] * np.where(weights[:, None] > 0, sizes, 0)
+    # Each of several targets has its own units, so the largest of their shares is given.
+    share = (totals[outliers].sum(axis=0) / np.maximum(totals.sum(axis=0), 1e-300)).max()
+    validation = f" {n_held:,} validation row(s) were set aside too." if n_held else ""
+    warn(
+        f"{outliers.sum():,} of {rows.n_rows:,} rows were set aside, since {fault}. They hold "
+        f"{100 * share:.3g}% of the total of |y|, and outliers_ flags them.{validation} To fit "
+        f"every row, pass {cure}."
     )
 
 
@@ -142,14 +169,69 @@ _RANGE_PER_ASYMMETRY = 5
 _MIN_PREDICTION_RANK, _MAX_PREDICTION_RANK = 0.2, 0.8
 _PILE_ONE_IN = 50
 _MIN_PILE_ROWS = 4
+_MIN_TARGET_SKEW, _MIN_NOISE_SKEW = 0.2, 0.1
+_MAX_SHORT_SIDE_SHARE = 0.1
+_MIN_AMOUNT_SPREAD = 1.5
+_MAX_AMOUNT_RATIO = 1000
 
 
 def _flag_errors(targets: np.ndarray, predicted: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """`(n,)` flags for the residuals that are separated by a gap, or else `_scattered_errors`."""
+    """`(n,)` flags for the residuals beyond a gap and `_scattered_errors`, less `_real_amounts`."""
     errors = separated_by_gap(targets, predicted, counts, is_final=True)
     remaining = counts * ~errors if errors.any() else counts
     scattered = _scattered_errors(targets, predicted, remaining)
-    return errors if scattered is None else errors | scattered
+    is_far = errors if scattered is None else errors | scattered
+    real = _real_amounts(targets, predicted, counts, is_far)
+    return is_far if real is None else errors & ~real
+
+
+def _real_amounts(
+    targets: np.ndarray, predicted: np.ndarray, counts: np.ndarray, is_far: np.ndarray
+) -> np.ndarray | None:
+    """`(n,)` flags for the far rows that are large amounts of a skewed target, or None if none is.
+
+    Codes are never among them: values that are 5 times as common as the typical far value. Nor are
+    values that a further gap separates from the far ones. The rest are real if:
+
+    - The other rows are skewed to one side, by over 0.2 in their targets and 0.1 in their noise.
+    - At most a tenth of the far targets lie beyond the other rows' short side.
+    - They have a spread of their own: 5 distinct values, and residuals with `q90 > 1.5 * q10`.
+      Labels that were all raised by one large number have none.
+    - Their median residual is at most 1,000 times the range of the other targets.
+    """
+    far = np.flatnonzero(is_far)
+    if len(far) < MIN_POPULATION:
+        return None
+    bulk = Sample.of(counts * ~is_far)
+    ordinary = targets[bulk.rows]
+    skew = _skew(ordinary, bulk.counts)
+    side = np.sign(skew)
+    noise_skew = side * _skew(ordinary - predicted[bulk.rows], bulk.counts)
+    if abs(skew) <= _MIN_TARGET_SKEW or noise_skew <= _MIN_NOISE_SKEW:
+        return None
+
+    index = np.unique(targets[far], return_inverse=True)[1]
+    repeats = np.bincount(index, counts[far])
+    far = far[repeats[index] < MIN_POPULATION * np.median(repeats)]
+    far = far[~separated_by_gap(targets[far], predicted[far], counts[far], is_final=True)]
+    is_short = side * targets[far] < (side * ordinary).min()
+    if counts[far] @ is_short > _MAX_SHORT_SIDE_SHARE * counts[far].sum():
+        return None
+    far = far[~is_short]
+    if len(np.unique(targets[far])) < MIN_POPULATION:
+        return None
+    q10, q50, q90 = quantile(np.abs(targets[far] - predicted[far]), counts[far], [0.1, 0.5, 0.9])
+    if q90 <= _MIN_AMOUNT_SPREAD * q10 or q50 > _MAX_AMOUNT_RATIO * np.ptp(ordinary):
+        return None
+    is_real = np.zeros(len(targets), bool)
+    is_real[far] = True
+    return is_real
+
+
+def _skew(values: np.ndarray, counts: np.ndarray) -> float:
+    """`(q98 + q02 - 2*q50) / (q98 - q02)`, from -1 to 1. It is 0 for symmetric values."""
+    low, median, high = quantile(values, counts, [0.02, 0.5, 0.98])
+    return (high + low - 2 * median) / (high - low) if high > low else 0
 
 
 def _scattered_errors(
@@ -207,7 +289,6 @@ def _piles_at_a_bound(targets: np.ndarray, counts: np.ndarray) -> bool:
 # Step 3: keeping real groups.
 
 _GROUP_CHANCE = 1e-5
-_MIN_GROUP_ROWS = 5
 _MIN_GROUP_PURITY = 0.9
 
 
@@ -218,24 +299,41 @@ def _fit_group_tree(rows: Dataset, flags: np.ndarray, options: dict[str, Any]) -
     that was too small for the screening fit to learn. With a share `s` of the rows flagged, `m`
     of them fill a corner of some two of `p` columns with a chance of about `p**2 * s**m`. A leaf
     needs the `m` rows that bring this down to 1e-5, and at least 5.
+
+    Errors may also crowd into one region, and fill a corner of it far more easily. So if a mixed
+    leaf has a larger share than the table, the tree is grown again with that share as `s`.
     """
-    n_flagged, n_columns = rows.counts[flags].sum(), rows.X.shape[1]
+
+    def min_rows_at(share: float) -> float:
+        return max(np.log(_GROUP_CHANCE / rows.X.shape[1] ** 2) / np.log(share), MIN_POPULATION)
+
+    def grow(min_rows: float) -> Ensemble:
+        return fit_boosting(
+            rows.X,
+            flags,
+            Squared(),
+            frequency=rows.frequency,
+            n_trees=1,
+            learning_rate=1,
+            max_depth=2,
+            l2=0,
+            min_leaf_weight=min_rows,
+            **options,
+        )
+
+    n_flagged = rows.counts[flags].sum()
     share = max(n_flagged, 1) / max(rows.counts.sum(), 2)
-    min_rows = max(np.log(_GROUP_CHANCE / n_columns**2) / np.log(share), _MIN_GROUP_ROWS)
-    if n_flagged < min_rows:
+    if n_flagged < (min_rows := min_rows_at(share)):
         return None
-    return fit_boosting(
-        rows.X,
-        flags,
-        Squared(),
-        frequency=rows.frequency,
-        n_trees=1,
-        learning_rate=1,
-        max_depth=2,
-        l2=0,
-        min_leaf_weight=min_rows,
-        **options,
-    )
+    tree = grow(min_rows)
+    predicted = point_predictions(tree, rows.X)
+    if predicted.max() <= _MIN_GROUP_PURITY:
+        return None
+    shares, leaves = np.unique(predicted, return_inverse=True)
+    # A real group's edge may spill into the next leaf, so `min_rows` flags there are overlooked.
+    excess = shares - min_rows / np.maximum(np.bincount(leaves, rows.counts), 1)
+    local_share = excess[shares <= _MIN_GROUP_PURITY].max(initial=0)
+    return grow(min_rows_at(local_share)) if local_share > share else tree
 
 
 def _lies_in_group(group_tree: Ensemble | None, X: Matrix) -> np.ndarray:

@@ -1,23 +1,25 @@
-"""`RobustRegressor(method="auto")`: set aside rows of high leverage that the others contradict.
+"""`RobustRegressor(method="auto")`: set aside the rows that hold a mistyped value of `X`.
 
 A robust loss limits the harm of a wrong `y`, but not of a wrong `x`: one mistyped value far along
 a column can set that column's slope. A far value that is right is the most informative row in the
-table, though, so distance alone drops nothing. `fit_without_bad_leverage` takes three steps.
+table, though. Nor is a poor fit evidence against it, since the largest firms or countries are
+noisier than the rest and seldom lie on their line. `fit_without_bad_leverage` takes three steps.
 
 1. It finds the rows of high leverage, one column at a time.
 2. It fits the other rows, which are called central here.
-3. It sets a row of high leverage aside only if its target contradicts that fit.
+3. Of the rows that contradict that fit, it sets aside those whose value is foreign to its column,
+   or has left no trace in the target.
 
 Rows that are unusual only in their combination of columns are not found. `fit_mm` resists those.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from jaxfit._auto.gross_errors import separated_by_gap
+from jaxfit._auto.gross_errors import MIN_POPULATION, separated_by_gap
 from jaxfit._auto.predictions import point_predictions
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import Data, narrow
@@ -27,14 +29,16 @@ from jaxfit._kernels import NORMAL_MAD
 from jaxfit._linear.arguments import MOST_COLUMNS
 from jaxfit._linear.model import LinearFit
 from jaxfit._parallel.devices import array_module
+from jaxfit.losses import Loss
+from jaxfit.losses._user import as_loss, as_loss_object
 
 _SAMPLE_ROWS = 20_000
-"""Medians, spreads and the central rows' covariance come from at most this many rows."""
+"""Medians, spreads and the central rows' noise come from at most this many rows."""
 _MAX_CENTRAL_FIT_ROWS = 5 * _SAMPLE_ROWS
 """Of a longer table, the fit of the central rows takes only the sample."""
 _MIN_NONZERO_SHARE = 0.1
 """A column counts as dense if this share of its rows is not zero."""
-_SHIFT_ALLOWANCE, _SHIFT_ALLOWANCE_PER_COLUMN = 4, 2
+_MAX_STANDARD_ERRORS = 3
 
 
 class ScreenedFit(NamedTuple):
@@ -45,14 +49,36 @@ class ScreenedFit(NamedTuple):
     """`(n,)` flags for the rows that were set aside."""
 
 
+def is_robust(loss: object, n_rows: int) -> bool:
+    """Whether `loss` has the identity link and a bounded gradient, so that it resists a wrong `y`.
+
+    A user's loss is taken to have one if its gradient at most doubles from a residual of 1e12 to
+    one of 1e15, on either side. It is given `n_rows` rows, since it may hold an array of that many.
+    """
+    own: Loss = as_loss_object(loss)
+    if not own.has_identity_link:
+        return False
+    if not own.is_users:
+        return own.is_residual and not own.is_least_squares
+    own = as_loss(own, n_rows)
+    if own.output_shape:
+        return own.output_quantile_levels is not None
+    own, zeros = own.with_scale(1.0), narrow(np.zeros(n_rows))
+    near, far = (
+        np.abs([own.gradient(zeros, zeros + sign * size) for sign in (1, -1)])
+        for size in (1e12, 1e15)
+    )
+    return bool((np.isfinite(far) & (far / 2 <= near)).all())
+
+
 def fit_without_bad_leverage(rows: Dataset, fit: Callable[[Dataset], LinearFit]) -> ScreenedFit:
-    """Call `fit` on `rows`, without the rows of high leverage that contradict the central ones.
+    """Call `fit` on `rows`, without those that hold a mistyped value.
 
-    Such a row is always set aside if a gap separates its value from the rest of the column. If it
-    is only the end of an unbroken tail, it may just be noisier than the others. Those rows are set
-    aside only if keeping them moves the raw predictions of the central rows by
+    A placeholder such as 9999 is always set aside. Other suspects may only show that the central
+    rows are a poor guide so far out. They are set aside if keeping them moves the raw predictions
+    of the central rows by
 
-        sum(shift**2) > (4 + 2 * m) * noise**2,
+        sum(shift**2) > (9 + 2 * m) * noise**2,
 
     where `m` columns have a value of high leverage. This is a form of Cook's distance.
     """
@@ -64,30 +90,33 @@ def fit_without_bad_leverage(rows: Dataset, fit: Callable[[Dataset], LinearFit])
     columns = _dense_columns(rows.X, counts) if has_many_columns else slice(None)
     search = _find_sparse_high_leverage if is_sparse(rows.X) else find_high_leverage
     leverage = search(rows.X[:, columns], counts, sample)
-    is_high, is_separated = leverage.is_high, leverage.is_separated
+    is_high = leverage.is_high
     # With many columns, most rows may lie in the tail of one column or another.
     half = counts.sum() / 2
     if has_many_columns or counts[is_high].sum() >= half:
-        is_high = is_separated
+        is_high = leverage.is_separated
+    is_placeholder, is_suspect = np.zeros((2, rows.n_rows), bool)
     if not 0 < counts[is_high].sum() < half:
-        return ScreenedFit(model=fit(rows), outliers=np.zeros_like(is_high))
+        return ScreenedFit(model=fit(rows), outliers=is_placeholder)
 
     # A short table keeps its shape, so that all its fits share one compiled program.
     trimmed = rows.without(is_high)
     central_model = fit(trimmed.take(sample) if rows.n_rows > _MAX_CENTRAL_FIT_ROWS else trimmed)
     central = rows.take(sample[~is_high[sample]])
-    is_bad = is_high.copy()
-    is_bad[is_high] = _contradicts(
-        central_model, central, rows.take(is_high), is_separated[is_high], columns
+    positions = np.arange(rows.X.shape[1])[columns]
+    tails = {int(positions[j]): tail for j, tail in leverage.tails.items()}
+    is_placeholder[is_high], is_suspect[is_high] = _judge(
+        central_model, central, rows.take(is_high), tails, counts.sum()
     )
 
-    model = fit(rows.without(is_bad & is_separated))
-    if (is_bad & ~is_separated).any():
-        shifts = _raw_predictions(model, central) - _raw_predictions(central_model, central)
-        allowance = _SHIFT_ALLOWANCE + _SHIFT_ALLOWANCE_PER_COLUMN * leverage.n_columns
+    model = fit(rows.without(is_placeholder))
+    if (is_suspect & ~is_placeholder).any():
+        stricter = fit(rows.without(is_suspect))
+        shifts = _raw_predictions(model, central) - _raw_predictions(stricter, central)
+        allowance = _MAX_STANDARD_ERRORS**2 + 2 * len(tails)
         if central.counts @ shifts**2 > allowance * _noise(central_model, central) ** 2:
-            return ScreenedFit(model=fit(rows.without(is_bad)), outliers=is_bad)
-    return ScreenedFit(model=model, outliers=is_bad & is_separated)
+            return ScreenedFit(model=stricter, outliers=is_suspect)
+    return ScreenedFit(model=model, outliers=is_placeholder)
 
 
 def _dense_columns(X: Matrix, counts: np.ndarray) -> np.ndarray:
@@ -107,6 +136,20 @@ _TIED_SPREAD_FACTOR, _TIED_SPREAD_QUANTILE = 3, 0.2
 _ROWS_SIDE_BY_SIDE = 64
 
 
+class Tail(NamedTuple):
+    """Where the far values of one column begin. Distances are from its median."""
+
+    median: float
+    spread: float
+    """The column's robust standard deviation."""
+    start: float
+    """Values beyond this distance have high leverage."""
+    gap: float
+    """Values beyond this distance are separated by a gap. It is infinite if none is."""
+    fence: float
+    """The column's own spread and skew explain values up to this distance."""
+
+
 class Leverage(NamedTuple):
     """Which rows of a table have high leverage."""
 
@@ -114,8 +157,8 @@ class Leverage(NamedTuple):
     """`(n,)` flags for all such rows."""
     is_separated: np.ndarray
     """`(n,)` flags for those of them with a value that a gap separates from its column."""
-    n_columns: int
-    """How many columns hold a value of high leverage."""
+    tails: dict[int, Tail]
+    """The columns that hold a value of high leverage, by position."""
 
 
 def find_high_leverage(X: Data, counts: np.ndarray, sample: np.ndarray) -> Leverage:
@@ -129,7 +172,7 @@ def find_high_leverage(X: Data, counts: np.ndarray, sample: np.ndarray) -> Lever
     from which the medians and spreads are taken.
     """
     sampled, sample_counts = np.asarray(X[sample], np.float64), counts[sample]
-    medians = quantile(sampled, sample_counts, 0.5)
+    medians = quantile(sampled, sample_counts, 0.5) + 0.0  # This turns -0.0 into 0.0.
     sample_distances = np.abs(sampled - medians)
     spreads = _robust_spreads(sample_distances, sample_counts)
 
@@ -140,7 +183,7 @@ def find_high_leverage(X: Data, counts: np.ndarray, sample: np.ndarray) -> Lever
     is_dominated = _far_values_dominate(sample_distances, sample_counts, spreads)
     is_skipped = (reach < _SEARCHED_SPREADS * spreads) & ~is_dominated
 
-    is_high, is_separated, n_columns = xp.zeros(len(X), bool), xp.zeros(len(X), bool), 0
+    is_high, is_separated, tails = xp.zeros(len(X), bool), xp.zeros(len(X), bool), {}
     bulk = Sample(rows=sample, counts=sample_counts, is_whole=len(sample) < _SAMPLE_ROWS)
     for j in np.flatnonzero(~is_skipped & (reach > 0)):
         column = X[:, j].astype(float)
@@ -149,15 +192,43 @@ def find_high_leverage(X: Data, counts: np.ndarray, sample: np.ndarray) -> Lever
         values = np.asarray(column[examined.rows], np.float64)
         distances = np.asarray(all_distances[examined.rows], np.float64)
         is_beyond_gap = separated_by_gap(values, medians[j], examined.counts, is_final=False)
-        flags = all_distances >= distances[is_beyond_gap].min(initial=np.inf)
-        is_separated |= flags
+        start = gap = np.inf
+        if is_beyond_gap.any():
+            # Just short of the nearest such value, so that rounding cannot put it on the near side.
+            start = gap = distances[is_beyond_gap].min() * (1 - 1e-6)
         if spreads[j] > 0 and _far_values_dominate(distances, examined.counts, spreads[j]):
-            flags = flags | (all_distances > _FAR_SPREADS * spreads[j])
-        is_high |= flags
-        n_columns += bool(flags.any())
-    return Leverage(
-        is_high=np.array(is_high), is_separated=np.array(is_separated), n_columns=n_columns
-    )
+            start = min(gap, _FAR_SPREADS * spreads[j])
+        if start < np.inf:
+            is_high |= all_distances > start
+            is_separated |= all_distances > gap
+            fence = _fence(sampled[:, j] - medians[j], start)
+            tails[int(j)] = Tail(
+                median=medians[j], spread=spreads[j], start=start, gap=gap, fence=fence
+            )
+    return Leverage(is_high=np.array(is_high), is_separated=np.array(is_separated), tails=tails)
+
+
+def _fence(offsets: np.ndarray, start: float) -> float:
+    """The reach of a shifted lognormal distribution through the deciles of the distinct `offsets`.
+
+    From the median to a decile is a step of 1.28 standard deviations, and the fence is three steps
+    out on the longer side. Each step is `r` times the last, where `r` is the first step over that
+    of the shorter side. So China's population is within the fence of the other countries', and an
+    age of 999 is not within that of the other ages.
+
+    Errors must not widen their own fence. So the deciles are first those of the offsets up to
+    `start`, and are taken again for as long as the fence lets more in.
+    """
+    distinct, limit = np.unique(offsets), start
+    distances = np.abs(distinct)
+    while True:
+        low, median, high = np.quantile(distinct[distances <= limit], [0.1, 0.5, 0.9])
+        short, long = sorted([median - low, high - median])
+        ratio = long / short if short > 0 else 1
+        fence = abs(median) + long * (1 + ratio + ratio**2)
+        if not ((limit < distances) & (distances <= fence)).any():
+            return fence
+        limit = fence
 
 
 def _find_sparse_high_leverage(
@@ -167,7 +238,8 @@ def _find_sparse_high_leverage(
     dense = _dense_columns(X, counts)
     X = X.astype(np.result_type(X.dtype, np.float32))
     in_dense = find_high_leverage(X[:, dense].toarray(), counts, sample)
-    is_high, is_separated, n_columns = in_dense.is_high, in_dense.is_separated, in_dense.n_columns
+    is_high, is_separated = in_dense.is_high, in_dense.is_separated
+    tails = {int(dense[j]): tail for j, tail in in_dense.tails.items()}
     present, total_count = np.flatnonzero(counts), counts.sum()
     by_column = X[present].tocsc()
     for j in np.setdiff1d(np.flatnonzero(np.diff(by_column.indptr)), dense):
@@ -181,8 +253,8 @@ def _find_sparse_high_leverage(
         in_column = find_high_leverage(column[:, None], repeats, np.arange(len(column)))
         is_high[rows] |= in_column.is_high[:-1]
         is_separated[rows] |= in_column.is_separated[:-1]
-        n_columns += in_column.n_columns
-    return Leverage(is_high=is_high, is_separated=is_separated, n_columns=n_columns)
+        tails |= {int(j): tail for tail in in_column.tails.values()}
+    return Leverage(is_high=is_high, is_separated=is_separated, tails=tails)
 
 
 def _robust_spreads(distances: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -223,126 +295,102 @@ def _far_values_dominate(
 
 # Step 3: testing them against the fit of the central rows.
 
-_MAX_STANDARD_ERRORS = 3
-_ABSURD_DEVIATIONS = 100
-_MIN_SUPPORT = 5
-"""It takes this many far rows, or distinct absurd values, to be more than an accident."""
-_MIN_EIGENVALUE_RATIO = 1e-10
-_MAX_SHARE_OUTSIDE_SPAN = 1e-6
-_BLOCK_CELLS = 2**22
+_FOREIGN_FENCES = 2
+_MAX_FOREIGN_SHARE = 0.2
+_ABSURD_SPREADS = 100
+_MIN_NOISE_PER_SPREAD = 0.5
+_MIN_SHOWN, _MAX_SHOWN = -0.5, 0.25
 
 
-def _contradicts(
-    model: LinearFit,
-    central: Dataset,
-    far: Dataset,
-    is_separated: np.ndarray,
-    columns: np.ndarray | slice,
-) -> np.ndarray:
-    """Flags for the `far` rows whose targets contradict a `model` of the `central` rows.
+class _Verdict(NamedTuple):
+    """`(m,)` flags for the rows of high leverage."""
 
-    With the identity link, the rule is `|y - prediction| > 3 * (standard_error + noise)`. With any
-    other, the raw prediction first moves towards the target by up to 3 standard errors, and the
-    rule is `|gradient| > 3 * sqrt(dispersion * curvature)`. That is a Pearson residual over 3. The
-    dispersion is `sum(gradient**2) / sum(curvature)` over the central rows.
+    is_placeholder: np.ndarray
+    is_suspect: np.ndarray
+    """These include the placeholders."""
+
+
+def _judge(
+    model: LinearFit, central: Dataset, far: Dataset, tails: dict[int, Tail], total_count: float
+) -> _Verdict:
+    """Find the `far` rows that contradict the `model` of the `central` ones, and look mistyped.
+
+    A row looks mistyped in either of two ways.
+
+    - It holds a foreign value: one beyond its column's gap, and twice as far out as the fence. If
+      over a fifth of the table's `total_count` rows do, they are a population of their own, and
+      only absurd values count: those over 100 spreads out. A placeholder is one of fewer than 5
+      foreign rows, or of fewer than 5 distinct absurd values.
+    - Its far values have left no trace. Their effect, `sum(coef * (x - median))`, should be plain,
+      at over `noise / 2` for each spread of distance, yet the target shows only -50% to 25% of it.
+      So that this is not the noise of a long tail, it must hold for most of the column's
+      outermost rows, and one of those must lie outside the fence. If they are 5 or more, that
+      one must be far in no other column: a slip spoils one value, but a large firm has several.
     """
-    noise, raw = _noise(model, central), _raw_predictions(model, far)
-    errors = _extrapolation_errors(noise, central, far, is_separated, columns)
+    coef = np.asarray(model.coef, np.float64)
+    table = sparse.csc_array(far.X) if is_sparse(far.X) else np.asarray(far.X)
+    is_placeholder, is_foreign = np.zeros((2, far.n_rows), bool)
+    effects, spreads_out, n_far_values = np.zeros((3, far.n_rows))
+    ends = []
+    for j, tail in tails.items():
+        column = table[:, [j]].toarray()[:, 0] if is_sparse(table) else table[:, j]
+        offsets = column.astype(np.float64) - tail.median
+        distances = np.abs(offsets)
+        foreign = distances > max(tail.gap, _FOREIGN_FENCES * tail.fence)
+        absurd = foreign & (distances > _ABSURD_SPREADS * tail.spread)
+        n_foreign = far.counts @ foreign
+        is_foreign |= foreign if n_foreign <= _MAX_FOREIGN_SHARE * total_count else absurd
+        is_placeholder |= foreign & (n_foreign < MIN_POPULATION)
+        is_placeholder |= absurd & (len(np.unique(column[absurd])) < MIN_POPULATION)
+        for sign in (1, -1) if tail.spread > 0 else ():
+            end = np.flatnonzero(sign * offsets > tail.start)
+            n_far_values[end] += 1
+            effects[end] += coef[j] * offsets[end]
+            spreads_out[end] = np.maximum(spreads_out[end], distances[end] / tail.spread)
+            if (is_outside := distances[end] > tail.fence).any():
+                ends.append((end, distances[end], is_outside))
+
+    raw = _raw_predictions(model, far)
+    contradicts = _contradicts(model, central, far, raw)
+    raw_targets = far.y if model.loss.has_identity_link else model.loss.apply_link(narrow(far.y))
+    is_plain = np.abs(effects) > _MIN_NOISE_PER_SPREAD * _noise(model, central) * spreads_out
+    shown = 1 - (raw - np.asarray(raw_targets)) / np.where(is_plain, effects, 1)
+    has_no_trace = contradicts & is_plain & (shown > _MIN_SHOWN) & (shown < _MAX_SHOWN)
+    is_suspect = contradicts & is_foreign
+    for end, distances, is_outside in ends:
+        flags = has_no_trace[end]
+        flags &= _outermost_majority(flags, distances, far.counts[end])
+        if far.counts[end] @ flags >= MIN_POPULATION:
+            is_outside &= n_far_values[end] == 1
+        is_suspect[end] |= flags & (flags & is_outside).any()
+    return _Verdict(is_placeholder=contradicts & is_placeholder, is_suspect=is_suspect)
+
+
+def _outermost_majority(flags: np.ndarray, distances: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Flags for the rows beyond the distance past which flagged rows most outnumber the others.
+
+    All shapes are `(m,)`. No row is flagged if there is no such distance.
+    """
+    ranks = np.unique(-distances, return_inverse=True)[1]
+    leads = np.bincount(ranks, np.where(flags, counts, -counts)).cumsum()
+    return ranks < np.append(0, leads).argmax()
+
+
+def _contradicts(model: LinearFit, central: Dataset, far: Dataset, raw: np.ndarray) -> np.ndarray:
+    """Flags for the `far` rows that lie over 3 standard deviations from their `raw` predictions.
+
+    Under a link the rule is `|gradient| > 3 * sqrt(dispersion * curvature)`, a Pearson residual
+    over 3. The dispersion is `sum(gradient**2) / sum(curvature)` over the `central` rows.
+    """
     # The comparisons are negated, so that a row whose prediction is NaN contradicts the model.
     if model.loss.has_identity_link:
-        return ~(np.abs(far.y - raw) <= _MAX_STANDARD_ERRORS * (errors + noise))
-    raw_targets, slack = model.loss.apply_link(narrow(far.y)), _MAX_STANDARD_ERRORS * errors
-    nearest = np.clip(np.asarray(raw_targets), raw - slack, raw + slack)
-    at_far = _derivatives(model, nearest, far.y)
+        return ~(np.abs(far.y - raw) <= _MAX_STANDARD_ERRORS * float(model.scale))
+    at_far = _derivatives(model, raw, far.y)
     at_central = _derivatives(model, _raw_predictions(model, central), central.y)
     limits = _MAX_STANDARD_ERRORS * np.sqrt(
         at_far.curvatures * np.square(at_central.gradients).sum() / at_central.curvatures.sum()
     )
-    agrees = np.isfinite(at_far.gradients) & (np.abs(at_far.gradients) <= limits)
-    return ~agrees & np.isfinite(errors)
-
-
-def _extrapolation_errors(
-    noise: float,
-    central: Dataset,
-    far: Dataset,
-    is_separated: np.ndarray,
-    columns: np.ndarray | slice,
-) -> np.ndarray:
-    """The standard error that is allowed for each `far` row's raw prediction.
-
-    It is `noise * sqrt(leverage)`, which grows with the distance. So a mistyped value would excuse
-    any target, and then set the slope by itself. There are three exceptions.
-
-    - The error is 0 for a placeholder such as 9999: a value over 100 standard deviations out, if
-      there are fewer than 5 distinct ones.
-    - It is 0 for the rows beyond a gap, if there are fewer than 5.
-    - It is infinite for other rows that leave the span of the central rows, if there are 5 or
-      more. They are like a level that no central row has, which nothing can contradict.
-    """
-    extrapolation = _extrapolation(central, far.X, columns)
-    errors = noise * np.sqrt(extrapolation.leverage)
-    is_absurd = extrapolation.largest_deviation > _ABSURD_DEVIATIONS
-    n_absurd_values = len(np.unique(extrapolation.largest_deviation[is_absurd]))
-    is_placeholder = is_absurd & (n_absurd_values < _MIN_SUPPORT)
-    errors[is_placeholder | (is_separated & (far.counts @ is_separated < _MIN_SUPPORT))] = 0
-    is_new_level = extrapolation.leaves_span & ~is_placeholder
-    errors[is_new_level & (far.counts @ is_new_level >= _MIN_SUPPORT)] = np.inf
-    return errors
-
-
-class _Extrapolation(NamedTuple):
-    """How far each of `m` rows lies from the central rows.
-
-    Below, `z` is a row and `Z` the central rows, both standardised by the central rows' means and
-    standard deviations.
-    """
-
-    leverage: np.ndarray
-    """`(m,)`: `z @ pinv(Z.T @ Z) @ z`, the variance of the row's prediction for a noise of 1."""
-    largest_deviation: np.ndarray
-    """`(m,)`: `max |z|`."""
-    leaves_span: np.ndarray
-    """`(m,)`: whether over a millionth of `z @ z` lies outside the span of `Z`'s rows."""
-
-
-def _extrapolation(central: Dataset, far: Matrix, columns: np.ndarray | slice) -> _Extrapolation:
-    """Measure the rows of the table `far` against the `central` rows, along these `columns`."""
-    table = central.X[:, columns]
-    n, p = table.shape
-    means = sum(block.sum(axis=0) for _, block in _blocks(table)) / n
-    variances = sum(np.square(block - means).sum(axis=0) for _, block in _blocks(table)) / n
-    deviations = np.where(variances > 0, np.sqrt(variances), 1)
-    root_counts = np.sqrt(central.counts)[:, None]
-    blocks = ((block - means) / deviations * root_counts[span] for span, block in _blocks(table))
-    if p > max(n, MOST_COLUMNS):
-        # The `(p, p)` Gram matrix would be larger than the table.
-        axes, singular_values, _ = np.linalg.svd(np.vstack(list(blocks)).T, full_matrices=False)
-        eigenvalues = singular_values**2
-    else:
-        eigenvalues, axes = np.linalg.eigh(sum(block.T @ block for block in blocks))
-    is_spanned = eigenvalues > _MIN_EIGENVALUE_RATIO * eigenvalues.max()
-    eigenvalues, axes = eigenvalues[is_spanned], axes[:, is_spanned]
-
-    m = far.shape[0]
-    leverage, largest, leaves_span = np.empty(m), np.empty(m), np.empty(m, bool)
-    for span, block in _blocks(far[:, columns]):
-        z = (block - means) / deviations
-        along_axes, squared_norms = np.square(z @ axes), np.square(z).sum(axis=1)
-        outside = squared_norms - along_axes.sum(axis=1)
-        leverage[span] = along_axes @ (1 / eigenvalues)
-        largest[span] = np.abs(z).max(axis=1)
-        leaves_span[span] = outside > _MAX_SHARE_OUTSIDE_SPAN * squared_norms
-    return _Extrapolation(leverage=leverage, largest_deviation=largest, leaves_span=leaves_span)
-
-
-def _blocks(X: Matrix) -> Iterator[tuple[slice, np.ndarray]]:
-    """Yield slices of the rows, each with a dense float64 copy of them that fits in memory."""
-    step = max(_BLOCK_CELLS // X.shape[1], 1)
-    for first in range(0, X.shape[0], step):
-        span = slice(first, first + step)
-        block = sparse.csr_array(X[span]).toarray() if is_sparse(X) else X[span]
-        yield span, np.asarray(block, np.float64)
+    return ~(np.isfinite(at_far.gradients) & (np.abs(at_far.gradients) <= limits))
 
 
 def _noise(model: LinearFit, rows: Dataset) -> float:

@@ -15,9 +15,10 @@ from jax.sharding import Mesh
 from sklearn.utils import Tags
 
 from jaxfit._auto.folds import Folding, Split
+from jaxfit._auto.gross_errors import announce
 from jaxfit._auto.intervals import calibrate
 from jaxfit._auto.lasso import choose_lasso
-from jaxfit._auto.leverage import ScreenedFit, fit_without_bad_leverage
+from jaxfit._auto.leverage import ScreenedFit, fit_without_bad_leverage, is_robust
 from jaxfit._data.arrays import as_flag
 from jaxfit._data.checks import FINITE, first_place, holds_everywhere
 from jaxfit._data.dataset import Dataset
@@ -55,11 +56,12 @@ class RobustRegressor(Regressor[LinearFit]):
             function `(predictions, targets)` that returns one loss per row.
         quantile: the level or levels of `loss="quantile"`. None means the median.
         power: the variance power of `loss="tweedie"`. None means 1.5.
-        method: `"m"` resists outliers in `y`. `"auto"` first sets aside the rows of high leverage
-            that contradict the others: those with a value far from the rest of its column. If `X`
-            has over 4,096 columns, it looks only at those in which a tenth of the rows are not
-            zero. `"mm"` resists outliers in `X` and `y` alike. It always uses Tukey's loss, and
-            takes no penalty, bounds, `max_steps`, `tol` or sparse `X`.
+        method: `"m"` fits every row. `"screen"` first sets aside, with a warning, the rows whose
+            `X` looks mistyped. Of over 4,096 columns, it looks only at those in which a tenth of
+            the rows are not zero. `"auto"` is `"screen"` with a robust loss, and `"m"` with any
+            other, such as `"squared"` or `"poisson"`. `"mm"` resists outliers in `X` and `y`
+            alike. It always uses Tukey's loss, and takes no penalty, bounds, `max_steps`, `tol` or
+            sparse `X`.
         categorical: the labels or positions of columns whose numbers are really categories.
         l1: the lasso penalty of `fit_linear`, or `"cv"` for the one that best predicts held-out
             rows. That penalty applies to columns of standard deviation 1.
@@ -71,14 +73,14 @@ class RobustRegressor(Regressor[LinearFit]):
 
     Attributes:
         model_: the fitted `LinearFit`, which has the standard errors.
-        outliers_: `(n,)` flags for the training rows that `"auto"` set aside.
+        outliers_: `(n,)` flags for the training rows that were set aside.
     """
 
     loss: LossOption = "huber"
     _: dataclasses.KW_ONLY
     quantile: float | Sequence[float] | None = None
     power: float | None = None
-    method: Literal["auto", "m", "mm"] = "auto"
+    method: Literal["auto", "m", "screen", "mm"] = "auto"
     categorical: Sequence[Hashable] = ()
     fit_intercept: bool = True
     covariance: Literal["robust", "classical"] = "robust"
@@ -142,7 +144,8 @@ class RobustRegressor(Regressor[LinearFit]):
             result = self._fit_screened(training._replace(X=encoded), encoding, folds, mesh)
             return result, encoding, rows._replace(X=encoded)
 
-        result, encoding, encoded = fit_on(for_final_fit(rows, drawn))
+        result, encoding, encoded = fit_on(training := for_final_fit(rows, drawn))
+        announce(training, result.outliers, "their values of X look mistyped", "method='m'")
         calibration = None
         if cal_arguments:
             scored = self._read_held_out(cal_arguments, encoded, encoding)
@@ -180,10 +183,10 @@ class RobustRegressor(Regressor[LinearFit]):
     def _fit_screened(
         self, rows: Dataset, encoding: Encoding, folds: list[Split] | None, mesh: Mesh | None
     ) -> ScreenedFit:
-        """Fit encoded rows. With `method="auto"`, some of high leverage are set aside first."""
+        """Fit encoded rows. Those that look mistyped are set aside first, if `method` says so."""
         loss, bounds = self._loss(), _bounds_by_position(self.bounds, encoding.labels)
         fit = functools.partial(self._fit_rows, loss=loss, bounds=bounds, folds=folds, mesh=mesh)
-        if self.method != "auto":
+        if not (is_robust(loss, rows.n_rows) if self.method == "auto" else self.method == "screen"):
             return ScreenedFit(model=fit(rows), outliers=np.zeros(rows.n_rows, bool))
         if isinstance(loss, Loss) and loss.output_shape and loss.output_quantile_levels is not None:
             # The screen needs one prediction for each row, so several quantiles share the median's.
@@ -215,8 +218,19 @@ class RobustRegressor(Regressor[LinearFit]):
         return fit_linear(rows.X, rows.y, loss, **arguments, **options)
 
     def summary(self) -> str:
-        """A table of the named coefficients, their standard errors, 95% intervals and tests."""
-        return self._fitted_model().summary()
+        """A table of the named coefficients, their standard errors, 95% intervals and tests.
+
+        A last line counts the rows that were set aside, if any were.
+        """
+        text = self._fitted_model().summary()
+        # The earliest files hold no flags.
+        outliers = getattr(self, "outliers_", np.zeros(0, bool))
+        if not outliers.any():
+            return text
+        return (
+            f"{text}\n{outliers.sum():,} of {len(outliers):,} rows were set aside as mistyped, and "
+            "outliers_ flags them. method='m' fits every row."
+        )
 
     def outlier_weights(self, X: object, y: Any, *, offset: Any = None) -> np.ndarray:
         """The loss's `(n,)` weights: 1 for an ordinary row, and near 0 for an outlier."""
@@ -276,8 +290,8 @@ class RobustRegressor(Regressor[LinearFit]):
 
     def _check_method(self) -> None:
         """Refuse an unknown `method` or `l1`, and any option that `method="mm"` would ignore."""
-        if self.method not in ("auto", "m", "mm"):
-            raise ValueError(f"method must be 'auto', 'm' or 'mm', not {self.method!r}.")
+        if self.method not in ("auto", "m", "screen", "mm"):
+            raise ValueError(f"method must be 'auto', 'm', 'screen' or 'mm', not {self.method!r}.")
         if isinstance(self.l1, str) and self.l1 != "cv":
             raise ValueError(f"l1 must be a number or 'cv', not {self.l1!r}.")
         if self.method != "mm":

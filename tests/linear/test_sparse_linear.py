@@ -147,7 +147,7 @@ def test_the_estimator_fills_gaps_and_sets_aside_mistyped_rows_as_for_a_dense_ta
     dense[:, 5] *= np.arange(N) < 60
     dense[25, 5] = 1e5
     options = {"categorical": [9], "calibration_fraction": 0.2, "random_state": 1}
-    ours, twin = (RobustRegressor("squared", **options) for _ in range(2))
+    ours, twin = (RobustRegressor("squared", method="screen", **options) for _ in range(2))
     ours.fit(given := sparse.csc_array(dense), Y), twin.fit(dense, Y)
     assert sparse.issparse(ours.encode(given))
     assert_close(ours.encode(given).toarray(), twin.encode(dense), 0)

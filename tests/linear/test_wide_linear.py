@@ -10,8 +10,6 @@ from sklearn.linear_model import ElasticNet, QuantileRegressor
 
 import jaxfit
 from jaxfit import ConvergenceWarning, Status, fit_linear, fit_path, losses
-from jaxfit._auto.leverage import _extrapolation
-from jaxfit._data.dataset import Dataset
 from jaxfit._kernels.choice import reference_of
 from jaxfit.sklearn import RobustRegressor
 
@@ -122,17 +120,9 @@ def test_derivatives_match_differences():
 def test_the_estimator_sets_aside_a_mistyped_year():
     spoilt = X.tolil()
     spoilt[7, -1] = 20150
-    model = RobustRegressor("squared", l2=1.0).fit(spoilt, Y)
+    model = RobustRegressor("squared", method="screen", l2=1.0).fit(spoilt, Y)
     assert np.flatnonzero(model.outliers_).tolist() == [7]
     assert_close(model.coef_, fit_linear(X, Y, SQUARED, l2=1.0, frequency=np.arange(N) != 7).coef)
-
-
-def test_rows_are_measured_against_a_wide_dense_table_without_its_gram_matrix(rng):
-    near, shares = rng.normal(size=(10, 100_000)), np.array([[0.5, 0.5, *[0] * 8]])
-    far = np.vstack([shares @ near, rng.normal(size=100_000)])
-    measured = _extrapolation(Dataset(near, None), far, np.s_[:])
-    assert_close(measured.leverage[0], np.square(shares - 0.1).sum(), 1e-9)
-    assert measured.leaves_span.tolist() == [False, True]
 
 
 @slow

@@ -173,7 +173,7 @@ def test_a_sound_cluster_far_from_the_rest_is_kept(rng, loss):
         )
         mean = table @ [0.05, 1, 0]
         y = rng.poisson(np.exp(mean)) if loss == "poisson" else rng.normal(mean)
-        assert RobustRegressor(loss).fit(table, y).outliers_.sum() <= 1
+        assert RobustRegressor(loss, method="screen").fit(table, y).outliers_.sum() <= 1
 
 
 def test_a_far_row_that_agrees_is_kept(line):
