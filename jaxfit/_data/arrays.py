@@ -35,7 +35,10 @@ def as_numbers(value: object, name: str) -> Data:
     array = _as_array(value, name)
     kind = array.dtype.kind
     if kind in "UST" or (kind == "O" and any(isinstance(v, str | bytes) for v in array.ravel())):
-        raise _holds_text(np.asarray(array, object), name)
+        raise TypeError(
+            f"{name} holds text, such as {first_text(np.asarray(array))}. Remove any units and "
+            "separators and use pandas.to_numeric, or encode labels as integers."
+        )
     # NumPy turns dates with a time zone into objects, so the original dtype is asked too.
     if kind in "Mm" or getattr(getattr(value, "dtype", None), "kind", None) == "M":
         raise TypeError(f"{name} holds dates or durations. Convert them to numbers of one unit.")
@@ -45,7 +48,8 @@ def as_numbers(value: object, name: str) -> Data:
                 # pandas' own missing value does not convert to a float.
                 array = np.where(np.asarray(value.isna()), np.nan, array)
             # A float would round an id of 18 digits.
-            is_whole = all(isinstance(v, int | np.integer) and abs(v) < 2**63 for v in array.flat)
+            cells = np.asarray(array).flat
+            is_whole = all(isinstance(v, int | np.integer) and abs(int(v)) < 2**63 for v in cells)
             return array.astype(np.int64 if is_whole and array.size else np.float64)
         except (TypeError, ValueError) as error:
             raise TypeError(
@@ -57,22 +61,18 @@ def as_numbers(value: object, name: str) -> Data:
     return array
 
 
-def _holds_text(cells: np.ndarray, name: str) -> TypeError:
-    """The error for text, which names the first cell that spells no number, or else the first."""
-    fault = ""
-    for index, cell in np.ndenumerate(cells):
+def first_text(cells: np.ndarray) -> str:
+    """The first cell that spells no number, or else the first text, with its place, in words."""
+    first = ""
+    for index, cell in np.ndenumerate(cells.astype(object)):
         if isinstance(cell, str | bytes):
-            example = f", such as {cell!r}" + (f" at position {list(index)}" if index else "")
-            fault = fault or example
+            words = f"{cell!r} at position {list(index)}" if index else repr(cell)
+            first = first or words
             try:
                 float(cell)
             except ValueError:
-                fault = example
-                break
-    return TypeError(
-        f"{name} holds text{fault}. Convert it to numbers, as pandas.to_numeric(errors='coerce') "
-        "does, or encode its labels as integers."
-    )
+                return words
+    return first or "none"
 
 
 def require_dense(value: object, name: str) -> None:

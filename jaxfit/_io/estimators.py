@@ -139,5 +139,7 @@ def _decode_calibration(
     if metadata["spread"] is not None:
         spread = _decode_model(metadata["spread"], arrays, Ensemble, encoding, "spread.")
     low, high = map(float, values.decode(metadata["support"], arrays))
-    require(low <= high and np.isfinite([scores, ranks]).all(), "calibration is out of range")
+    require(
+        low <= high and np.isfinite(np.append(scores, ranks)).all(), "calibration is out of range"
+    )
     return Calibration(scores=scores, ranks=ranks, spread=spread, support=(low, high))

@@ -44,6 +44,7 @@ from jaxfit.sklearn._base import (
 )
 from jaxfit.sklearn._booster import BoostingEstimator, learning_rate_of
 from jaxfit.sklearn._encoding import Encoding
+from jaxfit.sklearn._text import refuse_failed_cells
 
 
 def _with_named_keywords(estimator_class: Any) -> Any:
@@ -369,6 +370,7 @@ def _find_classes(labels: Any, counts: np.ndarray, earlier: np.ndarray | None) -
             raise TypeError("y mixes text with other labels. Convert them to one kind.")
         labels = labels if True in is_text else np.array(labels.tolist())
     classes, _ = spelling.merged(np.unique(labels), "y")
+    refuse_failed_cells(classes.tolist())
     # scikit-learn warns if most labels are distinct, so it is shown each class twice.
     check_classification_targets(np.repeat(classes, 2))
     if len(classes) < 2:

@@ -19,6 +19,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxfit._data import spelling
+from jaxfit._data.arrays import first_text
 from jaxfit._data.checks import FINITE, holds_everywhere
 from jaxfit._data.frames import KINDS, Cells, Table
 from jaxfit._data.sparse import Matrix, as_sparse, is_sparse
@@ -120,7 +121,12 @@ class Column(NamedTuple):
         # A column with nothing in it has whatever dtype its reader guessed.
         if not cells.present.any():
             return np.full(len(cells.present), np.nan)
-        raise self._mismatch(KINDS[kind], KINDS[self.kind])
+        error = self._mismatch(KINDS[kind], KINDS[self.kind])
+        if floats is None:
+            by_row = np.full(len(cells.present), None)
+            by_row[cells.present] = cells.values
+            error.args = (f"{error} It holds {first_text(by_row)}.",)
+        raise error
 
     def describe(self, encoded: np.ndarray) -> list[Any]:
         """A booster's `(n,)` encoded values for display: levels and dates become text again."""

@@ -7,7 +7,6 @@ never converted, since "1.234" and "01/02/2024" each have two meanings.
 price-parser finds the amounts and currencies, and dateutil the dates.
 """
 
-import contextlib
 import datetime
 import math
 import re
@@ -50,8 +49,10 @@ def refuse_numbers_or_dates(name: Hashable, texts: Sequence[str], n_rows: int) -
     for kind, parses, cure in tests:
         parsed = [text for text in sample if parses(text)]
         if len(parsed) > len(sample) / 2:
-            # Sorting has put any placeholder at one end.
+            # Sorting has put any placeholder at one end. Among plain numbers, any other is one.
             ends = [*texts[:_SAMPLE], *texts[-_SAMPLE:]]
+            if _is_float(parsed[-1]):
+                ends, parses = list(texts), _is_float
             placeholder = next((text for text in ends if not parses(text)), None)
             raise ValueError(
                 f"Column {name!r} of X holds {kind} as text, such as {parsed[-1]!r}"
@@ -59,6 +60,25 @@ def refuse_numbers_or_dates(name: Hashable, texts: Sequence[str], n_rows: int) -
                 + f". {cure}, with errors='coerce' for cells that hold none. If they are labels, "
                 "name the column in categorical=, or give it a categorical dtype."
             )
+
+
+def refuse_failed_cells(classes: Sequence[object]) -> None:
+    """Refuse a class such as "#DIV/0!" or "?" beside numbers, where it marks a missing label."""
+    texts = [label for label in classes if isinstance(label, str)]
+    marks = [text for text in texts if text[:1] == "#" or not any(map(str.isalnum, text))]
+    if marks and len(texts) - len(marks) == sum(map(_is_float, texts)) > 1:
+        raise ValueError(
+            f"y holds numbers as text, beside {marks[0]!r}, which would be fitted as a class. Drop "
+            "its rows or give them weight 0. If it is a class, give it a name of letters or digits."
+        )
+
+
+def _is_float(text: str) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True
 
 
 def _is_code(text: str) -> bool:
@@ -74,9 +94,8 @@ def _unit(text: str) -> str | None:
 
     A quantity is one amount, after any sign or currency, and before any unit.
     """
-    with contextlib.suppress(ValueError):
-        # Only Python reads exponents.
-        float(text)
+    # Only Python reads exponents.
+    if _is_float(text):
         return ""
     if not any(map(str.isdigit, text)):
         return None

@@ -143,6 +143,11 @@ def test_one_leading_zero_does_not_make_codes_of_numbers(n):
         encoded(pd.Series([*map(str, range(n)), "?", "007"]))
 
 
+def test_the_one_odd_cell_among_numbers_is_named():
+    with pytest.raises(ValueError, match="beside '5,000'"):
+        encoded(pd.Series([*map(str, range(1000)), "5,000"]))
+
+
 @pytest.mark.parametrize(
     "form",
     [
@@ -240,6 +245,7 @@ def test_a_level_of_weight_zero_is_not_fitted():
             pd.Series(["1"]),
             "holds text or categories, but it was fitted with num",
         ),
+        (pd.Series([1.0]), pd.Series(["1", None, "n/a"]), r"'n/a' at position \[2\]"),
         (pd.Series(["1"]), pd.Series([1]), "holds numbers, but .* categories that were text"),
         (pd.Series([NOON]), pd.Series([str(NOON)]), "text .* dates without a time zone"),
         (pd.Series([NOON]), pd.Series([NOON]).dt.tz_localize("UTC"), "with a time zone, but"),
@@ -305,6 +311,7 @@ def test_names_reach_coefficients_summaries_and_importances():
         (BoostingRegressor(calibration_fraction=0.9), FRAME, np.append(y[1:], NAN), r"y\[239\]"),
         (BoostingClassifier(), FRAME, pd.Series([True, None] * 120, dtype="boolean"), r"y\[1\]"),
         (BoostingClassifier(), FRAME, ["a", "b", NAN] * 80, r"y\[2\] is nan"),
+        (BoostingClassifier(), FRAME, [*"01" * 119, "1", "#DIV/0!"], "beside '#DIV/0!'.* Drop"),
         (BoostingClassifier(), FRAME, ["a", 1] * 120, "mixes text"),
         (BoostingClassifier(), FRAME, y, "continuous"),
         (RobustRegressor(), POLARS.with_columns(size=np.inf), y, "'size' of X is inf"),
