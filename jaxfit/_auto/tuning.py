@@ -25,7 +25,7 @@ from jaxfit._boosting.config import (
     automatic_leaf_rows,
     listing_fields,
 )
-from jaxfit._boosting.driver import Watchers, run_in_chunks, run_some
+from jaxfit._boosting.driver import Watchers, interrupted_with, run_in_chunks, run_some
 from jaxfit._boosting.metrics import metric_of_some
 from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.regularization import can_widen_scales
@@ -136,7 +136,8 @@ def fit_tuned(arguments: Arguments, folding: Folding, watchers: Watchers) -> Ens
         tuner = _Tuner(read_task(arguments), folding, watchers.progress)
         fit = tuner.chosen_fit()
         model = run_in_chunks(fit._replace(state=fit.state.copy()), watchers)
-        model = tuner.calibrated(model, fit.problem, int(model.n_trees))
+        with interrupted_with(model):
+            model = tuner.calibrated(model, fit.problem, int(model.n_trees))
     warn_on_failure(model.status, "fit_boosting")
     return model
 

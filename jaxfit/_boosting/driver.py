@@ -4,11 +4,12 @@ Under a transform, `run_all` is one `lax.scan`. Otherwise `run_in_chunks` calls 
 Python for a second or so at a time, so that the fit can be watched, saved and stopped.
 """
 
+import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,21 +42,34 @@ _CALLBACK_ROUNDS = 10
 
 
 class FitInterrupted(KeyboardInterrupt):
-    """Ctrl-C during `fit_boosting`.
+    """Ctrl-C during `fit_boosting`, or during the `fit` of a boosting estimator.
 
     Attributes:
         model: an `Ensemble` of the trees so far, which `init=` continues.
+        estimator: the estimator, which is fitted with those trees. None after `fit_boosting`.
     """
+
+    estimator: Any = None
 
     def __init__(self, model: Ensemble) -> None:
         super().__init__(model)
         self.model = model
 
     def __str__(self) -> str:
+        holder = "model" if self.estimator is None else "estimator"
         return (
-            f"The {self.model.n_trees} rounds so far are in this exception's .model. At a prompt "
-            "or in a notebook, that is sys.last_value.model."
+            f"The {self.model.n_trees} rounds so far are in this exception's .{holder}. At a "
+            f"prompt or in a notebook, that is sys.last_value.{holder}."
         )
+
+
+@contextlib.contextmanager
+def interrupted_with(model: Ensemble | None) -> Iterator[None]:
+    """A block of further work, in which Ctrl-C gives this `model`, and none of the block's own."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise (KeyboardInterrupt() if model is None else FitInterrupted(model)) from None
 
 
 class Watchers(NamedTuple):

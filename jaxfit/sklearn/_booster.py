@@ -1,9 +1,10 @@
 """What the two boosting estimators share: their options, and the fit of an encoded table."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import jax
@@ -14,7 +15,7 @@ from jaxfit._auto.folds import Folding, generator_of
 from jaxfit._auto.tuning import fit_tuned
 from jaxfit._boosting.arguments import Arguments, as_seed
 from jaxfit._boosting.config import BoostingConfig, as_config, seed_of
-from jaxfit._boosting.driver import Watchers
+from jaxfit._boosting.driver import FitInterrupted, Watchers, interrupted_with
 from jaxfit._boosting.fit import fit_as_given
 from jaxfit._boosting.keywords import refuse_peers_keywords
 from jaxfit._boosting.model import Ensemble
@@ -166,6 +167,26 @@ class BoostingEstimator(Estimator[Ensemble]):
         changes = {name: value for name, value in options.items() if value is not None}
         return as_config(self.config, changes, type(self))
 
+    def _keep(self, model: Ensemble, encoding: Encoding, **attributes: object) -> Self:
+        """Become the estimator of this `model`, with any other fitted `attributes`."""
+        self.model_, self._encoding = model._replace(_column_names=encoding.labels), encoding
+        self.learning_rate_ = learning_rate_of(model)
+        vars(self).update(attributes)
+        return self
+
+    @contextlib.contextmanager
+    def _kept_if_interrupted(
+        self, encoding: Encoding, checkpoint: object, **attributes: object
+    ) -> Iterator[None]:
+        """A block in which Ctrl-C leaves the estimator fitted with the trees so far."""
+        try:
+            yield
+        except FitInterrupted as stop:
+            # A warm start must begin from the same model again, to resume from its checkpoint.
+            estimator = copy.copy(self) if self.warm_start and checkpoint is not None else self
+            stop.estimator = estimator._keep(stop.model, encoding, **attributes)
+            raise
+
     def _boost(
         self,
         rows: Dataset,
@@ -199,7 +220,8 @@ class BoostingEstimator(Estimator[Ensemble]):
             # One period's drift can stop a fit far too soon. Several folds from the end do better.
             return fit(rows, config, watchers, self._folding(rows, encoding))
         judged = fit(earlier, config, watchers._replace(checkpoint=None), tuning, held)
-        model = fit(rows, self._as_kept(judged), watchers._replace(callback=None))
+        with interrupted_with(judged):
+            model = fit(rows, self._as_kept(judged), watchers._replace(callback=None))
         scores = judged.validation_loss, judged.validation_metric
         losses, metrics = on_device(
             jax.tree.map(lambda history: np.asarray(history)[: len(model.train_loss)], scores)

@@ -21,7 +21,7 @@ from jaxfit import losses
 from jaxfit._auto.gross_errors import screen_targets
 from jaxfit._auto.intervals import calibrate, fit_spread, scaled_residuals
 from jaxfit._auto.predictions import staged_point_predictions
-from jaxfit._boosting.driver import Watchers
+from jaxfit._boosting.driver import Watchers, interrupted_with
 from jaxfit._boosting.keywords import naming_our_keywords
 from jaxfit._boosting.model import Ensemble
 from jaxfit._data import checks, spelling
@@ -42,7 +42,7 @@ from jaxfit.sklearn._base import (
     for_final_fit,
     require_one_process,
 )
-from jaxfit.sklearn._booster import BoostingEstimator, learning_rate_of
+from jaxfit.sklearn._booster import BoostingEstimator
 from jaxfit.sklearn._encoding import Encoding
 from jaxfit.sklearn._text import refuse_failed_cells
 
@@ -142,6 +142,9 @@ class BoostingRegressor(Regressor[Ensemble], BoostingEstimator):
                 If their dates come after those of `X`, the final fit is trained on them too.
             X_cal, y_cal, sample_weight_cal, offset_cal: held-out rows for `predict_interval`, in
                 place of `calibration_fraction`.
+
+        Raises:
+            FitInterrupted: on Ctrl-C, once there are trees. The estimator is then fitted with them.
         """
         require_one_process(mesh)
         val_arguments = HeldOutArguments.of(
@@ -166,36 +169,39 @@ class BoostingRegressor(Regressor[Ensemble], BoostingEstimator):
         if loss == "auto":
             if not (val_arguments and validation and validation.rejoins):
                 training = self._binned_if_long(rows, encoding, mesh)
-            screening = screen_targets(
-                training,
-                validation.rows if validation else None,
-                max_bins=self._base_config.max_bins,
-                categorical=encoding.categorical,
-                mesh=mesh,
-            )
+            with interrupted_with(None):
+                screening = screen_targets(
+                    training,
+                    validation.rows if validation else None,
+                    max_bins=self._base_config.max_bins,
+                    categorical=encoding.categorical,
+                    mesh=mesh,
+                )
             outliers = screening.outliers
             if validation and screening.validation:
                 validation = validation._replace(rows=screening.validation)
             # A warm start keeps the earlier kind of loss, without the threshold that it estimated.
             loss = type(self.loss_.column_loss)() if self._continues else screening.loss
         options: dict[str, Any] = {"callback": callback, "checkpoint": checkpoint, "mesh": mesh}
-        kept = training.without(outliers)
-        model = judged = self._boost(kept, validation, loss, encoding, folding, **options)
+        kept, attributes = training.without(outliers), {"outliers_": outliers, "_calibration": None}
+        with self._kept_if_interrupted(encoding, checkpoint, **attributes):
+            model = judged = self._boost(kept, validation, loss, encoding, folding, **options)
 
         calibration, scored = None, drawn.rows if drawn else scored
-        if drawn and drawn.rejoins and drawn.split:
-            # The model has seen the held-out rows, so a twin that has not is scored in its place.
-            kept, rows = kept.without(~drawn.split.fitted), rows.without(~drawn.split.fitted)
-            config, watchers = self._as_kept(model), Watchers(progress=self.progress)
-            judged = self._fit_once(kept, config, watchers, loss=loss, encoding=encoding, mesh=mesh)
-        if scored is not None:
-            # Binned rows are predicted faster, but cannot take an offset.
-            residuals = scaled_residuals(judged, training if rows.offset is None else rows)
-            spread = fit_spread(training.X, residuals, rows.counts, encoding.categorical)
-            calibration = calibrate(judged, rows, scored, spread)
-        self.model_, self._encoding, self._calibration = model, encoding, calibration
-        self.learning_rate_, self.outliers_ = learning_rate_of(model), outliers
-        return self
+        with self._kept_if_interrupted(encoding, checkpoint, **attributes), interrupted_with(model):
+            if drawn and drawn.rejoins and drawn.split:
+                # The model has seen the held-out rows, so a twin that has not is scored instead.
+                kept, rows = kept.without(~drawn.split.fitted), rows.without(~drawn.split.fitted)
+                config, watchers = self._as_kept(model), Watchers(progress=self.progress)
+                judged = self._fit_once(
+                    kept, config, watchers, loss=loss, encoding=encoding, mesh=mesh
+                )
+            if scored is not None:
+                # Binned rows are predicted faster, but cannot take an offset.
+                residuals = scaled_residuals(judged, training if rows.offset is None else rows)
+                spread = fit_spread(training.X, residuals, rows.counts, encoding.categorical)
+                calibration = calibrate(judged, rows, scored, spread)
+        return self._keep(model, encoding, outliers_=outliers, _calibration=calibration)
 
     @property
     def loss_(self) -> Loss:
@@ -299,10 +305,9 @@ class BoostingClassifier(ClassifierMixin, BoostingEstimator):
         loss = _classification_loss(self.loss, len(classes) if is_vector(rows.y) else 2)
         options: dict[str, Any] = {"callback": callback, "checkpoint": checkpoint, "mesh": mesh}
         training = for_final_fit(rows, validation)
-        model = self._boost(training, validation, loss, encoding, folding, **options)
-        self.model_, self._encoding = model, encoding
-        self.learning_rate_, self.classes_ = learning_rate_of(model), classes
-        return self
+        with self._kept_if_interrupted(encoding, checkpoint, classes_=classes):
+            model = self._boost(training, validation, loss, encoding, folding, **options)
+        return self._keep(model, encoding, classes_=classes)
 
     def decision_function(self, X: object, *, offset: Any = None) -> np.ndarray:
         """The raw predictions. With two classes they are the `(n,)` log-odds of the second.
