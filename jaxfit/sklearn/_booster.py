@@ -145,11 +145,13 @@ class BoostingEstimator(Estimator[Ensemble]):
             encoding = self._encoding.with_new_levels(rows.X, rows.total_weights, owner)
         else:
             encoding = Encoding.learn(rows.X, rows.total_weights, self._categorical(rows.X))
-        if validation is not None and self._date_places(rows, encoding, Folding(self.cv)):
+        if validation is not None:
+            # Later rows may join the final fit. Any others add only their spellings.
+            may_join = bool(self._date_places(rows, encoding, Folding(self.cv)))
             # A fault is reported later, with the name of its argument.
             with contextlib.suppress(TypeError, ValueError):
                 table = as_estimator_table(validation.X, self)
-                encoding = encoding.with_new_levels(table, np.ones(len(table)), owner)
+                encoding = encoding.with_new_levels(table, np.full(len(table), may_join), owner)
         return encoding
 
     def _generator(self) -> np.random.RandomState:

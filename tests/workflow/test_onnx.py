@@ -268,6 +268,10 @@ def test_every_spelling_that_the_fit_saw_is_matched(serve, kind, tmp_path):
     jaxfit.save(model, tmp_path / "model.npz")
     for rows in frame, FRAME:
         check(serve, jaxfit.load(tmp_path / "model.npz"), rows)
+    if kind is BoostingRegressor:
+        undated = frame.assign(at=0.0)
+        model.fit(FRAME.assign(at=0.0), y, X_val=undated, y_val=y)
+        check(serve, model, undated)
 
 
 def test_a_spelling_that_the_fit_never_saw_is_a_new_level(serve):
