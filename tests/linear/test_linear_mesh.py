@@ -159,6 +159,12 @@ def test_what_cannot_be_split_is_refused(mesh):
         fit_linear(X, y, mesh=jax.devices())
 
 
+def test_sigma_and_a_heavy_row_are_split_with_their_rows(mesh):
+    X, y, weights = table()
+    options = {"sample_weight": np.r_[weights[:-1], 1e3], "sigma": np.linspace(3, 0.5, N)}
+    assert_same_fit(*(fit_linear(X, y, **options, mesh=m) for m in (mesh, None)))
+
+
 def test_offsets_and_clusters_are_split_with_their_rows(mesh):
     X, y, weights = table()
     options = {"sample_weight": weights, "offset": X[:, 0] ** 2 / 9, "clusters": np.arange(N) % 7}

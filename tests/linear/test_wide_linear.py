@@ -34,9 +34,12 @@ Y, ONES = SIGNAL + RNG.standard_t(3, N) / 2, np.ones(N)
 LABELS = 1.0 * (RNG.logistic(size=N) < SIGNAL)
 
 
-def test_the_elastic_net_is_that_of_scikit_learn():
-    fit = fit_linear(X, Y, SQUARED, l1=4.0, l2=2.0)
-    peer = ElasticNet(3 / N, l1_ratio=2 / 3, tol=1e-14, max_iter=10**5).fit(X, Y)
+@pytest.mark.parametrize("sigma", [None, pytest.param(np.linspace(3, 0.5, N), marks=slow)])
+def test_the_elastic_net_is_that_of_scikit_learn(sigma):
+    fit = fit_linear(X, Y, SQUARED, sigma=sigma, l1=4.0, l2=2.0)
+    weights = ONES if sigma is None else sigma**-2
+    peer = ElasticNet(3 / weights.sum(), l1_ratio=2 / 3, tol=1e-14, max_iter=10**5)
+    peer.fit(X, Y, None if sigma is None else weights)
     assert fit.converged
     assert_close(fit.coef, peer.coef_, 1e-4)
     np.testing.assert_array_equal(fit.coef == 0, np.abs(peer.coef_) < 1e-9)
