@@ -67,7 +67,7 @@ STUDIES = [
     Study(
         "Tuned Huber, bad labels",
         _for_amounts(losses.Huber()),
-        _off("small_leaf_rows"),
+        _off("leaf_guard"),
         is_tuned=True,
         has_bad_labels=True,
     ),
@@ -87,7 +87,7 @@ STUDIES = [
         _off("scale_widening", "leaf_guard"),
         has_bad_labels=True,
     ),
-    Study("Squared", _for_amounts(losses.Squared()), NO_L2 | _off("leaf_guard")),
+    Study("Squared", _for_amounts(losses.Squared()), NO_L2),
     Study("The 0.9 quantile", _for_amounts(losses.Quantile(0.9)), _off("kink_width")),
     Study("Normal", _for_amounts(losses.Normal()), _off("balance_precision")),
 ]

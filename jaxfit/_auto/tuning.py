@@ -22,7 +22,6 @@ from jaxfit._boosting.arguments import Arguments, Task, on_own_mesh, read_task
 from jaxfit._boosting.config import (
     BoostingConfig,
     as_config,
-    automatic_leaf_rows,
     listing_fields,
 )
 from jaxfit._boosting.driver import Watchers, interrupted_with, run_in_chunks, run_some
@@ -260,7 +259,7 @@ class _Tuner:
         kinds = [problem]
         if may_be_oblivious and is_small and self._fit.tables.by_row is not None:
             kinds = [problem._replace(is_oblivious=flag) for flag in (np.True_, np.False_)]
-        # Any other residual loss has nothing to keep a light leaf from following outliers.
+        # A quantile, or a loss with a fixed threshold, needs more rows to place a leaf.
         allows_light_leaves = loss.predicts_mean or can_widen_scales(loss) or not loss.is_residual
         if given.min_leaf_weight is not None or not allows_light_leaves:
             return kinds
@@ -344,7 +343,6 @@ def _search_limits(task: Task, n_rows: float) -> BoostingConfig:
         "max_depth": _LAST_DEPTH if is_depthwise else None,
         "first_depth": _FIRST_DEPTH if is_depthwise and task.init is None else None,
         "cuts_per_tree": max(_FEWEST_CUTS, round(n_rows**0.5 / 3)),
-        "small_leaf_rows": automatic_leaf_rows(n_rows) if can_widen_scales(task.loss) else None,
         "patience": _PATIENCE if validates else None,
         "last_rounds": math.inf if _stops_each_target(task) else None,
     }

@@ -102,18 +102,17 @@ class BoostingConfig(Pytree):
         cuts_per_tree: about how many places each tree may cut a numeric column at, evenly spaced
             from a random start. The best of a few cuts fits less noise than the best of all, and
             trees that cut in different places add up to a smooth curve. None offers every cut.
-        small_leaf_rows: a leaf that weighs less than this many typical rows may hold nothing but
-            outliers, so its step is clipped at 3 scales, or at its rows' recent step if
-            `scale_widening` found that longer. None clips no step.
         scale_widening: with an estimated threshold, as in `Huber()`, a row's scale grows by this
             share of `recent_step - 3 * scale`, so that a steep group is not taken for outliers.
             `recent_step` is the longest step that the row's leaves have lately taken. The rows of
             a leaf share their mean scale. Automatically 2/3.
-        leaf_guard: among thousands of light leaves, some hold a bare majority of outliers by
-            chance. So a leaf that would move by over 5 scales has its `l2` raised to
-            `(leaf_guard * least - W) / 2`, where `least` is the larger of `min_leaf_weight` and
-            `small_leaf_rows`. It applies on the target's scale.
-            Automatically 3. The lightest leaf then moves far only if 2/3 of its rows agree.
+        leaf_guard: a leaf follows its majority, and among thousands of leaves some hold a majority
+            of outliers by chance. So a leaf that would move by over 5 of its scales gains `m`
+            imaginary rows that are already fitted, and moves only while its rows outvote them. If
+            a share `s` of the labels is bad, their chance of doing so is at most
+            `(s / (1 - s))**m` in a leaf of any size. `m` is this share of the automatic
+            `min_leaf_weight`: automatically 3/4, which makes 15 rows. It applies on the target's
+            scale, to a loss that clips residuals.
         kink_width: for a loss with a kink, such as `Quantile`, a row's gradient fades to zero
             within this many scales of its target. Rows that are already fitted can then be told
             from distant ones. Automatically 0.03.
@@ -164,10 +163,9 @@ class BoostingConfig(Pytree):
     oblivious: bool | None = static(default=None)
     first_depth: ArrayLike | None = _number(_count_of("levels"))
     cuts_per_tree: ArrayLike | None = _number(_count_of("cuts"))
-    small_leaf_rows: ArrayLike | None = _number(NON_NEGATIVE_FINITE)
 
     scale_widening: ArrayLike | None = _rule(_FRACTION, 2 / 3)
-    leaf_guard: ArrayLike | None = _rule(NON_NEGATIVE_FINITE, 3)
+    leaf_guard: ArrayLike | None = _rule(NON_NEGATIVE_FINITE, 0.75)
     kink_width: ArrayLike | None = _rule(NON_NEGATIVE_FINITE, 0.03)
     standard_errors: ArrayLike | None = _rule(NON_NEGATIVE_FINITE, 1)
     gain_jitter: ArrayLike | None = _rule(Range(lambda u: (u >= 0) & (u <= 10), "in [0, 10]"), 1.2)

@@ -22,6 +22,9 @@ SEARCHED = "searched"
 """The name under which a gradient stores what a search found, so that it need not search again."""
 _FAR_STEP = 5
 """In scales: `leaf_guard` applies to a leaf whose loss still falls after a step this long."""
+_HEAVY_LEAF = 10
+"""Chance gives outliers no majority in a leaf of this many times the guard's rows. Leaving such
+leaves out saves a large table a pass over its rows."""
 _LEAST_CURVATURE = 0.01
 """The floor on a leaf's mean curvature if rows interact, in units of the typical one. A flat leaf
 would otherwise set the length of every other's step."""
@@ -39,8 +42,8 @@ class LeafPenalty(NamedTuple):
     l2: Array
     typical_curvature: Array
     """Positive on a link scale, and zero on the target's."""
-    guarded_weight: Array | None = None
-    """A leaf that would step far has its `l2` raised to `(guarded_weight - W) / 2`."""
+    guard_rows: Array | None = None
+    """A leaf that would step far is pulled back as if by this many more rows that are fitted."""
     standard_errors: Array | None = None
     """A leaf stops once its slope is within this many standard errors of zero."""
 
@@ -118,12 +121,12 @@ def _independent_steps(
 ) -> Array:
     """The steps for a loss that is a sum over rows, so that each leaf can search by itself."""
     loss, rounding = leaves.output.loss, rounding_level(sums.slope.dtype)
-    l2 = _guarded_l2(leaves, sums, penalty, unit)
-    penalised_weight = jnp.where(sums.weight > 0, sums.weight + l2, 1)
+    ignored = _ignored_slopes(leaves, sums, penalty, unit)
+    penalised_weight = jnp.where(sums.weight > 0, sums.weight + penalty.l2, 1)
     direction = jnp.ones_like(sums.slope)
     if is_joint:
-        direction = _normalised(-sums.slope / penalised_weight)
-    stopping_slope = _stopping_slopes(leaves, sums, penalty, l2)
+        direction = _normalised((ignored - sums.slope) / penalised_weight)
+    stopping_slope = _stopping_slopes(sums, penalty, ignored)
     lines = _Lines(leaves, direction, stopping_slope, penalty.ridge, is_joint)
 
     noise = rounding * sums.absolute_slope * (sums.weight / penalised_weight)
@@ -153,31 +156,43 @@ def _normalised(direction: Array) -> Array:
     return direction / lax.stop_gradient(jnp.where(direction.any(), jnp.abs(direction).max(), 1))
 
 
-def _guarded_l2(leaves: Leaves, sums: _Sums, penalty: LeafPenalty, unit: Array) -> Array:
-    """Each leaf's `l2` under the rule `leaf_guard`."""
-    if penalty.guarded_weight is None or not leaves.output.loss.has_identity_link:
-        return penalty.l2
-    raised, downhill = (penalty.guarded_weight - sums.weight) / 2, -jnp.sign(sums.slope)
+def _guard_pulls(leaves: Leaves, sums: _Sums, penalty: LeafPenalty, unit: Array) -> Array:
+    """`(L,)`: how hard the imaginary rows of `leaf_guard` pull each leaf back, if it goes far."""
+    no_pulls, n_rows = jnp.zeros_like(sums.slope), penalty.guard_rows
+    if n_rows is None:
+        return no_pulls
+    far_step = -jnp.sign(sums.slope) * _FAR_STEP * (unit + leaves.extra_scales)
 
-    def far_slopes(block: Leaves) -> list[Array]:
-        return block.fixed_sums(block.output.gradients(block.by_row(downhill * _FAR_STEP * unit)))
+    def sums_at_far_step(block: Leaves) -> list[Array]:
+        output, shift = block.output, block.by_row(far_step)
+        fitted = output._replace(targets=jnp.broadcast_to(output.predictions, shift.shape))
+        # This is the part of a fitted row's pull that no longer grows with the step: all of it
+        # for a loss that clips residuals, and none of it for squared loss.
+        pulls = 2 * fitted.gradients(shift) - fitted.gradients(2 * shift)
+        return block.sums(output.gradients(shift), pulls)
 
-    is_light = (sums.weight > 0) & (raised > penalty.l2)
-    far_slope = lax.cond(
-        is_light.any(), lambda: leaves.in_blocks(far_slopes)[0], lambda: jnp.zeros_like(raised)
-    )
-    return jnp.where(is_light & (far_slope * downhill < 0), raised, penalty.l2)
+    def pulls() -> Array:
+        slope, pull, _ = leaves.in_blocks(sums_at_far_step)
+        pull *= jnp.sign(far_step) * n_rows / jnp.where(is_light, sums.weight, 1)
+        return jnp.where(is_light & (slope * far_step < 0) & (pull > 0), pull, 0)
+
+    is_light = (sums.weight > 0) & (sums.weight < _HEAVY_LEAF * n_rows)
+    return lax.cond(is_light.any(), pulls, lambda: no_pulls)
 
 
-def _stopping_slopes(leaves: Leaves, sums: _Sums, penalty: LeafPenalty, l2: Array) -> Array:
-    """The slope at which each leaf stops, under its `l2` or else the rule `standard_errors`."""
-    is_on_link_scale = penalty.typical_curvature > 0
-    unspent = jnp.where(is_on_link_scale, 0, l2) / jnp.where(sums.weight > 0, sums.weight + l2, 1)
-    if penalty.standard_errors is None:
-        return sums.slope * unspent
-    mean_size = sums.absolute_slope.sum() / sums.weight.sum()
-    margin = penalty.standard_errors * _standard_errors(leaves, mean_size)
-    return jnp.where(is_on_link_scale, jnp.clip(sums.slope, -margin, margin), sums.slope * unspent)
+def _ignored_slopes(leaves: Leaves, sums: _Sums, penalty: LeafPenalty, unit: Array) -> Array:
+    """The part of each leaf's slope that `leaf_guard` or `standard_errors` puts down to chance."""
+    margin = _guard_pulls(leaves, sums, penalty, unit)
+    if penalty.standard_errors is not None:
+        mean_size = sums.absolute_slope.sum() / sums.weight.sum()
+        margin += penalty.standard_errors * _standard_errors(leaves, mean_size)
+    return jnp.clip(sums.slope, -margin, margin)
+
+
+def _stopping_slopes(sums: _Sums, penalty: LeafPenalty, ignored: Array) -> Array:
+    """The slope at which each leaf stops: the `ignored` part, and what `l2` leaves of the rest."""
+    l2 = jnp.where(penalty.typical_curvature > 0, 0, penalty.l2)
+    return ignored + (sums.slope - ignored) * (l2 / jnp.where(sums.weight > 0, sums.weight + l2, 1))
 
 
 def _standard_errors(leaves: Leaves, mean_size: Array) -> Array:
@@ -246,7 +261,7 @@ def _interacting_steps(
     """
     output = leaves.output
     penalised_weight = jnp.where(sums.weight > 0, sums.weight + penalty.l2, 1)
-    stopping_slope = _stopping_slopes(leaves, sums, penalty, penalty.l2)
+    stopping_slope = _stopping_slopes(sums, penalty, _ignored_slopes(leaves, sums, penalty, unit))
     floor = _LEAST_CURVATURE * penalty.typical_curvature * sums.weight
     curvature = jnp.maximum(sums.curvature, floor) + penalty.ridge
     direction = (stopping_slope - sums.slope) / jnp.where(

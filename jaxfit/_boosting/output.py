@@ -154,6 +154,11 @@ class Leaves(NamedTuple):
         output = self.output._replace(loss=loss.with_scale(scale + self.by_row(extra_scales)))
         return self._replace(output=output, scaled=(loss, scale, extra_scales))
 
+    @property
+    def extra_scales(self) -> Array | int:
+        """What `at_scales` has added to the scale of each leaf."""
+        return 0 if self.scaled is None else self.scaled[2]
+
     def by_row(self, values: Array) -> Array:
         """`(n,)`: each row's entry of the leaves' `(L,)` values."""
         return values.at[self.of_rows].get(mode="promise_in_bounds")

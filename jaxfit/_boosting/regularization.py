@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit._boosting.config import automatic_leaf_rows
 from jaxfit._boosting.line_search import LeafPenalty
 from jaxfit._boosting.output import Leaves, Output, has_target_per_prediction
 from jaxfit._boosting.state import Problem, State
@@ -21,7 +22,7 @@ from jaxfit.losses import Loss, Softmax
 from jaxfit.losses._base import LINKS
 
 _LONG_STEP = 3
-"""In scales: a step beyond this widens its rows' scale, and is too long for a small leaf."""
+"""In scales: a step beyond this widens its rows' scale."""
 _FADING = 0.3
 """Each round takes this share, times the learning rate, from a row's recent step."""
 _LEAST_CURVATURE = 0.1
@@ -72,18 +73,15 @@ class Widening(NamedTuple):
         scales = self.scale + self.share * self._excess(self.recent_steps)
         return output._replace(loss=self.loss.with_scale(scales))
 
-    def by_leaf(self, leaves: Leaves) -> tuple[Leaves, Array]:
-        """`leaves` with each leaf's rows at their mean scale, so that none outvotes the rest.
-
-        Also returns each leaf's mean of `max(recent_step - 3 * scale, 0)`.
-        """
+    def by_leaf(self, leaves: Leaves) -> Leaves:
+        """`leaves` with each leaf's rows at their mean scale, so that none outvotes the rest."""
         # The rows' own scales would keep them from being summed in blocks.
         leaves = leaves._replace(output=leaves.output._replace(loss=self.loss))
         total, weight = leaves.in_blocks(
             lambda block, steps: block.sums(self._excess(steps)), self.recent_steps
         )
         excess = total / jnp.where(weight > 0, weight, 1)
-        return leaves.at_scales(self.loss, self.scale, self.share * excess), excess
+        return leaves.at_scales(self.loss, self.scale, self.share * excess)
 
     def _excess(self, recent_steps: Array) -> Array:
         return jnp.maximum(recent_steps - _LONG_STEP * self.scale, 0)
@@ -115,19 +113,21 @@ def balance_precision(problem: Problem, output: Output, index: Array) -> Output:
 
 def leaf_penalty(problem: Problem, output: Output, index: Array) -> LeafPenalty:
     """The rules `l2`, `leaf_guard` and `standard_errors`, for the search of output `index`."""
-    config, least = problem.config, problem.min_leaf_weight
-    if config.small_leaf_rows is not None:
-        least = jnp.maximum(least, config.small_leaf_rows)
-    curvature = _typical_curvature(problem, output, index)
-    penalty = LeafPenalty(
-        l2=problem.l2[index],
-        typical_curvature=curvature,
-        guarded_weight=jnp.where(curvature > 0, 0, least * jnp.asarray(config.leaf_guard)),
-    )
+    config, curvature = problem.config, _typical_curvature(problem, output, index)
+    penalty = LeafPenalty(l2=problem.l2[index], typical_curvature=curvature)
+    if _may_clip_residuals(problem.loss, problem.training):
+        n_rows = automatic_leaf_rows(problem.total_weight) * jnp.asarray(config.leaf_guard)
+        penalty = penalty._replace(guard_rows=jnp.where(curvature > 0, 0, n_rows))
     if not output.loss.is_residual:
         n_errors = jnp.where(_is_noisy(problem, penalty), jnp.asarray(config.standard_errors), 0)
         penalty = penalty._replace(standard_errors=n_errors)
     return penalty
+
+
+def _may_clip_residuals(loss: Loss, rows: Rows) -> bool:
+    """Whether the loss could follow the majority of a leaf, so that `leaf_guard` applies."""
+    is_of_residuals = loss.has_identity_link and has_target_per_prediction(loss, rows.targets)
+    return is_of_residuals and not loss.column_loss.is_least_squares
 
 
 def _typical_curvature(problem: Problem, output: Output, index: Array) -> Array:
@@ -188,20 +188,6 @@ def gain_factors(
     reach, key = jnp.asarray(config.gain_jitter, jnp.float32), jax.random.fold_in(jitter_key, index)
     draws = jax.random.uniform(key, (n_columns,), jnp.float32, -reach, reach)
     return jnp.where(_is_noisy(problem, penalty), factors * jnp.exp(draws), factors)
-
-
-def clip_small_leaves(
-    problem: Problem, steps: Array, weights: Array, unit: Array, excess: Array | None
-) -> Array:
-    """The rule `small_leaf_rows`, for the leaves' `(L,)` steps and weights.
-
-    `excess` is from `Widening.by_leaf`. The limit is the longest step that would not widen the
-    leaf's scale any further.
-    """
-    if problem.config.small_leaf_rows is None:
-        return steps
-    limit = _LONG_STEP * unit + (0 if excess is None else excess)
-    return jnp.where(weights < problem.config.small_leaf_rows, steps.clip(-limit, limit), steps)
 
 
 def correct_total(

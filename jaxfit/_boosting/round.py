@@ -53,9 +53,9 @@ def boost_round(problem: Problem, tables: Tables, state: State) -> tuple[State, 
             problem, tables, rows, gradients, curvatures, gain_factors, split_key, n_rounds, index
         )
 
-        leaves, excess = Leaves(output, grown.leaves, config._tree_capacity.n_leaves), None
+        leaves = Leaves(output, grown.leaves, config._tree_capacity.n_leaves)
         if widening is not None:
-            leaves, excess = widening.by_leaf(leaves)
+            leaves = widening.by_leaf(leaves)
         steps, weights = find_steps(
             leaves,
             penalty,
@@ -63,7 +63,6 @@ def boost_round(problem: Problem, tables: Tables, state: State) -> tuple[State, 
             is_joint=config.line_search == "tree",
             is_traced=problem.is_traced,
         )
-        steps = regularization.clip_small_leaves(problem, steps, weights, unit, excess)
 
         tree = Trees(
             splits=grown.splits,

@@ -183,11 +183,13 @@ class Fit(NamedTuple):
     importances: np.ndarray
 
 
-def _guarded(l2, least, loss, F, y, scale, unit):
-    """The `l2` of one leaf: a light one that would move by five units pays more."""
-    downhill = -np.sign(loss.slope(F, y, scale).sum())
-    goes_far = downhill * loss.slope(F + 5 * unit * downhill, y, scale).sum() < 0
-    return max(l2, (3 * least - len(y)) / 2) if goes_far else l2
+def _guards_pull(n_guards, loss, F, y, scale, unit):
+    """How hard the imaginary rows hold back one leaf, if it is light and would move five units."""
+    step = -np.sign(loss.slope(F, y, scale).sum()) * 5 * unit
+    goes_far = step * loss.slope(F + step, y, scale).sum() < 0
+    pull = abs(loss.slope(step, 0, scale[0]))
+    clips = pull == abs(loss.slope(2 * step, 0, scale[0]))
+    return n_guards * pull * (goes_far and clips and len(y) < 10 * n_guards)
 
 
 def boost(
@@ -235,18 +237,19 @@ def boost(
         residuals = -loss.slope(F, y, scale)
         values, tilts = np.zeros((2, 2**max_depth))
         for j in np.unique(leaf):
-            rows, own_l2 = leaf == j, l2
+            rows, margin = leaf == j, 0
             total, count = residuals[rows].sum(), rows.sum()
-            if has_rules and not has_link:
-                unit = common if isinstance(loss, Huber) else first_scale
-                own_l2 = _guarded(l2, min_leaf_weight, loss, F[rows], y[rows], scale[rows], unit)
-            values[j] = total / (count + own_l2)
-            # The penalty leaves a share l2/(W + l2) of a leaf's initial slope unspent.
-            tilts[j] = -values[j] * total * own_l2 / (count + own_l2)
-            if has_link:
+            if has_rules and has_link:
                 # The rule stops a leaf within one standard error of a level slope.
-                error = has_rules * np.linalg.norm(residuals[rows])
-                tilts[j] = -values[j] * np.clip(total, -error, error)
+                margin = np.linalg.norm(residuals[rows])
+            elif has_rules:
+                unit = scale[rows][0] if isinstance(loss, Huber) else first_scale
+                n_guards = 0.75 * np.clip(len(y) / 10, 2, 20)
+                margin = _guards_pull(n_guards, loss, F[rows], y[rows], scale[rows], unit)
+            ignored = np.clip(total, -margin, margin)
+            values[j] = (total - ignored) / (count + l2)
+            # The penalty leaves a share l2/(W + l2) of the rest of a leaf's slope unspent.
+            tilts[j] = -values[j] * (ignored + (0 if has_link else values[j] * l2))
         if line_search == "tree":
             values *= loss.step(F, y, scale, values[leaf], tilts.sum(), ridge * values @ values)
         else:

@@ -12,9 +12,7 @@ import jaxfit
 from jaxfit import BoostingConfig, Status, fit_boosting, losses
 
 FEW = {"n_trees": 8, "max_depth": 3}
-TUNED = BoostingConfig(
-    **FEW, oblivious=True, first_depth=2, cuts_per_tree=12, small_leaf_rows=20, min_leaf_weight=3
-)
+TUNED = BoostingConfig(**FEW, oblivious=True, first_depth=2, cuts_per_tree=12, min_leaf_weight=3)
 RULES = (
     *("scale_widening", "leaf_guard", "kink_width", "standard_errors", "gain_jitter"),
     *("total_correction", "newton_weights", "balance_precision", "retry_stalled_trees"),
@@ -40,7 +38,6 @@ BAD_FIELDS = {
     "oblivious": "yes",
     "first_depth": 0,
     "cuts_per_tree": 0.5,
-    "small_leaf_rows": np.inf,
     "scale_widening": 2,
     "leaf_guard": "3",
     "kink_width": -1,

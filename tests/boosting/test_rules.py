@@ -65,6 +65,51 @@ def test_without_leaf_guard_leaves_of_a_few_schools_follow_bad_labels(rng):
     assert error(bare.predict(X_new), y_new) > 1.2 * error(guarded.predict(X_new), y_new)
 
 
+def friedman(X):
+    wave = 10 * np.sin(np.pi * X[:, 0] * X[:, 1])
+    return wave + 20 * (X[:, 2] - 0.5) ** 2 + 10 * X[:, 3] + 5 * X[:, 4]
+
+
+def error_beside(spoil, seed, then=None):
+    """The RMSE on new rows, once `spoil(X, uniform_draws)` has been added to the labels."""
+    rng = np.random.default_rng(seed)
+    X, X_new = rng.random((2, 2000, 5))
+    y = friedman(X) + rng.normal(size=2000) + spoil(X, rng.random(2000))
+    model = fit_boosting(X, y)
+    model = model if then is None else fit_boosting(X, y, init=model, **then)
+    return np.sqrt(np.mean((model.predict(X_new) - friedman(X_new)) ** 2))
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda X, draws: 1e4 * (draws < 0.15),
+        lambda X, draws: -1e4 * (draws < 0.2),
+        lambda X, draws: 1e9 * (draws < 0.2) * (X[:, 0] < 0.1),
+    ],
+    ids=["15%", "a fifth", "a fifth of a pocket"],
+)
+def test_up_to_a_fifth_of_bad_labels_do_not_lead_huber(spoil, seed):
+    assert error_beside(spoil, seed) < 3 * error_beside(lambda X, draws: 0, seed)
+
+
+def test_thirty_rows_that_all_agree_are_learned():
+    def truth(X):
+        return friedman(X) + 300 * (X[:, 0] < 0.015)
+
+    X = np.random.default_rng(0).random((2000, 5))
+    X[:, 0] = np.where(np.arange(2000) < 30, 0, 0.1 + 0.9 * X[:, 0])
+    assert error(fit_boosting(X, truth(X)).predict(X)[:30], truth(X)[:30]) < 0.05 * 300
+
+
+def test_continuing_at_a_low_rate_does_not_let_bad_labels_in():
+    def spoil(X, draws):
+        return 1e4 * (draws < 0.1)
+
+    assert error_beside(spoil, 0, then={"learning_rate": 0.003}) < 1.01 * error_beside(spoil, 0)
+
+
 def test_without_balance_precision_a_mean_that_is_missed_stays_missed(rng):
     X = rng.normal(size=(4000, 3))
     truth = 2 * X[:, 0] + np.sin(2 * X[:, 1]) + X[:, 1] * X[:, 2]
