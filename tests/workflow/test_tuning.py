@@ -158,8 +158,10 @@ def test_huber_learns_a_steep_group(column):
 
     old, new = (np.c_[own[:, :4], np.arange(N) < 200] for own in (X, X_NEW))
     y, pair = truth(old) + NOISE, (losses.Huber(), losses.Squared())
-    huber, squared = (error(jaxfit.fit_boosting(old, y, loss), new, truth) for loss in pair)
-    assert huber < 1.15 * squared
+    guarded, bare = (jaxfit.fit_boosting(old, y, leaf_guard=guard) for guard in (None, 0))
+    assert error(guarded, new, truth) < 1.15 * error(bare, new, truth)
+    # Missing the group would leave nearly the whole standard deviation.
+    assert error(guarded, new, truth) < 0.28 * truth(new).std()
     huber, squared = (error(BoostingRegressor(loss).fit(old, y), new, truth) for loss in pair)
     assert huber < 1.25 * squared
 
