@@ -21,6 +21,7 @@ from jaxfit._data import checks
 from jaxfit._data.arrays import as_vector
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import Data, float_dtype
+from jaxfit._kernels import NORMAL_MAD, select_median
 from jaxfit._linear.arguments import (
     MOST_COLUMNS,
     FitFlags,
@@ -45,8 +46,9 @@ from jaxfit._linear.curve_model import (
 from jaxfit._linear.data import LinearData, ScaledTable, checked_rows, checked_sigma
 from jaxfit._linear.derivatives import Linearise, with_derivatives
 from jaxfit._linear.design import Design, Standardisation, prepare
+from jaxfit._linear.inference import root_sum_square
 from jaxfit._linear.labels import as_clusters
-from jaxfit._linear.newton import as_hessian, newton_step
+from jaxfit._linear.newton import Hessian, as_hessian, newton_step
 from jaxfit._linear.objective import (
     LEAST_DAMPING,
     Convergence,
@@ -77,6 +79,7 @@ from jaxfit._linear.solver import (
     status_after_step,
     stopped,
 )
+from jaxfit._linear.tangent import TracedCurve
 from jaxfit._numerics import norm
 from jaxfit._parallel.mesh import place_rows
 from jaxfit._parallel.programs import in_standard_modes, program
@@ -200,7 +203,8 @@ def _fit_curve(
     loss, weights = settings.loss, data.rows.weights
     if is_differentiable:
         X = jax.tree.map(functools.partial(_fill_absent_rows, weights), X)
-    values, jacobian = lax.stop_gradient(_tangent(curve, start, X, weights))
+    traced = TracedCurve.of(curve, start, X, weights > 0)
+    values, jacobian = traced.tangent(start, is_constant=True)
     # The units are powers of two, which change no digit of a parameter.
     units = _power_of_two_above(jnp.abs(jacobian).max(axis=1))
     units = jnp.where(jnp.isfinite(values).all(), units, jnp.nan)
@@ -210,8 +214,8 @@ def _fit_curve(
     ridge, constraints = jax.tree.map(lambda part: part[1:], (design.ridge, design.constraints))
     design = design._replace(ridge=ridge, constraints=constraints)
 
-    def linearise(coef: Array) -> tuple[Design, Array]:
-        values, jacobian = _tangent(curve, coef / scaling.units, X, weights)
+    def linearise(coef: Array, is_constant: bool = not is_differentiable) -> tuple[Design, Array]:
+        values, jacobian = traced.tangent(coef / scaling.units, is_constant)
         if data.sigma is not None:
             precisions = design.ones * scaling.intercept_unit
             values, jacobian = values * precisions, jacobian * jnp.expand_dims(precisions, 0)
@@ -223,9 +227,10 @@ def _fit_curve(
     stopping = settings.stopping._replace(max_steps=max_steps)
     problem = design, jnp.asarray(start) * scaling.units, values, scaling.y_scale, loss, stopping
     solution = _minimise_curve(
-        lambda coef: lax.stop_gradient(linearise(coef)), *lax.stop_gradient(problem)
+        lambda coef: lax.stop_gradient(linearise(coef, is_constant=True)),
+        *lax.stop_gradient(problem),
     )
-    objective = as_objective(loss, design)
+    objective = _curve_objective(loss, design)
     if is_differentiable:
         solution = with_derivatives(design, objective, solution, linearise)
     tangent, fitted = linearise(solution.coef)
@@ -238,16 +243,34 @@ def _fit_curve(
     return scaling, statistics
 
 
-@program("curve")
-def _tangent(curve: FlatCurve, params: Data, X: PyTree, weights: Data) -> tuple[Array, Array]:
-    """The curve's `(n,)` values and `(k, n)` derivatives, which are zero in rows without weight."""
+def _curve_objective(loss: Loss, design: Design) -> Objective:
+    """`as_objective`, with a scale that does not collapse if the curve is exact in most rows."""
+    objective = as_objective(loss, design)
+    if loss.is_least_squares:
+        return objective._replace(
+            residual_scale=lambda r: root_sum_square(r, design.weights) / jnp.sqrt(design.sum(1))
+        )
+    if loss.needs_scale:
+        return objective._replace(residual_scale=functools.partial(_scale_of_nonempty, design))
+    return objective
 
-    def along(direction: Array) -> tuple[Array, Array]:
-        return jax.jvp(lambda at: jnp.where(weights > 0, curve(at, X), 0), (params,), (direction,))
 
-    values, jacobian = jax.vmap(along, out_axes=(None, 0))(jnp.eye(len(params), dtype=params.dtype))
-    # At a dose of zero, autodiff multiplies zero by infinity where the curve does not move.
-    return values, jnp.where(jnp.isnan(jacobian), 0, jacobian)
+def _scale_of_nonempty(design: Design, residuals: Array) -> Array:
+    """`median(|r|) / 0.6745`, without the rows whose targets are zero.
+
+    Any fit of a peak is exact in the empty bins around it. They would shrink the scale to nothing,
+    and every count would pass for an outlier. If there are such rows, stray counts where the curve
+    has died away are left out with them, since those could outnumber the peak's own bins.
+    """
+    weights, sizes = design.scale_weights, jnp.abs(design.targets)
+    heights = jnp.abs(design.targets - residuals)
+    is_empty = sizes <= jnp.finfo(sizes.dtype).eps * heights.max()
+    one_count = jnp.where(is_empty, jnp.inf, sizes).min()
+    kept, empty_share = weights * (~is_empty & (heights > one_count / 1e3)), design.mean(is_empty)
+    leaves_out = (empty_share > 0) & kept.any()
+    scale = select_median(jnp.abs(residuals), jnp.where(leaves_out, kept, weights)) / NORMAL_MAD
+    # A curve can pass through half of a few bins, but noise in counts is not less than one count.
+    return jnp.maximum(scale, jnp.where(leaves_out & (empty_share > 0.5), one_count, 0))
 
 
 def _fill_absent_rows(weights: Array, leaf: Array) -> Array:
@@ -272,18 +295,37 @@ def _minimise_curve(
     stopping: SolverStopping,
 ) -> Solution:
     """Solve from `coef`, where the curve has these `values`, by way of Huber's fit if need be."""
-    objective, n_steps = as_objective(loss, design), jnp.int32(0)
+    objective, n_steps = _curve_objective(loss, design), jnp.int32(0)
     least_scale = jnp.finfo(y_scale.dtype).eps * y_scale
     scale = objective.residual_scale(objective.residuals(values))
-    scale = jnp.where(scale > 0, scale, y_scale)
+    scale = jnp.where(scale > least_scale, scale, y_scale)
+    is_linear = _are_linear(linearise, coef, scale)
+    solve = functools.partial(_levenberg_marquardt, linearise, is_linear)
     if needs_convex_start(loss):
-        huber = as_objective(as_loss(Huber(), 0), design)
+        huber = _curve_objective(as_loss(Huber(), 0), design)
         rough = rough_stopping_rule(design, loss, stopping)
-        huber_fit = _levenberg_marquardt(linearise, huber, coef, scale, least_scale, rough)
+        huber_fit = solve(huber, coef, scale, least_scale, rough)
         coef, scale, n_steps = huber_fit.coef, huber_fit.scale, huber_fit.n_steps
     stopping = stopping._replace(max_steps=stopping.max_steps - n_steps)
-    solution = _levenberg_marquardt(linearise, objective, coef, scale, least_scale, stopping)
+    solution = solve(objective, coef, scale, least_scale, stopping)
     return solution._replace(n_steps=n_steps + solution.n_steps)
+
+
+def _are_linear(linearise: Linearise, coef: Array, scale: Array) -> Array:
+    """`(k,)` flags for parameters such as a height, for which a long step follows the tangent."""
+    design, values = linearise(coef)
+    # The step changes the curve by as much as its own size and its misfit.
+    steepest = jnp.abs(design.dense_columns).max(axis=1)
+    ends = coef + jnp.where(steepest > 0, (scale + jnp.abs(values).max()) / steepest, 0)
+    if design.constraints is not None:
+        ends = jnp.minimum(ends, design.constraints.upper)
+
+    def is_linear(is_moved: Array, change: Array) -> Array:
+        moved = linearise(jnp.where(is_moved, ends, coef))[1]
+        return norm(moved - values - change) < norm(change) / 100
+
+    changes = design.dense_columns * (ends - coef)[:, None]
+    return jax.vmap(is_linear)(jnp.eye(len(coef), dtype=bool), changes)
 
 
 class _MarquardtState(NamedTuple):
@@ -291,8 +333,8 @@ class _MarquardtState(NamedTuple):
     damping: Array
     damping_growth: Array
     """The factor by which a rejected step raises the damping. It doubles while rejections go on."""
-    column_norms: Array
-    """`(k,)`, the largest norms that the columns have had lately. They scale the damping."""
+    sizes: Array
+    """`(k,)`, the largest sizes that the parameters have had lately."""
     scale_search: ScaleSearch
     first_abs_psi: Array
     """The weighted sum of `|psi|` at the start."""
@@ -300,6 +342,7 @@ class _MarquardtState(NamedTuple):
 
 def _levenberg_marquardt(
     linearise: Linearise,
+    is_linear: Array,
     objective: Objective,
     coef: Array,
     scale: Array,
@@ -312,22 +355,19 @@ def _levenberg_marquardt(
         solution=starting_solution(coef, scale),
         damping=zero + _FIRST_DAMPING,
         damping_growth=zero + 2,
-        column_norms=0 * coef,
+        sizes=0 * coef,
         scale_search=ScaleSearch.start(scale),
         first_abs_psi=zero,
     )
-    step = functools.partial(_step, linearise, objective, least_scale, jnp.asarray(stopping.tol))
-    end = lax.while_loop(
-        lambda state: is_running(state.solution, stopping),
-        # The curve may close over arrays that are being differentiated.
-        lambda state: lax.stop_gradient(step(state)),
-        start,
-    )
+    tol = jnp.asarray(stopping.tol)
+    step = functools.partial(_step, linearise, is_linear, objective, least_scale, tol)
+    end = lax.while_loop(lambda state: is_running(state.solution, stopping), step, start)
     return stopped(end.solution)
 
 
 def _step(
     linearise: Linearise,
+    is_linear: Array,
     objective: Objective,
     least_scale: Array,
     tol: Array,
@@ -349,45 +389,74 @@ def _step(
     convergence = measure_convergence(
         objective, at, hessian, step, abs_psi, first_abs_psi, is_slow, tol, rounding
     )
+    if objective.scale_role is ScaleRole.THRESHOLD and objective.is_convex:
+        # The scale may not fall below the distance that is left. If the flat parts of a curve fit
+        # early, the rows of its steep part would pass for outliers, and the fit would crawl.
+        least_scale = jnp.maximum(least_scale, step.length)
     update = update_scale(objective, at, convergence, search, least_scale, tol, is_irls)
+    is_held_up = (update.residual_scale == 0) & ~convergence.is_resolved
     if objective.scale_role is not ScaleRole.UNIT:
         psi_change = change_of_psi(objective, at, update.scale, step.length, is_irls)
         descent += design.combine_weighted_rows(psi_change)
 
     # The damped step is tried, and its gain is compared with what the tangent predicts.
-    column_norms = jnp.maximum(hessian.sizes * jnp.sqrt(hessian.weight), state.column_norms / 2)
-    damped = design._replace(ridge=state.damping * jnp.square(column_norms))
+    sizes, stiffness = _damping_scales(at, hessian, state.sizes, is_linear)
+    damped = design._replace(ridge=jnp.square(jnp.sqrt(state.damping) * stiffness))
     step = newton_step(damped, as_hessian(damped, weights), at.coef, descent, abs_psi)
     trial = at.coef + step.length * step.direction if step.end is None else step.end
     change = trial - at.coef
     predicted = ((descent + damped.ridge * change) * (change / update.scale)).sum() / 2
-    trial_design, trial_fitted = linearise(trial)
-    gain_ratio = _gain(design, objective, at._replace(scale=update.scale), trial_fitted) / predicted
-    if design.constraints is not None:
-        # A curve is often infinitely steep on its bound, and there would be no step from there.
-        gain_ratio = jnp.where(jnp.isfinite(trial_design.dense_columns).all(), gain_ratio, jnp.nan)
-    # Rounding in the curve's values hides a smaller gain, and then only the gradient can tell.
-    is_too_small = predicted <= 8 * eps * norm(design.weights * at.psi * (fitted / update.scale))
-    by_gradient = jnp.where(convergence.distance < search.distance, 1, 0.2)
-    gain_ratio = jnp.where(is_too_small & ~jnp.isnan(gain_ratio), by_gradient, gain_ratio)
+    gain = _gain(design, objective, at._replace(scale=update.scale), linearise(trial)[1])
+
+    # Rounding in the curve's values hides a smaller gain, and then only the gradient can tell. If
+    # the undamped step would gain more, and no step has failed lately, the damping is to blame.
+    noise = 8 * eps * norm(design.weights * at.psi * (fitted / update.scale))
+    is_hidden = (predicted <= noise) & (gain >= -noise)
+    distance = convergence.distance
+    undamped_gain = hessian.weight * distance * (distance / update.scale) / 2
+    is_overdamped = (undamped_gain > noise) & (state.damping_growth == 2)
+    by_gradient = jnp.where(is_overdamped | (distance < search.distance), 1, 0.2)
+    gain_ratio = jnp.where(is_hidden, by_gradient, gain / jnp.abs(predicted))
     is_accepted = gain_ratio > _LEAST_GAIN_RATIO
 
-    eased = jnp.maximum(state.damping * jnp.maximum(1 - (2 * gain_ratio - 1) ** 3, 0.1), eps**2)
+    eased = jnp.maximum(state.damping * jnp.maximum(1 - (2 * gain_ratio - 1) ** 3, 0.1), eps**3)
     damping = jnp.where(is_accepted, eased, state.damping * state.damping_growth)
+    growth = jnp.where(is_accepted, 2, 2 * state.damping_growth)
     return _MarquardtState(
         solution=Solution(
             coef=jnp.where(is_accepted, trial, at.coef),
             scale=update.scale,
-            residual_scale=update.residual_scale,
+            residual_scale=jnp.where(is_held_up, update.scale, update.residual_scale),
             status=_status(at, convergence, update, tol, is_stuck=damping > _MOST_DAMPING),
             n_steps=old.n_steps + 1,
         ),
         damping=damping,
-        damping_growth=jnp.where(is_accepted, 2, 2 * state.damping_growth),
-        column_norms=column_norms,
+        damping_growth=jnp.where(is_hidden, state.damping_growth, growth),
+        sizes=sizes,
         scale_search=update.search,
         first_abs_psi=first_abs_psi,
     )
+
+
+def _damping_scales(
+    at: Iterate, hessian: Hessian, sizes: Array, is_linear: Array
+) -> tuple[Array, Array]:
+    """The parameters' new `(k,)` sizes, and the stiffness that damps each by its relative change.
+
+    Marquardt's stiffness is the norm of each column. That leaves a parameter of little effect, such
+    as the rate of a decay whose height is still too small, free to run to where the curve is flat.
+    """
+    norms = hessian.sizes * jnp.sqrt(hessian.weight)
+    misfit = at.scale * jnp.sqrt(hessian.weight)
+    largest_effect = jnp.maximum((norms * jnp.abs(at.coef)).max(), misfit)
+    # A parameter that crosses zero keeps some of its size, and one at zero has none of its own.
+    # A linear one can safely move as far as the residuals ask.
+    effect = jnp.where(at.coef == 0, largest_effect, is_linear * misfit)
+    sizes = jnp.maximum(jnp.abs(at.coef), sizes / 2)
+    sizes = jnp.maximum(sizes, jnp.where(norms > 0, effect / norms, 0))
+    # A parameter whose effect is below rounding must still be able to grow.
+    stiffness = jnp.minimum(largest_effect / sizes, norms / jnp.finfo(norms.dtype).eps)
+    return sizes, jnp.where(sizes > 0, stiffness, 0)
 
 
 def _gain(design: Design, objective: Objective, at: Iterate, fitted: Array) -> Array:
@@ -445,18 +514,13 @@ def _curve_model(
 def _report_failure(status: Array, curve: FlatCurve, start: Data, X: PyTree, weights: Data) -> None:
     """Raise an error if the curve was not finite at its start, and warn of any other failure."""
     if int(status) == Status.INVALID_INPUT:
-        values, jacobian = _tangent(curve, start, X, weights)
-        name = "model(params, X)"
-        if jnp.isfinite(values).all():
-            # On a CPU the maximum of many values can pass over a NaN, and a sum cannot.
-            name = f"The derivative of {name}"
-            values = jnp.abs(jacobian / len(jacobian)).sum(axis=0)
-        is_bad = ~jnp.isfinite(values)
+        values = curve(jnp.asarray(start), jax.tree.map(jnp.asarray, X))
+        is_bad = ~jnp.isfinite(values) & (weights > 0)
         if is_bad.any():
             row = int(is_bad.argmax())
             raise ValueError(
-                f"{name} is {float(values[row])} in row {row} at the start. Start from other "
-                "params, or if that row of X is missing a value, drop it or give it weight 0."
+                f"model(params, X) is {float(values[row])} in row {row} at the start. Start from "
+                "other params, or if that row of X is missing a value, drop it or give it weight 0."
             )
     if int(status) == Status.RANK_DEFICIENT:
         warn(f"fit_curve: {CURVE_ADVICE[Status.RANK_DEFICIENT]}", ConvergenceWarning)

@@ -34,6 +34,13 @@ _Tree = TypeVar("_Tree")
 Axes = frozenset[str]
 """The names of some axes of the user's mesh."""
 
+VARYING_FUNCTION = (
+    "Inside jax.shard_map, a loss, metric or model function cannot close over an array "
+    "that differs between devices, or call an operation such as psum or axis_index. Pass "
+    "the array to the fit, in X or as a field of the loss, or give shard_map "
+    "check_vma=False."
+)
+
 
 def tracks_varying_axes() -> bool:
     """Whether the caller runs inside a `shard_map` with `check_vma=True`."""
@@ -69,12 +76,7 @@ def call_per_device(
     mesh_axes = jax.sharding.get_abstract_mesh().manual_axes
     uses_mesh = any(getattr(effect, "name", None) in mesh_axes for effect in traced.effects)
     if uses_mesh or varying_axes(captured):
-        raise TypeError(
-            "Inside jax.shard_map, a loss, metric or model function cannot close over an array "
-            "that differs between devices, or call an operation such as psum or axis_index. Pass "
-            "the array to the fit, in X or as a field of the loss, or give shard_map "
-            "check_vma=False."
-        )
+        raise TypeError(VARYING_FUNCTION)
 
     def run(captured: list[Array], inputs: list[Array]) -> list[Array]:
         constants, inputs = jax.tree.map(_guarded, (with_captured(captured), inputs))

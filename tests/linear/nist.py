@@ -1,4 +1,4 @@
-"""NIST's non-linear regression problems of lower and average difficulty."""
+"""NIST's 27 non-linear regression problems."""
 
 import json
 from pathlib import Path
@@ -32,19 +32,25 @@ def _enso(b, x):
 
 
 MODELS = {
-    "Misra1a": lambda b, x: b[0] * (1 - exp(-b[1] * x)),
+    **dict.fromkeys(["Misra1a", "BoxBOD"], lambda b, x: b[0] * (1 - exp(-b[1] * x))),
     "Misra1b": lambda b, x: b[0] * (1 - (1 + b[1] * x / 2) ** -2),
     "Misra1c": lambda b, x: b[0] * (1 - (1 + 2 * b[1] * x) ** -0.5),
     "Misra1d": lambda b, x: b[0] * b[1] * x / (1 + b[1] * x),
     **dict.fromkeys(["Chwirut1", "Chwirut2"], _chwirut),
     **dict.fromkeys(["Lanczos1", "Lanczos2", "Lanczos3"], _lanczos),
     **dict.fromkeys(["Gauss1", "Gauss2", "Gauss3"], _gauss),
-    **dict.fromkeys(["Kirby2", "Hahn1"], _rational),
+    **dict.fromkeys(["Kirby2", "Hahn1", "Thurber"], _rational),
     "DanWood": lambda b, x: b[0] * x ** b[1],
     "Nelson": lambda b, x: b[0] - b[1] * x[0] * exp(-b[2] * x[1]),
     "MGH17": lambda b, x: b[0] + b[1] * exp(-x * b[3]) + b[2] * exp(-x * b[4]),
     "Roszman1": lambda b, x: b[0] - b[1] * x - arctan(b[2] / (x - b[3])) / pi,
     "ENSO": _enso,
+    "MGH09": lambda b, x: b[0] * (x**2 + x * b[1]) / (x**2 + x * b[2] + b[3]),
+    "MGH10": lambda b, x: b[0] * exp(b[1] / (x + b[2])),
+    "Rat42": lambda b, x: b[0] / (1 + exp(b[1] - b[2] * x)),
+    "Rat43": lambda b, x: b[0] / (1 + exp(b[1] - b[2] * x)) ** (1 / b[3]),
+    "Eckerle4": lambda b, x: b[0] / b[1] * exp(-(((x - b[2]) / b[1]) ** 2) / 2),
+    "Bennett5": lambda b, x: b[0] * (b[1] + x) ** (-1 / b[2]),
 }
 _PROBLEMS = json.loads(Path(__file__).with_name("nist.json").read_text())
 

@@ -45,6 +45,117 @@ def test_nists_certified_values_are_reached_from_both_starts(float64, name):
         assert_close(found, certified, 0, 1e-2 if name == "Lanczos1" else 1e-7)
 
 
+def logistic(params, days):
+    return params[0] / (1 + jnp.exp(-params[1] * (days - params[2]))) + params[3]
+
+
+def peak(params, x):
+    return params[0] * jnp.exp(-(((x - params[1]) / params[2]) ** 2) / 2)
+
+
+def scipys_fit(model, start, x, y):
+    """The least-squares parameters and their covariance, in float64 and without autodiff."""
+    with jax.enable_x64(True):
+        return optimize.curve_fit(lambda x, *b: np.asarray(model(b, x)), x, y, start, xtol=1e-13)
+
+
+@slow
+def test_a_logistic_that_overflows_float32_equals_scipys(rng):
+    days = np.arange(365.0)
+    y = np.asarray(logistic([500, 0.3, 250, 20], days)) + 5 * rng.normal(size=365)
+    # A steep start overflows in most rows, and the solution still does in some.
+    y = np.r_[y[:100], y[:-100]]
+    params, covariance = scipys_fit(logistic, [500, 0.3, 350, 20], days, y)
+    for start in [500, 0.5, 340, 0], [300, 2, 345, 1]:
+        fit = fit_curve(logistic, start, days, y, losses.Squared(), covariance="classical")
+        assert_close(fit.params, params, 0, 1e-4)
+        assert_close(fit.stderr, np.sqrt(np.diag(covariance)), 0, 1e-3)
+
+
+@slow
+@pytest.mark.parametrize("noise", [0, 1e-3, 5])
+def test_a_logistic_that_is_flat_in_most_rows_converges(rng, noise):
+    days, truth = np.arange(365.0), [500, 0.3, 250, 0]
+    y = 500 / (1 + np.exp(-0.3 * (days - 250))) + noise * rng.normal(size=365)
+    fit = fit_curve(logistic, [500, 0.5, 240, 0], days, y)
+    assert fit.n_steps < 50
+    assert_close(fit.params, truth, 1e-3 + noise / 5)
+    assert_close(fit.params[1], 0.3, 1e-5 + noise / 250)
+
+
+@slow
+def test_a_start_that_is_far_too_low_converges_and_no_step_raises_the_loss(rng):
+    start = {"height": 1, "rate": 1, "rest": 50}
+    bounds = {"height": 0, "rate": 0, "rest": 50}, {"rest": 50}
+    targets = 1000 * np.exp(-1.3 * TIMES) + 50 + rng.normal(size=(40, 60))
+
+    def after(max_steps, y):
+        fit = fit_curve(
+            decay, start, TIMES, y, losses.Squared(), bounds=bounds, max_steps=max_steps
+        )
+        return fit.params["rate"], fit.converged, jnp.square(y - fit.predict(TIMES)).sum()
+
+    paths = jax.jit(jax.vmap(jax.vmap(after, (0, None)), (None, 0)))(np.arange(1, 31), targets)
+    rates, converged, totals = map(np.asarray, paths)
+    assert converged[:, -1].all()
+    assert_close(rates[:, -1], 1.3, 0.01)
+    assert (totals[:, 1:] <= totals[:, :-1] * (1 + 1e-4)).all()
+
+
+@pytest.mark.parametrize("changes", [{"rest": 1e-8}, {"height": 0}, {"height": 1e-6}, {"rate": 50}])
+def test_a_parameter_may_start_with_almost_no_effect(changes):
+    fit = fit_curve(decay, START | changes, TIMES, Y)
+    assert_close(flat(fit.params), flat(fit_curve(decay, START, TIMES, Y).params))
+
+
+@slow
+def test_empty_bins_do_not_set_the_scale(rng):
+    fit = jax.jit(jax.vmap(lambda x, y: fit_curve(peak, np.array([2, 0.3, 2]), x, y), (None, 0)))
+    for reach, height, n_strays in (10, 3, 0), (50, 30, 0), (20, 10, 20):
+        x = np.linspace(-reach, reach, 200)
+        counts = rng.poisson(height * np.exp(-((x / 1.5) ** 2) / 2), (200, 200)).astype(float)
+        counts[:, :n_strays] = 1e3
+        fits = fit(x, counts)
+        assert fits.converged.all()
+        low, high = np.asarray(fits.conf_int())[:, 2].T
+        # With so few counts, least squares also falls short by up to 0.05.
+        assert_close(np.median(fits.params[:, 2]), 1.5, 0.1)
+        assert ((low < 1.5) & (high > 1.5)).mean() > 0.88
+
+
+@slow
+def test_least_squares_moves_from_a_start_that_is_exact_in_most_bins(rng):
+    x = np.linspace(-50, 50, 200)
+    counts = rng.poisson(30 * np.exp(-((x / 1.5) ** 2) / 2))
+    fit = fit_curve(peak, [20, 0.3, 2], x, counts, losses.Squared())
+    assert_close(fit.params, scipys_fit(peak, [20, 0.3, 2], x, counts)[0], 1e-3)
+
+
+@slow
+def test_doses_of_zero_are_fitted_and_spoil_no_gradient(float64, rng):
+    doses, noise = np.r_[np.zeros(6), np.geomspace(0.01, 100, 24)], rng.normal(size=30)
+
+    def outcome(numbers, doses):
+        bump, stretch, power = numbers
+
+        def response(params, doses):
+            return jnp.exp(params[0]) / (1 + (doses / params[1]) ** (power * params[2]))
+
+        y = 100 / (1 + (doses / 2) ** 0.7) + bump * noise
+        fit = fit_curve(response, [4, 1, 1], stretch * doses, y)
+        return sum(fit.params) + fit.scale + fit.stderr[1]
+
+    at, with_gradient = np.array([2.0, 1.1, 0.9]), jax.jit(jax.value_and_grad(outcome))
+    value, gradient = with_gradient(at, doses)
+    # At a tiny dose in place of zero, autodiff has no trouble.
+    assert_close(value, with_gradient(at, doses + 1e-30)[0], 1e-6)
+    ahead, behind = (
+        np.array([with_gradient(at + step, doses)[0] for step in size * np.eye(3)])
+        for size in (1e-4, -1e-4)
+    )
+    assert_close(gradient, (ahead - behind) / 2e-4, 1e-4)
+
+
 def test_a_huber_curve_equals_scipys_at_its_scale(dtype):
     fit = fit_curve(decay, START, TIMES, Y)
     residuals = Y - np.asarray(fit.predict(TIMES))
