@@ -137,8 +137,8 @@ def test_errors_that_fill_a_corner_of_their_region_are_no_group(rng):
 
 
 @slow
-def test_bad_labels_are_set_aside_with_one_warning(rng):
-    is_bad = rng.random(N) < 0.02
+def test_a_pocket_of_bad_labels_is_set_aside_with_one_warning(rng):
+    is_bad = (X[:, 0] < -1.3) & (rng.random(N) < 0.2)
     y = np.where(is_bad, 1e9, 2 * X[:, 0] + rng.normal(size=N))
     with warnings.catch_warnings(record=True, action="always") as seen:
         model = BoostingRegressor(n_trees=100).fit(X, y, X_val=X, y_val=y)
