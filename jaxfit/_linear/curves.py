@@ -393,6 +393,9 @@ def _step(
         # The scale may not fall below the distance that is left. If the flat parts of a curve fit
         # early, the rows of its steep part would pass for outliers, and the fit would crawl.
         least_scale = jnp.maximum(least_scale, step.length)
+    # Under very uneven weights the scale comes from other rows than the step, with other rounding.
+    rounding = eps * design.for_scale().mean(jnp.abs(fitted))
+    convergence = convergence._replace(rounding=jnp.maximum(convergence.rounding, rounding))
     update = update_scale(objective, at, convergence, search, least_scale, tol, is_irls)
     is_held_up = (update.residual_scale == 0) & ~convergence.is_resolved
     if objective.scale_role is not ScaleRole.UNIT:

@@ -108,10 +108,12 @@ def test_intervals_cover_with_sigma_and_with_precisions(rng, case):
 
     fit_all, ones = jax.jit(jax.vmap(fit)), np.ones_like(sigma)
     for least, noise in (0.93, (sigma, ones)), (0.9, (ones, sigma**-2)):
-        low, high = np.asarray(fit_all(y, *noise).conf_int()).T
-        covered = ((truth > low.T) & (truth < high.T)).mean(axis=0)
-        print("coverage", covered, "error", np.sqrt((((low + high).T / 2 - truth) ** 2).mean(0)))
-        assert least <= covered.mean() <= 0.98
+        fits = fit_all(y, *noise)
+        assert fits.converged.all()
+        low, high = np.asarray(fits.conf_int()).T
+        covered = ((truth > low.T) & (truth < high.T)).mean()
+        print(f"coverage {covered:.1%}")
+        assert least <= covered <= 0.98
     sigma[0, 5] = 0
     assert (fit_all(y, sigma, ones).status == Status.INVALID_INPUT).nonzero()[0].tolist() == [0]
 
