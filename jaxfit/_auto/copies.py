@@ -11,10 +11,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxfit._data.binned_table import AnyTable, BinnedTable
+from jaxfit._data.binned_table import BinnedTable
 from jaxfit._data.dataset import Dataset
+from jaxfit._data.precision import Data
 from jaxfit._data.samples import Sample
-from jaxfit._data.sparse import is_sparse
+from jaxfit._data.sparse import Matrix, is_sparse
 from jaxfit._parallel.devices import is_resident, is_spread
 from jaxfit._parallel.programs import program
 
@@ -81,7 +82,7 @@ def _sets_of_copies(
     return np.where(is_copy, firsts, -1)
 
 
-def _row_keys(X: AnyTable) -> np.ndarray:
+def _row_keys(X: Matrix) -> np.ndarray:
     """A 64-bit hash of each row of a dense or sparse table. One on a device is hashed there."""
     if is_sparse(X):
         words = _as_words(X.data[:, None])
@@ -106,7 +107,7 @@ def _hashes(table: Any) -> list[Any]:
 
 
 @program()
-def _hashes_on_device(table: Array) -> list[Array]:
+def _hashes_on_device(table: Data) -> list[Array]:
     return _hashes(table)
 
 
