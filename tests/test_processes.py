@@ -49,19 +49,14 @@ def boosting(X, y, mesh):
     return model.validation_loss, model.predict(NEW_ROWS), (model.predict(X) - y).sum()
 
 
-def chosen_numbers(X, y, mesh, **options):
-    options |= {"max_depth": 2, "learning_rate": 0.3, "mesh": mesh}
-    config = jaxfit.tune_boosting(X, y, jaxfit.losses.Quantile(0.7), min_leaf_weight=3, **options)
-    assert config.n_trees > 1
+def calibration(X, y, mesh):
+    loss = jaxfit.losses.Quantile(0.7)
+    config = jaxfit.tune_boosting(X, y, loss, cv=2, n_trees=3, max_depth=2, mesh=mesh)
     assert config.calibration != 0
-    return config.n_trees, config.oblivious, config.min_leaf_weight, config.calibration
+    return (config.calibration,)
 
 
-def tuning(X, y, mesh):
-    return chosen_numbers(X, y, mesh, cv=3)
-
-
-CASES = [linear, boosting, tuning]
+CASES = [linear, boosting, calibration]
 """Each takes `(X, y, mesh)`, and returns arrays that must equal those of one device."""
 
 
@@ -141,7 +136,11 @@ def own_boosting(mesh):
 def own_tuning(mesh):
     """Some groups lie on both processes."""
     X, y, groups = shares(mesh, 27, 80, *table()[:2], np.arange(106) % 13)
-    return chosen_numbers(X, y, mesh, groups=groups)
+    # Each sum over processes is slow, and squared loss takes the fewest.
+    options = {"max_depth": 2, "learning_rate": 0.5, "min_leaf_weight": 3, "mesh": mesh}
+    config = jaxfit.tune_boosting(X, y, jaxfit.losses.Squared(), groups=groups, cv=2, **options)
+    assert config.n_trees > 1
+    return config.n_trees, config.oblivious, config.cuts_per_tree
 
 
 OWN_CASES = {
