@@ -22,6 +22,7 @@ from jaxfit._data.checks import FINITE, NON_NEGATIVE, require, require_represent
 from jaxfit._data.precision import Data, as_floating
 from jaxfit._numerics import differentiable_minimum, norm
 from jaxfit._parallel import per_device
+from jaxfit._parallel.programs import require_no_fork
 from jaxfit._parallel.pytree import Pytree, is_traced, static
 from jaxfit._status import Status, describe, is_converged, warn_on_failure
 
@@ -92,6 +93,7 @@ def descend(
     Warns:
         ConvergenceWarning: if no minimum was reached. Under a transform, read `.status`.
     """
+    require_no_fork()
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be one such as optax.sgd(0.1), not {optimizer!r}.")
     params = jax.tree.map_with_path(_as_parameter, params)

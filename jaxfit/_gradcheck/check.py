@@ -16,6 +16,7 @@ from jax.flatten_util import ravel_pytree
 from jaxfit._data.arrays import as_numbers
 from jaxfit._data.precision import as_floating
 from jaxfit._gradcheck.probe import FORWARD, REVERSE, Neighbourhood, make_probe
+from jaxfit._parallel.programs import require_no_fork
 from jaxfit._parallel.pytree import is_traced
 
 _Tree: TypeAlias = Any
@@ -75,6 +76,7 @@ def check_gradients(
     Returns:
         A report with `.ok`, which prints as a table.
     """
+    require_no_fork()
     if not args:
         raise TypeError("args must start with the point: check_gradients(fun, grad_fun, x).")
     if is_traced(args):

@@ -173,7 +173,8 @@ class BoostingEstimator(Estimator[Ensemble]):
         """Become the estimator of this `model`, with any other fitted `attributes`."""
         self.model_, self._encoding = model._replace(_column_names=encoding.labels), encoding
         self.learning_rate_ = learning_rate_of(model)
-        vars(self).update(attributes)
+        for name, value in attributes.items():
+            setattr(self, name, value)
         return self
 
     @contextlib.contextmanager

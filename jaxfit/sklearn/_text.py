@@ -139,7 +139,9 @@ def _is_date(text: str) -> bool:
     numbers = re.findall(r"\d+", text)[:3]
     if [len(number) for number in numbers[1:2]] == [4]:
         numbers = [numbers[0], "Jan", numbers[1]]
-    is_id = text[0].isalpha() and " " not in text  # "INV-2023-12"
+    # "INV-2023-12" and "1988F1" are ids, but "2023Q1" and "2023M01" are a quarter and a month.
+    letters = "".join(filter(str.isalpha, text))
+    is_id = " " not in text and (text[0].isalpha() or letters.isupper()) and letters not in "QM"
     fields = _date_fields(" ".join(numbers)) if 4 in map(len, numbers) and not is_id else set()
     return "year" in fields and len(fields) > 1
 

@@ -153,6 +153,7 @@ def test_the_one_odd_cell_among_numbers_is_named():
     [
         *("N{}", "T{}", "store {}", "A-{}", "{}th Street", "{:05}", "5-{}", "{} Main St", "E{}.9"),
         *("INV-2023-{}", "555-01{:02}", "10.0.0.{}", "v1.{}", "1234567890123456{:02}", "ID{}"),
+        *("1988F{}", "2023-AB-{}", "#{}", "{}.jpg"),
     ],
 )
 def test_labels_with_digits_are_levels(form):
