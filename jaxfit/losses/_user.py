@@ -207,8 +207,9 @@ def as_loss(
         _refuse_undeclared_outputs(loss, abstract)
         raise
     # With one output, `predictions[..., 1]` raises nothing: it is the second row's prediction. But
-    # such a formula does not mind a prediction too many.
-    if not loss.takes_weights and _takes(loss, (n_rows + 1,), abstract):
+    # such a formula does not mind a prediction too many, though it does need an axis to index.
+    minds_rows = loss.takes_weights or not _takes(loss, (n_rows + 1,), abstract)
+    if not (minds_rows or _takes(loss, (), abstract)):
         _refuse_undeclared_outputs(loss, abstract)
     return _with_probed_facts(loss, _abstract_targets(targets, n_probed or n_rows))
 
