@@ -5,7 +5,7 @@ The loss is seen only through its values and their derivatives, so any loss will
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,16 @@ from jaxfit._data.targets import Targets, is_vector
 from jaxfit._kernels import NORMAL_MAD, segment_sum, select_median
 from jaxfit._kernels.rows import sum_rows
 from jaxfit._numerics import with_value
-from jaxfit.losses import Loss
+from jaxfit.losses import Logistic, Loss
 from jaxfit.losses._base import LossTargets, overrides
 
 _MOST_ROWS_AT_ONCE = 2**22
 _N_BLOCKS = 32
 """Longer tables are summed in this many blocks, a number that divides every padded size."""
+_FEW_CLASSES = 16
+"""Up to this many, it is quickest for each class to read all the others' logits."""
+
+_Result = TypeVar("_Result")
 
 
 def has_target_per_prediction(loss: Loss, targets: Targets) -> bool:
@@ -119,6 +123,43 @@ class Output(NamedTuple):
         """The weighted mean of the rows' curvatures."""
         _, curvatures = self.derivatives()
         return sum_rows(self.weights * curvatures) / jnp.maximum(sum_rows(self.weights), 1)
+
+
+def scan_outputs(
+    step: Callable[[Array, Array, Output], tuple[Array, _Result]],
+    loss: Loss,
+    predictions: Array,
+    rows: Rows,
+) -> tuple[Array, _Result]:
+    """Call `step(predictions, index, output)` for each output in turn, as `lax.scan` does.
+
+    It may change row `index` of the `(K, n)` predictions. A class of a softmax sees the others only
+    through the log-sum-exp of their logits. Running totals over the classes before it and after it
+    give that at a cost that is linear in `K`.
+    """
+    indices = jnp.arange(loss.n_outputs, dtype=jnp.int32)
+    if loss.link != "softmax" or loss.is_users or loss.n_outputs <= _FEW_CLASSES:
+        return lax.scan(lambda F, k: step(F, k, Output.of(loss, F, rows, k)), predictions, indices)
+
+    def of_class(
+        carry: tuple[Array, Array], inputs: tuple[Array, Array, Array]
+    ) -> tuple[tuple[Array, Array], _Result]:
+        (predictions, before), (index, logits, after) = carry, inputs
+        flags = jnp.equal(rows.targets, index).astype(logits.dtype)
+        log_odds = logits - jnp.logaddexp(before, after)
+        output = Output(Logistic(), log_odds, flags, rows.weights, rows.counts)
+        predictions, result = step(predictions, index, output)
+        return (predictions, jnp.logaddexp(before, predictions[index])), result
+
+    nothing = jnp.full_like(predictions[0], jnp.finfo(predictions.dtype).min / 2)
+    _, after = lax.scan(
+        lambda total, logits: (jnp.logaddexp(total, logits), total),
+        nothing,
+        predictions,
+        reverse=True,
+    )
+    (ends, _), results = lax.scan(of_class, (predictions, nothing), (indices, predictions, after))
+    return ends, results
 
 
 class _Divided(Loss):

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxfit._boosting import regularization
 from jaxfit._boosting.grow import grow
 from jaxfit._boosting.line_search import SEARCHED, find_steps
-from jaxfit._boosting.output import Leaves, Output, residual_scales
+from jaxfit._boosting.output import Leaves, Output, residual_scales, scan_outputs
 from jaxfit._boosting.state import Problem, Record, Snapshot, State, Tables
 from jaxfit._data.rows import Rows
 from jaxfit._kernels import computed_once
@@ -38,9 +38,9 @@ def boost_round(problem: Problem, tables: Tables, state: State) -> tuple[State, 
 
     # Each output sees the steps of those before it. Steps that were all found from one point would
     # overshoot together: with two classes, by a factor of two.
-    def add_tree(predictions: Array, index: Array) -> tuple[Array, Trees]:
+    def add_tree(predictions: Array, index: Array, output: Output) -> tuple[Array, Trees]:
         unit = regularization.step_unit(scale, problem.outputs.is_on_target_scale)[index]
-        output = Output.of(loss, predictions, rows, index).ready_to_search(unit)
+        output = output.ready_to_search(unit)
         widening = regularization.Widening.of(problem, state, scale, index)
         if widening is not None:
             output = widening.by_row(output)
@@ -82,8 +82,7 @@ def boost_round(problem: Problem, tables: Tables, state: State) -> tuple[State, 
         tree = tree._replace(value=computed_once(tree.value))
         return predictions.at[index].set(predictions[index] + leaves.by_row(tree.value)), tree
 
-    indices = jnp.arange(loss.n_outputs, dtype=jnp.int32)
-    predictions, trees = lax.scan(add_tree, state.predictions, indices)
+    predictions, trees = scan_outputs(add_tree, loss, state.predictions, rows)
 
     held_out = state.latest.held_out
     if held_out is not None and tables.validation is not None:

@@ -17,7 +17,13 @@ from jaxfit._boosting import regularization
 from jaxfit._boosting.config import BoostingConfig, automatic_l2, automatic_leaf_rows
 from jaxfit._boosting.line_search import LeafPenalty, find_steps
 from jaxfit._boosting.model import Origin
-from jaxfit._boosting.output import Leaves, Output, has_target_per_prediction, residual_scales
+from jaxfit._boosting.output import (
+    Leaves,
+    Output,
+    has_target_per_prediction,
+    residual_scales,
+    scan_outputs,
+)
 from jaxfit._boosting.regularization import may_have_spread, mean_links, step_unit
 from jaxfit._boosting.state import (
     STATE_SPECS,
@@ -378,9 +384,8 @@ def _output_kinds(
     """What kind each output is, judged at the `(K,)` best constants."""
     curvatures = jnp.zeros_like(constants)
     if not loss.is_residual:
-        curvatures = lax.map(
-            lambda index: _output_at(loss, constants, rows, index).mean_curvature(),
-            jnp.arange(len(constants)),
+        _, curvatures = scan_outputs(
+            lambda raw, _, output: (raw, output.mean_curvature()), loss, rows.at(constants), rows
         )
     has_both_scales = is_on_target_scale.any() & ~is_on_target_scale.all()
     return OutputKinds(

@@ -23,7 +23,7 @@ from jaxfit._data.binned_table import BinnedTable
 from jaxfit._data.frames import as_table
 from jaxfit._data.precision import Data, combine_in_jax, copy_if_numpy, float_dtype
 from jaxfit._data.rows import Rows, on_host, padded_size
-from jaxfit._data.sparse import is_sparse
+from jaxfit._data.sparse import is_sparse, require_entries
 from jaxfit._data.targets import is_structure, narrowed, read_structure, read_targets, with_ranges
 from jaxfit._data.weights import move_to_accelerator, ones_for_rows, read_weights, weigh
 from jaxfit._parallel.devices import is_hidden, is_resident, is_spread
@@ -268,6 +268,7 @@ def read_table(
     names = names or frames.column_names(X)
     if n_columns is None:
         table = frames.as_any_table(X, "X")
+        require_entries(table)
     else:
         table = frames.as_fitted_table(X, n_columns, names)
     checks.require_rows(table, "X")

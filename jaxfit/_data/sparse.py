@@ -15,6 +15,8 @@ Matrix: TypeAlias = Data | sparse.csr_array
 
 _MAX_ENTRIES = 2**31 - 2**27
 """Entries are numbered in int32, with room for padding."""
+_MOST_COLUMNS = 2**22
+"""A fit takes more only if the table has as many entries, since an empty column costs as much."""
 
 
 def is_sparse(value: object) -> TypeGuard[sparse.csr_array]:
@@ -39,6 +41,16 @@ def as_sparse(value: sparse.sparray | sparse.spmatrix, name: str) -> sparse.csr_
         table.sum_duplicates()
         table.eliminate_zeros()
     return table
+
+
+def require_entries(table: object, n_fitted: int = 0) -> None:
+    """Refuse a vast and nearly empty sparse `X`, unless a model has that `n_fitted` columns."""
+    if is_sparse(table) and table.shape[1] > max(_MOST_COLUMNS, table.nnz, n_fitted):
+        raise ValueError(
+            f"X has {table.shape[1]:,} columns and {table.nnz:,} entries. Even an empty column "
+            f"takes memory, so the limit is {_MOST_COLUMNS:,} columns, or one for each entry. Hash "
+            "into fewer, or keep those in use: X[:, np.unique(X.indices)] for a CSR matrix."
+        )
 
 
 def entry_rows(table: sparse.csr_array) -> np.ndarray:

@@ -28,7 +28,7 @@ from jaxfit._data.arrays import as_numbers, as_scalar, require_dense
 from jaxfit._data.bins import as_categorical
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.frames import SparseTable, Table, is_frame, require_eager_frame
-from jaxfit._data.sparse import Matrix, as_sparse, is_sparse
+from jaxfit._data.sparse import Matrix, as_sparse, is_sparse, require_entries
 from jaxfit._data.targets import Structure, is_structure, is_vector, read_targets
 from jaxfit._parallel.devices import is_resident, is_spread
 from jaxfit._parallel.programs import require_no_fork
@@ -464,7 +464,9 @@ def as_estimator_table(X: Any, estimator: Estimator | None) -> Table:
             raise ValueError(f"X must have columns with distinct labels, not {table.names}.")
         return table
     if is_sparse(X):
-        return SparseTable(as_sparse(X, "X"))
+        matrix = as_sparse(X, "X")
+        require_entries(matrix, getattr(estimator, "n_features_in_", 0))
+        return SparseTable(matrix)
     require_eager_frame(X, "X")
     if hasattr(X, "to_frame"):
         raise ValueError(

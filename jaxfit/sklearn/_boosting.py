@@ -351,6 +351,7 @@ class BoostingClassifier(ClassifierMixin, BoostingEstimator):
         return np.column_stack([np.zeros_like(raw), raw]) if raw.ndim == 1 else raw
 
 
+_MOST_CLASSES = 1000
 _ZERO_OR_ONE = checks.Range(lambda y: (y == 0) | (y == 1), "0 or 1 where it has several columns")
 
 
@@ -376,6 +377,12 @@ def _find_classes(labels: Any, counts: np.ndarray, earlier: np.ndarray | None) -
         labels = labels if True in is_text else np.array(labels.tolist())
     classes, _ = spelling.merged(np.unique(labels), "y")
     refuse_failed_cells(classes.tolist())
+    if len(classes) > _MOST_CLASSES:
+        raise ValueError(
+            f"y holds {len(classes):,} classes, and the limit is {_MOST_CLASSES:,}, since each "
+            "gets a tree in every round. If y is a quantity, use BoostingRegressor. Otherwise "
+            "merge the rare classes."
+        )
     # scikit-learn warns if most labels are distinct, so it is shown each class twice.
     check_classification_targets(np.repeat(classes, 2))
     if len(classes) < 2:

@@ -12,7 +12,7 @@ from scipy import sparse
 import jaxfit
 from jaxfit import fit_boosting, losses
 from jaxfit._data.bins import Ragged
-from jaxfit.sklearn import BoostingClassifier, BoostingRegressor
+from jaxfit.sklearn import BoostingClassifier, BoostingRegressor, RobustRegressor
 
 N, P = 700, 600
 SMALL = {"n_trees": 8, "max_depth": 3, "learning_rate": 0.5}
@@ -115,6 +115,16 @@ def test_explanations_add_up(model):
     found = jaxfit.explain(model, NEW_S[:5])
     totals = found.base_values + found.values.sum(axis=1)
     np.testing.assert_allclose(totals, model.predict(NEW)[:5], rtol=1e-5)
+
+
+def test_a_billion_empty_columns_are_refused_at_once(rng):
+    places = np.arange(3000) // 3, rng.integers(10**9, size=3000)
+    X, y = sparse.coo_array((np.ones(3000), places), (1000, 10**9)), np.arange(1000) % 2
+    estimators = BoostingRegressor(), BoostingClassifier(), RobustRegressor()
+    fitters = fit_boosting, jaxfit.tune_boosting, jaxfit.fit_linear, jaxfit.fit_path
+    for fitter in *fitters, lambda X, _: jaxfit.Booster(X), *(one.fit for one in estimators):
+        with pytest.raises(ValueError, match="the limit is 4,194,304 columns"):
+            fitter(X, y)
 
 
 @pytest.mark.extended
