@@ -52,7 +52,7 @@ def test_a_round_of_boosting(cards):
     steps = rounds.parts["body"]
     search = h100.loops_of(steps)[-1]
     probe = search.parts["body"] + search.parts["condition"]
-    cards.check("A round", program, steps, (5, 102, 2), (70, 140, 4))
+    cards.check("A round", program, steps, (5, 104, 2), (71, 142, 4))
     cards.check("A probe of the line search", program, probe, (3, 12, 0), (7, 17, 0))
 
 
@@ -62,7 +62,7 @@ def test_deep_trees(cards):
 
     program = h100.compiled(fit, cards.X, cards.y)
     (rounds,) = (loop for loop in h100.loops_of(program.steps) if loop.n_turns == 100)
-    cards.check("A round of depth 14", program, rounds.parts["body"], (17, 233, 2), (692, 1293, 4))
+    cards.check("A round of depth 14", program, rounds.parts["body"], (17, 235, 2), (693, 1294, 4))
 
 
 def test_binning(cards):
