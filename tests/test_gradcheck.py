@@ -1,5 +1,8 @@
 """check_gradients must catch wrong gradients, and stay quiet about right ones."""
 
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -209,13 +212,18 @@ class TestNoFalseAlarm:
         y[5] = 1e9
         assert_passes(line_loss, line_grad, (0, 0), x, y, 1.0)
 
-    # Under XLA's older code generator `tanh(12)` falls short of 1, so autodiff itself is wrong.
-    @pytest.mark.newest
     @pytest.mark.slow
-    def test_where_the_function_cancels_or_saturates(self, dtype):
+    def test_where_the_function_cancels_or_saturates(self, dtype, users_compiler, monkeypatch):
         x = np.array([0, 1e-20, 1e-9, 1e-4, 1e-2, 5, 12, 30], dtype)
         assert_passes(lambda x: jnp.log(jnp.cosh(x)), jnp.tanh, x)
-        assert_passes(jnp.tanh, lambda x: 1 / jnp.cosh(x) ** 2, x)
+        # Under the tests' compiler settings `tanh(12)` falls short of 1, and autodiff is wrong.
+        program = f"""
+import jax.numpy as jnp, jaxfit
+x = jnp.array({x.tolist()}, "{x.dtype}")
+report = jaxfit.check_gradients(jnp.tanh, lambda x: 1 / jnp.cosh(x) ** 2, x)
+assert report.ok, report"""
+        monkeypatch.setenv("JAX_ENABLE_X64", str(dtype is np.float64))
+        subprocess.run([sys.executable, "-c", program], check=True)
 
     @pytest.mark.slow
     def test_where_only_one_term_notices_small_steps(self, dtype):
