@@ -50,8 +50,9 @@ def boosting(X, y, mesh):
 
 
 def calibration(X, y, mesh):
-    loss = jaxfit.losses.Quantile(0.7)
-    config = jaxfit.tune_boosting(X, y, loss, cv=2, n_trees=3, max_depth=2, mesh=mesh)
+    # Random folds would differ, since rows that are split over devices are not sorted for the deal.
+    loss, (even, odd) = jaxfit.losses.Quantile(0.7), np.arange(len(y)).reshape(-1, 2).T
+    config = jaxfit.tune_boosting(X, y, loss, cv=[(even, odd)], n_trees=3, max_depth=2, mesh=mesh)
     assert config.calibration != 0
     return (config.calibration,)
 
