@@ -40,12 +40,16 @@ def _for_amounts(loss: losses.Loss) -> Callable[[Table], losses.Loss | None]:
     return lambda table: None if table.has_classes else loss
 
 
+def _for_non_negative(table: Table) -> losses.Loss | None:
+    return None if table.has_classes or table.y.min() < 0 else losses.Poisson()
+
+
 def _for_any(table: Table) -> losses.Loss:
     return _for_classes(table) or losses.Squared()
 
 
 def _off(*names: str) -> dict[str, Fields]:
-    flags = "newton_weights", "balance_precision", "retry_stalled_trees"
+    flags = "newton_weights", "noise_scaling", "balance_precision", "retry_stalled_trees"
     return {f"`{name}`": {name: False if name in flags else 0} for name in names}
 
 
@@ -88,6 +92,7 @@ STUDIES = [
         has_bad_labels=True,
     ),
     Study("Squared", _for_amounts(losses.Squared()), NO_L2),
+    Study("Poisson", _for_non_negative, _off("noise_scaling")),
     Study("The 0.9 quantile", _for_amounts(losses.Quantile(0.9)), _off("kink_width")),
     Study("Normal", _for_amounts(losses.Normal()), _off("balance_precision")),
 ]

@@ -127,6 +127,11 @@ class BoostingConfig(Pytree):
             and of the targets. Automatically 1.
         newton_weights: whether a tree on a link scale weighs each row by its curvature plus `c/10`,
             as Newton's method would. Automatically true for `line_search="leaf"`.
+        noise_scaling: whether `l2` and `standard_errors` shrink, on a link scale, for rows that say
+            more than a label does. Counts near 1,000 place their logarithm to within 3%. Both are
+            multiplied by the variance of `gradient / mean(curvature)` within the tree's leaves, if
+            that is below 1. It does not apply to classes, to a spread or to rows that interact.
+            Automatically true for `line_search="leaf"`.
         balance_precision: whether a mean beside a spread, as in `Normal`, is fitted to each row's
             loss over its precision. Rows that the mean misses would otherwise get a wide spread,
             weigh little and stay missed. Automatically true for a loss of several outputs.
@@ -171,6 +176,7 @@ class BoostingConfig(Pytree):
     gain_jitter: ArrayLike | None = _rule(Range(lambda u: (u >= 0) & (u <= 10), "in [0, 10]"), 1.2)
     total_correction: ArrayLike | None = _rule(_FRACTION, 1)
     newton_weights: bool | None = static(default=None)
+    noise_scaling: bool | None = static(default=None)
     balance_precision: bool | None = static(default=None)
     retry_stalled_trees: bool | None = static(default=None)
     last_rounds: ArrayLike | None = _number(_NON_NEGATIVE, by_output=True)
@@ -185,7 +191,7 @@ class BoostingConfig(Pytree):
             if not isinstance(fields[name], str) or fields[name] not in choices:
                 first, second = choices
                 raise ValueError(f"{name} must be {first!r} or {second!r}, not {fields[name]!r}.")
-        for name in ("oblivious", "newton_weights", "balance_precision", "retry_stalled_trees"):
+        for name in _FLAGS:
             if fields[name] is not None:
                 fields[name] = as_flag(fields[name], name)
         for name in ("categorical", "monotone", "interactions"):
@@ -261,6 +267,7 @@ _NUMBERS = {name: field for name, field in FIELDS.items() if "range" in field.me
 _CHOICES = {"line_search": ("leaf", "tree")} | dict.fromkeys(
     ("min_leaf_unit", "l2_unit"), ("weight", "rows")
 )
+_FLAGS = [name for name, field in FIELDS.items() if field.type == bool | None]
 _OPTIONAL_SIZES = dict.fromkeys(("n_trees", "max_depth", "max_leaves"), 2**31 - 2)
 _OPTIONAL_SIZES["seed"] = 2**64 - 1
 
@@ -341,6 +348,7 @@ def resolve(config: BoostingConfig, n_columns: int, loss: Loss) -> BoostingConfi
         "n_trees": 100,
         "oblivious": False,
         "newton_weights": config.line_search == "leaf",
+        "noise_scaling": config.line_search == "leaf",
         "balance_precision": loss.n_outputs > 1,
         "retry_stalled_trees": max_depth > 1,
     }
@@ -385,14 +393,17 @@ def _as_monotone(monotone: Any, n_columns: int, categorical: tuple[int, ...]) ->
     return tuple(int(sign) for sign in signs)
 
 
-def automatic_leaf_rows(n_rows: ArrayLike) -> Data:
+def automatic_leaf_rows(n_rows: ArrayLike, is_on_target_scale: ArrayLike = True) -> Data:
     """The automatic `min_leaf_weight`, in rows, for a tree that sees `n_rows`.
 
     A leaf follows its majority, so it must be too large for outliers to fill by chance. A small
-    table cannot afford 20 rows, but one row alone could lead its leaf anywhere.
+    table cannot afford 20 rows, but one row alone could lead its leaf anywhere, unless the ridge
+    of a link scale holds it.
     """
     xp = jnp if isinstance(n_rows, jax.Array) else np
-    return xp.clip(xp.divide(n_rows, 10), xp.where(xp.less(n_rows, 4), 1, 2), 20)
+    return xp.clip(
+        xp.divide(n_rows, 10), xp.where(xp.less(n_rows, 4), 1, 1 + is_on_target_scale), 20
+    )
 
 
 def automatic_l2(n_rows: Array, is_on_link_scale: Array, has_spread: Array) -> Array:

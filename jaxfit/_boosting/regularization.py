@@ -15,6 +15,7 @@ from jaxfit._boosting.config import automatic_leaf_rows
 from jaxfit._boosting.line_search import LeafPenalty
 from jaxfit._boosting.output import Leaves, Output, has_target_per_prediction
 from jaxfit._boosting.state import Problem, State
+from jaxfit._data.precision import rounding_level
 from jaxfit._data.rows import Rows
 from jaxfit._kernels.rows import sum_rows
 from jaxfit._trees.table import Trees
@@ -188,6 +189,38 @@ def gain_factors(
     reach, key = jnp.asarray(config.gain_jitter, jnp.float32), jax.random.fold_in(jitter_key, index)
     draws = jax.random.uniform(key, (n_columns,), jnp.float32, -reach, reach)
     return jnp.where(_is_noisy(problem, penalty), factors * jnp.exp(draws), factors)
+
+
+def scale_by_noise(
+    problem: Problem, penalty: LeafPenalty, leaves: Leaves, index: Array
+) -> LeafPenalty:
+    """The rule `noise_scaling`: `penalty` times the variance that is left within the `leaves`."""
+    output, links = leaves.output, candidate_links(problem.loss)
+    is_of_labels = [link in ("logit", "softmax") for link in links]
+    if not problem.config.noise_scaling or output.loss.is_residual or all(is_of_labels):
+        return penalty
+    if output.loss.rows_interact:
+        return penalty
+    applies = _is_noisy(problem, penalty)
+    if problem.outputs.mean_link is not None:
+        applies &= ~jnp.array([False, *is_of_labels])[problem.outputs.mean_link[index] + 1]
+    curvature = jnp.where(applies, output.mean_curvature(), 1)
+
+    def sums(block: Leaves) -> list[Array]:
+        gradients, _ = block.output.derivatives()
+        residuals = jnp.where(applies & (block.output.weights > 0), gradients, 0) / curvature
+        return block.sums(residuals, residuals**2)
+
+    totals, squares, weights = leaves.in_blocks(sums)
+    within = squares - totals * (totals / jnp.where(weights > 0, weights, 1))
+    variance = within.sum() / jnp.maximum(weights.sum(), 1)
+    noise = jnp.where(
+        applies & (variance < 1), jnp.maximum(variance, rounding_level(within.dtype)), 1
+    )
+    return penalty._replace(
+        typical_curvature=noise * penalty.typical_curvature,
+        standard_errors=jax.tree.map(lambda n_errors: noise * n_errors, penalty.standard_errors),
+    )
 
 
 def correct_total(

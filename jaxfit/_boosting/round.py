@@ -58,7 +58,7 @@ def boost_round(problem: Problem, tables: Tables, state: State) -> tuple[State, 
             leaves = widening.by_leaf(leaves)
         steps, weights = find_steps(
             leaves,
-            penalty,
+            regularization.scale_by_noise(problem, penalty, leaves, index),
             unit,
             is_joint=config.line_search == "tree",
             is_traced=problem.is_traced,

@@ -142,10 +142,12 @@ def _set_up_rows(inputs: SetUpInputs, under_transform: bool) -> SetUpResults:
         # The host could not test whether its rows interact.
         is_valid &= all_rows(~are_coupled(unit_loss, rows.targets))
     n_rows, weight_factor = sum_rows(rows.sizes), jnp.where(is_valid, inputs.weight_factor, 1)
-    if config.min_leaf_weight is None:
-        least = automatic_leaf_rows(n_rows * jnp.asarray(config.subsample))
-        config = config._replace(min_leaf_weight=least, min_leaf_unit="rows")
     is_on_target_scale = _are_on_target_scale(unit_loss, rows)
+    if config.min_leaf_weight is None:
+        least = automatic_leaf_rows(
+            n_rows * jnp.asarray(config.subsample), is_on_target_scale.any()
+        )
+        config = config._replace(min_leaf_weight=least, min_leaf_unit="rows")
 
     shifts = origin.median * loss.shifts_with_targets
     if first.base is None:

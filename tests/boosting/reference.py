@@ -212,7 +212,7 @@ def boost(
     if l2 is None:
         l2 = np.clip(1e5 / len(y), 5, 25) if has_link else 3
     if min_leaf_weight is None:
-        min_leaf_weight = np.clip(len(y) / 10, 2, 20)
+        min_leaf_weight = np.clip(len(y) / 10, 1 if has_link else 2, 20)
     X, y, X_new = (np.asarray(array, np.float64) for array in (X, y, X_new))
     first_scale = scale_of(y - np.median(y))
     start = loss.constant(y, first_scale)

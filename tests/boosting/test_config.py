@@ -16,6 +16,7 @@ TUNED = BoostingConfig(**FEW, oblivious=True, first_depth=2, cuts_per_tree=12, m
 RULES = (
     *("scale_widening", "leaf_guard", "kink_width", "standard_errors", "gain_jitter"),
     *("total_correction", "newton_weights", "balance_precision", "retry_stalled_trees"),
+    "noise_scaling",
 )
 BAD_FIELDS = {
     "n_trees": -1,
@@ -45,6 +46,7 @@ BAD_FIELDS = {
     "gain_jitter": 100,
     "total_correction": -0.5,
     "newton_weights": 1,
+    "noise_scaling": 0.5,
     "balance_precision": "no",
     "retry_stalled_trees": 0,
     "last_rounds": -1,

@@ -110,6 +110,22 @@ def test_continuing_at_a_low_rate_does_not_let_bad_labels_in():
     assert error_beside(spoil, 0, then={"learning_rate": 0.003}) < 1.01 * error_beside(spoil, 0)
 
 
+@pytest.mark.parametrize("unit", [1, 1e-4])
+def test_without_noise_scaling_a_few_large_counts_are_not_told_apart(unit):
+    X, counts = np.arange(6.0)[:, None], unit * 100 * 2.0 ** np.arange(6)
+    scaled, plain = (
+        fit_boosting(X, counts, losses.Poisson(), noise_scaling=b) for b in (None, False)
+    )
+    np.testing.assert_allclose(scaled.predict(X), counts, rtol=0.25)
+    assert plain.predict(X)[0] > 5 * counts[0]
+
+
+def test_counts_of_a_wide_range_are_learned_at_both_ends(rng):
+    X, X_new = rng.normal(size=(2, 2000, 5)).clip(-2, 2)
+    model = fit_boosting(X, rng.poisson(np.exp(5 + 2.5 * X[:, 0])), losses.Poisson())
+    assert error(model.predict_raw(X_new), 5 + 2.5 * X_new[:, 0]) < 0.5
+
+
 def test_without_balance_precision_a_mean_that_is_missed_stays_missed(rng):
     X = rng.normal(size=(4000, 3))
     truth = 2 * X[:, 0] + np.sin(2 * X[:, 1]) + X[:, 1] * X[:, 2]
