@@ -234,7 +234,7 @@ def prepare(data: LinearData, settings: Settings) -> tuple[Design, Standardisati
     )
     columns = jax.device_put(table.values)
     if data.sigma is not None and columns is not None:
-        columns = _times_rows(columns, design.ones)
+        columns = _times_rows(columns, cast(Array, design.ones))
     return design._replace(columns=columns), scaling
 
 

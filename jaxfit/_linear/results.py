@@ -198,7 +198,7 @@ def _pseudo_r_squared(
     level = design.mean(above) / design.mean(above - below)
     constant: Array | int = 0
     if fit_intercept:
-        ones = design.ones / design.mean(design.ones) if jnp.ndim(design.ones) else 1
+        ones = design.ones / design.mean(jnp.asarray(design.ones)) if jnp.ndim(design.ones) else 1
         constant = ones * weighted_quantile(design.targets / ones, design.weights * ones, level)
 
     def mean_loss(residuals: Array) -> Array:

@@ -8,7 +8,7 @@ Difference quotients take their place.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +51,7 @@ class TracedCurve(NamedTuple):
 
     def tangent(self, params: Data, is_constant: bool) -> tuple[Array, Array]:
         """The `(n,)` values and `(k, n)` derivatives, differentiable unless `is_constant`."""
-        arguments = params, *self.constants
+        arguments = cast(Array, params), *self.constants
         if not is_constant:
             return _guarded(self.values, *arguments), _guarded(self.jacobian, *arguments)
         arguments = lax.stop_gradient(arguments)
