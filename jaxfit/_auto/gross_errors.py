@@ -43,6 +43,11 @@ MIN_POPULATION = 5
 """It takes this many far rows, or distinct far values, to be more than an accident."""
 
 
+_NINES = 10.0 ** np.arange(3, 13) - 1
+CODES = np.concatenate([_NINES, _NINES - 1, _NINES - 2, _NINES / 9 * 8, _NINES / 9 * 7])
+"""The usual stand-ins for a missing value, of either sign: 999, 998, 997, 888, 777, 9999, ..."""
+
+
 class Screening(NamedTuple):
     """The result of `screen_targets`."""
 
@@ -170,6 +175,7 @@ _MIN_PREDICTION_RANK, _MAX_PREDICTION_RANK = 0.2, 0.8
 _PILE_ONE_IN = 50
 _MIN_PILE_ROWS = 4
 _MIN_TARGET_SKEW, _MIN_NOISE_SKEW = 0.2, 0.1
+_MIN_NOISE_GROWTH = 3
 _MAX_SHORT_SIDE_SHARE = 0.1
 _MIN_AMOUNT_SPREAD = 1.5
 _MAX_AMOUNT_RATIO = 1000
@@ -190,10 +196,13 @@ def _real_amounts(
 ) -> np.ndarray | None:
     """`(n,)` flags for the far rows that are large amounts of a skewed target, or None if none is.
 
-    Codes are never among them: values that are 5 times as common as the typical far value. Nor are
-    values that a further gap separates from the far ones. The rest are real if:
+    Codes are never among them: the `CODES`, and values that are 5 times as common as the typical
+    far or ordinary one. Nor are values that a further gap separates from the far ones. The rest are
+    real if:
 
-    - The other rows are skewed to one side, by over 0.2 in their targets and 0.1 in their noise.
+    - The other targets are skewed to one side, by over 0.2.
+    - Their noise is skewed that way by over 0.1, or is 3 times as wide in the outer third of the
+      predictions as in the inner third.
     - At most a tenth of the far targets lie beyond the other rows' short side.
     - They have a spread of their own: 5 distinct values, and residuals with `q90 > 1.5 * q10`.
       Labels that were all raised by one large number have none.
@@ -206,13 +215,23 @@ def _real_amounts(
     ordinary = targets[bulk.rows]
     skew = _skew(ordinary, bulk.counts)
     side = np.sign(skew)
-    noise_skew = side * _skew(ordinary - predicted[bulk.rows], bulk.counts)
-    if abs(skew) <= _MIN_TARGET_SKEW or noise_skew <= _MIN_NOISE_SKEW:
+    means = side * predicted[bulk.rows]
+    noise = side * ordinary - means
+    low, high = quantile(means, bulk.counts, [1 / 3, 2 / 3])
+    inner, outer = (
+        quantile(np.abs(noise), bulk.counts * third, 0.5) for third in (means <= low, means >= high)
+    )
+    is_of_amounts = _skew(noise, bulk.counts) > _MIN_NOISE_SKEW or outer > _MIN_NOISE_GROWTH * inner
+    if abs(skew) <= _MIN_TARGET_SKEW or not is_of_amounts:
         return None
 
     index = np.unique(targets[far], return_inverse=True)[1]
     repeats = np.bincount(index, counts[far])
-    far = far[repeats[index] < MIN_POPULATION * np.median(repeats)]
+    ordinary_repeats = np.bincount(np.unique(ordinary, return_inverse=True)[1], counts[bulk.rows])
+    usual = min(np.median(repeats), np.median(ordinary_repeats))
+    far = far[(repeats[index] < MIN_POPULATION * usual) & ~np.isin(np.abs(targets[far]), CODES)]
+    if len(far) < MIN_POPULATION:
+        return None
     far = far[~separated_by_gap(targets[far], predicted[far], counts[far], is_final=True)]
     is_short = side * targets[far] < (side * ordinary).min()
     if counts[far] @ is_short > _MAX_SHORT_SIDE_SHARE * counts[far].sum():

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from jaxfit._auto.gross_errors import MIN_POPULATION, separated_by_gap
+from jaxfit._auto.gross_errors import CODES, MIN_POPULATION, separated_by_gap
 from jaxfit._auto.predictions import point_predictions
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import Data, narrow
@@ -132,6 +132,8 @@ _SEARCHED_SPREADS = 2 * _FAR_SPREADS
 _SQUARES_PER_FAR_SQUARE = 10
 _EXACT_TAIL_SHARE = 0.005
 """In a long table, this share of a column's farthest values is examined one by one."""
+_MAX_FENCE_REACH = 7
+"""For a few values beyond a gap, the fence is at most this many times as far out as the others."""
 _TIED_SPREAD_FACTOR, _TIED_SPREAD_QUANTILE = 3, 0.2
 _ROWS_SIDE_BY_SIDE = 64
 
@@ -202,6 +204,9 @@ def find_high_leverage(X: Data, counts: np.ndarray, sample: np.ndarray) -> Lever
             is_high |= all_distances > start
             is_separated |= all_distances > gap
             fence = _fence(sampled[:, j] - medians[j], start)
+            are_lone = 0 < examined.counts @ is_beyond_gap < MIN_POPULATION
+            if are_lone and (near := distances[~is_beyond_gap].max()) > 0:
+                fence = min(fence, _MAX_FENCE_REACH * near)
             tails[int(j)] = Tail(
                 median=medians[j], spread=spreads[j], start=start, gap=gap, fence=fence
             )
@@ -293,7 +298,7 @@ def _far_values_dominate(
     return far_squares > counts @ squares / _SQUARES_PER_FAR_SQUARE
 
 
-# Step 3: testing them against the fit of the central rows.
+# Step 3: testing them against the fit of the central rows, which is step 2.
 
 _FOREIGN_FENCES = 2
 _MAX_FOREIGN_SHARE = 0.2
@@ -315,8 +320,10 @@ def _judge(
 ) -> _Verdict:
     """Find the `far` rows that contradict the `model` of the `central` ones, and look mistyped.
 
-    A row looks mistyped in either of two ways.
+    A row looks mistyped in any of three ways.
 
+    - It holds one of the `CODES`, beyond every other value on that side of its column. That makes
+      it a placeholder.
     - It holds a foreign value: one beyond its column's gap, and twice as far out as the fence. If
       over a fifth of the table's `total_count` rows do, they are a population of their own, and
       only absurd values count: those over 100 spreads out. A placeholder is one of fewer than 5
@@ -342,6 +349,9 @@ def _judge(
         is_foreign |= foreign if n_foreign <= _MAX_FOREIGN_SHARE * total_count else absurd
         is_placeholder |= foreign & (n_foreign < MIN_POPULATION)
         is_placeholder |= absurd & (len(np.unique(column[absurd])) < MIN_POPULATION)
+        is_code = np.isin(np.abs(column), CODES)
+        others = np.append(offsets[~is_code], [-tail.start, tail.start])
+        is_placeholder |= is_code & ((offsets < others.min()) | (offsets > others.max()))
         for sign in (1, -1) if tail.spread > 0 else ():
             end = np.flatnonzero(sign * offsets > tail.start)
             n_far_values[end] += 1
@@ -356,7 +366,7 @@ def _judge(
     is_plain = np.abs(effects) > _MIN_NOISE_PER_SPREAD * _noise(model, central) * spreads_out
     shown = 1 - (raw - np.asarray(raw_targets)) / np.where(is_plain, effects, 1)
     has_no_trace = contradicts & is_plain & (shown > _MIN_SHOWN) & (shown < _MAX_SHOWN)
-    is_suspect = contradicts & is_foreign
+    is_suspect = contradicts & (is_foreign | is_placeholder)
     for end, distances, is_outside in ends:
         flags = has_no_trace[end]
         flags &= _outermost_majority(flags, distances, far.counts[end])

@@ -88,6 +88,20 @@ def test_a_mistyped_value_among_large_firms_is_set_aside_and_announced(row):
 
 
 @slow
+@pytest.mark.parametrize(
+    ("code", "count"), [(99_999, 1), (99_999, 3), (9999, 10), (-9999, 10), (123_456, 2)]
+)
+def test_codes_and_slips_in_a_very_skewed_column_go(rng, code, count):
+    table, y = real_table("AER/Grunfeld", "invest value capital")
+    rows = np.sort(rng.choice(len(y), count, replace=False))
+    table[rows, 0] = code
+    with pytest.warns(UserWarning, match="rows were set aside"):
+        np.testing.assert_array_equal(
+            np.flatnonzero(RobustRegressor().fit(table, y).outliers_), rows
+        )
+
+
+@slow
 def test_a_loss_with_a_link_is_screened_on_request(rng):
     table = X[:240, :3].copy()
     y = rng.poisson(np.exp(1 + table[:, 0] / 2))
@@ -114,7 +128,15 @@ def test_large_amounts_stay_while_codes_and_lone_values_go(rng, sign, sigma, err
     np.testing.assert_array_equal(flags, count > ROW)
 
 
-@pytest.mark.parametrize("kind", ["symmetric noise", "both signs", "absurd", "several codes"])
+def test_large_amounts_stay_if_the_noise_is_slight_but_grows_with_them(rng):
+    medians = np.exp(2 * X[:, 0].clip(-2, 2))
+    y = medians * rng.normal(1, 0.05, N) * np.where(IS_LARGE, 150, 1)
+    assert not _flag_errors(y, medians, np.ones(N)).any()
+
+
+@pytest.mark.parametrize(
+    "kind", ["symmetric noise", "both signs", "absurd", "several codes", "many codes", "odd codes"]
+)
 def test_other_far_populations_are_errors(rng, kind):
     medians = 10 + np.exp(X[:, 0])
     y = medians + (rng.normal(size=N) if kind == "symmetric noise" else rng.exponential(size=N))
@@ -123,6 +145,8 @@ def test_other_far_populations_are_errors(rng, kind):
         "both signs": 150 * y * (-1) ** ROW,
         "absurd": 1e9 * rng.uniform(0.1, 1, N),
         "several codes": rng.choice([999, 9999, 99_999], N),
+        "many codes": rng.choice([997, 998, 999, 7777, 8888, 9998, 9999], N),
+        "odd codes": rng.choice([1000, 2000, 3000, 4000, 5000, 6000], N),
     }[kind][IS_LARGE]
     np.testing.assert_array_equal(_flag_errors(y, medians, np.ones(N)), IS_LARGE)
 
