@@ -20,6 +20,9 @@ from jaxfit._extras import needing
 _MAX_HARMLESS_LEVELS = 20
 """So few levels are fitted well as categories, whatever they spell, if each has several rows."""
 _SAMPLE = 200
+_MOST_UNITS = 4
+"""A column may mix this many units that follow a space, as in "488 KB" and "12 MB"."""
+_MULTIPLES = {"k", "K", "M", "B"}
 _FLOAT_DIGITS = 16
 _SIGNS = "+-\N{MINUS SIGN}(<>=≤≥~≈. "
 _YEARS = range(1500, 2200)
@@ -36,11 +39,14 @@ def refuse_numbers_or_dates(name: Hashable, texts: Sequence[str], n_rows: int) -
     if sum(map(_is_code, sample)) > max(1, len(sample) / 50):
         return
     units = Counter(filter(None, map(_unit, sample)))
-    usual_unit = max(units, key=units.__getitem__, default="")
+    common = [unit for unit, _ in units.most_common(_MOST_UNITS)]
+    usual_units = {"", *common[:1], *(unit for unit in common if unit[0] == " ")}
+    if units.keys() <= _MULTIPLES:
+        usual_units |= _MULTIPLES
 
     def is_number(text: str) -> bool:
         # Whole numbers with all sorts of endings are seats, addresses or hexadecimal ids.
-        return _unit(text) in ("", usual_unit)
+        return _unit(text) in usual_units
 
     tests: list[tuple[str, Callable[[str], bool], str]] = [
         ("numbers", is_number, "Remove any units and separators, and use pandas.to_numeric"),
@@ -94,7 +100,6 @@ def _unit(text: str) -> str | None:
 
     A quantity is one amount, after any sign or currency, and before any unit.
     """
-    # Only Python reads exponents.
     if _is_float(text):
         return ""
     if not any(map(str.isdigit, text)):
@@ -103,24 +108,28 @@ def _unit(text: str) -> str | None:
     with needing("sklearn"):
         from price_parser import Price
 
-    # The parser passes over a percentage, which in a shop is no price, and drops apostrophes.
-    text = text.replace("%", " ").replace("'", "")
+    # The parser passes over a percentage, and misreads apostrophes, exponents and "1.000.000".
+    text = re.sub(r"'|(?<=\d)[eE][+-]\d+", "", text.replace("%", " "))
+    if re.fullmatch(r"\d{1,3}(\.\d{3}){2}", text):
+        return ""
     price = Price.fromstring(text)
     if price.amount is None or price.amount_text is None:
         return None
     before, _, unit = text.partition(price.amount_text)
     has_fraction = "." in price.amount_text or "," in price.amount_text
+    is_address = len(unit.split()) > 1 and not (unit.islower() or unit.lower().startswith(" sq"))
+    is_prefixed = before.rstrip("-").isalpha() and before not in ("USD", "EUR", "GBP")
     is_label = (
         before.replace(price.currency or "", "").strip(_SIGNS)  # "SKU 12"
-        or (before.rstrip("-").isalpha() and not has_fraction)  # "TOP12", though TOP is a currency
+        or (is_prefixed and not has_fraction)  # "TOP12", though TOP is a currency
         or (unit[:1] in "-._@" and any(map(str.isalpha, unit)))  # "12-A"
-        or (len(unit.split()) > 1 and not unit.islower() and not has_fraction)  # "12 High Street"
-        or any(map(str.isdecimal, unit.replace("m2", "").replace("m3", "")))  # "555-0112"
+        or (is_address and not has_fraction)  # "12 High Street"
+        or re.search(r"\d", re.sub(r"m[23]|/\d+[a-z]", "", unit))  # "555-0112", but not "3 m2"
         or text.count(".") > 2  # "192.168.0.100"
     )
     if is_label:
         return None
-    return "" if has_fraction or (unit[:1] == " " and unit.islower()) else unit
+    return "" if has_fraction else unit
 
 
 def _is_date(text: str) -> bool:
@@ -129,7 +138,8 @@ def _is_date(text: str) -> bool:
     The parser also accepts "May", a score such as "5-2" or a label such as "T12". And it knows only
     English, so "2023年08月25日" reaches it as "2023 08 25", and "25 août 2023" as "25 Jan 2023".
     """
-    fields, has_words = _date_fields(text), any(map(str.isalpha, text))
+    # It knows no week dates, such as "2020-W06".
+    fields, has_words = _date_fields(re.sub(r"-W\d\d$", "-01", text)), any(map(str.isalpha, text))
     # A duration may end like a time of day: "2 days 03:00:00".
     clock = fields or _date_fields(text.rpartition(" ")[2])
     if {"year", "month"} <= fields or {"hour", "minute"} <= clock:

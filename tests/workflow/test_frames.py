@@ -125,6 +125,8 @@ def test_an_instant_has_the_same_bits_in_any_unit_and_zone(rng):
         *("3{}.8 kg", "{}kg", "{} sq ft", "{} m2", "-{}\xb0C", "{}.5e-3", "<{}", "{}\u5186"),
         *("USD 3{}.8", "{} EUR", "R$ 1.0{},50", "1'0{}.5", "1 0{},5", "({}.50)", "1h {}m"),
         *("2023\u5e7408\u6708{:02}\u65e5", "{} ao\xfbt 2023", "{}. M\xe4rz 2023", "{}.08.2023"),
+        *("31{} Sq Ft", "USD31{}", "3,{}E+03", "5.{}e+02 mol", "3{}.800.000", "0.{} l/100km"),
+        "2020-W{:02}",
     ],
 )
 def test_numbers_and_dates_held_as_text_are_refused(form):
@@ -160,10 +162,17 @@ def test_labels_with_digits_are_levels(form):
     assert len(set(encoded(pd.Series(map(form.format, range(1, 29)))))) == 28
 
 
+@pytest.mark.parametrize("units", [(" KB", " MB", " GB"), "KMB"])
+def test_amounts_in_several_units_are_refused(units):
+    with pytest.raises(ValueError, match="holds numbers as text"):
+        encoded(pd.Series([f"{n}{unit}" for n in range(400, 430) for unit in units]))
+
+
 def test_seats_hashes_and_postcodes_are_levels(rng):
     seats = [f"{row}{letter}" for row in range(1, 31) for letter in "ABCDEF"]
     hashes = [rng.bytes(4).hex() for _ in range(300)]
-    for ids in seats, hashes, [f"{code:05}" for code in range(5000, 99_950, 97)]:
+    streets = [f"{n} {name} st" for n in range(1, 9) for name in "abcdefghijkl"]
+    for ids in seats, hashes, streets, [f"{code:05}" for code in range(5000, 99_950, 97)]:
         assert len(set(encoded(pd.Series(ids)))) == len(ids)
 
 
