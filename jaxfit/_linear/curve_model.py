@@ -23,6 +23,7 @@ from jaxfit._data.dataset import as_new_offset
 from jaxfit._data.precision import Data, copy_if_numpy, float_dtype, narrow
 from jaxfit._linear.arguments import as_sides
 from jaxfit._linear.summary import Estimate, require_single_fit, summary_text
+from jaxfit._linear.tangent import with_sound_derivatives
 from jaxfit._model import at_own_precision
 from jaxfit._parallel.programs import fingerprint
 from jaxfit._parallel.pytree import is_traced, static
@@ -87,6 +88,9 @@ class CurveFit(Estimate):
             )
         X = jax.tree.map(jnp.asarray, as_curve_input(self._model, self.params, X))
         raw = jnp.asarray(self._model(self.params, X))
+        if is_traced(self.params) and raw.ndim == 1 and raw.size:
+            curve = FlatCurve.of(self._model, self.params, X, len(raw))
+            raw = with_sound_derivatives(lambda at: curve(at, X), self._flat)
         offsets = as_new_offset(offset, self._has_offset, jnp.atleast_1d(raw))
         return self.loss.inverse_link(raw if offsets is None else raw + narrow(offsets))
 

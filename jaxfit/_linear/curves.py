@@ -203,7 +203,7 @@ def _fit_curve(
     loss, weights = settings.loss, data.rows.weights
     if is_differentiable:
         X = jax.tree.map(functools.partial(_fill_absent_rows, weights), X)
-    traced = TracedCurve.of(curve, start, X, weights > 0)
+    traced = TracedCurve.of(lambda at: jnp.where(weights > 0, curve(at, X), 0), start)
     values, jacobian = traced.tangent(start, is_constant=True)
     # The units are powers of two, which change no digit of a parameter.
     units = _power_of_two_above(jnp.abs(jacobian).max(axis=1))
@@ -251,19 +251,30 @@ def _curve_objective(loss: Loss, design: Design) -> Objective:
             residual_scale=lambda r: root_sum_square(r, design.weights) / jnp.sqrt(design.sum(1))
         )
     if loss.needs_scale:
-        return objective._replace(residual_scale=functools.partial(_scale_of_nonempty, design))
+        scale_of = functools.partial(_scale_of_nonempty, design, _plateau(design))
+        return objective._replace(residual_scale=scale_of)
     return objective
 
 
-def _scale_of_nonempty(design: Design, residuals: Array) -> Array:
-    """`median(|r|) / 0.6745`, without the rows whose targets are zero.
+def _plateau(design: Design) -> Array:
+    """The median of the targets that are not zero, if over a quarter of all equal it, or else 0."""
+    targets, weights = lax.stop_gradient((design.targets, design.scale_weights))
+    median = select_median(targets, weights * ((targets != 0) | ~targets.any()))
+    return jnp.where(design.mean(targets == median) > 1 / 4, median, 0)
+
+
+def _scale_of_nonempty(design: Design, plateau: Array, residuals: Array) -> Array:
+    """`median(|r|) / 0.6745`, without the empty rows, whose targets are zero or the `plateau`.
 
     Any fit of a peak is exact in the empty bins around it. They would shrink the scale to nothing,
     and every count would pass for an outlier. If there are such rows, stray counts where the curve
     has died away are left out with them, since those could outnumber the peak's own bins.
     """
-    weights, sizes = design.scale_weights, jnp.abs(design.targets)
-    heights = jnp.abs(design.targets - residuals)
+    weights = design.scale_weights
+    sizes, heights = (
+        jnp.minimum(jnp.abs(values), jnp.abs(values - plateau))
+        for values in (design.targets, design.targets - residuals)
+    )
     is_empty = sizes <= jnp.finfo(sizes.dtype).eps * heights.max()
     one_count = jnp.where(is_empty, jnp.inf, sizes).min()
     kept, empty_share = weights * (~is_empty & (heights > one_count / 1e3)), design.mean(is_empty)

@@ -50,8 +50,6 @@ _LEAST_CLUSTER_SHARE = 0.01
 _N_LEADING_CLUSTERS = 32
 """The degrees of freedom allow for the correlations among this many clusters, those with the
 largest shares. The others' would change an interval by under 1%."""
-_SHARE_ROUNDING = 0.0051
-"""A share of trials may be this far off, from rounding to two decimals and then to float32."""
 
 
 class Method(enum.Enum):
@@ -190,13 +188,11 @@ def _spread_of_trials(design: Design, loss: Loss) -> Array:
     """The `(n,)` standard deviation of the outcomes within each row, if its target is their mean.
 
     A share of 0.3 with a frequency of 10 stands for three ones and seven zeros, and not for ten
-    rows of 0.3, which would have no noise. The same goes for a rate of events. Targets are taken
-    for such means only if every one of them, times its frequency, is a whole number.
+    rows of 0.3, which would have no noise. The same goes for a rate of events. Targets that
+    are all whole numbers are single outcomes.
     """
     means, counts = design.original_targets, design.counts
-    totals, is_whole = means * counts, means == means.round()
-    is_ratio = (counts > 1) & (jnp.abs(totals - totals.round()) <= _SHARE_ROUNDING * counts)
-    are_means = all_rows(is_whole | is_ratio) & ~all_rows(is_whole)
+    are_means = (counts > 1) & ~all_rows(means == means.round())
     variances = means * (1 - (means if loss.link == "logit" else 1 / jnp.maximum(counts, 1)))
     varies = are_means & (variances > 0)
     return varies * jnp.sqrt(jnp.where(varies, variances, 1))

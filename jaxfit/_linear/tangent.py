@@ -16,7 +16,6 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxfit._data.precision import Data
-from jaxfit._linear.curve_model import FlatCurve, PyTree
 from jaxfit._parallel.per_device import VARYING_FUNCTION, varying_axes
 
 _MOST_FORWARD_PASSES = 256
@@ -37,8 +36,9 @@ class TracedCurve(NamedTuple):
     """The arrays of `X`, and all that the curve closes over. A custom derivative must see them."""
 
     @classmethod
-    def of(cls, curve: FlatCurve, params: Data, X: PyTree, is_present: Array) -> Self:
-        traced = jax.make_jaxpr(lambda at: jnp.where(is_present, curve(at, X), 0))(params)
+    def of(cls, curve: Callable[[Array], Array], params: Data) -> Self:
+        """Trace a `curve` from `(k,)` parameters to `(n,)` values."""
+        traced = jax.make_jaxpr(curve)(params)
 
         @jax.jit
         def values(params: Array, *constants: Array) -> Array:
@@ -56,6 +56,14 @@ class TracedCurve(NamedTuple):
             return _guarded(self.values, *arguments), _guarded(self.jacobian, *arguments)
         arguments = lax.stop_gradient(arguments)
         return self.values(*arguments), self.jacobian(*arguments)
+
+
+def with_sound_derivatives(curve: Callable[[Array], Array], params: Array) -> Array:
+    """The `(n,)` values `curve(params)`, in which a saturated row spoils no gradient."""
+    if len(params) > _MOST_FORWARD_PASSES:
+        return curve(params)
+    traced = TracedCurve.of(curve, params)
+    return _guarded(traced.values, params, *traced.constants)
 
 
 def _jacobian(function: _RowFunction, place: int, *arguments: Array) -> Array:

@@ -124,6 +124,20 @@ def test_empty_bins_do_not_set_the_scale(rng):
 
 
 @slow
+@pytest.mark.parametrize("baseline", [10, -0.02])
+def test_nor_do_empty_bins_on_a_baseline(rng, baseline):
+    def raised(params, x):
+        return peak(params[:3], x) + params[3]
+
+    x = np.linspace(-10, 10, 200)
+    counts = rng.poisson(3 * np.exp(-((x / 1.5) ** 2) / 2), (200, 200)) + baseline
+    fits = jax.jit(jax.vmap(lambda y: fit_curve(raised, np.array([2, 0.3, 2, 0]), x, y)))(counts)
+    low, high = np.asarray(fits.conf_int())[:, 2].T
+    assert_close(np.median(fits.params[:, 2]), 1.5, 0.1)
+    assert ((low < 1.5) & (high > 1.5)).mean() > 0.88
+
+
+@slow
 def test_least_squares_moves_from_a_start_that_is_exact_in_most_bins(rng):
     x = np.linspace(-50, 50, 200)
     counts = rng.poisson(30 * np.exp(-((x / 1.5) ** 2) / 2))
@@ -143,7 +157,7 @@ def test_doses_of_zero_are_fitted_and_spoil_no_gradient(float64, rng):
 
         y = 100 / (1 + (doses / 2) ** 0.7) + bump * noise
         fit = fit_curve(response, [4, 1, 1], stretch * doses, y)
-        return sum(fit.params) + fit.scale + fit.stderr[1]
+        return sum(fit.params) + fit.scale + fit.stderr[1] + fit.predict(doses).mean()
 
     at, with_gradient = np.array([2.0, 1.1, 0.9]), jax.jit(jax.value_and_grad(outcome))
     value, gradient = with_gradient(at, doses)

@@ -99,12 +99,9 @@ def test_shares_with_their_trials_have_the_errors_of_the_single_trials(rng):
         shares = (successes / trials).round(decimals)
         model = fit_linear(X, shares, losses.Logistic(), frequency=trials)
         assert_close(errors(model), robust, 0, slack)
-    # Shares that no number of successes gives belong to identical rows.
-    shares, counts = rng.random(N), np.full(N, 4)
-    once, repeated = (
-        fit_linear(X, shares, losses.Logistic(), frequency=each) for each in (counts // 4, counts)
-    )
-    assert_close(errors(repeated), errors(once) / 2, 0, 0.03)
+    for shares in (successes / trials).clip(0.01, 0.99), (successes / trials).round(1):
+        model = fit_linear(X, shares, losses.Logistic(), frequency=trials)
+        assert_close(errors(model), robust, 0, 0.05)
 
 
 @slow
