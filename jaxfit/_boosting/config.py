@@ -107,12 +107,11 @@ class BoostingConfig(Pytree):
             `recent_step` is the longest step that the row's leaves have lately taken. The rows of
             a leaf share their mean scale. Automatically 2/3.
         leaf_guard: a leaf follows its majority, and among thousands of leaves some hold a majority
-            of outliers by chance. So a leaf that would move by over 5 of its scales gains `m`
+            of outliers by chance. So a leaf that would move by over 5 of its scales gains this many
             imaginary rows that are already fitted, and moves only while its rows outvote them. If
             a share `s` of the labels is bad, their chance of doing so is at most
-            `(s / (1 - s))**m` in a leaf of any size. `m` is this share of the automatic
-            `min_leaf_weight`: automatically 3/4, which makes 15 rows. It applies on the target's
-            scale, to a loss that clips residuals.
+            `(s / (1 - s))**leaf_guard` in a leaf of any size. Automatically 15, and never over a
+            sixth of the table. It applies on the target's scale, to a loss that clips residuals.
         kink_width: for a loss with a kink, such as `Quantile`, a row's gradient fades to zero
             within this many scales of its target. Rows that are already fitted can then be told
             from distant ones. Automatically 0.03.
@@ -170,7 +169,7 @@ class BoostingConfig(Pytree):
     cuts_per_tree: ArrayLike | None = _number(_count_of("cuts"))
 
     scale_widening: ArrayLike | None = _rule(_FRACTION, 2 / 3)
-    leaf_guard: ArrayLike | None = _rule(NON_NEGATIVE_FINITE, 0.75)
+    leaf_guard: ArrayLike | None = _rule(NON_NEGATIVE_FINITE, 15)
     kink_width: ArrayLike | None = _rule(NON_NEGATIVE_FINITE, 0.03)
     standard_errors: ArrayLike | None = _rule(NON_NEGATIVE_FINITE, 1)
     gain_jitter: ArrayLike | None = _rule(Range(lambda u: (u >= 0) & (u <= 10), "in [0, 10]"), 1.2)

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit._boosting.config import automatic_leaf_rows
 from jaxfit._boosting.line_search import LeafPenalty
 from jaxfit._boosting.output import Leaves, Output, has_target_per_prediction
 from jaxfit._boosting.state import Problem, State
@@ -26,6 +25,8 @@ _LONG_STEP = 3
 """In scales: a step beyond this widens its rows' scale."""
 _FADING = 0.3
 """Each round takes this share, times the learning rate, from a row's recent step."""
+_GUARD_SHARE = 1 / 6
+"""`leaf_guard` is at most this share of the rows, so that a small table can still learn a group."""
 _LEAST_CURVATURE = 0.1
 """What `newton_weights` adds to each row's curvature, in units of the typical one."""
 
@@ -117,7 +118,7 @@ def leaf_penalty(problem: Problem, output: Output, index: Array) -> LeafPenalty:
     config, curvature = problem.config, _typical_curvature(problem, output, index)
     penalty = LeafPenalty(l2=problem.l2[index], typical_curvature=curvature)
     if _may_clip_residuals(problem.loss, problem.training):
-        n_rows = automatic_leaf_rows(problem.total_weight) * jnp.asarray(config.leaf_guard)
+        n_rows = jnp.minimum(jnp.asarray(config.leaf_guard), _GUARD_SHARE * problem.total_weight)
         penalty = penalty._replace(guard_rows=jnp.where(curvature > 0, 0, n_rows))
     if not output.loss.is_residual:
         n_errors = jnp.where(_is_noisy(problem, penalty), jnp.asarray(config.standard_errors), 0)

@@ -244,7 +244,7 @@ def boost(
                 margin = np.linalg.norm(residuals[rows])
             elif has_rules:
                 unit = scale[rows][0] if isinstance(loss, Huber) else first_scale
-                n_guards = 0.75 * np.clip(len(y) / 10, 2, 20)
+                n_guards = min(15, len(y) / 6)
                 margin = _guards_pull(n_guards, loss, F[rows], y[rows], scale[rows], unit)
             ignored = np.clip(total, -margin, margin)
             values[j] = (total - ignored) / (count + l2)

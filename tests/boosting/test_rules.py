@@ -94,6 +94,12 @@ def test_up_to_a_fifth_of_bad_labels_do_not_lead_huber(spoil, seed):
     assert error_beside(spoil, seed) < 3 * error_beside(lambda X, draws: 0, seed)
 
 
+def test_a_fifth_of_bad_labels_do_not_lead_huber_on_a_small_table(rng):
+    for X in rng.random((20, 50, 5)):
+        y = friedman(X) + rng.normal(size=50) + 1e4 * (np.arange(50) < 10)
+        assert error(fit_boosting(X, y).predict(X), friedman(X)) < 2 * friedman(X).std()
+
+
 def test_thirty_rows_that_all_agree_are_learned():
     def truth(X):
         return friedman(X) + 300 * (X[:, 0] < 0.015)
