@@ -27,6 +27,9 @@ _Value = TypeVar("_Value")
 
 _SAMPLE_ROWS = 2048
 """The number of rows from which the centre of a column is chosen."""
+LEAST_RESOLUTION = 16
+"""A column must reach this many floats either side of its centre. Rounding then shrinks its slope
+by under 1%."""
 
 
 def float_dtype() -> np.dtype:
@@ -109,6 +112,13 @@ class FloatPair(NamedTuple):
             return jnp.asarray(difference)
         # Without the barrier XLA adds two constant operands first, which drops `low`.
         return lax.optimization_barrier(difference) + self.low
+
+
+def has_lost_digits(columns: Array) -> Array:
+    """Whether rounding has left some column of `(n, ...)` floats only a few distinct values."""
+    low, high = columns.min(axis=0), columns.max(axis=0)
+    spacing = jnp.finfo(columns.dtype).eps * jnp.abs(high)
+    return ((low < high) & (high - low < 2 * LEAST_RESOLUTION * spacing)).any()
 
 
 def as_float_pair(values: Data) -> FloatPair:

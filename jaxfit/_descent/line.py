@@ -27,6 +27,7 @@ from jaxfit._data.precision import (
     as_float_pair,
     copy_if_numpy,
     float_dtype,
+    has_lost_digits,
     narrow,
 )
 from jaxfit._descent.descend import (
@@ -294,7 +295,11 @@ def _train(rows: _LineRows, options: _LineOptions, standardises: bool) -> Line:
     is_valid &= checks.POSITIVE_FINITE.holds(options.learn_rate)
     if options.delta is not None:
         is_valid &= checks.POSITIVE.holds(options.delta)
-    return (_descend_standardised if standardises else _descend_plainly)(rows, options, is_valid)
+    if not standardises:
+        return _descend_plainly(rows, options, is_valid)
+    line = _descend_standardised(rows, options, is_valid)
+    is_blurred = line.converged & (rows.x.low is None) & has_lost_digits(rows.x.high)
+    return line._replace(status=jnp.where(is_blurred, Status.LOST_DIGITS, line.status))
 
 
 def _descend_plainly(rows: _LineRows, options: _LineOptions, is_valid: Array) -> Line:

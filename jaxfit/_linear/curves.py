@@ -20,7 +20,7 @@ from jax.typing import ArrayLike
 from jaxfit._data import checks
 from jaxfit._data.arrays import as_vector
 from jaxfit._data.dataset import Dataset
-from jaxfit._data.precision import Data, float_dtype
+from jaxfit._data.precision import Data, float_dtype, has_lost_digits
 from jaxfit._kernels import NORMAL_MAD, select_median
 from jaxfit._linear.arguments import (
     MOST_COLUMNS,
@@ -84,7 +84,7 @@ from jaxfit._numerics import norm
 from jaxfit._parallel.mesh import place_rows
 from jaxfit._parallel.programs import in_standard_modes, program
 from jaxfit._parallel.pytree import is_traced
-from jaxfit._status import ConvergenceWarning, Status, warn, warn_on_failure
+from jaxfit._status import ConvergenceWarning, Status, is_converged, warn, warn_on_failure
 from jaxfit.losses import Huber, Loss
 from jaxfit.losses._user import as_loss
 
@@ -233,6 +233,12 @@ def _fit_curve(
     objective = _curve_objective(loss, design)
     if is_differentiable:
         solution = with_derivatives(design, objective, solution, linearise)
+    for leaf in jax.tree.leaves(X):
+        if leaf.shape[:1] == weights.shape and jnp.issubdtype(leaf.dtype, jnp.floating):
+            is_blurred = is_converged(solution.status) & has_lost_digits(leaf)
+            solution = solution._replace(
+                status=jnp.where(is_blurred, Status.LOST_DIGITS, solution.status)
+            )
     tangent, fitted = linearise(solution.coef)
     at = objective.at(solution.coef, fitted, solution.scale)
     # R-squared is about the mean, whether or not the curve has a constant term.

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit._data.precision import LEAST_RESOLUTION
 from jaxfit._kernels import InverseGramFactor
 from jaxfit._kernels.rows import sum_rows
 from jaxfit._linear.arguments import FitFlags, Lasso, LinearPenalty
@@ -46,10 +47,6 @@ from jaxfit._status import Status, is_converged
 from jaxfit.losses import Loss
 
 _Model = TypeVar("_Model")
-
-_LEAST_RESOLUTION = 16
-"""A column must reach this many floats either side of its centre. Rounding then shrinks its slope
-by under 1%."""
 
 
 class FitStatistics(NamedTuple):
@@ -302,7 +299,7 @@ def _has_lost_digits(xp: ModuleType, scaling: Standardisation) -> Array:
     centres, units = _stop_gradient(xp, scaling.x_centres[1]), scaling.units
     spacing = xp.abs(centres) * xp.finfo(centres.dtype).eps * scaling.intercept_unit
     # A constant column has the intercept's unit.
-    return ((units < _LEAST_RESOLUTION * spacing) & (units != scaling.intercept_unit)).any()
+    return ((units < LEAST_RESOLUTION * spacing) & (units != scaling.intercept_unit)).any()
 
 
 def unscaled_coefficients(

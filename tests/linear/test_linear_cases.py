@@ -22,7 +22,7 @@ from linear_tools import (
     problem,
 )
 
-from jaxfit import ConvergenceWarning, Status, fit_linear, fit_mm, losses
+from jaxfit import ConvergenceWarning, Status, fit_curve, fit_linear, fit_mm, losses, train_huber
 
 slow = pytest.mark.slow
 X, Y = problem()
@@ -150,6 +150,19 @@ def test_unix_times_as_arguments_of_jit_get_a_status():
     assert (brief.status, brief.converged) == (Status.LOST_DIGITS, False)
     assert long.converged
     assert_close(long.coef[0], 1, 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fitter",
+    [train_huber, lambda t, y: fit_curve(lambda b, t: b[0] + b[1] * (t - 1.7e9), [0, 2], t, y)],
+    ids=["line", "curve"],
+)
+def test_so_do_those_of_a_line_or_a_curve(fitter):
+    shares, fit = np.random.default_rng(0).uniform(size=N), jax.jit(fitter)
+    brief, long = (fit(1.7e9 + span * shares, span * shares + Y) for span in (300, 86400))
+    assert brief.status == Status.LOST_DIGITS
+    assert long.converged
 
 
 def test_the_size_of_one_wild_label_does_not_matter(robust):
