@@ -14,7 +14,6 @@ from jaxfit._boosting.metrics import Metric
 from jaxfit._boosting.round import loss_change
 from jaxfit._boosting.state import Problem, State
 from jaxfit._data.rows import Rows
-from jaxfit._data.samples import select_quantile
 from jaxfit._data.weights import relative_weights
 from jaxfit._kernels.rows import from_each, sum_rows
 from jaxfit._numerics import norm
@@ -165,13 +164,8 @@ def calibration(loss: Loss, trial: Trial, folds: list[Fold]) -> np.ndarray:
             jax.tree.map(lambda array, held=weights > 0: array[held], (raw, targets, weights))
         )
     raw, targets, weights = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
-
-    def quantile(values: np.ndarray, level: float) -> float:
-        return float(select_quantile(values, weights.astype(np.float64), level))
-
-    return np.asarray(loss.calibration(raw, targets, quantile), raw.dtype).reshape(
-        loss.output_shape
-    )
+    shifts = loss._weighted_calibration(raw, targets, weights)
+    return np.asarray(shifts, raw.dtype).reshape(loss.output_shape)
 
 
 @program("mesh")

@@ -3,12 +3,16 @@
 from typing import Any
 
 import numpy as np
+from jax import Array
 
 from jaxfit._boosting.model import Ensemble, predict_binned
 from jaxfit._data.binned_table import AnyTable, BinnedTable
-from jaxfit._data.dataset import as_offset
+from jaxfit._data.dataset import Dataset, as_offset
 from jaxfit._data.sparse import Matrix
 from jaxfit._linear.model import LinearFit
+from jaxfit._model import at_own_precision
+from jaxfit._parallel.programs import program
+from jaxfit.losses import Loss
 
 RegressionModel = Ensemble | LinearFit
 
@@ -39,3 +43,19 @@ def staged_point_predictions(model: Ensemble, X: Matrix, offset: Any = None) -> 
     centred_model, centre = model._less_centre()
     centred = np.asarray(centred_model.staged_predict(X, offset=offset))
     return np.asarray(model.loss.point_prediction(np.add(centred, centre, dtype=float)))
+
+
+@at_own_precision
+def mean_log_likelihood(model: Ensemble, rows: Dataset, offset: Any = None) -> float:
+    """Minus the weighted mean loss of `rows`, whose targets are the limits `(lower, upper)`."""
+    (centred_model, centre), weights = model._less_centre(), rows.total_weights
+    model.loss._require_form(rows.y)
+    limits = model.loss._read_targets(rows.y, weights) - np.float64(np.ravel(centre)[0])
+    raw = centred_model.predict_raw(rows.X, offset=offset)
+    values = np.asarray(_row_losses(model.loss, raw, limits), np.float64)
+    return -float(np.average(values[weights > 0], weights=weights[weights > 0]))
+
+
+@program()
+def _row_losses(loss: Loss, raw: Array, targets: Array) -> Array:
+    return loss(raw, targets)

@@ -259,7 +259,8 @@ def _continuing(
 
 def _is_same_kind(old: Loss, new: Loss) -> bool:
     """Whether one loss may continue the model of the other. Their constants may differ."""
-    if any(getattr(old, f) != getattr(new, f) for f in ("link", "output_shape", "is_per_column")):
+    facts = "link", "output_shape", "is_per_column", "_parametrisation"
+    if any(getattr(old, fact) != getattr(new, fact) for fact in facts):
         return False
     old, new = old.column_loss, new.column_loss
     # Of a user's class, a model file keeps only the repr. And a notebook may define it again.

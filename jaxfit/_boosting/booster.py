@@ -18,6 +18,7 @@ from jaxfit._boosting.driver import RoundsSummary, blank_records, extended, with
 from jaxfit._boosting.model import Ensemble, Origin
 from jaxfit._boosting.round import boost_round, rematerialised
 from jaxfit._boosting.state import Problem, Record, State, Tables
+from jaxfit._boosting.survival import Baseline, event_times
 from jaxfit._data.binned_table import BinnedTable
 from jaxfit._data.bins import Binning, as_categorical
 from jaxfit._data.dataset import Dataset, read_table
@@ -49,6 +50,8 @@ class BoosterState(Pytree):
     """That of the `Booster` which made it."""
     _form: str = static()
     """`form_of` the targets."""
+    _events: tuple[Rows, Array] | None
+    """If the loss has a baseline hazard, the rows of the latest step and their `event_times`."""
 
     @property
     def n_trees(self) -> Array:
@@ -175,7 +178,8 @@ class Booster(Pytree):
             ready, self._binning, self._tables, data, seed, None, None, under_transform=True
         )
         model = model._replace(_has_offset=model._has_offset or None)
-        return _first_state(self, problem, state, model, ready.filler, form_of(data.y))
+        times = event_times(loss, data.y, n_rows)
+        return _first_state(self, problem, state, model, ready.filler, times, form_of(data.y))
 
     @in_standard_modes
     def step(
@@ -216,7 +220,8 @@ class Booster(Pytree):
             # As frequencies, the weights of `init` are not scaled a second time.
             rows, _ = data._replace(frequency=problem.training.weights).rows(problem.loss)
             rows, factor = rows._replace(counts=problem.training.counts), problem.weight_factor
-        return _step(self._tables, self._checksum, state, rows.placed(None, data.n_rows), factor)
+        rows, times = rows.placed(None, data.n_rows), event_times(problem.loss, data.y, data.n_rows)
+        return _step(self._tables, self._checksum, state, rows, factor, times)
 
     @in_standard_modes
     def finish(self, state: BoosterState) -> Ensemble:
@@ -257,7 +262,13 @@ def _checksum(tree: object) -> Array:
 
 @program("form")
 def _first_state(
-    booster: Booster, problem: Problem, state: State, model: Ensemble, filler: Array, form: str
+    booster: Booster,
+    problem: Problem,
+    state: State,
+    model: Ensemble,
+    filler: Array,
+    times: Array | None,
+    form: str,
 ) -> BoosterState:
     assert model._config is not None
     assert model._config.n_trees is not None
@@ -270,13 +281,19 @@ def _first_state(
         _filler=filler,
         _checksum=booster._checksum,
         _form=form,
+        _events=_events_of(problem.training, times),
     )
 
 
 @program()
 @rematerialised
 def _step(
-    bins: Tables, checksum: Array, before: BoosterState, rows: Rows, weight_factor: Data
+    bins: Tables,
+    checksum: Array,
+    before: BoosterState,
+    rows: Rows,
+    weight_factor: Data,
+    times: Array | None,
 ) -> BoosterState:
     problem, state, origin = before._problem, before._state, before._start._origin
     has_room = state.latest.n_rounds < problem.last_round
@@ -306,7 +323,12 @@ def _step(
         _state=state,
         _records=with_record(before._records, record, before.n_trees),
         _offsets=offsets,
+        _events=_events_of(rows, times),
     )
+
+
+def _events_of(rows: Rows, times: Array | None) -> tuple[Rows, Array] | None:
+    return None if times is None else (Rows(rows.targets, rows.weights), times)
 
 
 def _offsets_of(rows: Rows, state: State) -> Array:
@@ -331,4 +353,8 @@ def _finish(state: BoosterState) -> Ensemble:
         RoundsSummary.of(state._problem, state._state),
     )
     summary = summary._replace(n_kept=jnp.minimum(summary.n_kept, capacity))
-    return extended(state._start, [state._records], summary, capacity, jnp)
+    model = extended(state._start, [state._records], summary, capacity, jnp)
+    if state._events is None:
+        return model
+    baseline = Baseline.of(state._problem.loss, state._state.predictions[0], *state._events)
+    return model._replace(_baseline=baseline.calibrated(model._config))

@@ -22,6 +22,7 @@ from jaxfit._boosting.grow import n_level_words
 from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.round import boost_round, is_out_of_patience, rematerialised
 from jaxfit._boosting.state import STATE_SPECS, Fit, Problem, Record, State, Tables
+from jaxfit._boosting.survival import Baseline
 from jaxfit._data.arrays import as_flag
 from jaxfit._data.precision import float_dtype
 from jaxfit._kernels.rows import all_rows, from_each
@@ -31,6 +32,7 @@ from jaxfit._parallel.mesh import WHOLE, over_rows
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced
 from jaxfit._status import Status, progress_bar
+from jaxfit._trees.predict import with_rounds
 from jaxfit._trees.table import Trees, shared_capacity
 from jaxfit.losses import Loss
 
@@ -144,7 +146,25 @@ def run_all(fit: Fit) -> Ensemble:
     specs = fit.problem.specs, fit.tables.specs, STATE_SPECS
     split = over_rows(core, fit.problem.mesh, specs, WHOLE)
     records, summary = split(fit.problem, fit.tables, fit.state)
-    return extended(fit.start, [records], summary, fit.n_trees, jnp)
+    return _with_baseline(extended(fit.start, [records], summary, fit.n_trees, jnp), fit)
+
+
+def _with_baseline(model: Ensemble, fit: Fit) -> Ensemble:
+    """The `model` that `fit` has led to, with a baseline hazard if its loss has one."""
+    if fit.event_times is None:
+        return model
+    return model._replace(_baseline=_baseline(model._replace(_config=None), fit))
+
+
+@program()
+def _baseline(model: Ensemble, fit: Fit) -> Baseline:
+    # The last state's predictions would include any rounds that early stopping has dropped.
+    is_new = jnp.arange(len(model.train_loss)) >= fit.start.n_trees
+    trees = model._trees._replace(value=jnp.where(is_new[:, None, None], model._trees.value, 0))
+    (raw,) = with_rounds(fit.state.predictions, trees, fit.tables.training)
+    assert fit.event_times is not None
+    baseline = Baseline.of(fit.problem.loss, raw, fit.problem.training, fit.event_times)
+    return baseline.calibrated(fit.start._config)
 
 
 class Chunk(NamedTuple):
@@ -245,7 +265,9 @@ def run_in_chunks(fit: Fit, watchers: Watchers) -> Ensemble:
                 holds_model = watchers.checkpoint_holds_model
                 checkpointer = Checkpointer(watchers.checkpoint, hosts, holds_model=holds_model)
             # A chunk of no rounds only compiles, which the bar's clock leaves out.
-            state, (chunk, reached) = advance(fit.state, 0, 0)
+            # It takes over the memory of its state, which a baseline hazard needs again.
+            first = fit.state if fit.event_times is None else fit.state.copy()
+            state, (chunk, reached) = advance(first, 0, 0)
             saved = checkpointer and checkpointer.resume(fit._replace(state=state), chunk.records)
             if saved:
                 state, records = saved
@@ -271,7 +293,7 @@ def run_in_chunks(fit: Fit, watchers: Watchers) -> Ensemble:
                             save()
                 finally:
                     save()
-        return on_device(model_so_far())
+        return _with_baseline(on_device(model_so_far()), fit)
     except KeyboardInterrupt:
         if not history:
             raise

@@ -229,7 +229,8 @@ class Metric(Pytree):
         if named and named.takes == "differences" and loss.shifts_with_targets.any():
             labels = rows.targets
         elif loss.shifts_with_targets.any():
-            raw = raw + jnp.asarray(loss._offsets_by_output(labels - rows.targets)).T
+            centres = loss._as_points(labels) - loss._as_points(rows.targets)
+            raw = raw + jnp.asarray(loss._offsets_by_output(centres)).T
         predictions = loss.inverse_link(raw.T if loss.output_shape else raw[0])
         if named:
             predictions = jnp.asarray(loss.point_prediction(predictions))

@@ -12,9 +12,10 @@ from jax.typing import ArrayLike
 
 from jaxfit import _kernels
 from jaxfit._boosting.config import BoostingConfig, seed_of
-from jaxfit._data.arrays import as_scalar, like
+from jaxfit._boosting.survival import Baseline
+from jaxfit._data.arrays import as_numbers, as_scalar, like
 from jaxfit._data.bins import Binned, Binning, require_codes
-from jaxfit._data.checks import NON_NEGATIVE_FINITE
+from jaxfit._data.checks import NON_NEGATIVE_FINITE, Range, require
 from jaxfit._data.dataset import as_new_offset
 from jaxfit._data.frames import as_fitted_table
 from jaxfit._data.precision import Data, FloatPair, as_float_pair, copy_if_numpy, is_blurred
@@ -29,6 +30,8 @@ from jaxfit._status import describe
 from jaxfit._trees.predict import round_values, smoothed_value, total_value
 from jaxfit._trees.table import Trees
 from jaxfit.losses import Loss
+
+_NUMBER = Range(lambda values: values == values, "free of NaN")
 
 
 class Origin(NamedTuple):
@@ -97,6 +100,8 @@ class Ensemble(Model):
     _column_names: tuple[Hashable, ...] | None = static(default=None)
     _config: BoostingConfig | None = None
     """Without its seed, which would be static there. That is `_seed`."""
+    _baseline: Baseline | None = None
+    """The baseline hazard of a Cox model, from the rows of the last fit that ran to its end."""
 
     @at_own_precision
     def predict(
@@ -104,8 +109,8 @@ class Ensemble(Model):
     ) -> Array:
         """Predictions on the target's scale: `(n,)`, or `(n, K)` for a loss with `K` outputs.
 
-        They are probabilities for `Logistic` and `Softmax`, sorted for several quantiles, and the
-        mean and the standard deviation for `Normal`.
+        They are probabilities for `Logistic` and `Softmax`, sorted for several quantiles, the
+        mean and the standard deviation for `Normal`, and the parameters of a `Distribution`.
 
         Args:
             X: shape `(n, p)`, dense or sparse.
@@ -127,6 +132,35 @@ class Ensemble(Model):
     def staged_predict(self, X: ArrayLike, *, offset: ArrayLike | None = None) -> Array:
         """`(capacity, n)` or `(capacity, n, K)`: entry `i` is `predict` after `i + 1` rounds."""
         return self._on_rows(_predict_stages, X, offset, axis=1)
+
+    @at_own_precision
+    def predict_distribution(self, X: ArrayLike, *, offset: ArrayLike | None = None) -> Any:
+        """The distributions of the `n` rows' targets, for `Distribution`, `Normal` and `StudentT`.
+
+        For a built-in family they are one frozen distribution of `scipy.stats`, with `ppf`, `cdf`,
+        `rvs` and the rest, so this does not work under a transform. For the user's own family they
+        are the object that its function returns.
+        """
+        return self.loss.distribution(self.predict_raw(X, offset=offset))
+
+    @at_own_precision
+    def predict_survival(
+        self, X: ArrayLike, times: ArrayLike, *, offset: ArrayLike | None = None
+    ) -> Data:
+        """`(n, T)`: the probability that each row's time is later than each of the `(T,)` times.
+
+        It serves every loss that `predict_distribution` does, and `Cox`. The curves of `Cox` step
+        down at the training rows' event times, of which at most 4,096 are kept, and stay level
+        after the last. They work under a transform.
+        """
+        values = copy_if_numpy(as_numbers(times, "times"))
+        if values.ndim != 1:
+            raise ValueError(f"times must have shape (T,), not {values.shape}.")
+        require(values, "times", _NUMBER)
+        raw = self.predict_raw(X, offset=offset)
+        if self._baseline is None:
+            return self.loss.survival(raw, values)
+        return self._baseline.survival(raw, values)
 
     @property
     @at_own_precision
@@ -263,8 +297,8 @@ class Ensemble(Model):
         the result is float64 if float32 would blur it.
         """
         offsets = self._offsets(offset, table := self._table(X))
-        # No prediction reads the config, whose fields would compile programs and slow each call.
-        self = self._replace(_config=None)
+        # No `method` reads these, which would compile more programs and slow each call.
+        self = self._replace(_config=None, _baseline=None)
 
         def narrow(offsets: Data | None) -> Data | None:
             return None if offsets is None else offsets.astype(self._dtype)

@@ -207,7 +207,7 @@ def centre_of(rows: Rows, loss: Loss) -> Data:
     shape = loss.output_shape if loss.is_per_column else ()
     if not loss.shifts_with_targets.any():
         return np.zeros(shape, float_dtype())
-    columns = rows.targets if shape else rows.targets[:, None]
+    columns = rows.targets if shape else loss._as_points(rows.targets)[:, None]
     return choose_centres(columns, rows.weights).reshape(shape)
 
 
@@ -313,7 +313,10 @@ def _median_and_scale(
 
     `median` is that of the targets alone, which spares a second search if there are no offsets.
     """
-    if target := _target_in_structure(loss, rows):
+    target = _target_in_structure(loss, rows)
+    if loss._takes_limits and rows.targets.ndim == 2:
+        target = loss._as_points(rows.targets), jnp.bool(True)
+    if target:
         rows = rows._replace(targets=target[0])
     if not (loss.has_identity_link and has_target_per_prediction(loss, rows.targets)):
         return median, jnp.ones_like(median)

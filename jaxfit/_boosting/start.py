@@ -31,6 +31,7 @@ from jaxfit._boosting.state import (
     Tables,
     for_rounds,
 )
+from jaxfit._boosting.survival import event_times
 from jaxfit._data.bins import Binning
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import Data, float_dtype
@@ -102,7 +103,7 @@ def begin(task: Task) -> Fit:
         )
     if metric is not None:
         problem, state = _with_metric(problem, state, metric)
-    return Fit(problem, bins, state, start)
+    return Fit(problem, bins, state, start, event_times(loss, data.y, len(rows.weights)))
 
 
 def _validation_rows(task: Task, categorical: tuple[int, ...]) -> tuple[Rows | None, Metric | None]:
@@ -187,6 +188,7 @@ def initial_state(
         "_monotone": config.monotone,
         "_has_offset": data.offset is not None,
         "_config": config._replace(seed=None),
+        "_baseline": None,
     }
     if init is None:
         shape, no_rounds = (0, ready.loss.n_outputs), np.zeros(0, float_dtype())

@@ -182,6 +182,8 @@ class Fit(NamedTuple):
     state: State
     start: Ensemble
     """The model that the rounds extend, whose config says how many they are."""
+    event_times: Array | None = None
+    """`(n, 2)`, if the model needs a baseline hazard: see `survival.event_times`."""
 
     @property
     def n_trees(self) -> int:

@@ -276,6 +276,7 @@ def read_table(
 
 
 def _checked_targets(targets: Any, weights: Data, loss: "Loss", may_lose_digits: bool) -> Any:
+    targets = loss._read_targets(targets, weights)
     if not is_structure(targets):
         checks.require_targets(targets, loss.valid_targets, weights)
         return targets

@@ -79,6 +79,8 @@ class Rows(NamedTuple, Generic[_Targets]):
         shift, rest = loss._split_offsets(self.offsets)
         if shift is None:
             return self
+        # Both limits of a censored target move by the same shift.
+        shift = shift if shift.ndim == self.targets.ndim else shift[:, None]
         with np.errstate(invalid="ignore", over="ignore"):
             return self._replace(targets=self.targets - shift, offsets=cast(Array | None, rest))
 

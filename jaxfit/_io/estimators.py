@@ -14,6 +14,7 @@ from jaxfit._data.frames import KINDS as COLUMN_KINDS
 from jaxfit._io import models, values
 from jaxfit._io.values import Arrays, Metadata, require
 from jaxfit._linear.model import LinearFit
+from jaxfit.losses import Distribution
 from jaxfit.sklearn._base import Estimator
 from jaxfit.sklearn._encoding import Column, Encoding
 
@@ -32,6 +33,12 @@ def encode(estimator: Estimator, arrays: Arrays) -> Metadata:
             "subclass. Save its model_, or use pickle."
         )
     model, encoding = estimator._fitted_model(), estimator._encoding
+    is_users_family = isinstance(model.loss, Distribution) and callable(model.loss.family)
+    if is_users_family and not isinstance(arrays, values.ArraysAndObjects):
+        raise TypeError(
+            f"A model file holds no code, and this estimator predicts the mean of {model.loss!r}. "
+            "Save its model_, which predicts the parameters, or use pickle."
+        )
     calibration = _encode_calibration(getattr(estimator, "_calibration", None), arrays)
     if hasattr(estimator, "outliers_"):
         arrays["outliers"] = estimator.outliers_

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxfit._boosting.config import BoostingConfig
 from jaxfit._boosting.model import Ensemble, Origin, Stage
+from jaxfit._boosting.survival import Baseline
 from jaxfit._data.bins import Binning, Ragged
 from jaxfit._descent.descend import Params
 from jaxfit._descent.line import Line
@@ -83,7 +84,7 @@ _LINEAR_FIT = _CURVE_FIT | {
 }
 # The axes are t: rounds, k: outputs, m: a tree's nodes, l: its leaves, p: columns, c: categorical
 # columns, e: a column's bin edges, v: columns with more levels than bins, x: the levels of those,
-# w: the 32-bit words of a set of levels, and s: those of a random key.
+# w: the 32-bit words of a set of levels, s: those of a random key, and b: a baseline's steps.
 _ENSEMBLE = {
     "status": _ArraySpec("status", dtypes=_INTEGER),
     "n_trees": _ArraySpec("n_trees", dtypes=_INTEGER),
@@ -112,6 +113,8 @@ _ENSEMBLE = {
     "scale": _ArraySpec("_scale"),
     "seed": _ArraySpec("_seed", axes="s", dtypes=(np.uint32,)),
     "learning_rates": _ArraySpec("_learning_rates", axes="t"),
+    "baseline_times": _ArraySpec("_baseline.times", axes="b2"),
+    "baseline_log_hazards": _ArraySpec("_baseline.log_hazards", axes="b"),
 }
 _RAGGED_EDGES = {
     "edges": _ArraySpec("_columns.edges.values", axes="g"),
@@ -140,14 +143,15 @@ _OPTIONAL_ARRAYS = (
     {"x_centre", "y_at_centre"},
     {"error_dofs"},
     {"dispersion"},
+    {"baseline_times", "baseline_log_hazards"},
 )
 """The sets of arrays that a model may lack. It lacks all of a set, or none."""
 _FINITE_ARRAYS = {
     *("slope", "intercept", "x_centre", "y_at_centre", "coef", "x_centres", "y_centre", "y_offset"),
-    *("base", "base_remainder", "value", "weight"),
+    *("base", "base_remainder", "value", "weight", "baseline_times"),
 }
 """Those that a prediction or its explanation adds up, which only a failed fit leaves as NaN."""
-_UNLISTED_ARRAYS = ("error_dofs", "dispersion")
+_UNLISTED_ARRAYS = ("error_dofs", "dispersion", "baseline_times", "baseline_log_hazards")
 """The optional arrays that a file does not list as absent when it lacks them."""
 
 
@@ -398,6 +402,7 @@ def _ensemble(contents: _Contents, earlier_stages: list[Arrays]) -> Ensemble:
     *earlier, last = _stages(contents, [*earlier_stages, contents.arrays])
     return Ensemble(
         _config=_config(contents),
+        _baseline=_baseline(contents),
         **contents.fields(),
         loss=loss,
         _trees=trees,
@@ -408,6 +413,17 @@ def _ensemble(contents: _Contents, earlier_stages: list[Arrays]) -> Ensemble:
         _earlier=tuple(earlier),
         _column_names=names,
     )
+
+
+def _baseline(contents: _Contents) -> Baseline | None:
+    if "baseline_times" not in contents.arrays:
+        return None
+    baseline = Baseline(**contents.fields("_baseline"))
+    has_succeeded = _has_succeeded(contents.arrays["status"])
+    is_sound = contents.sizes["b"] and (np.diff(baseline.times[has_succeeded][..., 0]) >= 0).all()
+    is_sound = is_sound and (baseline.log_hazards[has_succeeded] < np.inf).all()
+    require(is_sound, "the baseline hazard is out of order or out of range")
+    return baseline
 
 
 def _config(contents: _Contents) -> BoostingConfig | None:

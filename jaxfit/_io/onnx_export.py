@@ -22,7 +22,8 @@ from jaxfit._linear.model import LinearFit
 from jaxfit._model import at_own_precision, is_estimator
 from jaxfit._parallel.pytree import is_traced
 from jaxfit._trees.shapley import kept_trees
-from jaxfit.losses import Loss, Normal, Quantile
+from jaxfit.losses import Distribution, Loss, Normal, Quantile
+from jaxfit.losses._base import overrides
 
 if TYPE_CHECKING:
     import onnx
@@ -99,7 +100,7 @@ def _graph_of_estimator(estimator: Any) -> onnx.ModelProto:
         _output_classes(graph, raw, n_logits, estimator.classes_, estimator._is_multilabel)
         return graph.model
     predictions, shape = _predictions(graph, model, raw), _output_shape(model)
-    if isinstance(model, Ensemble) and shape:
+    if isinstance(model, Ensemble) and (shape or overrides(model.loss, "point_prediction")):
         columns, shape = _point_columns(model.loss), model.loss.point_shape
         predictions = graph.columns(predictions, columns)
     _output_predictions(graph, predictions, shape)
@@ -317,6 +318,11 @@ def _predictions(graph: Graph, model: _Exportable, raw: str) -> str:
         case Normal.inverse_link:
             scale = graph.apply("Exp", graph.columns(raw, [1]))
             return graph.side_by_side([graph.columns(raw, [0]), scale])
+        case Distribution.inverse_link if isinstance(loss, Distribution):
+            operators = enumerate(_INVERSE_LINKS[link] for _, link in loss._family.links)
+            return graph.side_by_side(
+                [graph.apply(operator, graph.columns(raw, [k])) for k, operator in operators]
+            )
     raise TypeError(
         f"to_onnx cannot export {loss!r}, which predicts through its own inverse_link. Declare a "
         f"link in its place, one of {list(_INVERSE_LINKS)}."

@@ -18,6 +18,7 @@ from jaxfit._boosting.config import BoostingConfig
 from jaxfit._parallel.pytree import static
 from jaxfit.losses._base import LINKS, overrides
 from jaxfit.losses._columns import PerColumn
+from jaxfit.losses._distributions import PARAMETER_RANGES
 
 Json: TypeAlias = Any
 """What `json.loads` can return. It comes from a file, so nothing is known until it is checked."""
@@ -217,6 +218,10 @@ def _decode_loss(contents: Metadata, arrays: Arrays) -> losses.Loss:
     require(is_numeric, "the loss has a constant that is no number")
     if loss.is_per_column:
         require(not loss.column_loss.output_shape, "the loss of each column has several outputs")
+    if isinstance(loss, losses.Distribution):
+        is_known = all(link in PARAMETER_RANGES for _, link in loss._family.links)
+        require(is_known, "a parameter of the loss has an unknown link")
+        require((loss.df is None) != (loss.family == "student_t"), "df does not match the family")
     if kind is UnsavedLoss:
         is_alike = loss.shifts_with_targets.shape == (loss.n_outputs,)
         require(is_alike, "the loss's facts disagree on its number of outputs")

@@ -2,6 +2,7 @@
 
 from jaxfit._data.checks import Range
 from jaxfit.losses._base import Loss
+from jaxfit.losses._distributions import Distribution
 from jaxfit.losses._functions import (
     absolute,
     cauchy,
@@ -40,6 +41,7 @@ __all__ = [
     "Cauchy",
     "Cox",
     "Custom",
+    "Distribution",
     "Gamma",
     "Huber",
     "LogCosh",

@@ -19,6 +19,7 @@ from jax.typing import ArrayLike
 from jaxfit._data.arrays import as_numbers, as_scalar
 from jaxfit._data.checks import FINITE, NON_NEGATIVE, Range, require
 from jaxfit._data.precision import Data, as_floating, copy_if_numpy
+from jaxfit._data.samples import select_quantile
 from jaxfit._data.targets import is_range, is_structure, narrowed, read_structure
 from jaxfit._kernels.rows import all_rows
 from jaxfit._numerics import scrambled
@@ -55,7 +56,7 @@ class Loss(Pytree):
     1. The loss itself: `formula`, or `total` and `prepare`.
     2. Its outputs and targets: `output_shape`, `link`, `valid_targets` and the like.
     3. Shortcuts for the fitter, from `gradient` to `one_output`.
-    4. Answers for the estimators, from `point_prediction` to `calibration`.
+    4. Answers for the estimators and the models, from `point_prediction` to `survival`.
     5. What is derived from the above, from `n_outputs` on. Do not override these.
 
     A subclass is a frozen dataclass and a pytree, and its annotated fields are its constants.
@@ -300,7 +301,7 @@ class Loss(Pytree):
         loss = _OneOutput(whole=self, raw=raw, index=index)
         return loss._replace(rows_interact=self.rows_interact), raw[index], targets
 
-    # 4. Answers for the estimators.
+    # 4. Answers for the estimators and the models.
 
     def point_prediction(self, predictions: Data) -> Data:
         """The part of a model's `(..., *output_shape)` predictions that estimates the target.
@@ -358,6 +359,20 @@ class Loss(Pytree):
             quantile: `quantile(values, level)` is the weighted quantile of `(m,)` values.
         """
         return np.zeros(self.n_outputs)
+
+    def distribution(self, raw: Data) -> Any:
+        """What `predict_distribution` gives for raw `(..., *output_shape)` predictions."""
+        raise TypeError(
+            f"{self!r} predicts no distribution. Fit with losses.Distribution, Normal or StudentT. "
+            "For survival curves, Cox serves too."
+        )
+
+    def survival(self, raw: Data, times: Data) -> Data:
+        """`(n, T)`: the probability that each row's target exceeds each of the `(T,)` times.
+
+        The default asks the `sf` of the `distribution`, as SciPy's have one.
+        """
+        return self.distribution(raw[:, None]).sf(on_host_for_scipy(times)[None])
 
     # 5. What is derived from the above.
 
@@ -470,6 +485,49 @@ class Loss(Pytree):
         """Targets that mean the same to this loss, and that the working precision holds exactly."""
         return targets
 
+    def _read_targets(self, targets: LossTargets, weights: Data) -> LossTargets:
+        """The targets in the form that a fit holds, after any checks that a `Range` cannot word."""
+        return targets
+
+    @property
+    def _takes_limits(self) -> bool:
+        """Whether `y` may be the tuple `(lower, upper)` of a censored target."""
+        return False
+
+    def _as_points(self, targets: LossTargets) -> LossTargets:
+        """The targets, with one value in place of each pair of limits."""
+        return targets
+
+    @property
+    def _parametrisation(self) -> object:
+        """What the outputs mean, if the class does not say. A continued fit must keep it."""
+        return None
+
+    def _weighted_calibration(
+        self, raw: np.ndarray, targets: np.ndarray, weights: np.ndarray
+    ) -> np.ndarray:
+        """`calibration`, for held-out rows with these `(m,)` weights."""
+
+        def quantile(values: np.ndarray, level: float) -> float:
+            return float(select_quantile(values, weights.astype(np.float64), level))
+
+        return self.calibration(raw, targets, quantile)
+
+    def _event_times(self, targets: LossTargets) -> Data | None:
+        """The `(n,)` times in the user's targets, if the model needs a baseline hazard. Or None."""
+        return None
+
+    def _hazard_steps(
+        self, predictions: Array, targets: LossTargets, weights: Array
+    ) -> tuple[Array, Array, Array]:
+        """The cumulative baseline hazard, for a loss that has `_event_times`.
+
+        Returns:
+            Three `(n,)` arrays: the rows in order of time, flags for those at which the hazard
+            completes a step, and its logarithm at each.
+        """
+        raise NotImplementedError
+
     def _for_fit(self, targets: LossTargets) -> Self:
         """This loss with checked constants of the working dtype, so that new ones compile nothing.
 
@@ -575,6 +633,16 @@ class _OneOutput(Loss):
         """The `(n, K)` raw predictions, with these `(n,)` for the free output."""
         is_free = jnp.arange(len(self.raw))[:, None] == self.index
         return jnp.where(is_free, predictions[None], self.raw).T
+
+
+def on_host_for_scipy(values: Data) -> np.ndarray:
+    """Concrete `values` in float64."""
+    if is_traced(values):
+        raise TypeError(
+            "This distribution is SciPy's, which cannot run under jit, vmap or grad. Use predict "
+            "there, which gives its parameters."
+        )
+    return np.asarray(values, np.float64)
 
 
 def overrides(loss: Loss, member: str) -> bool:

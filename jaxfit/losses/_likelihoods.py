@@ -7,7 +7,8 @@ location with a scale (`Normal`, `StudentT`), and rows that compete (`Cox`, `Ran
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple, Self
+from types import ModuleType
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,14 @@ from jaxfit._data.precision import Data
 from jaxfit._data.targets import ranks
 from jaxfit._parallel.pytree import static
 from jaxfit.losses import _functions
-from jaxfit.losses._base import Loss, LossTargets, Mean, WeightedQuantile
+from jaxfit.losses._base import Loss, LossTargets, Mean, WeightedQuantile, on_host_for_scipy
+
+
+def scipy_stats() -> ModuleType:
+    """`scipy.stats`, which takes too long to import for every user of jaxfit to wait for it."""
+    from scipy import stats
+
+    return stats
 
 
 def _finite_log(mean: Array) -> Array:
@@ -183,6 +191,10 @@ class LocationScale(Loss):
         sizes = np.abs(targets - raw[:, 0]) / np.exp(raw[:, 1].astype(np.float64))
         return np.array([0, np.log(quantile(sizes, 0.9) / self._standard_quantile(0.95) or 1)])
 
+    def distribution(self, raw: Data) -> Any:
+        raw = on_host_for_scipy(raw)
+        return self._frozen(raw[..., 0], np.exp(raw[..., 1]))
+
     def formula(self, predictions: Array, targets: Array) -> Array:
         return self._loss_at(predictions[..., 0], predictions[..., 1], targets)
 
@@ -212,6 +224,10 @@ class LocationScale(Loss):
         """The quantile at location 0 and scale 1."""
         raise NotImplementedError
 
+    def _frozen(self, location: np.ndarray, scale: np.ndarray) -> Any:
+        """The distributions as a frozen one of `scipy.stats`."""
+        raise NotImplementedError
+
 
 class _LocationOrScale(Loss):
     """`LocationScale.one_output`. Unlike the default, it builds no `(n, 2)` array at each call."""
@@ -238,6 +254,9 @@ class Normal(LocationScale):
     def _standard_quantile(self, level: float) -> float:
         return special.ndtri(level)
 
+    def _frozen(self, location: np.ndarray, scale: np.ndarray) -> Any:
+        return scipy_stats().norm(location, scale)
+
     def _standard_loss(self, residuals: Array) -> Array:
         return jnp.square(residuals) / 2 + math.log(2 * math.pi) / 2
 
@@ -256,6 +275,9 @@ class StudentT(LocationScale):
 
     def _standard_quantile(self, level: float) -> float:
         return special.stdtrit(np.asarray(self.df, float), level)
+
+    def _frozen(self, location: np.ndarray, scale: np.ndarray) -> Any:
+        return scipy_stats().t(np.asarray(self.df, float), location, scale)
 
     def _standard_loss(self, residuals: Array) -> Array:
         df = jnp.asarray(self.df, residuals.dtype)
@@ -334,27 +356,69 @@ class Cox(_Competition):
         return weights * targets.events
 
     def total(self, predictions: Array, targets: _RiskSets, weights: Array) -> Array:
-        order, first, last = targets.order, targets.first, targets.last
-        # A derivative squares the hazards. So their logarithms are shifted and clipped to within
-        # `reach` of zero, where the squares neither overflow nor vanish.
-        reach = -0.45 * np.log(jnp.finfo(predictions.dtype).tiny)
-        top = lax.stop_gradient(jnp.where(weights > 0, predictions, -jnp.inf).max())
-        logs = jnp.maximum(jnp.where(weights > 0, predictions - top, 0), -2 * reach) + reach
-        at_risk = _prefix_sums((weights * jnp.exp(logs))[order])
+        logs, _ = _bounded_logs(predictions, weights)
+        rivals, mean_weight, _ = self._rivals(logs, targets, weights)
+        reach = _reach(logs.dtype)
+        won = self.observed(targets, weights) * (logs - reach)
+        return (mean_weight * (jnp.log(rivals) - reach) - won).sum()
 
+    def survival(self, raw: Data, times: Data) -> Data:
+        # A model that has its baseline hazard does not ask.
+        raise ValueError(
+            "This Cox model holds no baseline hazard, since an earlier release saved it or its fit "
+            "had not ended. To add one, call fit_boosting(X, y, losses.Cox(), init=model, "
+            "n_trees=0) with the training rows."
+        )
+
+    def _rivals(
+        self, logs: Array, targets: _RiskSets, weights: Array
+    ) -> tuple[Array, Array, Array]:
+        """For each event in `order`: the hazard of its risk set, its weight, and if it leads a tie.
+
+        Tied events have their mean weight. A row that is no event has the hazard 1 and no weight.
+        """
+        order, first, last = targets.order, targets.first, targets.last
+        at_risk = _prefix_sums((weights * jnp.exp(logs))[order])
         # Efron's rule: for the `k`-th of `d` tied events, `k/d` of their hazard has left the set.
         observed = self.observed(targets, weights)[order]
-        counts = _prefix_sums((observed > 0).astype(jnp.int32))
+        is_event = observed > 0
+        counts = _prefix_sums(is_event.astype(jnp.int32))
         n_tied = jnp.maximum(counts[last + 1] - counts[first], 1)
         gone = (counts[:-1] - counts[first]).astype(logs.dtype) / n_tied
         rivals = gone * at_risk[first] + (1 - gone) * at_risk[last + 1]
         mean_weight = jax.ops.segment_sum(observed, first, len(first))[first] / n_tied
-        terms = jnp.log(jnp.where(observed > 0, rivals, 1)) - reach
-        won = self.observed(targets, weights) * (logs - reach)
-        return (jnp.where(observed > 0, mean_weight * terms, 0) - won).sum()
+        leads = is_event & (gone == 0)
+        return jnp.where(is_event, rivals, 1), jnp.where(is_event, mean_weight, 0), leads
+
+    def _event_times(self, targets: tuple[Data, Data]) -> Data:
+        return targets[0]
+
+    def _hazard_steps(
+        self, predictions: Array, targets: _RiskSets, weights: Array
+    ) -> tuple[Array, Array, Array]:
+        # Each event adds its weight over the hazard of its risk set. This is Breslow's estimate,
+        # with Efron's rule for ties.
+        logs, shift = _bounded_logs(predictions, weights)
+        rivals, mean_weight, leads = self._rivals(logs, targets, weights)
+        hazards = jnp.cumsum((mean_weight / rivals)[::-1])
+        log_hazards = jnp.where(hazards > 0, jnp.log(jnp.where(hazards > 0, hazards, 1)), -jnp.inf)
+        return targets.order[::-1], leads[::-1], log_hazards + shift
 
     def _exact_targets(self, targets: LossTargets) -> LossTargets:
         return ranks(targets[0]), targets[1]
+
+
+def _reach(dtype: np.dtype) -> float:
+    """A derivative squares the hazards. Within this of zero, their logarithms leave room for it."""
+    return -0.45 * np.log(jnp.finfo(dtype).tiny)
+
+
+def _bounded_logs(predictions: Array, weights: Array) -> tuple[Array, Array]:
+    """The `(n,)` log hazards, shifted and clipped to within `_reach` of zero, and that shift."""
+    reach = _reach(predictions.dtype)
+    top = lax.stop_gradient(jnp.where(weights > 0, predictions, -jnp.inf).max())
+    logs = jnp.maximum(jnp.where(weights > 0, predictions - top, 0), -2 * reach) + reach
+    return logs, reach - top
 
 
 def _prefix_sums(values: Array) -> Array:

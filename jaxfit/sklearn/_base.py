@@ -6,6 +6,7 @@ predictions in float64, their intervals and their score.
 """
 
 import copy
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -316,6 +317,10 @@ _NAMED_LOSSES: dict[str, Callable[..., Loss]] = {
     "tweedie": losses.Tweedie,
     "normal": losses.Normal,
     "student_t": losses.StudentT,
+    **{
+        family: functools.partial(losses.Distribution, family)
+        for family in ("lognormal", "negative_binomial", "weibull", "beta")
+    },
     "cox": losses.Cox,
     "ranking": losses.Ranking,
     "squared_error": losses.Squared,
@@ -408,8 +413,16 @@ class Regressor(RegressorMixin, Estimator[_Model]):
         rows = super()._read_held_out(arguments, training, encoding)
         return rows._replace(y=self._as_targets(rows.y, rows.counts, f"y_{arguments.suffix}"))
 
-    def _fold_loss(self, targets: Labels) -> Loss:
+    def _loss_for(self, targets: object) -> Any:
+        """`_loss("auto")`, for which a tuple of `targets` is the limits of a named distribution."""
         loss = self._loss("auto")
+        is_censored = isinstance(self.loss, str) and is_structure(targets)
+        if is_censored and self.loss in ("normal", "student_t"):
+            return losses.Distribution(self.loss)
+        return loss
+
+    def _fold_loss(self, targets: Labels) -> Loss:
+        loss = self._loss_for(targets)
         if not isinstance(loss, Loss):
             return super()._fold_loss(targets)
         loss._require_form(targets)

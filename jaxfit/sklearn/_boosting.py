@@ -20,7 +20,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from jaxfit import losses
 from jaxfit._auto.gross_errors import screen_targets
 from jaxfit._auto.intervals import calibrate, fit_spread, scaled_residuals
-from jaxfit._auto.predictions import staged_point_predictions
+from jaxfit._auto.predictions import mean_log_likelihood, staged_point_predictions
 from jaxfit._boosting.driver import Watchers, interrupted_with
 from jaxfit._boosting.keywords import naming_our_keywords
 from jaxfit._boosting.model import Ensemble
@@ -64,8 +64,10 @@ class BoostingRegressor(Regressor[Ensemble], BoostingEstimator):
     Args:
         loss: a name such as `"huber"` or `"poisson"`, an object from `jaxfit.losses`, or a JAX
             function `(predictions, targets)` that returns one loss per row. With `"normal"` and
-            `"student_t"`, `predict` gives the location. `"auto"` sets gross errors aside and
-            predicts the mean of the other rows.
+            `"student_t"`, `predict` gives the location, with `"negative_binomial"` and `"beta"` the
+            mean, and with `"lognormal"` and `"weibull"` the median. All six are families of
+            `losses.Distribution`. `"auto"` sets gross errors aside and predicts the mean of the
+            other rows.
         quantile: the level or levels of `loss="quantile"`. None means the median.
         power: the variance power of `loss="tweedie"`. None means 1.5.
         config: a `BoostingConfig`, such as another estimator's `config_`, to fit with no tuning.
@@ -131,7 +133,8 @@ class BoostingRegressor(Regressor[Ensemble], BoostingEstimator):
         Args:
             y: `(n,)`, `(n, K)` for `K` targets, or a tuple or dict of arrays with `n` rows. The
                 pair that `"cox"` or `"ranking"` takes may also be an `(n, 2)` array, which
-                scikit-learn's searches can split.
+                scikit-learn's searches can split. So may the lower and upper limits of a
+                distribution's censored targets.
             sample_weight, frequency, offset, callback, mesh: as in `fit_boosting`.
             groups: `(n,)` labels of the rows that belong together, such as one patient's. A group
                 is never on both sides of a fold, and the final fit has them all.
@@ -153,8 +156,8 @@ class BoostingRegressor(Regressor[Ensemble], BoostingEstimator):
         cal_arguments = HeldOutArguments.of(
             "cal", X=X_cal, y=y_cal, sample_weight=sample_weight_cal, offset=offset_cal
         )
-        loss, rows = self._loss("auto"), self._read(X, y, sample_weight, frequency, offset, groups)
-        rows = rows._replace(y=self._as_targets(rows.y, rows.counts))
+        rows = self._read(X, y, sample_weight, frequency, offset, groups)
+        loss, rows = self._loss_for(rows.y), rows._replace(y=self._as_targets(rows.y, rows.counts))
         encoding = self._encoding_of(rows, val_arguments)
         rows = rows._replace(X=self._encode(rows.X, encoding, rows.counts))
 
@@ -213,13 +216,41 @@ class BoostingRegressor(Regressor[Ensemble], BoostingEstimator):
         stages = staged_point_predictions(self._fitted_model(), self._numbers(X), offset)
         return iter(stages[: self.n_iter_])
 
+    def predict_distribution(self, X: object, *, offset: Any = None) -> Any:
+        """The distributions of the `n` rows' targets, as in `Ensemble.predict_distribution`."""
+        return self._fitted_model().predict_distribution(self._numbers(X), offset=offset)
+
+    def predict_survival(self, X: object, times: Any, *, offset: Any = None) -> np.ndarray:
+        """`(n, T)`: the probability that each row's time is later than each of the `(T,)` times.
+
+        The loss must be `"cox"` or a distribution.
+        """
+        curves = self._fitted_model().predict_survival(self._numbers(X), times, offset=offset)
+        return np.asarray(curves, np.float64)
+
+    def score(
+        self, X: object, y: object, sample_weight: object = None, *, offset: object = None
+    ) -> float:
+        """How well `y` is predicted. Higher is better.
+
+        It is R-squared, or for several quantiles the mean of their pinball D-squared, or for
+        censored targets their mean log-likelihood. A loss may name a metric instead, as its
+        `default_score_metric`: `Cox` names the concordance, and `Ranking` the NDCG. A metric for
+        which lower is better is negated.
+        """
+        model = self._fitted_model()
+        if model.loss._takes_limits and is_structure((rows := self._read(X, y, sample_weight)).y):
+            return mean_log_likelihood(model, rows._replace(X=self._numbers(X)), offset)
+        return super().score(X, y, sample_weight, offset=offset)
+
     def _read_labels(self, y: Any, table: Any) -> Labels:
         """For a loss that takes a tuple of `K` arrays, `K` columns are split into that tuple."""
-        loss = self._loss("auto")
-        ranges = loss.valid_targets if isinstance(loss, Loss) else None
-        # A single `Range` is a named tuple, and must not pass for a tuple of ranges.
-        if type(ranges) is tuple and not is_structure(y) and np.shape(y)[1:] == (len(ranges),):
-            y = split_columns(y, "y")
+        loss = self._loss_for(([], []))
+        if isinstance(loss, Loss) and not is_structure(y):
+            ranges = loss.valid_targets
+            # A single `Range` is a named tuple, and must not pass for a tuple of ranges.
+            n_arrays = len(ranges) if type(ranges) is tuple else 2 if loss._takes_limits else None
+            y = split_columns(y, "y") if n_arrays and np.shape(y)[1:] == (n_arrays,) else y
         return super()._read_labels(y, table)
 
     def _as_targets(self, labels: Any, counts: np.ndarray, name: str = "y") -> Labels:
