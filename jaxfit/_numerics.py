@@ -1,9 +1,11 @@
 """Numerical tools that several fitters share.
 
-They are a line search, derivatives of a solution that do not go through its solver, a norm that
-cannot overflow, and a hash that gives repeatable random numbers without a key.
+They are a line search, derivatives of a solution that do not go through its solver, functions of
+symmetric matrices, a norm that cannot overflow, and a hash that gives repeatable random numbers
+without a key.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -180,6 +182,36 @@ def known(value: Array, formula: Array) -> Array:
 def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     # This must not call `known`: in a scan, JAX 0.10 forgets this rule before a second derivative.
     return primals[1], tangents[1]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def matrix_function(function: Callable[[Array], Array], matrices: Array) -> Array:
+    """Symmetric `(..., k, k)` matrices, with an elementwise `function` of their eigenvalues.
+
+    Unlike that of `eigh`, its derivative is finite where eigenvalues are equal.
+    """
+    values, vectors = jnp.linalg.eigh(matrices)
+    return _product(vectors * function(values)[..., None, :], vectors.mT)
+
+
+@matrix_function.defjvp
+def _(function: Callable, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # The formula of Daleckii and Krein: among the eigenvectors, entry (i, j) of the change is
+    # multiplied by the slope of `function` from eigenvalue i to eigenvalue j.
+    values, vectors = jnp.linalg.eigh(primals[0])
+    results, slopes = jax.jvp(function, (values,), (jnp.ones_like(values),))
+    gaps, rises = (array[..., None] - array[..., None, :] for array in (values, results))
+    are_apart = jnp.abs(gaps) > jnp.finfo(gaps.dtype).eps ** 0.4 * jnp.abs(values)[..., None]
+    mean_slopes = (slopes[..., None] + slopes[..., None, :]) / 2
+    factors = jnp.where(are_apart, rises / jnp.where(are_apart, gaps, 1), mean_slopes)
+    change = factors * _product(_product(vectors.mT, tangents[0]), vectors)
+    return (
+        _product(vectors * results[..., None, :], vectors.mT),
+        _product(_product(vectors, change), vectors.mT),
+    )
+
+
+_product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 def norm(vector: Array) -> Array:

@@ -42,6 +42,7 @@ class Status(enum.IntEnum):
     UNBOUNDED = 8
     STOPPED_EARLY = 9
     LOST_DIGITS = 10
+    NO_BEST_CONSTANT = 11
 
     @property
     def message(self) -> str:
@@ -89,6 +90,11 @@ _MESSAGES = {
         "A column of X has lost its digits: it varies so little beside its size that rounding has "
         "merged its values, as float32 does to Unix times in the arguments of jit. Subtract its "
         "offset before it is rounded, or pass it as a NumPy array of 64 bits."
+    ),
+    Status.NO_BEST_CONSTANT: (
+        "The search for the best constant prediction did not settle, so the trees start from "
+        "another. The loss may have no minimum. If it has one, write the loss so that raw "
+        "predictions of zero lie near it, or give it a starting_constant."
     ),
 }
 

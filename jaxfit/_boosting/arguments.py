@@ -247,8 +247,8 @@ def _continuing(
         raise ValueError(f"init was fitted {had} offset=.")
     if config.monotone is None:
         config = config._replace(monotone=init._monotone)
-    signs = zip(resolve(config, init._n_columns, loss).monotone or (), init._monotone, strict=True)
-    if any(new and new != old for new, old in signs):
+    signs = resolve(config, init._n_columns, loss)._signs
+    if ((signs != 0) & (signs != np.array(init._monotone))).any():
         raise ValueError(
             f"init was fitted with monotone={list(init._monotone)}, and further trees cannot "
             "make it monotone in another way."

@@ -179,7 +179,7 @@ def _restored(fit: Fit, reached: State, records: Record) -> State:
         if not len(some.train_loss):
             return state
         first, count, mesh = np.int32(0), np.int32(len(some.train_loss)), fit.problem.mesh
-        rates = np.full(count, fit.problem.config.learning_rate)
+        rates = np.full(count, fit.problem.config._top_rate)
         return replay(some.trees, rates, first, count, fit.tables, state, mesh)
 
     n_kept = int(reached.kept.n_rounds) - int(fit.start.n_trees)

@@ -61,7 +61,8 @@ class BoostingConfig(Pytree):
 
     Attributes:
         n_trees: the number of rounds, beyond those of `init`. Automatically 100.
-        learning_rate: the share of each step that is taken, in (0, 1]. Automatically 0.1.
+        learning_rate: the share of each step that is taken, in (0, 1]: one number, or one for each
+            output. Automatically 0.1.
         max_depth: from 1, for stumps, to 16. Automatically 6. With `max_leaves` it may be larger,
             and there is no automatic limit.
         max_leaves: grow each tree leaf by leaf, the best gain first, up to this many leaves, from
@@ -77,13 +78,16 @@ class BoostingConfig(Pytree):
             scale the leaf's loss gains the ridge term
             `l2 * c * step**2 / 2`, where `c` is the geometric mean of the average row's curvature
             at the start and now. Automatically 3 on the target's scale. On a link scale it is
-            `100,000 / rows`, kept between 5 and 25, and ten times that for a spread.
+            `100,000 / rows`, kept between 5 and 25, and ten times that for a spread. In a
+            joint step, `c` is the geometric mean of the leaf's and the table's mean curvature
+            matrices, and an output's `l2` beyond the least one holds back that output alone.
         l2_unit: `"weight"` measures `l2` in the units of `sample_weight`. `"rows"` measures it in
             the weight of a typical row, as the automatic value does.
         max_bins: bins per column, from 3 to 256, counting the one for missing values.
         categorical: the indices of the columns that hold category codes, whole numbers from 0.
         monotone: for each column, 1 if predictions must not fall as it rises, -1 if they must
-            not rise, or 0. None sets no constraint, or keeps those of `init`.
+            not rise, or 0. None sets no constraint, or keeps those of `init`. With `K` such lists,
+            each constrains its own raw output.
         interactions: lists of column indices. The columns that one branch splits on must all lie
             in one list, so a column in no list is split on only alone, and `[]` gives an additive
             model. None sets no limit. It does not carry over from `init`.
@@ -93,6 +97,13 @@ class BoostingConfig(Pytree):
             rows, and keep the best. None never stops early.
         seed: a whole number below 2**64 that decides every random choice. Automatically 0, or
             that of `init`. The `key` argument of a fit takes its place, and may be traced.
+        vector_leaves: whether a round grows one tree, whose leaves hold all `K` outputs, in place
+            of a tree for each. It is grown on a random projection of the gradients, so a fit needs
+            more rounds, and each is cheaper. If the outputs interact, each leaf takes a *joint
+            step*: Newton's, by the loss's `K x K` curvature, with a line search for its length.
+            Automatically true for those, under `line_search="leaf"`. A user's outputs interact if
+            one's gradient depends on another, unless they are the logits of classes, one of them is
+            on the target's scale, or there are over 32.
         oblivious: whether all nodes of a level share one split, as in CatBoost. Such trees suit
             smooth targets. They take no `max_leaves`, `interactions` or very sparse table.
             Automatically false.
@@ -121,9 +132,14 @@ class BoostingConfig(Pytree):
         gain_jitter: where `standard_errors` applies, each tree multiplies each column's gains by
             `exp(u)`, for `u` uniform within this distance of 0, so that the trees do not all lean
             on the same few columns. Automatically 1.2.
+        direction_shrinkage: a tree is grown for one direction among the outputs, and may find only
+            noise in the others. So in each direction, joint steps are multiplied by
+            `max(1 - direction_shrinkage / F, 0)`, where `F` is the ratio of the gradients' variance
+            between the leaves to that within them. Automatically 2.
         total_correction: for a loss that predicts the mean, each tree ends with a shift of all its
             leaves that closes this share of the gap between the weighted totals of the predictions
-            and of the targets. Automatically 1.
+            and of the targets. It does not apply to joint steps, or to the vector leaves of
+            `Softmax`. Automatically 1.
         newton_weights: whether a tree on a link scale weighs each row by its curvature plus `c/10`,
             as Newton's method would. Automatically true for `line_search="leaf"`.
         noise_scaling: whether `l2` and `standard_errors` shrink, on a link scale, for rows that say
@@ -147,7 +163,7 @@ class BoostingConfig(Pytree):
 
     _: dataclasses.KW_ONLY
     n_trees: int | None = static(default=None)
-    learning_rate: ArrayLike | None = _number(_SHARE)
+    learning_rate: ArrayLike | None = _number(_SHARE, by_output=True)
     max_depth: int | None = static(default=None)
     max_leaves: int | None = static(default=None)
     line_search: Literal["leaf", "tree"] = static(default="leaf")
@@ -157,13 +173,14 @@ class BoostingConfig(Pytree):
     l2_unit: Literal["weight", "rows"] = static(default="weight")
     max_bins: int = static(default=MAX_BINS)
     categorical: Sequence[int] = static(default=())
-    monotone: Sequence[int] | None = static(default=None)
+    monotone: Sequence[int] | Sequence[Sequence[int]] | None = static(default=None)
     interactions: Sequence[Sequence[int]] | None = static(default=None)
     subsample: ArrayLike | None = _number(_SHARE)
     colsample: ArrayLike | None = _number(_SHARE)
     patience: ArrayLike | None = _number(_count_of("rounds"))
     seed: int | None = static(default=None)
 
+    vector_leaves: bool | None = static(default=None)
     oblivious: bool | None = static(default=None)
     first_depth: ArrayLike | None = _number(_count_of("levels"))
     cuts_per_tree: ArrayLike | None = _number(_count_of("cuts"))
@@ -173,6 +190,7 @@ class BoostingConfig(Pytree):
     kink_width: ArrayLike | None = _rule(NON_NEGATIVE_FINITE, 0.03)
     standard_errors: ArrayLike | None = _rule(NON_NEGATIVE_FINITE, 1)
     gain_jitter: ArrayLike | None = _rule(Range(lambda u: (u >= 0) & (u <= 10), "in [0, 10]"), 1.2)
+    direction_shrinkage: ArrayLike | None = _rule(NON_NEGATIVE_FINITE, 2)
     total_correction: ArrayLike | None = _rule(_FRACTION, 1)
     newton_weights: bool | None = static(default=None)
     noise_scaling: bool | None = static(default=None)
@@ -236,7 +254,18 @@ class BoostingConfig(Pytree):
     @property
     def _n_columns(self) -> int:
         """For a resolved config, whose `monotone` has an entry for each column."""
-        return len(self.monotone or ())
+        return self._signs.shape[1]
+
+    @property
+    def _signs(self) -> np.ndarray:
+        """`monotone` as `(K, p)`, or as `(1, p)` if all outputs share it."""
+        return np.atleast_2d(np.array(self.monotone or (), np.int32))
+
+    @property
+    def _top_rate(self) -> Any:
+        """The largest `learning_rate` of any output, for a config that has one."""
+        rate: Any = self.learning_rate
+        return rate.max() if np.ndim(rate) else rate
 
     @property
     def _tree_capacity(self) -> TreeCapacity:
@@ -255,9 +284,7 @@ class BoostingConfig(Pytree):
             if not is_traced(value) and np.ndim(value) == 0
         }
         # No constraint is shown as None, so that the config suits a table of other columns too.
-        return self._replace(
-            **scalars, monotone=self.monotone if any(self.monotone or ()) else None
-        )
+        return self._replace(**scalars, monotone=self.monotone if self._signs.any() else None)
 
 
 BoostingConfig.__init__ = naming_our_keywords(BoostingConfig.__init__)  # type: ignore[method-assign]
@@ -345,6 +372,7 @@ def resolve(config: BoostingConfig, n_columns: int, loss: Loss) -> BoostingConfi
     max_depth = as_capacity(config.max_depth, config.max_leaves)[1]
     automatic = {
         "n_trees": 100,
+        "vector_leaves": loss.outputs_interact and config.line_search == "leaf",
         "oblivious": False,
         "newton_weights": config.line_search == "leaf",
         "noise_scaling": config.line_search == "leaf",
@@ -352,9 +380,9 @@ def resolve(config: BoostingConfig, n_columns: int, loss: Loss) -> BoostingConfi
         "retry_stalled_trees": max_depth > 1,
     }
     categorical = as_categorical(config.categorical, n_columns)
-    monotone = _as_monotone(config.monotone, n_columns, categorical)
-    if any(monotone) and not loss.rises_with_each_output:
-        raise ValueError(f"monotone cannot be kept with {loss!r}, which has several outputs.")
+    monotone = _as_monotone(config.monotone, n_columns, categorical, loss)
+    if loss.n_outputs == 1:
+        config = config._replace(vector_leaves=False)
     return config._replace(
         **numbers,
         **{name: value for name, value in automatic.items() if getattr(config, name) is None},
@@ -368,7 +396,9 @@ def resolve(config: BoostingConfig, n_columns: int, loss: Loss) -> BoostingConfi
 def _for_fit(value: Any, name: str, loss: Loss) -> Data:
     """A number in the one dtype and shape that a fit takes it in, whatever form it came in."""
     field, shape = _NUMBERS[name], loss.output_shape
-    if not (field.metadata.get("by_output") and shape):
+    # One rate for all outputs stays one number, which spares the joint steps some work.
+    is_shared = name == "learning_rate" and np.ndim(value) == 0
+    if is_shared or not (field.metadata.get("by_output") and shape):
         return as_scalar(value, name, field.metadata["range"])
     if np.shape(value) not in ((), shape):
         raise ValueError(
@@ -378,18 +408,27 @@ def _for_fit(value: Any, name: str, loss: Loss) -> Data:
     return (jnp if is_traced(value) else np).full(shape, value, float_dtype())
 
 
-def _as_monotone(monotone: Any, n_columns: int, categorical: tuple[int, ...]) -> tuple[int, ...]:
-    """One of -1, 0 and 1 for each column."""
+def _as_monotone(monotone: Any, n_columns: int, categorical: tuple[int, ...], loss: Loss) -> Any:
+    """A tuple of -1, 0 or 1 for each column, or such a tuple for each output."""
     if monotone is None:
         return (0,) * n_columns
-    signs = np.atleast_1d(np.asarray(monotone))
-    if signs.shape != (n_columns,) or not np.isin(signs, (-1, 0, 1)).all():
+    signs = np.atleast_1d(np.asarray(monotone, object))
+    shapes = (n_columns,), (*loss.output_shape, n_columns)
+    if signs.shape not in shapes or not all(sign in (-1, 0, 1) for sign in signs.flat):
+        each = f", or such a list for each of the {loss.n_outputs} outputs" * len(loss.output_shape)
         raise ValueError(
-            f"monotone must hold -1, 0 or 1 for each of the {n_columns} columns, not {monotone!r}."
+            f"monotone must hold -1, 0 or 1 for each of the {n_columns} columns{each}, not "
+            f"{monotone!r}."
         )
-    if unordered := [index for index in categorical if signs[index]]:
+    signs = signs.astype(int)
+    if signs.ndim == 1 and signs.any() and not loss.rises_with_each_output:
+        raise ValueError(
+            f"monotone cannot be kept with {loss!r}, which has several outputs. To constrain the "
+            "raw outputs, pass a list for each."
+        )
+    if unordered := [index for index in categorical if signs[..., index].any()]:
         raise ValueError(f"monotone must be 0 for the categorical columns {unordered}.")
-    return tuple(int(sign) for sign in signs)
+    return _as_tuples(signs, "monotone")
 
 
 def automatic_leaf_rows(n_rows: ArrayLike, is_on_target_scale: ArrayLike = True) -> Data:

@@ -103,6 +103,7 @@ class RoundsSummary(NamedTuple):
         has_diverged = state.has_diverged | ~all_rows(jnp.isfinite(state.predictions))
         is_early = state.latest.n_rounds < problem.last_round
         status = jnp.where(is_early, Status.STOPPED_EARLY, Status.COMPLETED)
+        status = jnp.where(problem.has_best_constants, status, Status.NO_BEST_CONSTANT)
         status = jnp.where(has_diverged, Status.DIVERGED, status)
         return cls(
             n_rounds=state.latest.n_rounds,
@@ -327,7 +328,7 @@ def extended(
     source = xp.where(is_valid & (rounds < summary.n_kept), source, -1)
 
     assert start._config is not None
-    new_rates = xp.full(sum(len(r.train_loss) for r in records), start._config.learning_rate)
+    new_rates = xp.full(sum(len(r.train_loss) for r in records), start._config._top_rate)
     rates = xp.concatenate([start._learning_rates, new_rates, xp.full(1, np.nan, float_dtype())])
 
     def history(old: Array | None, name: str) -> Array | None:

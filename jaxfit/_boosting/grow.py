@@ -80,7 +80,7 @@ def grow(
         weights, relative = rows.counts, relative_weights(rows.weights, rows.counts)
         gradients = gradients * relative
         curvatures = relative * (1 if curvatures is None else curvatures)
-    depth, features = _depth(config, n_rounds), _features(config, gain_factors)
+    depth, features = _depth(config, n_rounds), _features(config, gain_factors, index)
 
     def fit(gradients: Array) -> Grown:
         return grow_tree(
@@ -112,15 +112,23 @@ def n_level_words(config: BoostingConfig) -> int:
     return n_words(config.max_bins) if config.categorical else 0
 
 
+def monotone_signs(config: BoostingConfig, index: Array) -> Array:
+    """The `(p,)` constraints of output `index`."""
+    signs = config._signs
+    return jnp.asarray(signs[0]) if len(signs) == 1 else jnp.asarray(signs)[index]
+
+
 def _is_categorical(config: BoostingConfig) -> np.ndarray:
     return np.isin(np.arange(config._n_columns), config.categorical)
 
 
-def _features(config: BoostingConfig, gain_factors: Array) -> Features:
+def _features(config: BoostingConfig, gain_factors: Array, index: Array) -> Features:
     groups = memberships(as_interactions(config.interactions, config._n_columns), config._n_columns)
+    signs = monotone_signs(config, index)
     return Features(
         gain_factors[None],
-        jnp.array(config.monotone, jnp.int32),
+        # A projection of the gradients has no order to keep. Vector leaves are clipped afterwards.
+        jnp.zeros_like(signs) if config.vector_leaves else signs,
         jnp.asarray(_is_categorical(config)),
         None if groups is None else jnp.asarray(groups),
     )
@@ -131,7 +139,7 @@ def _depth(config: BoostingConfig, n_rounds: Array) -> Array | int:
     assert config.max_depth is not None
     if config.first_depth is None:
         return config.max_depth
-    n_added = jnp.floor(n_rounds * jnp.asarray(config.learning_rate) / _LEARNING_PER_LEVEL)
+    n_added = jnp.floor(n_rounds * config._top_rate / _LEARNING_PER_LEVEL)
     return jnp.clip(config.first_depth + n_added, 1, config.max_depth).astype(jnp.int32)
 
 

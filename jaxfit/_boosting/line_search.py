@@ -46,10 +46,15 @@ class LeafPenalty(NamedTuple):
     """A leaf that would step far is pulled back as if by this many more rows that are fitted."""
     standard_errors: Array | None = None
     """A leaf stops once its slope is within this many standard errors of zero."""
+    extra_ridges: Array | None = None
+    """`(L,)`: what each leaf adds to the ridge."""
+    margins: Array | None = None
+    """`(L,)`: a further part of each leaf's slope that is put down to chance."""
 
     @property
     def ridge(self) -> Array:
-        return self.l2 * self.typical_curvature
+        ridge = self.l2 * self.typical_curvature
+        return ridge if self.extra_ridges is None else ridge + self.extra_ridges
 
 
 class _Sums(NamedTuple):
@@ -183,6 +188,8 @@ def _guard_pulls(leaves: Leaves, sums: _Sums, penalty: LeafPenalty, unit: Array)
 def _ignored_slopes(leaves: Leaves, sums: _Sums, penalty: LeafPenalty, unit: Array) -> Array:
     """The part of each leaf's slope that `leaf_guard` or `standard_errors` puts down to chance."""
     margin = _guard_pulls(leaves, sums, penalty, unit)
+    if penalty.margins is not None:
+        margin += penalty.margins
     if penalty.standard_errors is not None:
         mean_size = sums.absolute_slope.sum() / sums.weight.sum()
         margin += penalty.standard_errors * _standard_errors(leaves, mean_size)

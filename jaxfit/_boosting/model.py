@@ -88,7 +88,7 @@ class Ensemble(Model):
     """The data of the key from which each round derives its own."""
     _learning_rates: Array
     """`(capacity,)`: each round's, or NaN if a file of an early format did not record it."""
-    _monotone: tuple[int, ...] = static()
+    _monotone: tuple[Any, ...] = static()
     validation_metric: Array | None = None
     _has_offset: bool | None = static(default=False)
     """Whether `predict` needs an offset, or refuses one. None means that it may have one."""
@@ -135,7 +135,17 @@ class Ensemble(Model):
 
         Each output counts equally.
         """
-        return self._trees.gain_shares(self._n_columns)
+        return self._trees.gain_shares(self._n_columns, by_output=False)
+
+    @property
+    @at_own_precision
+    def output_importances(self) -> Array:
+        """`(K, p)`: the `feature_importances` of each of the loss's `K` raw outputs.
+
+        With `vector_leaves`, a split's gain for an output is the weighted sum of squares that it
+        explains in that output's leaf values.
+        """
+        return self._trees.gain_shares(self._n_columns, by_output=True)
 
     @property
     def config(self) -> BoostingConfig | None:

@@ -252,6 +252,14 @@ class Leaves(NamedTuple):
         return 1 if has_arrays else math.gcd(n_rows, _N_BLOCKS)
 
 
+def sums_by_leaf(of_rows: Array, weights: Array, values: Array, size: int) -> tuple[Array, Array]:
+    """The `(m, L)` weighted sums of `(m, n)` values over each of `L` leaves, and their weights."""
+    # The kernel sums up to three arrays in one pass.
+    groups = (list(values[first : first + 3]) for first in range(0, len(values), 3))
+    results = [segment_sum(of_rows, weights, group, size) for group in groups]
+    return jnp.stack([sums for result in results for sums in result[:-1]]), results[0][-1]
+
+
 def residual_scales(rows: Rows, predictions: Array, min_weight: Array, previous: Array) -> Array:
     """The robust scale at `(K, n)` predictions: one, or `(K,)` for as many columns of targets.
 

@@ -121,7 +121,7 @@ def leaf_penalty(problem: Problem, output: Output, index: Array) -> LeafPenalty:
         n_rows = jnp.minimum(jnp.asarray(config.leaf_guard), _GUARD_SHARE * problem.total_weight)
         penalty = penalty._replace(guard_rows=jnp.where(curvature > 0, 0, n_rows))
     if not output.loss.is_residual:
-        n_errors = jnp.where(_is_noisy(problem, penalty), jnp.asarray(config.standard_errors), 0)
+        n_errors = jnp.where(is_noisy(problem, penalty), jnp.asarray(config.standard_errors), 0)
         penalty = penalty._replace(standard_errors=n_errors)
     return penalty
 
@@ -146,7 +146,7 @@ def _typical_curvature(problem: Problem, output: Output, index: Array) -> Array:
     return is_curved * jnp.sqrt(first) * jnp.sqrt(latest)
 
 
-def _is_noisy(problem: Problem, penalty: LeafPenalty) -> Array:
+def is_noisy(problem: Problem, penalty: LeafPenalty) -> Array:
     """Whether `standard_errors` and `gain_jitter` apply to the output, as to log-odds."""
     return (penalty.typical_curvature > 0) & ~problem.outputs.has_spread
 
@@ -170,26 +170,35 @@ def tree_targets(
     return gradients, jnp.where(penalty.typical_curvature > 0, relative + _LEAST_CURVATURE, 1)
 
 
+def newton_weights(problem: Problem, curvatures: Array, rows: Rows) -> Array | None:
+    """The rule `newton_weights` for vector leaves, from the `(n,)` curvatures of a projection."""
+    if not problem.config.newton_weights:
+        return None
+    curvatures = jnp.where((curvatures > 0) & (rows.weights > 0), curvatures, 0)
+    typical = sum_rows(rows.weights / problem.total_weight * curvatures)
+    return curvatures / jnp.where(typical > 0, typical, 1) + _LEAST_CURVATURE
+
+
 def gain_factors(
-    problem: Problem, penalty: LeafPenalty, column_key: Array, jitter_key: Array, index: Array
+    problem: Problem, is_jittered: Array | None, column_key: Array, jitter_key: Array, index: Array
 ) -> Array:
     """`(p,)` factors on the columns' gains in the tree of output `index`.
 
     These are the rules `colsample`, which gives a column the factor 0, and `gain_jitter`.
     """
-    config, dtype = problem.config, penalty.l2.dtype
+    config, dtype = problem.config, problem.total_weight.dtype
     n_columns = config._n_columns
     factors = jnp.ones(n_columns, dtype)
     if config.colsample is not None:
         order = jax.random.permutation(jax.random.fold_in(column_key, index), n_columns)
         n_chosen = jnp.maximum(jnp.round(jnp.multiply(config.colsample, n_columns)), 1)
         factors = (order < n_chosen).astype(dtype)
-    if penalty.standard_errors is None:
+    if is_jittered is None:
         return factors
     # Draws in float32 are the same at either precision.
     reach, key = jnp.asarray(config.gain_jitter, jnp.float32), jax.random.fold_in(jitter_key, index)
     draws = jax.random.uniform(key, (n_columns,), jnp.float32, -reach, reach)
-    return jnp.where(_is_noisy(problem, penalty), factors * jnp.exp(draws), factors)
+    return jnp.where(is_jittered, factors * jnp.exp(draws), factors)
 
 
 def scale_by_noise(
@@ -202,7 +211,7 @@ def scale_by_noise(
         return penalty
     if output.loss.rows_interact:
         return penalty
-    applies = _is_noisy(problem, penalty)
+    applies = is_noisy(problem, penalty)
     if problem.outputs.mean_link is not None:
         applies &= ~jnp.array([False, *is_of_labels])[problem.outputs.mean_link[index] + 1]
     curvature = jnp.where(applies, output.mean_curvature(), 1)

@@ -1,101 +1,290 @@
 """One round of boosting, from top to bottom.
 
-For each output in turn, a round grows a tree on the gradients (`grow`), finds each leaf's step by
-a line search (`line_search`), and adds `learning_rate` times that step to the predictions. The
-rules that hold the steps back are in `regularization`. Last, it scores the new predictions.
+A round grows a tree on the gradients (`grow`), finds each leaf's step by a line search
+(`line_search`), and adds `learning_rate` times that step to the predictions. The rules that hold
+the steps back are in `regularization`. Last, it scores the new predictions.
+
+Each output has its own tree, unless the config has `vector_leaves`. One tree then serves them all,
+and its leaves step the outputs in turn, or together (`joint` and `classes`).
 """
 
 import functools
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit._boosting import regularization
-from jaxfit._boosting.grow import grow
-from jaxfit._boosting.line_search import SEARCHED, find_steps
+from jaxfit._boosting.classes import Classes
+from jaxfit._boosting.grow import grow, monotone_signs
+from jaxfit._boosting.joint import JointRules, Whitened, joint_steps
+from jaxfit._boosting.line_search import SEARCHED, LeafPenalty, find_steps
 from jaxfit._boosting.output import Leaves, Output, residual_scales, scan_outputs
 from jaxfit._boosting.state import Problem, Record, Snapshot, State, Tables
 from jaxfit._data.rows import Rows
 from jaxfit._kernels import computed_once
 from jaxfit._kernels.rows import row_numbers, sum_rows
 from jaxfit._trees.monotone import make_monotone
-from jaxfit._trees.predict import round_values
+from jaxfit._trees.predict import leaves_of, round_values
 from jaxfit._trees.table import Trees
 from jaxfit.losses import Loss
 
 
 def boost_round(problem: Problem, tables: Tables, state: State) -> tuple[State, Record]:
-    """Add a tree for each output. Returns the new state, and what the round adds to the model."""
-    config, n_rounds, scale = problem.config, state.latest.n_rounds, state.latest.scale
-    rate = jnp.asarray(config.learning_rate)
-    if problem.loss.needs_scale:
-        scale = residual_scales(problem.training, state.predictions, problem.min_leaf_weight, scale)
-    # The key depends only on the round's number, so a resumed fit equals an unbroken one.
-    key = jax.random.wrap_key_data(jnp.asarray(problem.seed), impl="threefry2x32")
-    row_key, column_key, split_key = jax.random.split(jax.random.fold_in(key, n_rounds), 3)
-    loss, rows = problem.loss.with_scale(scale), _sample_rows(problem, row_key)
-
-    # Each output sees the steps of those before it. Steps that were all found from one point would
-    # overshoot together: with two classes, by a factor of two.
-    def add_tree(predictions: Array, index: Array, output: Output) -> tuple[Array, Trees]:
-        unit = regularization.step_unit(scale, problem.outputs.is_on_target_scale)[index]
-        output = output.ready_to_search(unit)
-        widening = regularization.Widening.of(problem, state, scale, index)
-        if widening is not None:
-            output = widening.by_row(output)
-        output = regularization.balance_precision(problem, output, index)
-        penalty = regularization.leaf_penalty(problem, output, index)
-
-        gradients, curvatures = regularization.tree_targets(problem, output, penalty, unit)
-        gain_factors = regularization.gain_factors(problem, penalty, column_key, split_key, index)
-        grown, level_bins = grow(
-            problem, tables, rows, gradients, curvatures, gain_factors, split_key, n_rounds, index
-        )
-
-        leaves = Leaves(output, grown.leaves, config._tree_capacity.n_leaves)
-        if widening is not None:
-            leaves = widening.by_leaf(leaves)
-        steps, weights = find_steps(
-            leaves,
-            regularization.scale_by_noise(problem, penalty, leaves, index),
-            unit,
-            is_joint=config.line_search == "tree",
-            is_traced=problem.is_traced,
-        )
-
-        tree = Trees(
-            splits=grown.splits,
-            children=grown.children,
-            root_gain=grown.root_gain,
-            weight=weights,
-            value=rate * steps,
-            level_bins=level_bins,
-            capacity=config._tree_capacity,
-        )
-        if any(config.monotone or ()):
-            tree = make_monotone(tree, jnp.array(config.monotone, jnp.int32), config.max_bins)
-        values = regularization.correct_total(problem, leaves, predictions, index, tree)
-        tree = tree._replace(value=values)
-        tree = regularization.mute_after_last_round(problem, tree, n_rounds, index)
-        # The predictions must gain the very bits that the model stores.
-        tree = tree._replace(value=computed_once(tree.value))
-        return predictions.at[index].set(predictions[index] + leaves.by_row(tree.value)), tree
-
-    predictions, trees = scan_outputs(add_tree, loss, state.predictions, rows)
+    """Add one round's trees. Returns the new state, and what the round adds to the model."""
+    this = _Round.of(problem, tables, state)
+    predictions, trees = _method_for(problem)(this)
 
     held_out = state.latest.held_out
     if held_out is not None and tables.validation is not None:
-        held_out += round_values(trees, tables.validation)
-    latest = with_score(problem, Snapshot(n_rounds + 1, scale, held_out))
+        if problem.config.vector_leaves:
+            first = jax.tree.map(lambda array: array[0], trees)
+            held_out += trees.value[:, leaves_of(first, tables.validation)]
+        else:
+            held_out += round_values(trees, tables.validation)
+    latest = with_score(problem, Snapshot(state.latest.n_rounds + 1, this.scale, held_out))
     after = State(
         predictions=predictions,
-        recent_steps=regularization.recent_steps(state, predictions, rate),
+        recent_steps=regularization.recent_steps(state, predictions, problem.config._top_rate),
         latest=latest,
         kept=_snapshot_to_keep(problem, state.kept, latest),
         has_diverged=state.has_diverged | ~jnp.isfinite(trees.value).all(),
     )
     return after, Record(trees, *_mean_losses(problem, after), latest.score)
+
+
+class _Round(NamedTuple):
+    """What all the stages of one round read."""
+
+    problem: Problem
+    tables: Tables
+    state: State
+    scale: Array
+    loss: Loss
+    """At that scale."""
+    rows: Rows
+    """This round's sample."""
+    column_key: Array
+    split_key: Array
+
+    @classmethod
+    def of(cls, problem: Problem, tables: Tables, state: State) -> Self:
+        rows, scale = problem.training, state.latest.scale
+        if problem.loss.needs_scale:
+            scale = residual_scales(rows, state.predictions, problem.min_leaf_weight, scale)
+        # The key depends only on the round's number, so a resumed fit equals an unbroken one.
+        key = jax.random.wrap_key_data(jnp.asarray(problem.seed), impl="threefry2x32")
+        row_key, *keys = jax.random.split(jax.random.fold_in(key, state.latest.n_rounds), 3)
+        loss = problem.loss.with_scale(scale)
+        return cls(problem, tables, state, scale, loss, _sample_rows(problem, row_key), *keys)
+
+    @property
+    def projection_key(self) -> Array:
+        # The trees fold the numbers of their outputs into this key, and none has this one.
+        return jax.random.fold_in(self.split_key, self.loss.n_outputs)
+
+    def tree(
+        self, gradients: Array, curvatures: Array | None, is_noisy: Array | None, index: Array
+    ) -> tuple[Trees, Array]:
+        """A tree with no values yet, fitted to the `(n,)` gradients, and each row's leaf."""
+        problem, key, n_rounds = self.problem, self.split_key, self.state.latest.n_rounds
+        factors = regularization.gain_factors(problem, is_noisy, self.column_key, key, index)
+        grown, level_bins = grow(
+            problem, self.tables, self.rows, gradients, curvatures, factors, key, n_rounds, index
+        )
+        capacity = problem.config._tree_capacity
+        zeros = jnp.zeros(capacity.n_leaves, gradients.dtype)
+        tree = Trees(
+            splits=grown.splits,
+            children=grown.children,
+            root_gain=grown.root_gain,
+            weight=zeros,
+            value=zeros,
+            level_bins=level_bins,
+            capacity=capacity,
+        )
+        return tree, grown.leaves
+
+    def search(self, leaves: Leaves, penalty: LeafPenalty, unit: Array) -> tuple[Array, Array]:
+        """`find_steps`, of the kind that the config asks for."""
+        is_joint = self.problem.config.line_search == "tree"
+        return find_steps(
+            leaves, penalty, unit, is_joint=is_joint, is_traced=self.problem.is_traced
+        )
+
+    def in_order(self, tree: Trees, index: Array) -> Trees:
+        """`tree` with its values clipped to the `monotone` constraints of output `index`."""
+        config = self.problem.config
+        if not config._signs.any():
+            return tree
+        return make_monotone(tree, monotone_signs(config, index), config.max_bins)
+
+    def muted(self, tree: Trees, index: Array) -> Trees:
+        """`tree` under the rule `last_rounds` for output `index`."""
+        n_rounds = self.state.latest.n_rounds
+        return regularization.mute_after_last_round(self.problem, tree, n_rounds, index)
+
+
+def _method_for(problem: Problem) -> Callable[[_Round], tuple[Array, Trees]]:
+    """The function that gives a round's new `(K, n)` predictions and its `K` trees."""
+    loss, config = problem.loss, problem.config
+    if not config.vector_leaves:
+        return _tree_for_each_output
+    if loss.outputs_interact:
+        return _tree_with_joint_steps
+    if loss.link == "softmax" and not loss.is_users and config.line_search == "leaf":
+        return _tree_of_classes
+    return _tree_for_all_outputs
+
+
+class _OneOutput(NamedTuple):
+    """One output with the others held fixed, under the rules that apply to it."""
+
+    this: _Round
+    index: Array
+    output: Output
+    unit: Array
+    widening: regularization.Widening | None
+    penalty: LeafPenalty
+
+    @classmethod
+    def of(cls, this: _Round, index: Array, output: Output) -> Self:
+        problem = this.problem
+        unit = regularization.step_unit(this.scale, problem.outputs.is_on_target_scale)[index]
+        output = output.ready_to_search(unit)
+        widening = regularization.Widening.of(problem, this.state, this.scale, index)
+        if widening is not None:
+            output = widening.by_row(output)
+        output = regularization.balance_precision(problem, output, index)
+        penalty = regularization.leaf_penalty(problem, output, index)
+        return cls(this, index, output, unit, widening, penalty)
+
+    def tree_targets(self) -> tuple[Array, Array | None, Array | None]:
+        """The `(n,)` gradients and curvatures for a tree, and whether `gain_jitter` applies."""
+        problem, penalty = self.this.problem, self.penalty
+        is_noisy = None
+        if penalty.standard_errors is not None:
+            is_noisy = regularization.is_noisy(problem, penalty)
+        return *regularization.tree_targets(problem, self.output, penalty, self.unit), is_noisy
+
+    def step(self, predictions: Array, tree: Trees, of_rows: Array) -> tuple[Array, Trees]:
+        """The `(K, n)` predictions after this output's steps, and `tree` with those as values."""
+        this, index, problem = self.this, self.index, self.this.problem
+        leaves = Leaves(self.output, of_rows, tree.capacity.n_leaves)
+        if self.widening is not None:
+            leaves = self.widening.by_leaf(leaves)
+        penalty = regularization.scale_by_noise(problem, self.penalty, leaves, index)
+        steps, weights = this.search(leaves, penalty, self.unit)
+        rate = jnp.asarray(problem.config.learning_rate)
+        tree = tree._replace(weight=weights, value=(rate[index] if rate.ndim else rate) * steps)
+
+        tree = this.in_order(tree, index)
+        values = regularization.correct_total(problem, leaves, predictions, index, tree)
+        tree = this.muted(tree._replace(value=values), index)
+        # The predictions must gain the very bits that the model stores.
+        tree = tree._replace(value=computed_once(tree.value))
+        return predictions.at[index].set(predictions[index] + leaves.by_row(tree.value)), tree
+
+
+def _tree_for_each_output(this: _Round) -> tuple[Array, Trees]:
+    # Each output sees the steps of those before it. Steps that were all found from one point would
+    # overshoot together: with two classes, by a factor of two.
+    def add_tree(predictions: Array, index: Array, output: Output) -> tuple[Array, Trees]:
+        one = _OneOutput.of(this, index, output)
+        return one.step(predictions, *this.tree(*one.tree_targets(), index))
+
+    return scan_outputs(add_tree, this.loss, this.state.predictions, this.rows)
+
+
+def _tree_for_all_outputs(this: _Round) -> tuple[Array, Trees]:
+    """Vector leaves for outputs that can step in turn, such as several targets."""
+    loss, rows, before = this.loss, this.rows, this.state.predictions
+
+    def tree_targets(predictions: Array, index: Array, output: Output) -> tuple[Array, tuple]:
+        gradients, *rest = _OneOutput.of(this, index, output).tree_targets()
+        gradients = jnp.where(rows.weights > 0, gradients, 0)
+        # No output may outweigh the others by its units.
+        size = sum_rows(rows.weights / this.problem.total_weight * jnp.abs(gradients))
+        return predictions, (gradients / jnp.where(size > 0, size, 1), *rest)
+
+    _, (gradients, curvatures, is_noisy) = scan_outputs(tree_targets, loss, before, rows)
+    draws = jax.random.normal(this.projection_key, (loss.n_outputs, 1), jnp.float32)
+    tree, of_rows = this.tree(
+        (draws * gradients).sum(axis=0),
+        None if curvatures is None else (jnp.square(draws) * curvatures).sum(axis=0),
+        None if is_noisy is None else is_noisy.all(),
+        jnp.int32(0),
+    )
+
+    def step(predictions: Array, index: Array, output: Output) -> tuple[Array, tuple[Array, Array]]:
+        predictions, stepped = _OneOutput.of(this, index, output).step(predictions, tree, of_rows)
+        return predictions, (stepped.value, stepped.weight)
+
+    predictions, (values, weights) = scan_outputs(step, loss, before, rows)
+    return predictions, tree._replace(weight=weights[0]).for_each_output(values)
+
+
+def _tree_with_joint_steps(this: _Round) -> tuple[Array, Trees]:
+    """Vector leaves for outputs that interact."""
+    problem, config = this.problem, this.problem.config
+    at = Whitened.at(this.loss, this.state.predictions, this.rows)
+    gradients, curvatures = at.projected(this.projection_key)
+    weights = regularization.newton_weights(problem, curvatures, this.rows)
+    tree, of_rows = this.tree(gradients, weights, None, jnp.int32(0))
+
+    rules = JointRules(
+        l2=problem.l2,
+        learning_rate=jnp.asarray(config.learning_rate),
+        standard_errors=jnp.asarray(config.standard_errors),
+        direction_shrinkage=jnp.asarray(config.direction_shrinkage),
+    )
+    assert problem.outputs.loss_spread is not None
+    size, spread = tree.capacity.n_leaves, problem.outputs.loss_spread
+    steps = joint_steps(at, of_rows, size, rules, spread, this.search)
+    tree = tree._replace(weight=steps.weights)
+    values, is_held = _constrained(this, tree, steps.values)
+    if is_held is not None:
+        values = steps.holding(values, is_held)
+    return _with_vector_leaves(this, tree, of_rows, values)
+
+
+def _tree_of_classes(this: _Round) -> tuple[Array, Trees]:
+    """Vector leaves for `Softmax`."""
+    problem, at = this.problem, Classes.at(this.state.predictions, this.rows)
+    gradients, curvatures = at.projected(this.projection_key)
+    weights = regularization.newton_weights(problem, curvatures, this.rows)
+    tree, of_rows = this.tree(gradients, weights, jnp.bool(True), jnp.int32(0))
+
+    size, first_curvatures = tree.capacity.n_leaves, problem.outputs.first_curvature
+    steps, leaf_weights = at.steps(of_rows, size, problem.l2, first_curvatures)
+    tree = tree._replace(weight=leaf_weights)
+    values = jnp.reshape(jnp.asarray(problem.config.learning_rate), (-1, 1)) * steps
+    return _with_vector_leaves(this, tree, of_rows, _constrained(this, tree, values)[0])
+
+
+def _constrained(this: _Round, tree: Trees, values: Array) -> tuple[Array, Array | None]:
+    """One tree's `(K, L)` values under `monotone` and `last_rounds`, and which outputs they hold."""
+    config = this.problem.config
+    if not config._signs.any() and config.last_rounds is None:
+        return values, None
+
+    def of_output(index: Array) -> Array:
+        return this.muted(this.in_order(tree._replace(value=values[index]), index), index).value
+
+    is_held = jnp.broadcast_to(config._signs.any(axis=1), len(values))
+    if config.last_rounds is not None:
+        is_held |= this.state.latest.n_rounds >= config.last_rounds
+    return lax.map(of_output, jnp.arange(len(values))), is_held
+
+
+def _with_vector_leaves(
+    this: _Round, tree: Trees, of_rows: Array, values: Array
+) -> tuple[Array, Trees]:
+    # The predictions must gain the very bits that the model stores.
+    values = computed_once(values.ravel()).reshape(values.shape)
+    return this.state.predictions + values[:, of_rows], tree.for_each_output(values)
 
 
 rematerialised = functools.partial(

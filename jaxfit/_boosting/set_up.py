@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 
 from jaxfit._boosting import regularization
 from jaxfit._boosting.config import BoostingConfig, automatic_l2, automatic_leaf_rows
+from jaxfit._boosting.joint import improved_constants, loss_spread
 from jaxfit._boosting.line_search import LeafPenalty, find_steps
 from jaxfit._boosting.model import Origin
 from jaxfit._boosting.output import (
@@ -90,6 +91,7 @@ class SetUpResults(NamedTuple):
     filler: Array
     """The target that `centred` gives a row of weight zero."""
     is_valid: Array
+    has_best_constants: Array
     state: State
 
 
@@ -149,13 +151,13 @@ def _set_up_rows(inputs: SetUpInputs, under_transform: bool) -> SetUpResults:
         )
         config = config._replace(min_leaf_weight=least, min_leaf_unit="rows")
 
-    shifts = origin.median * loss.shifts_with_targets
+    shifts, has_best_constants = origin.median * loss.shifts_with_targets, jnp.bool(True)
     if first.base is None:
         least = in_row_units(config.min_leaf_weight, config.min_leaf_unit, weight_factor)
         middle, scale = _median_and_scale(
             loss, rows, is_on_target_scale, median - origin.median, least
         )
-        best = _best_constants(
+        best, has_best_constants = _best_constants(
             loss.with_scale(scale), rows, is_on_target_scale, middle, scale, under_transform
         )
         base = best + shifts
@@ -164,7 +166,10 @@ def _set_up_rows(inputs: SetUpInputs, under_transform: bool) -> SetUpResults:
     best = first.base - shifts + first.base_remainder
     outputs = _output_kinds(loss.with_scale(first.first_scale), best, rows, is_on_target_scale)
     if config.l2 is None:
-        l2 = automatic_l2(n_rows, outputs.first_curvature > 0, outputs.has_spread)
+        is_on_link_scale = (outputs.first_curvature > 0) | loss.outputs_interact
+        l2 = automatic_l2(
+            n_rows, is_on_link_scale, outputs.has_spread & (not loss.outputs_interact)
+        )
         config = config._replace(l2=l2.reshape(loss.output_shape))
 
     snapshot = Snapshot(first.n_rounds, first.scale, held_out.at(best) if held_out else None)
@@ -188,6 +193,7 @@ def _set_up_rows(inputs: SetUpInputs, under_transform: bool) -> SetUpResults:
         total_weight=sum_rows(rows.weights),
         filler=median,
         is_valid=is_valid,
+        has_best_constants=has_best_constants,
         state=state,
     )
 
@@ -329,21 +335,26 @@ def _median_and_scale(
 
 def _best_constants(
     loss: Loss, rows: Rows, is_on_target_scale: Array, median: Array, scale: Array, is_traced: bool
-) -> Array:
-    """The `(K,)` constants that minimise the loss: from its own formula, or by line searches."""
+) -> tuple[Array, Array]:
+    """The `(K,)` constants that minimise the loss, and whether the search for them settled.
+
+    They come from the loss's own formula, or else from line searches along each output in turn.
+    Outputs that interact also take a joint Newton step after each such sweep.
+    """
     shares = rows.weights / sum_rows(rows.weights)
 
     def mean(values: Array) -> Array:
         return sum_rows(shares.reshape(-1, *[1] * (values.ndim - 1)) * values)
 
     guess = loss.best_constant(rows.targets, mean)
+    # The built-in losses whose rows interact are the same at every constant.
+    is_exact = rows.offsets is None or (loss.rows_interact and not loss.is_users)
     if guess is None:
-        guess = jnp.zeros(loss.n_outputs, scale.dtype)
-    else:
-        guess = jnp.reshape(guess, loss.n_outputs).astype(scale.dtype)
-        # The built-in losses whose rows interact are the same at every constant.
-        if rows.offsets is None or (loss.rows_interact and not loss.is_users):
-            return guess
+        guess, is_exact = loss.starting_constant(rows.targets, mean), False
+    guess = jnp.zeros(loss.n_outputs) if guess is None else jnp.reshape(guess, loss.n_outputs)
+    guess = guess.astype(scale.dtype)
+    if is_exact:
+        return guess, jnp.bool(True)
     if rows.offsets is not None:
         guess -= mean(rows.offsets)
     guess = jnp.where(is_on_target_scale, median, guess)
@@ -365,10 +376,21 @@ def _best_constants(
         (step,), _ = find_steps(one_leaf, no_penalty, unit, is_joint=False, is_traced=is_traced)
         return constants.at[index].add(step), None
 
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def sweep(constants: Array, _: None) -> tuple[Array, Array]:
+        swept, _ = lax.scan(improve, constants, jnp.arange(len(guess)))
+        # One output may have no minimum until the others have moved.
+        return improved_constants(
+            loss, jnp.where(jnp.isfinite(swept).all(), swept, constants), rows
+        )
+
+    if loss.outputs_interact:
+        best, have_settled = lax.scan(sweep, guess, length=_SWEEPS)
+        return best, have_settled[-1]
     # Outputs depend on one another. And a search from far off ends early, since its tolerance
     # follows the slope that it began with.
     n_sweeps = 1 if loss.is_residual else _SWEEPS
-    return lax.scan(improve, guess, jnp.tile(jnp.arange(len(guess)), n_sweeps))[0]
+    return lax.scan(improve, guess, jnp.tile(jnp.arange(len(guess)), n_sweeps))[0], jnp.bool(True)
 
 
 def _with_both_classes(output: Output) -> Output:
@@ -395,6 +417,7 @@ def _output_kinds(
         first_curvature=jnp.where(is_on_target_scale, 0, curvatures),
         has_spread=has_both_scales & may_have_spread(loss, rows),
         mean_link=mean_links(loss, constants, rows, is_on_target_scale),
+        loss_spread=loss_spread(loss, rows.at(constants), rows) if loss.outputs_interact else None,
     )
 
 

@@ -166,6 +166,7 @@ def initial_state(
         seed=seed,
         last_round=n_rounds + np.int32(config.n_trees or 0),
         is_valid=ready.is_valid,
+        has_best_constants=ready.has_best_constants,
         is_traced=under_transform,
         mesh=mesh,
         is_oblivious=np.True_ if config.oblivious else None,
@@ -210,7 +211,7 @@ def _after_rounds_of(
     model: Ensemble, problem: Problem, state: State, bins_under: Callable[[Binning], Tables]
 ) -> State:
     """`state` after the rounds of `model`. Each stage reads the bins that it was fitted on."""
-    rates, rate = model._learning_rates, problem.config.learning_rate
+    rates, rate = model._learning_rates, problem.config._top_rate
     xp = jnp if is_traced((rates, rate)) or is_tracing() else np
     # Files of early formats do not record the rates.
     rates = xp.where(xp.isnan(rates), rate, rates)

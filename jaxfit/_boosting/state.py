@@ -34,6 +34,8 @@ class OutputKinds(NamedTuple):
     mean_link: Array | None
     """`(K,)`: the place among `candidate_links` of the link by which it predicts the mean, or -1.
     None if no output can."""
+    loss_spread: Array | None
+    """If the outputs interact, `joint.loss_spread` at the best constants."""
 
 
 class Problem(Pytree):
@@ -55,6 +57,8 @@ class Problem(Pytree):
     last_round: ArrayLike
     is_valid: Array
     """Whether the input can be fitted. It is only ever false under a transform."""
+    has_best_constants: Array
+    """Whether the search for them settled."""
     is_traced: bool = static()
     """Whether a transform hides some input. If not, the host has checked every value and nothing
     can ask for derivatives, which makes a far smaller program."""

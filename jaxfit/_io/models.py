@@ -393,7 +393,10 @@ def _ensemble(contents: _Contents, earlier_stages: list[Arrays]) -> Ensemble:
         and sizes["w"] == (n_words(max_bins) if categorical else 0),
         "categorical does not match the columns",
     )
-    is_one_sign_each = len(monotone) == n_columns and set(monotone) <= {-1, 0, 1}
+    by_output = monotone if all(type(signs) is tuple for signs in monotone) else (monotone,)
+    is_one_sign_each = len(by_output) in (1, loss.n_outputs) and all(
+        len(signs) == n_columns and set(signs) <= {-1, 0, 1} for signs in by_output
+    )
     require(is_one_sign_each, "monotone does not match the columns")
     *earlier, last = _stages(contents, [*earlier_stages, contents.arrays])
     return Ensemble(

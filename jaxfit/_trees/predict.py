@@ -44,15 +44,20 @@ def round_values(trees: Trees, rows: Binned) -> Array:
     """
 
     def one_tree(tree: Trees) -> Array:
-        numbers = jnp.arange(len(tree.value), dtype=tree.value.dtype)
-        splits, children, values = jax.tree.map(
-            lambda a: a[None, None], (tree.splits, tree.children, numbers)
-        )
-        bins = rows.for_tree(tree.level_bins)
-        (leaves,) = _kernels.predict(bins, splits, children, values, rows.max_bins, tree.capacity)
-        return tree.value.at[leaves.astype(jnp.int32)].get(mode="promise_in_bounds")
+        return tree.value.at[leaves_of(tree, rows)].get(mode="promise_in_bounds")
 
     return lax.map(one_tree, trees)
+
+
+def leaves_of(tree: Trees, rows: Binned) -> Array:
+    """`(n,)`: the leaf of one tree that each row reaches."""
+    numbers = jnp.arange(tree.capacity.n_leaves, dtype=tree.value.dtype)
+    splits, children, values = jax.tree.map(
+        lambda a: a[None, None], (tree.splits, tree.children, numbers)
+    )
+    bins = rows.for_tree(tree.level_bins)
+    (leaves,) = _kernels.predict(bins, splits, children, values, rows.max_bins, tree.capacity)
+    return leaves.astype(jnp.int32)
 
 
 def turns(tree: Trees, rows: Binned) -> Array:

@@ -138,12 +138,37 @@ class Trees(NamedTuple):
         in_order = np.where(is_used, last[..., 0] < first[..., 1], (children == ~0).all(axis=2))
         return bool(in_order.all() and ((cut >= -1) & (cut < 256)).all())
 
-    def gain_shares(self, p: int) -> Array:
-        """Each of `p` features' `(..., p)` share of the total gain of `(..., rounds, K)` trees."""
+    def gain_shares(self, p: int, *, by_output: bool) -> Array:
+        """Each of `p` features' share of the total gain of `(..., rounds, K)` trees.
+
+        The shares are `(..., K, p)` if `by_output`, and otherwise `(..., p)`.
+        """
+        feature, root_gain = self.splits.feature, self.root_gain
+        if by_output:
+            feature, root_gain = (a.swapaxes(-2, -3)[..., None, :] for a in (feature, root_gain))
         shares = jnp.vectorize(
             functools.partial(_gain_shares, p=p), signature="(t,k,m),(t,k,m)->(p)"
         )
-        return shares(self.splits.feature, self.root_gain)
+        return shares(feature, root_gain)
+
+    def for_each_output(self, values: Array) -> Self:
+        """One tree as `K` trees with the same splits, whose leaves have these `(K, L)` values.
+
+        So nothing that reads a model needs to know of vector leaves. Each split's gain becomes the
+        weighted sum of squares that it explains in the values.
+        """
+        first, last = (outermost_leaves(self.children, side, self.capacity) for side in (0, 1))
+
+        def by_child(terms: Array) -> Array:
+            sums = jnp.pad(jnp.cumsum(terms, axis=1), ((0, 0), (1, 0)))
+            return sums[:, last + 1] - sums[:, first]
+
+        weights, fixed = jax.lax.stop_gradient((self.weight[None], values))
+        sizes = jnp.maximum(by_child(weights), jnp.finfo(values.dtype).tiny ** 0.5)
+        means = by_child(weights * fixed) / sizes
+        gains = jnp.abs(means[..., 0] - means[..., 1]) / jnp.sqrt((1 / sizes).sum(axis=-1))
+        trees = jax.tree.map(lambda a: jnp.broadcast_to(a, (len(values), *a.shape)), self)
+        return trees._replace(value=values, root_gain=jnp.where(self.root_gain[None] > 0, gains, 0))
 
 
 def shared_capacity(first: TreeCapacity, second: TreeCapacity) -> TreeCapacity:

@@ -67,6 +67,8 @@ class Loss(Pytree):
             loss. Fitters also test for this.
         rows_interact: whether one row's gradient depends on another's prediction. Fitters also
             test for this.
+        outputs_interact: whether its outputs must step together, as `a` and `b` must in
+            `a + b * price`. Boosting also tests for this: see `BoostingConfig.vector_leaves`.
         is_least_squares: whether it is the squared residual.
         is_likelihood: whether it is a negative log-likelihood with no dispersion to estimate.
         predicts_mean: whether its best prediction is the mean of the targets. Boosting tests a
@@ -84,10 +86,11 @@ class Loss(Pytree):
     default_score_metric: ClassVar[str | None] = None
     # The constants of a built-in loss, with the values that each may take.
     _constants: ClassVar[dict[str, Range]] = {}
-    # These three are fields, so that `as_loss` can record what it finds out about a user's loss.
+    # These four are fields, so that `as_loss` can record what it finds out about a user's loss.
     _fingerprint: object = dataclasses.field(default=None, init=False, metadata={"static": True})
     is_kinked: bool = dataclasses.field(default=False, init=False, metadata={"static": True})
     rows_interact: bool = dataclasses.field(default=False, init=False, metadata={"static": True})
+    outputs_interact: bool = dataclasses.field(default=False, init=False, metadata={"static": True})
 
     def __init_subclass__(cls) -> None:
         # A user may well call a constant `calibration`. The dataclass would then take the inherited
@@ -274,6 +277,13 @@ class Loss(Pytree):
 
         The result has `output_shape`. `mean` takes an `(n,)` or `(n, K)` array to its weighted mean
         over the rows.
+        """
+        return None
+
+    def starting_constant(self, targets: LossTargets, mean: Mean) -> Array | None:
+        """Where the search for the best constant starts, or None for zero.
+
+        The arguments and the shape are those of `best_constant`.
         """
         return None
 

@@ -2,7 +2,7 @@
 
 `Residual` and `Custom` make a `Loss` of a function. `as_loss` is what every fitter calls. It checks
 a user's loss by tracing it, and finds out by evaluating it whether it has a kink and whether its
-rows interact.
+rows or its outputs interact.
 """
 
 import inspect
@@ -20,11 +20,15 @@ from jaxfit._data.arrays import as_numbers, as_size
 from jaxfit._data.checks import FINITE, Range, class_codes
 from jaxfit._data.precision import Data, copy_if_numpy, float_dtype, rounding_level
 from jaxfit._data.targets import is_range, is_structure, is_vector, with_ranges, working_dtype
+from jaxfit._numerics import scrambled
 from jaxfit._parallel.programs import fingerprint, program
 from jaxfit._parallel.pytree import is_traced, static
 from jaxfit.losses import _functions
 from jaxfit.losses._base import LINKS, Loss, LossTargets, overrides
 from jaxfit.losses._columns import PerColumn
+
+_MOST_JOINT_OUTPUTS = 32
+"""A joint step costs as much as `K` gradients, so a loss of more outputs must ask for it."""
 
 
 class Residual(Loss):
@@ -382,22 +386,74 @@ def _fingerprint(loss: Loss, targets: LossTargets) -> object:
             hessian = overrides(loss, "hessian") and loss.hessian(raw, targets)
         if jnp.shape(gradient) != raw.shape:
             raise ValueError(f"gradient must have shape {raw.shape}, not {jnp.shape(gradient)}.")
-        start = loss.best_constant(targets, lambda rows: rows.mean(axis=0))
-        return values, gradient, hessian, start, checks, loss.inverse_link(raw)
+        guesses = loss.best_constant, loss.starting_constant
+        starts = [guess(targets, lambda rows: rows.mean(axis=0)) for guess in guesses]
+        return values, gradient, hessian, starts, checks, loss.inverse_link(raw)
 
     return fingerprint(jax.make_jaxpr(call_all)(*_abstract_inputs(loss, targets), targets, loss))
 
 
 def _with_probed_facts(loss: Loss, targets: LossTargets) -> Loss:
-    """Set `is_kinked` and `rows_interact`, if the loss declares them or `_probe` finds them."""
+    """Set `is_kinked`, `rows_interact` and `outputs_interact`, if declared or found by a probe."""
     if loss.takes_weights:
-        return loss._replace(rows_interact=True)
+        return loss._replace(rows_interact=True, outputs_interact=False)
     with jax.ensure_compile_time_eval():
         ones = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), targets)
         # Traced constants give traced answers, which count as False.
         is_kinked, interact = (not is_traced(flag) and bool(flag) for flag in _probe(loss, ones))
-    is_kinked |= bool(type(loss).is_kinked)
-    return loss._replace(is_kinked=is_kinked, rows_interact=interact or loss.rows_interact)
+        interact |= loss.rows_interact
+        is_joint = bool(type(loss).outputs_interact)
+        if not is_joint and 1 < loss.n_outputs <= _MOST_JOINT_OUTPUTS:
+            # A fit must take the same steps whether or not its constants are traced.
+            known = jax.tree.map(lambda c: _stand_in(c) if is_traced(c) else c, loss)
+            found = _needs_joint_steps(known, ones)
+            is_joint = is_traced(found) or bool(found)
+    return loss._replace(
+        is_kinked=is_kinked or bool(type(loss).is_kinked),
+        rows_interact=interact,
+        outputs_interact=is_joint and not interact and loss.n_outputs > 1,
+    )
+
+
+def _stand_in(constant: Array) -> np.ndarray:
+    """A value that most constants may take: 0.75, or 1 for an integer."""
+    is_float = jnp.issubdtype(constant.dtype, jnp.floating)
+    return np.full(constant.shape, 0.75 if is_float else 1, constant.dtype)
+
+
+@program()
+def _needs_joint_steps(loss: Loss, ones: LossTargets) -> Array:
+    """Whether one output's gradient depends on another output, apart from two harmless cases.
+
+    Those are the logits of classes, and a location that is best at the target whatever the other
+    outputs are, such as a normal's mean. Both are fitted well by a tree for each output.
+    """
+    loss, (abstract, _) = loss.with_scale(1.0), _abstract_inputs(loss, ones)
+    n_outputs, dtype = loss.n_outputs, abstract.dtype
+
+    def varied(seed: int, like: Array | ShapeDtypeStruct) -> Array:
+        draws = scrambled(jnp.arange(like.size).reshape(like.shape), seed, dtype)
+        is_float = jnp.issubdtype(like.dtype, jnp.floating)
+        return (0.1 + 0.8 * draws if is_float else draws > 0.5).astype(like.dtype)
+
+    leaves, structure = jax.tree.flatten(ones)
+    targets = jax.tree.unflatten(structure, [varied(*pair) for pair in enumerate(leaves)])
+    raw, outputs = varied(len(leaves), abstract), jnp.arange(n_outputs)[None]
+    values, shifted = loss(raw, targets), loss(raw + 0.5, targets)
+    has_logits = (jnp.abs(shifted - values) <= rounding_level(dtype) * jnp.abs(values)).all()
+
+    def of_output(index: Array) -> tuple[Array, Array]:
+        is_free = outputs == index
+        centres = targets[:, None] if is_vector(ones) else raw
+        places = jnp.stack(jnp.broadcast_arrays(centres - 1 / 64, centres + 1 / 64, raw + 1))
+        below, above, far = jax.lax.map(
+            lambda place: loss.gradient(jnp.where(is_free, place, raw), targets), places
+        )
+        is_location = ((below < 0) & (above > 0) | ~is_free).all() & is_vector(ones)
+        return ((far != above) & ~is_free).any(), is_location
+
+    moves_others, is_location = jax.lax.map(of_output, outputs[0])
+    return moves_others.any() & ~has_logits & ~is_location.any()
 
 
 @program()
