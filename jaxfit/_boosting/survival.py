@@ -19,7 +19,8 @@ from jaxfit.losses import Loss
 from jaxfit.losses._base import LossTargets
 
 _MOST_STEPS = 4096
-"""Of more distinct event times than this, evenly spaced ones are kept, the last among them."""
+"""Of more distinct event times than this, a baseline keeps evenly spaced ones, and all of the last
+1,024. Few rows are then at risk, so those steps are the highest."""
 
 
 def event_times(loss: Loss, targets: LossTargets, n_rows: int) -> Array | None:
@@ -50,8 +51,11 @@ class Baseline(NamedTuple):
         order, is_step, log_hazards = loss._hazard_steps(raw, rows.targets, rows.weights)
         size, numbers = min(padded_size(len(raw)), _MOST_STEPS), jnp.cumsum(is_step)
         n_steps, places = numbers[-1], jnp.arange(1, size + 1, dtype=numbers.dtype)
-        # This is `places * n_steps / size`, in parts that cannot overflow.
-        spaced = places * (n_steps // size) + places * (n_steps % size) // size
+        # This is `places * n_steps / n_spaced`, in parts that cannot overflow.
+        n_spaced = size * 3 // 4
+        early = jnp.minimum(places, n_spaced)
+        spaced = early * (n_steps // n_spaced) + early * (n_steps % n_spaced) // n_spaced
+        spaced = jnp.minimum(spaced, n_steps - (size - places))
         chosen = jnp.searchsorted(numbers, jnp.maximum(spaced, jnp.minimum(places, n_steps)))
         return cls(jnp.where(n_steps > 0, times[order[chosen]], 0), log_hazards[chosen])
 

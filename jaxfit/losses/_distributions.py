@@ -6,6 +6,7 @@ form. A fit holds the pair `(lower, upper)` as one `(n, 2)` array, which it can 
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
@@ -433,7 +434,10 @@ class _UsersFamily(Family):
     def log_density(self, raw: Array, y: Array) -> Array:
         # The middle of two counts may be no count.
         made, y = self.at(raw), jnp.floor(y) if self.is_discrete else y
-        values = made.log_prob(y)
+        with warnings.catch_warnings():
+            # A fit probes the loss with targets of its own, of which numpyro would warn.
+            warnings.filterwarnings("ignore", "Out-of-support values")
+            values = made.log_prob(y)
         if raw.ndim > 1 and values.shape != raw.shape[:-1]:
             raise self._shape_error(raw.shape[:-1], values.shape)
         support = getattr(made, "support", None)
@@ -482,7 +486,7 @@ class _UsersFamily(Family):
         jax.eval_shape(total, *arguments)
         try:
             jax.eval_shape(curvature, *arguments)
-        except (NotImplementedError, ValueError) as error:
+        except (NotImplementedError, TypeError, ValueError) as error:
             raise TypeError(
                 f"Censored targets need second derivatives of the CDF of {self._loss!r}, which JAX "
                 "lacks, as it does in the shapes of a gamma, a beta or a negative binomial. Use "
