@@ -103,7 +103,9 @@ class BoostingConfig(Pytree):
             step*: Newton's, by the loss's `K x K` curvature, with a line search for its length.
             Automatically true for those, under `line_search="leaf"`. A user's outputs interact if
             one's gradient depends on another, unless they are the logits of classes, one of them is
-            on the target's scale, or there are over 32.
+            on the target's scale, or there are over 32. Joint steps and the vector leaves of
+            `Softmax` use none of the rules from `scale_widening` to `balance_precision` but
+            `newton_weights`, and joint steps `direction_shrinkage`.
         oblivious: whether all nodes of a level share one split, as in CatBoost. Such trees suit
             smooth targets. They take no `max_leaves`, `interactions` or very sparse table.
             Automatically false.
@@ -138,8 +140,7 @@ class BoostingConfig(Pytree):
             between the leaves to that within them. Automatically 2.
         total_correction: for a loss that predicts the mean, each tree ends with a shift of all its
             leaves that closes this share of the gap between the weighted totals of the predictions
-            and of the targets. It does not apply to joint steps, or to the vector leaves of
-            `Softmax`. Automatically 1.
+            and of the targets. Automatically 1.
         newton_weights: whether a tree on a link scale weighs each row by its curvature plus `c/10`,
             as Newton's method would. Automatically true for `line_search="leaf"`.
         noise_scaling: whether `l2` and `standard_errors` shrink, on a link scale, for rows that say

@@ -180,7 +180,9 @@ def _run_some(
 ) -> tuple[State, Chunk]:
     n_columns, n_levels = tables.level_shape
     tree_size = problem.config._tree_capacity.n_leaves + n_columns * n_levels // 32
-    most = max(1, min(256, _CHUNK_LEAVES // (problem.loss.n_outputs * tree_size)))
+    # Rounds with vector leaves are so quick that the calls between short chunks would show.
+    room = _CHUNK_LEAVES * (4 if problem.config.vector_leaves else 1)
+    most = max(1, min(256, room // (problem.loss.n_outputs * tree_size)))
 
     def core(problem: Problem, tables: Tables, state: State, count: Array) -> tuple[State, Chunk]:
         # Each process chooses its count by its own clock, and all must stop together.

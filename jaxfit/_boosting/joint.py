@@ -24,7 +24,7 @@ from jaxfit._data.rows import Rows
 from jaxfit._kernels.rows import max_rows, sum_rows, total
 from jaxfit._numerics import matrix_function, with_value
 from jaxfit.losses import Loss
-from jaxfit.losses._base import LossTargets, overrides
+from jaxfit.losses._base import LossTargets
 
 _FLAT = 1e-4
 """A direction with less than this share of the usual curvature has none, as in an absolute loss."""
@@ -32,6 +32,11 @@ _LEAST_CURVATURE = 1e-6
 """The floor on a leaf's mean curvature in any direction, as a share of the table's."""
 _SETTLED = 1e-4
 """The constants are a minimum if a step lowers the mean loss by under this share of its spread."""
+_PLATEAU, _FLATTENING = 3e-3, 0.8
+"""A move only flattens the loss if it gains under the first share of the spread, and shrinks some
+output's gradients to under the second share of their size."""
+_SLIGHT_RIDGE = 1e-3
+"""As a share of a search's first slope. A slope that fades as `exp(-t)` meets it near `t = 5`."""
 
 # An accelerator would otherwise round the factors of a product to about three digits.
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
@@ -69,12 +74,12 @@ class Whitened(NamedTuple):
         floor = info.eps * jnp.where(variances[-1] > 0, variances[-1], 1)
         basis = axes / jnp.sqrt(jnp.maximum(variances, floor))[None] / sizes
 
-        products = mean_products(_einsum("ij,in->jn", basis, gradients))
+        products = mean_products(_mixed(basis, gradients))
         is_kept = jnp.diag(products) > info.eps**0.5
         ridge = jnp.where(is_kept, rounding_level(info.dtype) * jnp.diag(products), 1)
         root = jnp.linalg.cholesky(products * is_kept[None] * is_kept[:, None] + jnp.diag(ridge))
         basis = solve_triangular(root, basis.T * is_kept[:, None], lower=True).T
-        return cls(loss, predictions, rows, basis, _einsum("ij,in->jn", basis, gradients))
+        return cls(loss, predictions, rows, basis, _mixed(basis, gradients))
 
     def curvatures_along(self, direction: Array) -> Array:
         """Each row's Hessian times the `(K,)` direction, in these coordinates."""
@@ -84,7 +89,7 @@ class Whitened(NamedTuple):
             (self.predictions,),
             (jnp.broadcast_to(move[:, None], self.predictions.shape),),
         )
-        return _einsum("ij,in->jn", self.basis, changes)
+        return _mixed(self.basis, changes)
 
     def projected(self, key: Array) -> tuple[Array, Array]:
         """The `(n,)` gradients and curvatures along a random direction, for a tree to fit."""
@@ -101,11 +106,11 @@ class Whitened(NamedTuple):
         draws = jax.random.normal(key, (n_outputs,), jnp.float32)
         direction = _einsum("ij,j->i", axes, jnp.where(jnp.diag(triangle) < 0, -draws, draws))
         both = self.gradients, self.curvatures_along(direction)
-        slopes, curvatures = (_einsum("i,in->n", direction, values) for values in both)
+        slopes, curvatures = (_mixed(direction[:, None], values)[0] for values in both)
         return slopes, curvatures
 
     def leaf_sums(self, of_rows: Array, n_leaves: int) -> tuple[Array, Array, Array]:
-        """Each leaf's weighted sum of its rows' gradients, and of their Hessians, and its weight."""
+        """Each leaf's weighted sums of its rows' gradients and Hessians, and its weight."""
 
         def sums(values: Array) -> tuple[Array, Array]:
             return sums_by_leaf(of_rows, self.rows.weights, values, n_leaves)
@@ -116,13 +121,20 @@ class Whitened(NamedTuple):
         gradients, weights = sums(self.gradients)
         return gradients.T, (hessians.T + hessians.T.mT) / 2, weights
 
-    def along(self, moves: Array, of_rows: Array) -> Leaves:
-        """The loss of one number for each leaf: the share that it takes of its `(L, K)` move."""
-        rows = self.rows
-        by_row = jnp.where(rows.weights[None] > 0, moves.T[:, of_rows], 0)
-        line = _Along(self.loss, self.predictions, by_row, rows.targets)
-        zeros = jnp.zeros_like(rows.weights)
-        return Leaves(Output(line, zeros, zeros, rows.weights, rows.counts), of_rows, len(moves))
+
+def _mixed(matrix: Array, values: Array) -> Array:
+    """`matrix.T @ values`, as a sum that XLA fuses with its neighbours, unlike so thin a product."""
+    return functools.reduce(jnp.add, map(jnp.outer, matrix, values))
+
+
+def along(loss: Loss, predictions: Array, rows: Rows, moves: Array, of_rows: Array) -> Leaves:
+    """The loss of one number for each leaf: the share that it takes of its `(L, K)` move."""
+    by_row = jnp.where(rows.weights[None] > 0, moves.T[:, of_rows], 0)
+    line, zeros = (
+        _Along(loss, predictions, by_row, rows.targets, rows.weights > 0),
+        jnp.zeros_like(rows.weights),
+    )
+    return Leaves(Output(line, zeros, zeros, rows.weights, rows.counts), of_rows, len(moves))
 
 
 def _gradients(loss: Loss, predictions: Array, rows: Rows) -> Array:
@@ -136,23 +148,26 @@ class _Along(Loss):
     start: Array
     moves: Array
     targets: LossTargets
+    is_present: Array
     has_identity_link: ClassVar[bool] = False
-    # A search starts near its end, at `t = 1`, so its last short step needs no check.
-    is_self_concordant: ClassVar[bool] = True
 
     def formula(self, predictions: Array, targets: Array) -> Array:
         return self.whole(self._moved(predictions), self.targets)
 
     def gradient(self, predictions: Array, targets: Array) -> Array:
-        moved, moves = self._moved(predictions), self.moves.T
-        values, slopes = jax.jvp(lambda raw: self.whole(raw, self.targets), (moved,), (moves,))
-        if overrides(self.whole, "gradient"):
-            slopes = (self.whole.gradient(moved, self.targets) * moves).sum(axis=1)
+        moved = self._moved(predictions)
+        values, gradients = (
+            self.whole(moved, self.targets),
+            self.whole.gradient(moved, self.targets),
+        )
+        slopes = sum(gradients[:, k] * move for k, move in enumerate(self.moves))
         # A gradient can stay finite beyond the loss's domain. A search turns back at NaN.
-        return jnp.where(self.moves.any(axis=0), jnp.where(jnp.isnan(values), jnp.nan, slopes), 0)
+        return jnp.where(self.is_present, jnp.where(jnp.isnan(values), jnp.nan, slopes), 0)
 
     def _moved(self, shares: Array) -> Array:
-        return (self.start + shares[None] * self.moves).T
+        # XLA cancels this stacking against the slices in a formula.
+        pairs = zip(self.start, self.moves, strict=True)
+        return jnp.stack([start + shares * move for start, move in pairs], axis=1)
 
 
 def loss_spread(loss: Loss, predictions: Array, rows: Rows) -> Array:
@@ -171,35 +186,78 @@ def _size(curvatures: Array) -> Array:
     return jnp.hypot(curvatures, _LEAST_CURVATURE)
 
 
-def _missing_curvature(mean_hessian: Array, spread: Array) -> Array:
-    """The usual curvature, in the directions in which the `(K, K)` mean Hessian is flat."""
-    flatness = matrix_function(
-        lambda s: jnp.maximum(1 - jnp.abs(s) / _FLAT, 0), spread * mean_hessian
-    )
-    return flatness / spread
+def _missing(curvatures: Array) -> Array:
+    """The usual curvature, which is 1, in place of each one that is flat, and otherwise zero."""
+    return jnp.maximum(1 - jnp.abs(curvatures) / _FLAT, 0)
 
 
-def improved_constants(loss: Loss, constants: Array, rows: Rows) -> tuple[Array, Array]:
-    """The `(K,)` constants after a joint Newton step, and whether they were already a minimum."""
+def joint_constants(
+    loss: Loss, guess: Array, units: Array, rows: Rows, n_sweeps: int, is_traced: bool
+) -> tuple[Array, Array]:
+    """The `(K,)` constants that minimise the loss, and whether the search for them settled.
+
+    Each sweep searches along every output, in its `units`, and then along Newton's direction. The
+    first get away from a poor `guess`, and the last ends the zigzag that they would make alone.
+    """
+    n_outputs, eps = len(guess), jnp.finfo(guess.dtype).eps
+
+    def improve(constants: Array, index: Array) -> tuple[Array, Array]:
+        is_newton, axis = index == n_outputs, jnp.where(jnp.arange(n_outputs) == index, units, 0)
+        move = lax.cond(is_newton, lambda: _newton_step(loss, constants, rows), lambda: axis)
+        direction = lax.stop_gradient(move)
+        share, fall = _search_along(loss, constants, direction, rows, is_traced)
+        moved = constants + share * direction
+        # At a minimum, the derivative of a whole Newton step is that of the minimum itself.
+        is_exact = is_newton & jnp.isfinite(move).all()
+        return jnp.where(is_exact, with_value(moved, constants + move), moved), fall
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def advance(carry: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], Array]:
+        constants, n_idle = carry
+        constants, fall = lax.cond(
+            n_idle > n_outputs, lambda: (constants, 0 * units[0]), lambda: improve(constants, index)
+        )
+        return (constants, jnp.where(fall < eps, n_idle + 1, 0)), fall
+
+    indices = jnp.tile(jnp.arange(n_outputs + 1), n_sweeps)
+    (best, _), falls = lax.scan(advance, (guess, jnp.int32(0)), indices)
+    return best, falls[-1] <= _SETTLED
+
+
+def _newton_step(loss: Loss, constants: Array, rows: Rows) -> Array:
     at = Whitened.at(loss, rows.at(constants), rows)
-    one_leaf = jnp.zeros(len(rows.weights), jnp.uint16)
-    (gradient,), (hessian,), (weight,) = at.leaf_sums(one_leaf, 1)
-    spread = loss_spread(loss, at.predictions, rows)
-    mean_hessian = hessian / weight
-    inverse = matrix_function(
-        lambda s: 1 / _size(s), spread * (mean_hessian + _missing_curvature(mean_hessian, spread))
-    )
-    newton = -_einsum("ij,j->i", lax.stop_gradient(spread * inverse), gradient / weight)
-    move = _einsum("ij,j->i", lax.stop_gradient(at.basis), newton)
+    (gradient,), (hessian,), (weight,) = at.leaf_sums(jnp.zeros(len(rows.weights), jnp.uint16), 1)
+    spread = lax.stop_gradient(loss_spread(loss, at.predictions, rows))
+    inverse = matrix_function(lambda s: 1 / (_size(s) + _missing(s)), spread * hessian / weight)
+    return -spread * _einsum("ij,jk,k->i", at.basis, inverse, gradient / weight)
 
-    leaf, zero = at.along(lax.stop_gradient(move)[None], one_leaf), jnp.zeros_like(weight)
-    (share,), _ = lax.stop_gradient(
-        find_steps(leaf, LeafPenalty(zero, zero), zero + 1, is_joint=False, is_traced=False)
-    )
-    fall = -jnp.where(jnp.isfinite(share), share, 1) * (newton * gradient / weight).sum()
-    after = constants + jnp.where(jnp.isfinite(share), share * move, 0)
-    # At a minimum, the derivative of a whole Newton step is that of the minimum itself.
-    return with_value(after, constants + move), ~(fall > _SETTLED * spread)
+
+def _search_along(
+    loss: Loss, constants: Array, move: Array, rows: Rows, is_traced: bool
+) -> tuple[Array, Array]:
+    """The share of a `(K,)` move that the constants take, and about how far the loss then falls.
+
+    The fall is that of the mean loss, over its `loss_spread`. A Student's t that is nearly normal
+    gains ever less as its degrees of freedom grow. To follow them would leave a loss with no
+    digits, and no slope by which to return. So a search is held back by a slight ridge, and a move
+    that only flattens the loss is not made.
+    """
+    predictions, one_leaf = rows.at(constants), jnp.zeros(len(rows.weights), jnp.uint16)
+    leaf, zero = along(loss, predictions, rows, move[None], one_leaf), jnp.zeros((), move.dtype)
+
+    def weighted_gradients(share: Array) -> Array:
+        gradients = _gradients(loss, rows.at(constants + share * move), rows)
+        return lax.stop_gradient(rows.weights[None] * gradients)
+
+    first = weighted_gradients(zero)
+    slope = sum_rows(_mixed(move[:, None], first)[0])
+    ridge = LeafPenalty(zero, zero, extra_ridges=_SLIGHT_RIDGE * jnp.abs(slope))
+    (share,), (weight,) = find_steps(leaf, ridge, zero + 1, is_joint=False, is_traced=is_traced)
+    slope /= lax.stop_gradient(weight * loss_spread(loss, predictions, rows))
+    later = weighted_gradients(jnp.clip(share, -1, 1))
+    flattens = (sum_rows(jnp.abs(later).T) < _FLATTENING * sum_rows(jnp.abs(first).T)).any()
+    share = jnp.where(flattens & (jnp.abs(slope) < _PLATEAU), 0, share)
+    return jnp.where(jnp.isfinite(share), share, 0), -lax.stop_gradient(share) * slope
 
 
 class JointRules(NamedTuple):
@@ -209,7 +267,6 @@ class JointRules(NamedTuple):
     """`(K,)`, in the units of the rows' weights."""
     learning_rate: Array
     """One number, or `(K,)`."""
-    standard_errors: Array
     direction_shrinkage: Array
 
 
@@ -265,8 +322,8 @@ def joint_steps(
 
     # From here on, the coordinates are those in which the table's mean curvature is the identity.
     table_hessian = hessians.sum(axis=0) / weights.sum()
-    missing = _missing_curvature(table_hessian, spread)
-    change = matrix_function(lambda s: _size(s) ** -0.5, spread * (table_hessian + missing))
+    missing = matrix_function(_missing, spread * table_hessian) / spread
+    change = matrix_function(lambda s: (_size(s) + _missing(s)) ** -0.5, spread * table_hessian)
     change *= jnp.sqrt(spread)
     basis = _einsum("ij,jk->ik", at.basis, change)
     gradients, wanted = (_einsum("li,ij->lj", sums, change) for sums in (gradients, wanted))
@@ -297,12 +354,13 @@ def joint_steps(
     penalty = LeafPenalty(
         l2=jnp.zeros_like(l2),
         typical_curvature=jnp.ones_like(l2),
-        standard_errors=rules.standard_errors,
         extra_ridges=jnp.maximum(-wanted_slopes - own, 0),
         margins=jnp.maximum(wanted_slopes - slopes, 0),
     )
     moves = _einsum("ij,lj->li", basis, newton)
-    shares, _ = search(at.along(moves, of_rows), penalty, jnp.ones_like(l2))
+    shares, _ = search(
+        along(at.loss, at.predictions, at.rows, moves, of_rows), penalty, jnp.ones_like(l2)
+    )
     return JointSteps(
         values=rate * shares[None] * moves.T,
         weights=weights,

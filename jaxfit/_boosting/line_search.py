@@ -47,7 +47,7 @@ class LeafPenalty(NamedTuple):
     standard_errors: Array | None = None
     """A leaf stops once its slope is within this many standard errors of zero."""
     extra_ridges: Array | None = None
-    """`(L,)`: what each leaf adds to the ridge."""
+    """`(L,)`: in a joint step, what each leaf adds to the ridge."""
     margins: Array | None = None
     """`(L,)`: a further part of each leaf's slope that is put down to chance."""
 
@@ -148,6 +148,9 @@ def _independent_steps(
         # The loss may close over what is differentiated, so it is its results that are held fixed.
         return lax.stop_gradient(lines.penalised(distance, slope, curvature))
 
+    if penalty.extra_ridges is not None:
+        # A joint step adds large moves that nearly cancel, so its slopes have fewer digits.
+        noise = jnp.maximum(noise, rounding**0.5 * jnp.abs(start.slope))
     # On a self-concordant loss, a Newton step misses by at most half its square.
     sure_step = rounding**0.5 if loss.is_self_concordant else 0
     distance = find_minimum(probe, *lax.stop_gradient((start, noise, unit)), sure_step)

@@ -237,7 +237,6 @@ def _tree_with_joint_steps(this: _Round) -> tuple[Array, Trees]:
     rules = JointRules(
         l2=problem.l2,
         learning_rate=jnp.asarray(config.learning_rate),
-        standard_errors=jnp.asarray(config.standard_errors),
         direction_shrinkage=jnp.asarray(config.direction_shrinkage),
     )
     assert problem.outputs.loss_spread is not None
@@ -255,7 +254,7 @@ def _tree_of_classes(this: _Round) -> tuple[Array, Trees]:
     problem, at = this.problem, Classes.at(this.state.predictions, this.rows)
     gradients, curvatures = at.projected(this.projection_key)
     weights = regularization.newton_weights(problem, curvatures, this.rows)
-    tree, of_rows = this.tree(gradients, weights, jnp.bool(True), jnp.int32(0))
+    tree, of_rows = this.tree(gradients, weights, None, jnp.int32(0))
 
     size, first_curvatures = tree.capacity.n_leaves, problem.outputs.first_curvature
     steps, leaf_weights = at.steps(of_rows, size, problem.l2, first_curvatures)
@@ -265,7 +264,7 @@ def _tree_of_classes(this: _Round) -> tuple[Array, Trees]:
 
 
 def _constrained(this: _Round, tree: Trees, values: Array) -> tuple[Array, Array | None]:
-    """One tree's `(K, L)` values under `monotone` and `last_rounds`, and which outputs they hold."""
+    """One tree's `(K, L)` values under `monotone` and `last_rounds`, and the outputs they bind."""
     config = this.problem.config
     if not config._signs.any() and config.last_rounds is None:
         return values, None

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 
 from jaxfit._boosting import regularization
 from jaxfit._boosting.config import BoostingConfig, automatic_l2, automatic_leaf_rows
-from jaxfit._boosting.joint import improved_constants, loss_spread
+from jaxfit._boosting.joint import joint_constants, loss_spread
 from jaxfit._boosting.line_search import LeafPenalty, find_steps
 from jaxfit._boosting.model import Origin
 from jaxfit._boosting.output import (
@@ -103,7 +103,9 @@ def set_up(inputs: SetUpInputs, mesh: Mesh | None, under_transform: bool) -> Set
     # This is compiled apart from the bins and the rounds. It sees only the config's numbers and
     # their units, so that one program serves any columns and any kind of tree.
     config = inputs.config
-    numbers = BoostingConfig(min_leaf_unit=config.min_leaf_unit)._replace(**config._numbers)
+    is_joint = inputs.loss.outputs_interact and bool(config.vector_leaves)
+    numbers = BoostingConfig(min_leaf_unit=config.min_leaf_unit, vector_leaves=is_joint)
+    numbers = numbers._replace(**config._numbers)
     ready = _set_up(inputs._replace(config=numbers), mesh, under_transform)
     for name, unit in ("min_leaf_weight", "min_leaf_unit"), ("l2", "l2_unit"):
         if getattr(config, name) is None:
@@ -164,12 +166,10 @@ def _set_up_rows(inputs: SetUpInputs, under_transform: bool) -> SetUpResults:
         remainder = lax.stop_gradient(best - (base - shifts))
         first = StartingPoint(origin, base, remainder, scale, scale, first.n_rounds)
     best = first.base - shifts + first.base_remainder
-    outputs = _output_kinds(loss.with_scale(first.first_scale), best, rows, is_on_target_scale)
+    find_kinds = _joint_kinds if config.vector_leaves else _output_kinds
+    outputs = find_kinds(loss.with_scale(first.first_scale), best, rows, is_on_target_scale)
     if config.l2 is None:
-        is_on_link_scale = (outputs.first_curvature > 0) | loss.outputs_interact
-        l2 = automatic_l2(
-            n_rows, is_on_link_scale, outputs.has_spread & (not loss.outputs_interact)
-        )
+        l2 = automatic_l2(n_rows, outputs.first_curvature > 0, outputs.has_spread)
         config = config._replace(l2=l2.reshape(loss.output_shape))
 
     snapshot = Snapshot(first.n_rounds, first.scale, held_out.at(best) if held_out else None)
@@ -339,7 +339,6 @@ def _best_constants(
     """The `(K,)` constants that minimise the loss, and whether the search for them settled.
 
     They come from the loss's own formula, or else from line searches along each output in turn.
-    Outputs that interact also take a joint Newton step after each such sweep.
     """
     shares = rows.weights / sum_rows(rows.weights)
 
@@ -363,6 +362,9 @@ def _best_constants(
         fallback = median if has_target_per_prediction(loss, rows.targets) else 1
         gradients, _ = _output_at(loss, guess, rows, jnp.int32(0)).derivatives()
         guess = jnp.where(all_rows(jnp.isfinite(gradients)), guess, fallback)
+    if loss.outputs_interact:
+        units = step_unit(scale, is_on_target_scale)
+        return joint_constants(loss, guess, units, rows, _SWEEPS, is_traced)
     zero = jnp.zeros((), scale.dtype)
     no_penalty = LeafPenalty(l2=zero, typical_curvature=zero)
 
@@ -376,17 +378,6 @@ def _best_constants(
         (step,), _ = find_steps(one_leaf, no_penalty, unit, is_joint=False, is_traced=is_traced)
         return constants.at[index].add(step), None
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def sweep(constants: Array, _: None) -> tuple[Array, Array]:
-        swept, _ = lax.scan(improve, constants, jnp.arange(len(guess)))
-        # One output may have no minimum until the others have moved.
-        return improved_constants(
-            loss, jnp.where(jnp.isfinite(swept).all(), swept, constants), rows
-        )
-
-    if loss.outputs_interact:
-        best, have_settled = lax.scan(sweep, guess, length=_SWEEPS)
-        return best, have_settled[-1]
     # Outputs depend on one another. And a search from far off ends early, since its tolerance
     # follows the slope that it began with.
     n_sweeps = 1 if loss.is_residual else _SWEEPS
@@ -417,7 +408,20 @@ def _output_kinds(
         first_curvature=jnp.where(is_on_target_scale, 0, curvatures),
         has_spread=has_both_scales & may_have_spread(loss, rows),
         mean_link=mean_links(loss, constants, rows, is_on_target_scale),
-        loss_spread=loss_spread(loss, rows.at(constants), rows) if loss.outputs_interact else None,
+        loss_spread=None,
+    )
+
+
+def _joint_kinds(
+    loss: Loss, constants: Array, rows: Rows, is_on_target_scale: Array
+) -> OutputKinds:
+    """`_output_kinds` for joint steps, which treat every output as being on a link scale."""
+    return OutputKinds(
+        is_on_target_scale=is_on_target_scale,
+        first_curvature=jnp.ones_like(constants),
+        has_spread=jnp.bool(False),
+        mean_link=None,
+        loss_spread=loss_spread(loss, rows.at(constants), rows),
     )
 
 

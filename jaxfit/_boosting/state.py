@@ -35,7 +35,7 @@ class OutputKinds(NamedTuple):
     """`(K,)`: the place among `candidate_links` of the link by which it predicts the mean, or -1.
     None if no output can."""
     loss_spread: Array | None
-    """If the outputs interact, `joint.loss_spread` at the best constants."""
+    """For joint steps, `joint.loss_spread` at the best constants."""
 
 
 class Problem(Pytree):

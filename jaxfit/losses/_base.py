@@ -41,6 +41,7 @@ LINKS: dict[str, tuple[Callable[[Array], Array], Callable[[Array], Array]]] = {
 }
 """Each link function and its inverse. Several outputs lie along the last axis."""
 
+_FEW_OUTPUTS = 8
 _N_PROBES = 4
 """The number of random vectors in Hutchinson's estimate of a hessian's diagonal. If a row's other
 entries add up to its diagonal, as in a pairwise loss, the relative error is then under a half."""
@@ -583,6 +584,10 @@ class _OneOutput(Loss):
 
     def _all_outputs(self, predictions: Array) -> Array:
         """The `(n, K)` raw predictions, with these `(n,)` for the free output."""
+        if len(self.raw) <= _FEW_OUTPUTS:
+            # XLA cancels this stacking against the slices in a formula.
+            columns = [jnp.where(self.index == k, predictions, F) for k, F in enumerate(self.raw)]
+            return jnp.stack(columns, axis=1)
         is_free = jnp.arange(len(self.raw))[:, None] == self.index
         return jnp.where(is_free, predictions[None], self.raw).T
 

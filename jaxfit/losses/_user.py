@@ -437,23 +437,28 @@ def _needs_joint_steps(loss: Loss, ones: LossTargets) -> Array:
         return (0.1 + 0.8 * draws if is_float else draws > 0.5).astype(like.dtype)
 
     leaves, structure = jax.tree.flatten(ones)
-    targets = jax.tree.unflatten(structure, [varied(*pair) for pair in enumerate(leaves)])
+    # Some likelihoods treat a target of zero apart. Others have no value there, which says nothing.
+    with_zeros = [varied(*pair).at[::5].set(0) for pair in enumerate(leaves)]
+    targets = jax.tree.unflatten(structure, with_zeros)
     raw, outputs = varied(len(leaves), abstract), jnp.arange(n_outputs)[None]
     values, shifted = loss(raw, targets), loss(raw + 0.5, targets)
-    has_logits = (jnp.abs(shifted - values) <= rounding_level(dtype) * jnp.abs(values)).all()
+    is_defined = jnp.isfinite(values)
+    is_level = jnp.abs(shifted - values) <= rounding_level(dtype) * jnp.abs(values)
 
     def of_output(index: Array) -> tuple[Array, Array]:
         is_free = outputs == index
+        is_own, is_other = is_defined[:, None] & is_free, is_defined[:, None] & ~is_free
         centres = targets[:, None] if is_vector(ones) else raw
         places = jnp.stack(jnp.broadcast_arrays(centres - 1 / 64, centres + 1 / 64, raw + 1))
         below, above, far = jax.lax.map(
             lambda place: loss.gradient(jnp.where(is_free, place, raw), targets), places
         )
-        is_location = ((below < 0) & (above > 0) | ~is_free).all() & is_vector(ones)
-        return ((far != above) & ~is_free).any(), is_location
+        is_location = ((below < 0) & (above > 0) | ~is_own).all() & is_vector(ones)
+        return ((far != above) & is_other).any(), is_location
 
     moves_others, is_location = jax.lax.map(of_output, outputs[0])
-    return moves_others.any() & ~has_logits & ~is_location.any()
+    has_logits = (is_level | ~is_defined).all()
+    return (moves_others.any() & ~has_logits & ~is_location.any()) | ~is_defined.any()
 
 
 @program()
