@@ -153,7 +153,7 @@ class UnsavedFunction:
     def __name__(self) -> str:
         return self.name
 
-    def __call__(self, *arguments: object) -> NoReturn:
+    def __call__(self, *arguments: object, **keywords: object) -> NoReturn:
         raise RuntimeError(
             f"A model file holds no code, so the loss function {self.name} was not loaded. "
             "The model predicts without it. To fit again, pass the function as loss=."

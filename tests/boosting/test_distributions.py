@@ -312,20 +312,16 @@ def test_an_exposure_moves_the_mean_of_a_count_alone(X, rng):
         assert_allclose(model.predict_distribution(X, offset=0).mean().mean(), y.mean(), atol=0.1)
 
 
-@slow
-def test_the_gradient_of_a_censored_gamma_fit(X, rng, float64):
-    y = rng.gamma(3, np.exp(X[:, 0] / 2))
-    limits = np.minimum(y, 4), np.where(y > 4, np.inf, y)
+@pytest.mark.parametrize("name", ["gamma", "weibull"])
+def test_the_third_derivatives_that_the_gradient_of_a_fit_needs(name, float64):
+    raw, lower, upper, units = cases(name, np.float64)
 
-    @jax.jit
-    @jax.value_and_grad
-    def mean_shape(tilt):
-        weights, loss = 1 + tilt * (y > 3), Distribution("gamma")
-        model = fit_boosting(X, limits, loss, sample_weight=weights, n_trees=2, max_depth=1)
-        return model.predict(X)[:, 1].mean()
+    def curvatures(raw):
+        return derivatives(Distribution(name), raw, (lower, upper), units)[2]
 
-    (below, _), (_, slope), (above, _) = map(mean_shape, (0.5 - 1e-4, 0.5, 0.5 + 1e-4))
-    assert_allclose(slope, (above - below) / 2e-4, rtol=1e-3)
+    _, found = jax.jvp(curvatures, (raw,), (units,))
+    expected = (curvatures(raw + 1e-4 * units) - curvatures(raw - 1e-4 * units)) / 2e-4
+    assert_allclose(found, expected, rtol=1e-4, atol=1e-3)
 
 
 def cox_curves(raw, time, event, weights, raw_new, times):
