@@ -45,7 +45,9 @@ _FEWEST_ROWS = 30
 _TRIAL_ROWS, _CALIBRATION_ROWS = 2000, 10_000
 """Folds are added, up to five, until they hold out this many rows."""
 _TRIAL_RATE, _CALIBRATION_RATE = 0.3, 0.1
-_MOST_TRIAL_ROUNDS = 200
+_MOST_TRIAL_ROUNDS, _MOST_VECTOR_ROUNDS = 200, 500
+_FEWEST_SHARING = 2
+"""With fewer outputs, `vector_leaves` win too seldom to pay for compiling their trial."""
 _FINAL_ROUNDS = 1000
 _MOST_ROUNDS = 20_000
 _PATIENCE = 100
@@ -170,10 +172,11 @@ class _Tuner:
         if not self._searches:
             return self._fit
         given, folds = self._task.config, self._folds(_TRIAL_ROWS)
-        trial_rate = max(_TRIAL_RATE, float(np.asarray(given.learning_rate or 0)))
+        given_rate = None if given.learning_rate is None else _rate_of(given)
+        trial_rate = max(_TRIAL_RATE, given_rate or 0)
 
         def best_of(best: Trial | None, problem: Problem, margin: float = 0) -> Trial:
-            trial = self._best_trial(_with_numbers(problem, learning_rate=trial_rate), folds)
+            trial = self._best_trial(_at_rate(problem, trial_rate), folds)
             return trial if best is None or improves(trial, best, folds, margin) else best
 
         best = functools.reduce(best_of, self._kinds_of_tree(), None)
@@ -182,13 +185,17 @@ class _Tuner:
             # Few cuts blur a sharp step in the target, so a trial with every cut looks for one. It
             # must win clearly, since at the final, lower rate few cuts do better than in a trial.
             best = best_of(best, _with_numbers(best.problem, cuts_per_tree=_ALL_CUTS), margin=2)
+        if _may_share_trees(self._task):
+            config = best.problem.config._replace(vector_leaves=True)
+            best = best_of(best, best.problem._replace(config=config))
 
-        learning = np.array([_total_learning(n, trial_rate) for n in np.ravel(best.n_rounds)])
-        rate = given.learning_rate or _final_rate(learning.max(), best.problem)
-        n_rounds = np.ceil(learning / float(np.asarray(rate)))
+        most = _most_trial_rounds(best.problem)
+        learning = np.array([_total_learning(n, trial_rate, most) for n in np.ravel(best.n_rounds)])
+        rate = given_rate or _final_rate(learning.max(), best.problem)
+        n_rounds = np.ceil(learning / rate)
         factor = 1 if best.problem.config.patience is None else _PATIENT_FACTOR
         n_trees = min(factor * int(n_rounds.max()), self._fit.n_trees)
-        problem = _with_numbers(best.problem, learning_rate=rate)
+        problem = _at_rate(best.problem, rate)
         if _stops_each_target(self._task):
             last = np.where(
                 n_rounds < n_rounds.max(), int(self._fit.start.n_trees) + n_rounds, np.inf
@@ -200,14 +207,11 @@ class _Tuner:
         """`model` with the `calibration` that folds find after `n_rounds` of `problem`, if any."""
         if not self.calibrates:
             return model
-        rate, folds = (
-            float(np.asarray(problem.config.learning_rate)),
-            self._folds(_CALIBRATION_ROWS),
-        )
+        rate, folds = _rate_of(problem.config), self._folds(_CALIBRATION_ROWS)
         if self._searches and rate < _CALIBRATION_RATE:
             # Fewer, longer steps overfit about as much.
             n_rounds = math.ceil(n_rounds * float(f"{rate:.6g}") / _CALIBRATION_RATE)
-            problem = _with_numbers(problem, learning_rate=_CALIBRATION_RATE)
+            problem = _at_rate(problem, _CALIBRATION_RATE)
             if problem.config.last_rounds is not None:
                 # There is no `init` here, whose rounds would count too.
                 last = np.asarray(problem.config.last_rounds) * rate / _CALIBRATION_RATE
@@ -302,7 +306,7 @@ class _Tuner:
 
     def _best_trial(self, problem: Problem, folds: list[Fold]) -> Trial:
         """The round at which `problem` predicts the held-out rows best."""
-        trials = self._trials(problem, folds, _MOST_TRIAL_ROUNDS)
+        trials = self._trials(problem, folds, _most_trial_rounds(problem))
         best = next(trials)
         for trial in trials:
             if _stops_each_target(self._task):
@@ -318,7 +322,10 @@ class _Tuner:
         fit, limits = self._fit, self._fit.start._config
         assert limits is not None
         config = limits._replace(
-            **problem.config._numbers, n_trees=n_trees, oblivious=bool(problem.is_oblivious)
+            **problem.config._numbers,
+            n_trees=n_trees,
+            oblivious=bool(problem.is_oblivious),
+            vector_leaves=problem.config.vector_leaves,
         )
         last_round = np.int32(int(fit.start.n_trees) + n_trees)
         problem = problem._replace(config=for_rounds(config), last_round=last_round)
@@ -330,13 +337,26 @@ def _stops_each_target(task: Task) -> bool:
     return task.loss.is_per_column and task.metric is None and task.config.last_rounds is None
 
 
+def _may_share_trees(task: Task) -> bool:
+    """Whether to try `vector_leaves` on several classes or targets, which have a tree each."""
+    loss = task.loss
+    has_many = loss.n_outputs >= _FEWEST_SHARING and (loss.is_per_column or loss.link == "softmax")
+    return has_many and task.config.vector_leaves is None
+
+
+def _most_trial_rounds(problem: Problem) -> int:
+    return _MOST_VECTOR_ROUNDS if problem.config.vector_leaves else _MOST_TRIAL_ROUNDS
+
+
 def _search_limits(task: Task, n_rows: float) -> BoostingConfig:
     """The task's config with the most rounds that tuning may choose, and the rules it adds."""
     config, validates = task.config, task.validation is not None
     n_trees = 1.05 * _FINAL_ROUNDS
     if config.learning_rate is not None:
-        rate = float(np.asarray(task.resolved_config.learning_rate))
-        n_trees = _total_learning(_MOST_TRIAL_ROUNDS, max(_TRIAL_RATE, rate)) / rate
+        rate = _rate_of(task.resolved_config)
+        may_be_vector = task.resolved_config.vector_leaves or _may_share_trees(task)
+        most = _MOST_VECTOR_ROUNDS if may_be_vector else _MOST_TRIAL_ROUNDS
+        n_trees = _total_learning(most, max(_TRIAL_RATE, rate), most) / rate
     n_trees = min(math.ceil(n_trees), _MOST_ROUNDS) * (_PATIENT_FACTOR if validates else 1)
     is_depthwise = config.max_leaves is None
     automatic = {
@@ -356,12 +376,23 @@ def _with_numbers(problem: Problem, **numbers: ArrayLike) -> Problem:
     return problem._replace(config=problem.config._replace(**changes))
 
 
-def _total_learning(n_rounds: int, rate: float) -> float:
+def _rate_of(config: BoostingConfig) -> float:
+    """The config's learning rate, or the largest one of any output."""
+    return float(np.max(np.asarray(config.learning_rate)))
+
+
+def _at_rate(problem: Problem, rate: float) -> Problem:
+    """`problem` with another `_rate_of`. The outputs' rates keep their proportions."""
+    rates = np.asarray(problem.config.learning_rate, np.float64)
+    return _with_numbers(problem, learning_rate=rate * (rates / rates.max()))
+
+
+def _total_learning(n_rounds: int, rate: float, most: int) -> float:
     """Rounds times learning rate for the final fit, from those of the best trial.
 
-    It is 5% more, since the final fit has more rows, or 40% more if the trial hit its limit.
+    It is 5% more, since the final fit has more rows, or 40% more if the trial ran its `most`.
     """
-    return max(n_rounds * rate * (1.4 if n_rounds > 0.9 * _MOST_TRIAL_ROUNDS else 1.05), 0.5)
+    return max(n_rounds * rate * (1.4 if n_rounds > 0.9 * most else 1.05), 0.5)
 
 
 def _final_rate(total_learning: float, problem: Problem) -> float:

@@ -2,7 +2,7 @@
 
 In `a + b * price` with prices near 10, a step in `a` or `b` alone gains almost nothing, and a step
 in both gains a lot. So the direction comes from the loss's `K x K` curvature, and a line search
-along it finds the length. All algebra is done on whitened gradients. That keeps the digits of an
+along it guards the length. All algebra is done on whitened gradients. That keeps the digits of an
 ill-conditioned loss, and makes the steps the same under any linear change of the outputs.
 
 Arrays of rows are `(K, n)`, and those of `L` leaves `(L, K)` or `(L, K, K)`.
@@ -10,32 +10,37 @@ Arrays of rows are `(K, n)`, and those of `L` leaves `(L, K)` or `(L, K, K)`.
 
 import functools
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.scipy.linalg import solve_triangular
 
-from jaxfit._boosting.line_search import LeafPenalty, find_steps
-from jaxfit._boosting.output import Leaves, Output, sums_by_leaf
+from jaxfit._boosting.line_search import SEARCHED
+from jaxfit._boosting.output import sums_by_leaf
 from jaxfit._data.precision import rounding_level
 from jaxfit._data.rows import Rows
+from jaxfit._kernels import computed_once, segment_sum, select_median
 from jaxfit._kernels.rows import max_rows, sum_rows, total
 from jaxfit._numerics import matrix_function, with_value
 from jaxfit.losses import Loss
-from jaxfit.losses._base import LossTargets
 
 _FLAT = 1e-4
 """A direction with less than this share of the usual curvature has none, as in an absolute loss."""
 _LEAST_CURVATURE = 1e-6
 """The floor on a leaf's mean curvature in any direction, as a share of the table's."""
+_ARMIJO, _MOST_HALVINGS = 0.4, 40
+"""A step must lower the loss by this share of what its first slope promised. Newton's step on a
+quadratic gives a half."""
+_MOST_SWEEPS = 32
 _SETTLED = 1e-4
 """The constants are a minimum if a step lowers the mean loss by under this share of its spread."""
 _PLATEAU, _FLATTENING = 3e-3, 0.8
 """A move only flattens the loss if it gains under the first share of the spread, and shrinks some
 output's gradients to under the second share of their size."""
-_SLIGHT_RIDGE = 1e-3
+_SLIGHT_PULL = 1e-3
 """As a share of a search's first slope. A slope that fades as `exp(-t)` meets it near `t = 5`."""
 
 # An accelerator would otherwise round the factors of a product to about three digits.
@@ -127,58 +132,52 @@ def _mixed(matrix: Array, values: Array) -> Array:
     return functools.reduce(jnp.add, map(jnp.outer, matrix, values))
 
 
-def along(loss: Loss, predictions: Array, rows: Rows, moves: Array, of_rows: Array) -> Leaves:
-    """The loss of one number for each leaf: the share that it takes of its `(L, K)` move."""
-    by_row = jnp.where(rows.weights[None] > 0, moves.T[:, of_rows], 0)
-    line, zeros = (
-        _Along(loss, predictions, by_row, rows.targets, rows.weights > 0),
-        jnp.zeros_like(rows.weights),
-    )
-    return Leaves(Output(line, zeros, zeros, rows.weights, rows.counts), of_rows, len(moves))
-
-
 def _gradients(loss: Loss, predictions: Array, rows: Rows) -> Array:
     return jnp.where(rows.weights[None] > 0, loss.gradient(predictions.T, rows.targets).T, 0)
 
 
-class _Along(Loss):
-    """The loss `whole` at `start + t * moves`, as a loss of each row's `t`."""
+def _backtrack(loss: Loss, predictions: Array, rows: Rows, moves: Array, of_rows: Array) -> Array:
+    """`(L,)`: the first of the shares 1, 1/2, 1/4 and so on of each leaf's move that pays.
 
-    whole: Loss
-    start: Array
-    moves: Array
-    targets: LossTargets
-    is_present: Array
-    has_identity_link: ClassVar[bool] = False
+    That is Armijo's rule. A search by slopes alone could cross a hump of a loss that is not convex.
+    The `(L, K)` moves are those of the leaves in which the rows are.
+    """
+    by_row, eps = moves.T[:, of_rows], jnp.finfo(moves.dtype).eps
+    before = loss(predictions.T, rows.targets)
+    slopes = sum(_gradients(loss, predictions, rows) * by_row)
 
-    def formula(self, predictions: Array, targets: Array) -> Array:
-        return self.whole(self._moved(predictions), self.targets)
-
-    def gradient(self, predictions: Array, targets: Array) -> Array:
-        moved = self._moved(predictions)
-        values, gradients = (
-            self.whole(moved, self.targets),
-            self.whole.gradient(moved, self.targets),
-        )
-        slopes = sum(gradients[:, k] * move for k, move in enumerate(self.moves))
-        # A gradient can stay finite beyond the loss's domain. A search turns back at NaN.
-        return jnp.where(self.is_present, jnp.where(jnp.isnan(values), jnp.nan, slopes), 0)
-
-    def _moved(self, shares: Array) -> Array:
+    def halved(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        shares, _, n_tries = carry
+        taken = shares[of_rows]
         # XLA cancels this stacking against the slices in a formula.
-        pairs = zip(self.start, self.moves, strict=True)
-        return jnp.stack([start + shares * move for start, move in pairs], axis=1)
+        moved = jnp.stack(list(predictions + taken[None] * by_row), axis=1)
+        after, by_slope = loss(moved, rows.targets), taken * slopes
+        # A huge row's losses cancel to rounding error, but its slope is exact.
+        is_rounding = jnp.abs(after - before - by_slope) <= 8 * eps * jnp.abs(before)
+        changes = jnp.where(is_rounding | (rows.weights == 0), by_slope, after - before)
+        weights, *terms = lax.stop_gradient((rows.weights, changes, by_slope))
+        change, promised, _ = segment_sum(of_rows, weights, terms, len(moves))
+        pays = (shares == 0) | (jnp.isfinite(change) & (change <= _ARMIJO * promised))
+        is_hopeless = (promised > 0) | (n_tries >= _MOST_HALVINGS)
+        shares = jnp.where(pays, shares, jnp.where(is_hopeless, 0, shares / 2))
+        return shares, (pays | is_hopeless).all(), n_tries + 1
+
+    whole = jnp.ones(len(moves), moves.dtype), jnp.bool(False), jnp.int32(0)
+    shares, _, _ = lax.while_loop(lambda carry: ~carry[1], halved, whole)
+    return checkpoint_name(shares, SEARCHED)
 
 
 def loss_spread(loss: Loss, predictions: Array, rows: Rows) -> Array:
-    """The mean absolute deviation of the rows' losses, or 1 if they are equal.
+    """The median distance of the rows' losses from their median, among those that differ, or 1.
 
     In whitened coordinates a curvature is about its inverse: 1 for a likelihood, and `1/sigma**2`
     for half a squared residual.
     """
-    shares = rows.weights / sum_rows(rows.weights)
-    values = jnp.where(shares > 0, loss(predictions.T, rows.targets), 0)
-    spread = sum_rows(shares * jnp.abs(values - sum_rows(shares * values)))
+    weights = rows.capped_weights
+    values = computed_once(jnp.where(weights > 0, loss(predictions.T, rows.targets), 0))
+    distances = jnp.abs(values - select_median(values, weights))
+    differing = jnp.where(distances > 0, weights, 0)
+    spread = select_median(distances, jnp.where(sum_rows(differing) > 0, differing, weights))
     return jnp.where(spread > 0, spread, 1)
 
 
@@ -192,72 +191,66 @@ def _missing(curvatures: Array) -> Array:
 
 
 def joint_constants(
-    loss: Loss, guess: Array, units: Array, rows: Rows, n_sweeps: int, is_traced: bool
+    loss: Loss,
+    guess: Array,
+    rows: Rows,
+    search: Callable[[Array, Array, Array], Array],
 ) -> tuple[Array, Array]:
     """The `(K,)` constants that minimise the loss, and whether the search for them settled.
 
-    Each sweep searches along every output, in its `units`, and then along Newton's direction. The
-    first get away from a poor `guess`, and the last ends the zigzag that they would make alone.
+    Each sweep searches along every output, and then takes a Newton step. The first get away from a
+    poor `guess`, and the last ends the zigzag that they would make alone.
+    `search(constants, index, pull)` gives one output's best step, if each unit of that step adds
+    `pull` to the slope.
+
+    A Student's t that is nearly normal gains ever less as its degrees of freedom grow. To follow
+    them would leave a loss with no digits, and no slope by which to return. So a search is held
+    back slightly, and a move that only flattens the loss is not made.
     """
-    n_outputs, eps = len(guess), jnp.finfo(guess.dtype).eps
+    n_outputs, one_leaf = len(guess), jnp.zeros(len(rows.weights), jnp.uint16)
+
+    def sums_and_sizes(constants: Array) -> Array:
+        gradients = rows.weights[:, None] * _gradients(loss, rows.at(constants), rows).T
+        return lax.stop_gradient(jnp.stack([sum_rows(gradients), sum_rows(jnp.abs(gradients))]))
 
     def improve(constants: Array, index: Array) -> tuple[Array, Array]:
-        is_newton, axis = index == n_outputs, jnp.where(jnp.arange(n_outputs) == index, units, 0)
-        move = lax.cond(is_newton, lambda: _newton_step(loss, constants, rows), lambda: axis)
-        direction = lax.stop_gradient(move)
-        share, fall = _search_along(loss, constants, direction, rows, is_traced)
-        moved = constants + share * direction
-        # At a minimum, the derivative of a whole Newton step is that of the minimum itself.
-        is_exact = is_newton & jnp.isfinite(move).all()
-        return jnp.where(is_exact, with_value(moved, constants + move), moved), fall
+        predictions, (slopes, sizes) = rows.at(constants), sums_and_sizes(constants)
+        spread = lax.stop_gradient(loss_spread(loss, predictions, rows))
+
+        def newton() -> Array:
+            at = Whitened.at(loss, predictions, rows)
+            (gradient,), (hessian,), (weight,) = at.leaf_sums(one_leaf, 1)
+            mean = spread * hessian / weight
+            inverse = matrix_function(lambda s: 1 / (_size(s) + _missing(s)), mean)
+            move = -spread * _einsum("ij,jk,k->i", at.basis, inverse, gradient / weight)
+            (share,) = _backtrack(loss, predictions, rows, move[None], one_leaf)
+            # At a minimum, the derivative of a whole Newton step is that of the minimum itself.
+            return with_value(share * move, move)
+
+        def along_output() -> Array:
+            step = search(constants, index, _SLIGHT_PULL * jnp.abs(slopes[index]))
+            return jnp.where(jnp.arange(n_outputs) == index, step, 0)
+
+        move = lax.cond(index == n_outputs, newton, along_output)
+        fall = -(lax.stop_gradient(move) * slopes).sum() / (sum_rows(rows.weights) * spread)
+        flattens = (sums_and_sizes(constants + move)[1] < _FLATTENING * sizes).any()
+        fall = lax.stop_gradient(fall)
+        is_plateau = flattens & (fall < _PLATEAU)
+        # An output may have no minimum until the others have moved.
+        is_made = jnp.isfinite(move).all() & ~is_plateau
+        return constants + jnp.where(is_made, move, 0), jnp.where(is_plateau, 0, fall)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def advance(carry: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], Array]:
         constants, n_idle = carry
-        constants, fall = lax.cond(
-            n_idle > n_outputs, lambda: (constants, 0 * units[0]), lambda: improve(constants, index)
-        )
-        return (constants, jnp.where(fall < eps, n_idle + 1, 0)), fall
+        unchanged = constants, jnp.zeros((), guess.dtype)
+        is_done = n_idle > n_outputs
+        constants, fall = lax.cond(is_done, lambda: unchanged, lambda: improve(constants, index))
+        return (constants, jnp.where(fall < jnp.finfo(fall.dtype).eps, n_idle + 1, 0)), fall
 
-    indices = jnp.tile(jnp.arange(n_outputs + 1), n_sweeps)
+    indices = jnp.tile(jnp.arange(n_outputs + 1), _MOST_SWEEPS)
     (best, _), falls = lax.scan(advance, (guess, jnp.int32(0)), indices)
-    return best, falls[-1] <= _SETTLED
-
-
-def _newton_step(loss: Loss, constants: Array, rows: Rows) -> Array:
-    at = Whitened.at(loss, rows.at(constants), rows)
-    (gradient,), (hessian,), (weight,) = at.leaf_sums(jnp.zeros(len(rows.weights), jnp.uint16), 1)
-    spread = lax.stop_gradient(loss_spread(loss, at.predictions, rows))
-    inverse = matrix_function(lambda s: 1 / (_size(s) + _missing(s)), spread * hessian / weight)
-    return -spread * _einsum("ij,jk,k->i", at.basis, inverse, gradient / weight)
-
-
-def _search_along(
-    loss: Loss, constants: Array, move: Array, rows: Rows, is_traced: bool
-) -> tuple[Array, Array]:
-    """The share of a `(K,)` move that the constants take, and about how far the loss then falls.
-
-    The fall is that of the mean loss, over its `loss_spread`. A Student's t that is nearly normal
-    gains ever less as its degrees of freedom grow. To follow them would leave a loss with no
-    digits, and no slope by which to return. So a search is held back by a slight ridge, and a move
-    that only flattens the loss is not made.
-    """
-    predictions, one_leaf = rows.at(constants), jnp.zeros(len(rows.weights), jnp.uint16)
-    leaf, zero = along(loss, predictions, rows, move[None], one_leaf), jnp.zeros((), move.dtype)
-
-    def weighted_gradients(share: Array) -> Array:
-        gradients = _gradients(loss, rows.at(constants + share * move), rows)
-        return lax.stop_gradient(rows.weights[None] * gradients)
-
-    first = weighted_gradients(zero)
-    slope = sum_rows(_mixed(move[:, None], first)[0])
-    ridge = LeafPenalty(zero, zero, extra_ridges=_SLIGHT_RIDGE * jnp.abs(slope))
-    (share,), (weight,) = find_steps(leaf, ridge, zero + 1, is_joint=False, is_traced=is_traced)
-    slope /= lax.stop_gradient(weight * loss_spread(loss, predictions, rows))
-    later = weighted_gradients(jnp.clip(share, -1, 1))
-    flattens = (sum_rows(jnp.abs(later).T) < _FLATTENING * sum_rows(jnp.abs(first).T)).any()
-    share = jnp.where(flattens & (jnp.abs(slope) < _PLATEAU), 0, share)
-    return jnp.where(jnp.isfinite(share), share, 0), -lax.stop_gradient(share) * slope
+    return best, (falls[-1 - n_outputs :] <= _SETTLED).all()
 
 
 class JointRules(NamedTuple):
@@ -311,9 +304,8 @@ def joint_steps(
     n_leaves: int,
     rules: JointRules,
     spread: Array,
-    search: Callable[[Leaves, LeafPenalty, Array], tuple[Array, Array]],
 ) -> JointSteps:
-    """The penalised Newton step of each leaf, at the length that `search` finds for it.
+    """The penalised Newton step of each leaf, halved until it lowers the loss.
 
     `of_rows` holds each row's leaf, and `spread` is the `loss_spread` of the best constants.
     """
@@ -326,7 +318,7 @@ def joint_steps(
     change = matrix_function(lambda s: (_size(s) + _missing(s)) ** -0.5, spread * table_hessian)
     change *= jnp.sqrt(spread)
     basis = _einsum("ij,jk->ik", at.basis, change)
-    gradients, wanted = (_einsum("li,ij->lj", sums, change) for sums in (gradients, wanted))
+    wanted = _einsum("li,ij->lj", wanted, change)
     sizes = jnp.where(weights > 0, weights, 1)[:, None, None]
     means = _einsum("ia,lij,jb->lab", change, hessians / sizes + missing[None], change)
     # An empty leaf gets distinct eigenvalues, for the sake of higher derivatives.
@@ -348,19 +340,8 @@ def joint_steps(
     inverse_roots = solve_triangular(jnp.linalg.cholesky(curvatures), identities, lower=True)
     newton = -_einsum("lki,lkj,lj->li", inverse_roots, inverse_roots, wanted)
 
-    # The search minimises the same penalised loss, whose quadratic model is least at a share of 1.
-    slopes, wanted_slopes = ((sums * newton).sum(axis=1) for sums in (gradients, wanted))
-    own = _einsum("li,ai,lab,bj,lj->l", newton, change, hessians, change, newton)
-    penalty = LeafPenalty(
-        l2=jnp.zeros_like(l2),
-        typical_curvature=jnp.ones_like(l2),
-        extra_ridges=jnp.maximum(-wanted_slopes - own, 0),
-        margins=jnp.maximum(wanted_slopes - slopes, 0),
-    )
     moves = _einsum("ij,lj->li", basis, newton)
-    shares, _ = search(
-        along(at.loss, at.predictions, at.rows, moves, of_rows), penalty, jnp.ones_like(l2)
-    )
+    shares = _backtrack(at.loss, at.predictions, at.rows, moves, of_rows)
     return JointSteps(
         values=rate * shares[None] * moves.T,
         weights=weights,

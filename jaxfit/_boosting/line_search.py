@@ -46,15 +46,10 @@ class LeafPenalty(NamedTuple):
     """A leaf that would step far is pulled back as if by this many more rows that are fitted."""
     standard_errors: Array | None = None
     """A leaf stops once its slope is within this many standard errors of zero."""
-    extra_ridges: Array | None = None
-    """`(L,)`: in a joint step, what each leaf adds to the ridge."""
-    margins: Array | None = None
-    """`(L,)`: a further part of each leaf's slope that is put down to chance."""
 
     @property
     def ridge(self) -> Array:
-        ridge = self.l2 * self.typical_curvature
-        return ridge if self.extra_ridges is None else ridge + self.extra_ridges
+        return self.l2 * self.typical_curvature
 
 
 class _Sums(NamedTuple):
@@ -148,9 +143,6 @@ def _independent_steps(
         # The loss may close over what is differentiated, so it is its results that are held fixed.
         return lax.stop_gradient(lines.penalised(distance, slope, curvature))
 
-    if penalty.extra_ridges is not None:
-        # A joint step adds large moves that nearly cancel, so its slopes have fewer digits.
-        noise = jnp.maximum(noise, rounding**0.5 * jnp.abs(start.slope))
     # On a self-concordant loss, a Newton step misses by at most half its square.
     sure_step = rounding**0.5 if loss.is_self_concordant else 0
     distance = find_minimum(probe, *lax.stop_gradient((start, noise, unit)), sure_step)
@@ -191,8 +183,6 @@ def _guard_pulls(leaves: Leaves, sums: _Sums, penalty: LeafPenalty, unit: Array)
 def _ignored_slopes(leaves: Leaves, sums: _Sums, penalty: LeafPenalty, unit: Array) -> Array:
     """The part of each leaf's slope that `leaf_guard` or `standard_errors` puts down to chance."""
     margin = _guard_pulls(leaves, sums, penalty, unit)
-    if penalty.margins is not None:
-        margin += penalty.margins
     if penalty.standard_errors is not None:
         mean_size = sums.absolute_slope.sum() / sums.weight.sum()
         margin += penalty.standard_errors * _standard_errors(leaves, mean_size)

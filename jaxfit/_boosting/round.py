@@ -107,13 +107,6 @@ class _Round(NamedTuple):
         )
         return tree, grown.leaves
 
-    def search(self, leaves: Leaves, penalty: LeafPenalty, unit: Array) -> tuple[Array, Array]:
-        """`find_steps`, of the kind that the config asks for."""
-        is_joint = self.problem.config.line_search == "tree"
-        return find_steps(
-            leaves, penalty, unit, is_joint=is_joint, is_traced=self.problem.is_traced
-        )
-
     def in_order(self, tree: Trees, index: Array) -> Trees:
         """`tree` with its values clipped to the `monotone` constraints of output `index`."""
         config = self.problem.config
@@ -176,7 +169,10 @@ class _OneOutput(NamedTuple):
         if self.widening is not None:
             leaves = self.widening.by_leaf(leaves)
         penalty = regularization.scale_by_noise(problem, self.penalty, leaves, index)
-        steps, weights = this.search(leaves, penalty, self.unit)
+        is_joint = problem.config.line_search == "tree"
+        steps, weights = find_steps(
+            leaves, penalty, self.unit, is_joint=is_joint, is_traced=problem.is_traced
+        )
         rate = jnp.asarray(problem.config.learning_rate)
         tree = tree._replace(weight=weights, value=(rate[index] if rate.ndim else rate) * steps)
 
@@ -241,7 +237,7 @@ def _tree_with_joint_steps(this: _Round) -> tuple[Array, Trees]:
     )
     assert problem.outputs.loss_spread is not None
     size, spread = tree.capacity.n_leaves, problem.outputs.loss_spread
-    steps = joint_steps(at, of_rows, size, rules, spread, this.search)
+    steps = joint_steps(at, of_rows, size, rules, spread)
     tree = tree._replace(weight=steps.weights)
     values, is_held = _constrained(this, tree, steps.values)
     if is_held is not None:

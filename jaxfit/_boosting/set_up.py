@@ -362,21 +362,26 @@ def _best_constants(
         fallback = median if has_target_per_prediction(loss, rows.targets) else 1
         gradients, _ = _output_at(loss, guess, rows, jnp.int32(0)).derivatives()
         guess = jnp.where(all_rows(jnp.isfinite(gradients)), guess, fallback)
+    units, zero = step_unit(scale, is_on_target_scale), jnp.zeros((), scale.dtype)
+
+    def search(constants: Array, index: Array, pull: Array | None = None) -> Array:
+        output = _output_at(loss, constants, rows, index).ready_to_search(units[index])
+        if output.loss.link == "logit" and has_target_per_prediction(output.loss, output.targets):
+            output = _with_both_classes(output)
+        penalty = LeafPenalty(l2=zero, typical_curvature=zero)
+        if pull is not None:
+            penalty = LeafPenalty(l2=zero + 1, typical_curvature=pull / units[index])
+        one_leaf = Leaves(output, jnp.zeros(len(rows.weights), jnp.uint16), 1)
+        return find_steps(one_leaf, penalty, units[index], is_joint=False, is_traced=is_traced)[0][
+            0
+        ]
+
     if loss.outputs_interact:
-        units = step_unit(scale, is_on_target_scale)
-        return joint_constants(loss, guess, units, rows, _SWEEPS, is_traced)
-    zero = jnp.zeros((), scale.dtype)
-    no_penalty = LeafPenalty(l2=zero, typical_curvature=zero)
+        return joint_constants(loss, guess, rows, search)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def improve(constants: Array, index: Array) -> tuple[Array, None]:
-        unit = step_unit(scale, is_on_target_scale)[index]
-        output = _output_at(loss, constants, rows, index).ready_to_search(unit)
-        if output.loss.link == "logit" and has_target_per_prediction(output.loss, output.targets):
-            output = _with_both_classes(output)
-        one_leaf = Leaves(output, jnp.zeros(len(rows.weights), jnp.uint16), 1)
-        (step,), _ = find_steps(one_leaf, no_penalty, unit, is_joint=False, is_traced=is_traced)
-        return constants.at[index].add(step), None
+        return constants.at[index].add(search(constants, index)), None
 
     # Outputs depend on one another. And a search from far off ends early, since its tolerance
     # follows the slope that it began with.

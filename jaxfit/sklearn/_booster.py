@@ -306,9 +306,9 @@ class BoostingEstimator(Estimator[Ensemble]):
 
 
 def learning_rate_of(model: Ensemble) -> float:
-    """The rate of the last fit, as the shortest float that rounds to it."""
+    """The largest rate of the last fit, as the shortest float that rounds to it."""
     assert model._config is not None
-    return float(str(np.asarray(model._config.learning_rate)))
+    return float(str(np.asarray(model._config.learning_rate).max()))
 
 
 def _are_later(dates: np.ndarray, others: np.ndarray) -> bool:
