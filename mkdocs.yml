@@ -18,6 +18,7 @@ nav:
       - guide/effects.md
       - guide/rates.md
       - guide/boosting.md
+      - guide/distributions.md
       - guide/own-loss.md
       - guide/jax.md
       - guide/large.md
