@@ -141,7 +141,7 @@ class Ensemble(Model):
         `rvs` and the rest, so this does not work under a transform. For the user's own family they
         are the object that its function returns.
         """
-        return self.loss.distribution(self.predict_raw(X, offset=offset))
+        return self.loss.predictive_distribution(self.predict_raw(X, offset=offset))
 
     @at_own_precision
     def predict_survival(
@@ -159,7 +159,7 @@ class Ensemble(Model):
         require(values, "times", _NUMBER)
         raw = self.predict_raw(X, offset=offset)
         if self._baseline is None:
-            return self.loss.survival(raw, values)
+            return self.loss.survival_curves(raw, values)
         return self._baseline.survival(raw, values)
 
     @property

@@ -57,7 +57,7 @@ class Loss(Pytree):
     1. The loss itself: `formula`, or `total` and `prepare`.
     2. Its outputs and targets: `output_shape`, `link`, `valid_targets` and the like.
     3. Shortcuts for the fitter, from `gradient` to `one_output`.
-    4. Answers for the estimators and the models, from `point_prediction` to `survival`.
+    4. Answers for the estimators and models, from `point_prediction` to `survival_curves`.
     5. What is derived from the above, from `n_outputs` on. Do not override these.
 
     A subclass is a frozen dataclass and a pytree, and its annotated fields are its constants.
@@ -371,19 +371,19 @@ class Loss(Pytree):
         """
         return np.zeros(self.n_outputs)
 
-    def distribution(self, raw: Data) -> Any:
+    def predictive_distribution(self, raw: Data) -> Any:
         """What `predict_distribution` gives for raw `(..., *output_shape)` predictions."""
         raise TypeError(
             f"{self!r} predicts no distribution. Fit with losses.Distribution, Normal or StudentT. "
             "For survival curves, Cox serves too."
         )
 
-    def survival(self, raw: Data, times: Data) -> Data:
+    def survival_curves(self, raw: Data, times: Data) -> Data:
         """`(n, T)`: the probability that each row's target exceeds each of the `(T,)` times.
 
-        The default asks the `sf` of the `distribution`, as SciPy's have one.
+        The default asks the `sf` of the `predictive_distribution`, as SciPy's have one.
         """
-        return self.distribution(raw[:, None]).sf(on_host_for_scipy(times)[None])
+        return self.predictive_distribution(raw[:, None]).sf(on_host_for_scipy(times)[None])
 
     # 5. What is derived from the above.
 

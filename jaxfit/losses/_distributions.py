@@ -208,14 +208,14 @@ class Distribution(Loss):
 
         return np.array([0, _nearest_root(excess) / family.spread_power])
 
-    def distribution(self, raw: Data) -> Any:
+    def predictive_distribution(self, raw: Data) -> Any:
         if not callable(self.family):
             return self._family.frozen(on_host_for_scipy(raw))
         return _UsersFamily(self).at(self._by_parameter(jnp.asarray(raw)))
 
-    def survival(self, raw: Data, times: Data) -> Data:
+    def survival_curves(self, raw: Data, times: Data) -> Data:
         if not callable(self.family):
-            return super().survival(raw, times)
+            return super().survival_curves(raw, times)
         return _users_survival(self, raw, times.astype(float_dtype()))
 
     # The rest is private to jaxfit.
@@ -446,15 +446,14 @@ class _UsersFamily(Family):
     def log_tails(self, raw: Array, y: Array) -> Tails:
         def log_cdf(raw: Array) -> Array:
             made = self.at(raw)
-            value = _call_if_defined(made, "log_cdf", y)
-            if value is None and (value := _call_if_defined(made, "cdf", y)) is not None:
-                return jnp.log(value)
-            if value is None:
+            if (logarithm := _call_if_defined(made, "log_cdf", y)) is not None:
+                return logarithm
+            if (value := _call_if_defined(made, "cdf", y)) is None:
                 raise TypeError(
                     f"Censored targets and survival curves need a CDF, but the object of "
                     f"{self._loss!r} has neither log_cdf nor cdf."
                 )
-            return value
+            return jnp.log(value)
 
         def log_survival(raw: Array) -> Array:
             value = _call_if_defined(self.at(raw), "log_survival_function", y)
@@ -541,4 +540,4 @@ def _users_survival(loss: Distribution, raw: Data, times: Data) -> Array:
         parameters = loss._by_parameter(jnp.asarray(raw))
         return jnp.exp(loss._family.log_tails(parameters, jnp.full(len(raw), time))[1])
 
-    return jax.vmap(at, out_axes=1)(times)
+    return jax.vmap(at, out_axes=1)(jnp.asarray(times))

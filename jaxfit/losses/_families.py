@@ -86,7 +86,7 @@ class Family:
         It is the difference of two tails on one side, and the smaller side keeps its digits. If
         those tails are nearly equal the difference cancels, but the midpoint rule is then accurate.
         """
-        step, points = int(self.is_discrete), self.points(lower, upper)
+        step, points = int(self.is_discrete), jnp.asarray(self.points(lower, upper))
         is_open = jnp.stack([lower <= self.support[0], upper >= self.support[1]])
 
         def tails(limit: Array, is_open: Array) -> Tails:
@@ -120,7 +120,7 @@ def only_where(is_used: Array, values: Array) -> Array:
 # A range's test is a static argument of compiled programs, so a new one would compile again.
 @functools.cache
 def _valid_targets(low: float, high: float, is_discrete: bool, words: str) -> Range:
-    def holds(y: Data) -> Data:
+    def holds(y: Any) -> Data:
         is_inside = (y > low) & (y < high)
         if is_discrete:
             is_inside = (y >= low) & (y < high) & (abs(y) < np.inf) & (y == y.round())
@@ -163,7 +163,7 @@ class OfLocationScale(Family):
         return _location_and_log_scale(y, mean)
 
     def frozen(self, raw: np.ndarray) -> Any:
-        return self.loss.distribution(raw)
+        return self.loss.predictive_distribution(raw)
 
     def _standard_tails(self, z: Array) -> Tails:
         return normal_tails(z)

@@ -191,7 +191,7 @@ class LocationScale(Loss):
         sizes = np.abs(targets - raw[:, 0]) / np.exp(raw[:, 1].astype(np.float64))
         return np.array([0, np.log(quantile(sizes, 0.9) / self._standard_quantile(0.95) or 1)])
 
-    def distribution(self, raw: Data) -> Any:
+    def predictive_distribution(self, raw: Data) -> Any:
         raw = on_host_for_scipy(raw)
         return self._frozen(raw[..., 0], np.exp(raw[..., 1]))
 
@@ -362,7 +362,7 @@ class Cox(_Competition):
         won = self.observed(targets, weights) * (logs - reach)
         return (mean_weight * (jnp.log(rivals) - reach) - won).sum()
 
-    def survival(self, raw: Data, times: Data) -> Data:
+    def survival_curves(self, raw: Data, times: Data) -> Data:
         # A model that has its baseline hazard does not ask.
         raise ValueError(
             "This Cox model holds no baseline hazard, since an earlier release saved it or its fit "

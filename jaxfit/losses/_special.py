@@ -102,7 +102,7 @@ def integrated_tails(
         is_beyond = log_kernel(start + sign * jnp.exp(log_reach - step), *fixed) <= negligible
         return jnp.where(is_beyond, log_reach - step, log_reach), None
 
-    steps = (16 / 2 ** np.arange(10)).astype(x.dtype)
+    steps = jnp.asarray(16 / 2 ** np.arange(10), x.dtype)
     log_reach, _ = lax.scan(bisect, jnp.full_like(negligible, 12), steps)
     length = jnp.arcsinh(jnp.exp(log_reach))
     at_x = log_kernel(x, *parameters)
@@ -113,5 +113,7 @@ def integrated_tails(
         return log_kernel(x + sign * distance, *parameters) - at_x + jnp.log(weight * stretch)
 
     nodes, weights = np.polynomial.legendre.leggauss(n_nodes)
-    terms = jax.vmap(log_term)(((nodes + 1) / 2).astype(x.dtype), (weights / 2).astype(x.dtype))
+    terms = jax.vmap(log_term)(
+        jnp.asarray((nodes + 1) / 2, x.dtype), jnp.asarray(weights / 2, x.dtype)
+    )
     return _with_complement(log_peak + at_x + logsumexp(terms, axis=0), is_upper)

@@ -129,7 +129,7 @@ def test_exact_values_the_frozen_distribution_and_the_start(name, rng):
     loss, (raw, *_) = Distribution(name), cases(name, np.float32)
     y = SCIPY[name](*parameters_of(name, raw)).ppf(0.3).astype(np.float32).astype(float)
     assert_allclose(jax.jit(loss)(raw, y), reference(name, raw, y, y), atol=2e-4)
-    assert_allclose(loss.distribution(raw).ppf(0.3), y, rtol=1e-6)
+    assert_allclose(loss.predictive_distribution(raw).ppf(0.3), y, rtol=1e-6)
     assert_allclose(loss.inverse_link(raw), np.c_[parameters_of(name, raw)], rtol=1e-5)
 
     truth = raw[2 * len(LEVELS)]
@@ -235,7 +235,7 @@ def test_bad_families_are_refused_with_the_cure(X):
         (lambda: fit_boosting(X, (ones, ones), Distribution(plain, SCALED)), "need a CDF"),
         (lambda: fit_boosting(X, (ones, ones), gamma), "Use the built-in family"),
         (lambda: fit_boosting(X, with_row_7(-2), gamma), r"y\[7\] is -2.0, .* support"),
-        (lambda: losses.Huber().distribution(ones), "predicts no distribution"),
+        (lambda: losses.Huber().predictive_distribution(ones), "predicts no distribution"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             call()
@@ -322,6 +322,22 @@ def test_the_third_derivatives_that_the_gradient_of_a_fit_needs(name, float64):
     _, found = jax.jvp(curvatures, (raw,), (units,))
     expected = (curvatures(raw + 1e-4 * units) - curvatures(raw - 1e-4 * units)) / 2e-4
     assert_allclose(found, expected, rtol=1e-4, atol=1e-3)
+
+
+@slow
+def test_a_family_of_two_targets(X, rng):
+    import numpyro.distributions as dist
+
+    def pair(first, second, scale):
+        return dist.Normal(jnp.stack([first, second], axis=-1), scale[:, None]).to_event(1)
+
+    loss = Distribution(pair, {"first": "identity", "second": "identity", "scale": "log"})
+    y = X[:, :2] + 0.5 * rng.normal(size=(N, 2))
+    made = fit_boosting(X, y, loss, n_trees=60, max_depth=2).predict_distribution(X)
+    assert np.abs(made.mean - X[:, :2]).mean() < 0.25
+    assert_allclose(made.variance.mean(), 0.25, rtol=0.25)
+    with pytest.raises(TypeError, match="needs y as one array"):
+        fit_boosting(X, tuple(y.T), loss)
 
 
 def cox_curves(raw, time, event, weights, raw_new, times):
