@@ -423,9 +423,10 @@ def _baseline(contents: _Contents) -> Baseline | None:
         return None
     baseline = Baseline(**contents.fields("_baseline"))
     has_succeeded = _has_succeeded(contents.arrays["status"])
-    is_sound = contents.sizes["b"] and (np.diff(baseline.times[has_succeeded][..., 0]) >= 0).all()
-    is_sound = is_sound and (baseline.log_hazards[has_succeeded] < np.inf).all()
-    require(is_sound, "the baseline hazard is out of order or out of range")
+    is_sorted = (np.diff(baseline.times[has_succeeded][..., 0]) >= 0).all()
+    require(contents.sizes["b"] and is_sorted, "baseline_times is not in order")
+    is_bounded = (baseline.log_hazards[has_succeeded] < np.inf).all()
+    require(is_bounded, "baseline_log_hazards holds NaN or an infinity")
     return baseline
 
 
