@@ -44,6 +44,10 @@ def _for_non_negative(table: Table) -> losses.Loss | None:
     return None if table.has_classes or table.y.min() < 0 else losses.Poisson()
 
 
+def _for_positive(table: Table) -> losses.Loss | None:
+    return None if table.has_classes or table.y.min() <= 0 else losses.Distribution("gamma")
+
+
 def _for_any(table: Table) -> losses.Loss:
     return _for_classes(table) or losses.Squared()
 
@@ -95,11 +99,15 @@ STUDIES = [
     Study("Poisson", _for_non_negative, _off("noise_scaling")),
     Study("The 0.9 quantile", _for_amounts(losses.Quantile(0.9)), _off("kink_width")),
     Study("Normal", _for_amounts(losses.Normal()), _off("balance_precision")),
+    Study("Gamma of two outputs", _for_positive, _off("direction_shrinkage")),
 ]
 
 
 def held_out_error(study: Study, table: Table, fields: Fields, n_splits: int) -> float:
-    """The log loss, the pinball loss, the MAE beside bad labels, or else the RMSE."""
+    """The log loss, the pinball loss, the MAE beside bad labels, or else the RMSE.
+
+    For a density it is the inverse of the rows' geometric mean, which is positive.
+    """
     X, loss, errors = table.numbers(), study.loss(table), []
     categorical = [table.X.columns.get_loc(name) for name in table.categorical]
     splitter = (StratifiedKFold if table.has_classes else KFold)(4)
@@ -111,6 +119,9 @@ def held_out_error(study: Study, table: Table, fields: Fields, n_splits: int) ->
         if study.is_tuned:
             config = jaxfit.tune_boosting(X[fitted], y, loss, config=config)
         model = jaxfit.fit_boosting(X[fitted], y, loss, config=config)
+        if loss.outputs_interact:
+            errors.append(np.exp(np.mean(loss(model.predict_raw(X[held]), truth))))
+            continue
         if table.has_classes or loss.is_kinked:
             errors.append(np.mean(loss(model.predict_raw(X[held]), truth)))
             continue

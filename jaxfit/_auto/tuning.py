@@ -46,7 +46,7 @@ _TRIAL_ROWS, _CALIBRATION_ROWS = 2000, 10_000
 """Folds are added, up to five, until they hold out this many rows."""
 _TRIAL_RATE, _CALIBRATION_RATE = 0.3, 0.1
 _MOST_TRIAL_ROUNDS, _MOST_VECTOR_ROUNDS = 200, 500
-_FEWEST_SHARING = 2
+_FEWEST_SHARING = 4
 """With fewer outputs, `vector_leaves` win too seldom to pay for compiling their trial."""
 _FINAL_ROUNDS = 1000
 _MOST_ROUNDS = 20_000
@@ -179,15 +179,18 @@ class _Tuner:
             trial = self._best_trial(_at_rate(problem, trial_rate), folds)
             return trial if best is None or improves(trial, best, folds, margin) else best
 
-        best = functools.reduce(best_of, self._kinds_of_tree(), None)
+        # The trials of many classes are much quicker with vector leaves, so those start with them.
+        may_share, problem = _may_share_trees(self._task), self._fit.problem
+        if may_share and not problem.loss.is_per_column:
+            problem = _with_other_leaves(problem)
+        best = functools.reduce(best_of, self._kinds_of_tree(problem), None)
         assert best is not None
         if given.cuts_per_tree is None and self._has_many_cuts():
             # Few cuts blur a sharp step in the target, so a trial with every cut looks for one. It
             # must win clearly, since at the final, lower rate few cuts do better than in a trial.
             best = best_of(best, _with_numbers(best.problem, cuts_per_tree=_ALL_CUTS), margin=2)
-        if _may_share_trees(self._task):
-            config = best.problem.config._replace(vector_leaves=True)
-            best = best_of(best, best.problem._replace(config=config))
+        if may_share:
+            best = best_of(best, _with_other_leaves(best.problem))
 
         most = _most_trial_rounds(best.problem)
         learning = np.array([_total_learning(n, trial_rate, most) for n in np.ravel(best.n_rounds)])
@@ -252,9 +255,9 @@ class _Tuner:
             )
         return Fold(side(split.fitted), side(split.held), metric)
 
-    def _kinds_of_tree(self) -> list[Problem]:
+    def _kinds_of_tree(self, problem: Problem) -> list[Problem]:
         """The problems to try. Oblivious trees suit smooth targets, and depthwise ones the rest."""
-        given, problem = self._task.config, self._fit.problem
+        given = self._task.config
         config, loss, capacity = problem.config, problem.loss, problem.config._tree_capacity
         may_be_oblivious = given.oblivious is None and config.interactions is None
         may_be_oblivious &= not capacity.best_first and capacity.depth > 1
@@ -342,6 +345,12 @@ def _may_share_trees(task: Task) -> bool:
     loss = task.loss
     has_many = loss.n_outputs >= _FEWEST_SHARING and (loss.is_per_column or loss.link == "softmax")
     return has_many and task.config.vector_leaves is None
+
+
+def _with_other_leaves(problem: Problem) -> Problem:
+    """`problem` with `vector_leaves` if it had none, and the reverse."""
+    config = problem.config
+    return problem._replace(config=config._replace(vector_leaves=not config.vector_leaves))
 
 
 def _most_trial_rounds(problem: Problem) -> int:

@@ -128,7 +128,7 @@ class Whitened(NamedTuple):
 
 
 def _mixed(matrix: Array, values: Array) -> Array:
-    """`matrix.T @ values`, as a sum that XLA fuses with its neighbours, unlike so thin a product."""
+    """`matrix.T @ values`, as a sum. XLA would not fuse a product with its neighbours."""
     return functools.reduce(jnp.add, map(jnp.outer, matrix, values))
 
 
