@@ -224,6 +224,9 @@ def joint_constants(
             inverse = matrix_function(lambda s: 1 / (_size(s) + _missing(s)), mean)
             move = -spread * _einsum("ij,jk,k->i", at.basis, inverse, gradient / weight)
             (share,) = _backtrack(loss, predictions, rows, move[None], one_leaf)
+            # The last steps gain less than the loss can show.
+            promised = -(move * slopes).sum() / (weight * spread)
+            share = jnp.where(promised < rounding_level(move.dtype), 1, share)
             # At a minimum, the derivative of a whole Newton step is that of the minimum itself.
             return with_value(share * move, move)
 
