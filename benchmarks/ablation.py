@@ -99,7 +99,7 @@ STUDIES = [
     Study("Poisson", _for_non_negative, _off("noise_scaling")),
     Study("The 0.9 quantile", _for_amounts(losses.Quantile(0.9)), _off("kink_width")),
     Study("Normal", _for_amounts(losses.Normal()), _off("balance_precision")),
-    Study("Gamma of two outputs", _for_positive, _off("direction_shrinkage")),
+    Study("Gamma of two outputs", _for_positive, _off("side_damping", "gain_jitter")),
 ]
 
 

@@ -75,12 +75,12 @@ class BoostingConfig(Pytree):
         l2: the penalty on the leaves' steps: one number, or one for each output. On the target's
             scale a leaf's step ends once the sum of its rows' gradients has fallen to `l2/(W + l2)`
             of its first value, which for squared loss shrinks the step by `W/(W + l2)`. On a link
-            scale the leaf's loss gains the ridge term
-            `l2 * c * step**2 / 2`, where `c` is the geometric mean of the average row's curvature
-            at the start and now. Automatically 3 on the target's scale. On a link scale it is
-            `100,000 / rows`, kept between 5 and 25, and ten times that for a spread. In a
-            joint step, `c` is the geometric mean of the leaf's and the table's mean curvature
-            matrices, and an output's `l2` beyond the least one holds back that output alone.
+            scale the leaf's loss gains the ridge term `l2 * c * step**2 / 2`, where `c` is the
+            geometric mean of the average row's curvature at the start and now. In a joint step, `c`
+            is that of the leaf's and the table's mean curvature matrices, and an output's `l2`
+            beyond the least one holds back that output alone. Automatically 3 on the target's scale
+            and in joint steps. On a link scale it is `100,000 / rows`, kept between 5 and 25, and
+            ten times that for a spread.
         l2_unit: `"weight"` measures `l2` in the units of `sample_weight`. `"rows"` measures it in
             the weight of a typical row, as the automatic value does.
         max_bins: bins per column, from 3 to 256, counting the one for missing values.
@@ -105,7 +105,7 @@ class BoostingConfig(Pytree):
             one's gradient depends on another, unless they are the logits of classes, one of them is
             on the target's scale, or there are over 32. Joint steps and the vector leaves of
             `Softmax` use none of the rules from `scale_widening` to `balance_precision` but
-            `newton_weights`, and joint steps `direction_shrinkage`.
+            `newton_weights`, and joint steps `gain_jitter` and `side_damping`.
         oblivious: whether all nodes of a level share one split, as in CatBoost. Such trees suit
             smooth targets. They take no `max_leaves`, `interactions` or very sparse table.
             Automatically false.
@@ -131,13 +131,13 @@ class BoostingConfig(Pytree):
         standard_errors: on a link scale, a leaf stops once its summed gradient is within this many
             standard errors of zero. That holds back leaves of mixed rows, which noise makes. It
             does not apply to a spread. Automatically 1.
-        gain_jitter: where `standard_errors` applies, each tree multiplies each column's gains by
-            `exp(u)`, for `u` uniform within this distance of 0, so that the trees do not all lean
-            on the same few columns. Automatically 1.2.
-        direction_shrinkage: a tree is grown for one direction among the outputs, and may find only
-            noise in the others. So in each direction, joint steps are multiplied by
-            `max(1 - direction_shrinkage / F, 0)`, where `F` is the ratio of the gradients' variance
-            between the leaves to that within them. Automatically 2.
+        gain_jitter: under `standard_errors` or joint steps, each tree multiplies each column's
+            gains by `exp(u)`, for `u` uniform within this distance of 0, so that the trees do not
+            all lean on the same few columns. Automatically 1.2.
+        side_damping: a tree's leaves differ most in one direction among the outputs, such as a
+            mean. In the other directions, joint steps are divided by up to `1 + side_damping`. A
+            spread would otherwise grow around the rows that the mean still misses, and they would
+            stay missed. Automatically 9.
         total_correction: for a loss that predicts the mean, each tree ends with a shift of all its
             leaves that closes this share of the gap between the weighted totals of the predictions
             and of the targets. Automatically 1.
@@ -191,7 +191,7 @@ class BoostingConfig(Pytree):
     kink_width: ArrayLike | None = _rule(NON_NEGATIVE_FINITE, 0.03)
     standard_errors: ArrayLike | None = _rule(NON_NEGATIVE_FINITE, 1)
     gain_jitter: ArrayLike | None = _rule(Range(lambda u: (u >= 0) & (u <= 10), "in [0, 10]"), 1.2)
-    direction_shrinkage: ArrayLike | None = _rule(NON_NEGATIVE_FINITE, 2)
+    side_damping: ArrayLike | None = _rule(NON_NEGATIVE_FINITE, 9)
     total_correction: ArrayLike | None = _rule(_FRACTION, 1)
     newton_weights: bool | None = static(default=None)
     noise_scaling: bool | None = static(default=None)

@@ -263,7 +263,7 @@ class JointRules(NamedTuple):
     """`(K,)`, in the units of the rows' weights."""
     learning_rate: Array
     """One number, or `(K,)`."""
-    direction_shrinkage: Array
+    side_damping: Array
 
 
 class JointSteps(NamedTuple):
@@ -313,7 +313,6 @@ def joint_steps(
     `of_rows` holds each row's leaf, and `spread` is the `loss_spread` of the best constants.
     """
     gradients, hessians, weights = at.leaf_sums(of_rows, n_leaves)
-    wanted = _beyond_chance(gradients, weights, rules.direction_shrinkage)
 
     # From here on, the coordinates are those in which the table's mean curvature is the identity.
     table_hessian = hessians.sum(axis=0) / weights.sum()
@@ -321,7 +320,9 @@ def joint_steps(
     change = matrix_function(lambda s: (_size(s) + _missing(s)) ** -0.5, spread * table_hessian)
     change *= jnp.sqrt(spread)
     basis = _einsum("ij,jk->ik", at.basis, change)
-    wanted = _einsum("li,ij->lj", wanted, change)
+    sides = _einsum("ij,jk->ik", _side_directions(gradients, weights), change)
+    sides = jnp.linalg.solve(change, sides)
+    gradients = _einsum("li,ij->lj", gradients, change)
     sizes = jnp.where(weights > 0, weights, 1)[:, None, None]
     means = _einsum("ia,lij,jb->lab", change, hessians / sizes + missing[None], change)
     # An empty leaf gets distinct eigenvalues, for the sake of higher derivatives.
@@ -333,6 +334,7 @@ def joint_steps(
     curvatures = sizes * matrix_function(_size, means)
     curvatures += l2 * matrix_function(lambda s: jnp.sqrt(_size(s)), means)
     curvatures += _einsum("k,ki,kj->ij", rules.l2 - l2, outputs, outputs)[None]
+    curvatures += rules.side_damping * _einsum("ia,lij,jb->lab", sides, curvatures, sides)
     rate = rules.learning_rate.max()
     if rules.learning_rate.ndim:
         # A lower rate for one output is a ridge on it, around which the others find their best.
@@ -341,7 +343,7 @@ def joint_steps(
         curvatures += _einsum("lk,ki,kj->lij", ridges, outputs, outputs)
     identities = jnp.broadcast_to(jnp.eye(len(basis), dtype=basis.dtype), curvatures.shape)
     inverse_roots = solve_triangular(jnp.linalg.cholesky(curvatures), identities, lower=True)
-    newton = -_einsum("lki,lkj,lj->li", inverse_roots, inverse_roots, wanted)
+    newton = -_einsum("lki,lkj,lj->li", inverse_roots, inverse_roots, gradients)
 
     moves = _einsum("ij,lj->li", basis, newton)
     shares = _backtrack(at.loss, at.predictions, at.rows, moves, of_rows)
@@ -352,14 +354,18 @@ def joint_steps(
     )
 
 
-def _beyond_chance(gradients: Array, weights: Array, strength: Array) -> Array:
-    """The rule `direction_shrinkage`, on the leaves' `(L, K)` sums of whitened gradients."""
-    n_filled = (weights > 0).sum()
+def _side_directions(gradients: Array, weights: Array) -> Array:
+    """Nearly the `(K, K)` projection that removes the direction in which the leaves differ most.
+
+    `gradients` are the leaves' `(L, K)` sums of whitened gradients.
+    """
     means = gradients / jnp.where(weights > 0, weights, 1)[:, None]
-    between = _einsum("li,lj->ij", gradients, means) / n_filled
-    # The variance between the leaves is `b`, and that within them `1 - b * n_filled / W`. So this
-    # is `max(1 - strength * within / b, 0)`.
-    most = 1 + strength * n_filled / weights.sum()
-    ratios = between * most / jnp.maximum(strength, rounding_level(weights.dtype))
-    shares = most * matrix_function(lambda ratio: 1 - 1 / jnp.maximum(ratio, 1), ratios)
-    return jnp.where(strength > 0, _einsum("li,ij->lj", gradients, shares), gradients)
+    deviations = means - (gradients.sum(axis=0) / weights.sum())[None]
+    between = _einsum("l,li,lj->ij", weights / weights.sum(), deviations, deviations)
+    # Rounding must not choose a direction for a tree of one leaf.
+    identity = jnp.eye(len(between), dtype=between.dtype)
+    between += _LEAST_CURVATURE * identity
+    between /= jnp.trace(between)
+    # A power of the matrix favours its leading eigenvector, and is smooth where eigenvalues cross.
+    squared = _einsum("ij,jk->ik", between, between)
+    return identity - squared / jnp.linalg.norm(squared)

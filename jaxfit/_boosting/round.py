@@ -86,11 +86,11 @@ class _Round(NamedTuple):
         return jax.random.fold_in(self.split_key, self.loss.n_outputs)
 
     def tree(
-        self, gradients: Array, curvatures: Array | None, is_noisy: Array | None, index: Array
+        self, gradients: Array, curvatures: Array | None, is_jittered: Array | None, index: Array
     ) -> tuple[Trees, Array]:
         """A tree with no values yet, fitted to the `(n,)` gradients, and each row's leaf."""
         problem, key, n_rounds = self.problem, self.split_key, self.state.latest.n_rounds
-        factors = regularization.gain_factors(problem, is_noisy, self.column_key, key, index)
+        factors = regularization.gain_factors(problem, is_jittered, self.column_key, key, index)
         grown, level_bins = grow(
             problem, self.tables, self.rows, gradients, curvatures, factors, key, n_rounds, index
         )
@@ -136,7 +136,7 @@ class _OneOutput(NamedTuple):
     """One output with the others held fixed, under the rules that apply to it."""
 
     this: _Round
-    index: Array
+    number: Array
     output: Output
     unit: Array
     widening: regularization.Widening | None
@@ -164,7 +164,7 @@ class _OneOutput(NamedTuple):
 
     def step(self, predictions: Array, tree: Trees, of_rows: Array) -> tuple[Array, Trees]:
         """The `(K, n)` predictions after this output's steps, and `tree` with those as values."""
-        this, index, problem = self.this, self.index, self.this.problem
+        this, index, problem = self.this, self.number, self.this.problem
         leaves = Leaves(self.output, of_rows, tree.capacity.n_leaves)
         if self.widening is not None:
             leaves = self.widening.by_leaf(leaves)
@@ -228,12 +228,12 @@ def _tree_with_joint_steps(this: _Round) -> tuple[Array, Trees]:
     at = Whitened.at(this.loss, this.state.predictions, this.rows)
     gradients, curvatures = at.projected(this.projection_key)
     weights = regularization.newton_weights(problem, curvatures, this.rows)
-    tree, of_rows = this.tree(gradients, weights, None, jnp.int32(0))
+    tree, of_rows = this.tree(gradients, weights, jnp.bool(True), jnp.int32(0))
 
     rules = JointRules(
         l2=problem.l2,
         learning_rate=jnp.asarray(config.learning_rate),
-        direction_shrinkage=jnp.asarray(config.direction_shrinkage),
+        side_damping=jnp.asarray(config.side_damping),
     )
     assert problem.outputs.loss_spread is not None
     size, spread = tree.capacity.n_leaves, problem.outputs.loss_spread

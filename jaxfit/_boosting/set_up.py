@@ -423,10 +423,10 @@ def _output_kinds(
 def _joint_kinds(
     loss: Loss, constants: Array, rows: Rows, is_on_target_scale: Array
 ) -> OutputKinds:
-    """`_output_kinds` for joint steps, which treat every output as being on a link scale."""
+    """`_output_kinds` for joint steps, which find their own curvatures in each round."""
     return OutputKinds(
         is_on_target_scale=is_on_target_scale,
-        first_curvature=jnp.ones_like(constants),
+        first_curvature=jnp.zeros_like(constants),
         has_spread=jnp.bool(False),
         mean_link=None,
         loss_spread=loss_spread(loss, rows.at(constants), rows),

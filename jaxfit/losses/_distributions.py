@@ -286,7 +286,9 @@ class Distribution(Loss):
     def _for_fit(self, targets: LossTargets) -> Self:
         if callable(self.family) and is_structure(targets):
             _UsersFamily(self).require_smooth_tails(len(targets[0]))
-        return super()._for_fit(targets)
+        # A location that is best at its exact target does better with a tree of its own.
+        is_apart = self._has_location and self._limits(targets) is None
+        return super()._for_fit(targets)._replace(outputs_interact=not is_apart)
 
     def _read_targets(self, targets: LossTargets, weights: Data) -> LossTargets:
         if is_structure(targets):

@@ -16,7 +16,7 @@ TUNED = BoostingConfig(**FEW, oblivious=True, first_depth=2, cuts_per_tree=12, m
 RULES = (
     *("scale_widening", "leaf_guard", "kink_width", "standard_errors", "gain_jitter"),
     *("total_correction", "newton_weights", "balance_precision", "retry_stalled_trees"),
-    "noise_scaling",
+    *("noise_scaling", "side_damping"),
 )
 BAD_FIELDS = {
     "n_trees": -1,
@@ -36,6 +36,7 @@ BAD_FIELDS = {
     "colsample": 0,
     "patience": 1.5,
     "seed": -1,
+    "vector_leaves": 1,
     "oblivious": "yes",
     "first_depth": 0,
     "cuts_per_tree": 0.5,
@@ -44,6 +45,7 @@ BAD_FIELDS = {
     "kink_width": -1,
     "standard_errors": [1, 2],
     "gain_jitter": 100,
+    "side_damping": -1,
     "total_correction": -0.5,
     "newton_weights": 1,
     "noise_scaling": 0.5,
