@@ -57,6 +57,8 @@ class Whitened(NamedTuple):
     loss: Loss
     predictions: Array
     rows: Rows
+    losses: Array
+    """`(n,)`."""
     basis: Array
     """`(K, K)`: column `j` is the move of the outputs for a unit of coordinate `j`."""
     gradients: Array
@@ -84,7 +86,8 @@ class Whitened(NamedTuple):
         ridge = jnp.where(is_kept, rounding_level(info.dtype) * jnp.diag(products), 1)
         root = jnp.linalg.cholesky(products * is_kept[None] * is_kept[:, None] + jnp.diag(ridge))
         basis = solve_triangular(root, basis.T * is_kept[:, None], lower=True).T
-        return cls(loss, predictions, rows, basis, _mixed(basis, gradients))
+        losses = loss(predictions.T, rows.targets)
+        return cls(loss, predictions, rows, losses, basis, _mixed(basis, gradients))
 
     def curvatures_along(self, direction: Array) -> Array:
         """Each row's Hessian times the `(K,)` direction, in these coordinates."""
@@ -126,6 +129,36 @@ class Whitened(NamedTuple):
         gradients, weights = sums(self.gradients)
         return gradients.T, (hessians.T + hessians.T.mT) / 2, weights
 
+    def backtrack(self, steps: Array, of_rows: Array) -> Array:
+        """`(L,)`: the first of the shares 1, 1/2, 1/4 and so on of each leaf's step that pays.
+
+        That is Armijo's rule. A search by slopes alone could cross a hump of a loss that is not
+        convex. The `(L, K)` steps, in these coordinates, are those of the rows' leaves.
+        """
+        loss, predictions, rows, before = self.loss, self.predictions, self.rows, self.losses
+        by_row = _einsum("ij,lj->il", self.basis, steps)[:, of_rows]
+        slopes, eps = sum(self.gradients * steps.T[:, of_rows]), jnp.finfo(steps.dtype).eps
+
+        def halved(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            shares, _, n_tries = carry
+            taken = shares[of_rows]
+            # XLA cancels this stacking against the slices in a formula.
+            moved = jnp.stack(list(predictions + taken[None] * by_row), axis=1)
+            after, by_slope = loss(moved, rows.targets), taken * slopes
+            # A huge row's losses cancel to rounding error, but its slope is exact.
+            is_rounding = jnp.abs(after - before - by_slope) <= 8 * eps * jnp.abs(before)
+            changes = jnp.where(is_rounding | (rows.weights == 0), by_slope, after - before)
+            weights, *terms = lax.stop_gradient((rows.weights, changes, by_slope))
+            change, promised, _ = segment_sum(of_rows, weights, terms, len(steps))
+            pays = (shares == 0) | (jnp.isfinite(change) & (change <= _ARMIJO * promised))
+            is_hopeless = (promised > 0) | (n_tries >= _MOST_HALVINGS)
+            shares = jnp.where(pays, shares, jnp.where(is_hopeless, 0, shares / 2))
+            return shares, (pays | is_hopeless).all(), n_tries + 1
+
+        whole = jnp.ones(len(steps), steps.dtype), jnp.bool(False), jnp.int32(0)
+        shares, _, _ = lax.while_loop(lambda carry: ~carry[1], halved, whole)
+        return checkpoint_name(shares, SEARCHED)
+
 
 def _mixed(matrix: Array, values: Array) -> Array:
     """`matrix.T @ values`, as a sum. XLA would not fuse a product with its neighbours."""
@@ -134,37 +167,6 @@ def _mixed(matrix: Array, values: Array) -> Array:
 
 def _gradients(loss: Loss, predictions: Array, rows: Rows) -> Array:
     return jnp.where(rows.weights[None] > 0, loss.gradient(predictions.T, rows.targets).T, 0)
-
-
-def _backtrack(loss: Loss, predictions: Array, rows: Rows, moves: Array, of_rows: Array) -> Array:
-    """`(L,)`: the first of the shares 1, 1/2, 1/4 and so on of each leaf's move that pays.
-
-    That is Armijo's rule. A search by slopes alone could cross a hump of a loss that is not convex.
-    The `(L, K)` moves are those of the leaves in which the rows are.
-    """
-    by_row, eps = moves.T[:, of_rows], jnp.finfo(moves.dtype).eps
-    before = loss(predictions.T, rows.targets)
-    slopes = sum(_gradients(loss, predictions, rows) * by_row)
-
-    def halved(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        shares, _, n_tries = carry
-        taken = shares[of_rows]
-        # XLA cancels this stacking against the slices in a formula.
-        moved = jnp.stack(list(predictions + taken[None] * by_row), axis=1)
-        after, by_slope = loss(moved, rows.targets), taken * slopes
-        # A huge row's losses cancel to rounding error, but its slope is exact.
-        is_rounding = jnp.abs(after - before - by_slope) <= 8 * eps * jnp.abs(before)
-        changes = jnp.where(is_rounding | (rows.weights == 0), by_slope, after - before)
-        weights, *terms = lax.stop_gradient((rows.weights, changes, by_slope))
-        change, promised, _ = segment_sum(of_rows, weights, terms, len(moves))
-        pays = (shares == 0) | (jnp.isfinite(change) & (change <= _ARMIJO * promised))
-        is_hopeless = (promised > 0) | (n_tries >= _MOST_HALVINGS)
-        shares = jnp.where(pays, shares, jnp.where(is_hopeless, 0, shares / 2))
-        return shares, (pays | is_hopeless).all(), n_tries + 1
-
-    whole = jnp.ones(len(moves), moves.dtype), jnp.bool(False), jnp.int32(0)
-    shares, _, _ = lax.while_loop(lambda carry: ~carry[1], halved, whole)
-    return checkpoint_name(shares, SEARCHED)
 
 
 def loss_spread(loss: Loss, predictions: Array, rows: Rows) -> Array:
@@ -222,8 +224,8 @@ def joint_constants(
             (gradient,), (hessian,), (weight,) = at.leaf_sums(one_leaf, 1)
             mean = spread * hessian / weight
             inverse = matrix_function(lambda s: 1 / (_size(s) + _missing(s)), mean)
-            move = -spread * _einsum("ij,jk,k->i", at.basis, inverse, gradient / weight)
-            (share,) = _backtrack(loss, predictions, rows, move[None], one_leaf)
+            step = -spread * _einsum("ij,j->i", inverse, gradient / weight)
+            move, (share,) = _einsum("ij,j->i", at.basis, step), at.backtrack(step[None], one_leaf)
             # The last steps gain less than the loss can show.
             promised = -(move * slopes).sum() / (weight * spread)
             share = jnp.where(promised < rounding_level(move.dtype), 1, share)
@@ -320,8 +322,6 @@ def joint_steps(
     change = matrix_function(lambda s: (_size(s) + _missing(s)) ** -0.5, spread * table_hessian)
     change *= jnp.sqrt(spread)
     basis = _einsum("ij,jk->ik", at.basis, change)
-    sides = _einsum("ij,jk->ik", _side_directions(gradients, weights), change)
-    sides = jnp.linalg.solve(change, sides)
     gradients = _einsum("li,ij->lj", gradients, change)
     sizes = jnp.where(weights > 0, weights, 1)[:, None, None]
     means = _einsum("ia,lij,jb->lab", change, hessians / sizes + missing[None], change)
@@ -334,38 +334,44 @@ def joint_steps(
     curvatures = sizes * matrix_function(_size, means)
     curvatures += l2 * matrix_function(lambda s: jnp.sqrt(_size(s)), means)
     curvatures += _einsum("k,ki,kj->ij", rules.l2 - l2, outputs, outputs)[None]
-    curvatures += rules.side_damping * _einsum("ia,lij,jb->lab", sides, curvatures, sides)
-    rate = rules.learning_rate.max()
-    if rules.learning_rate.ndim:
-        # A lower rate for one output is a ridge on it, around which the others find their best.
-        variances = _einsum("ki,lij,kj->lk", outputs, jnp.linalg.inv(curvatures), outputs)
-        ridges = (rate / rules.learning_rate - 1)[None] / variances
-        curvatures += _einsum("lk,ki,kj->lij", ridges, outputs, outputs)
-    identities = jnp.broadcast_to(jnp.eye(len(basis), dtype=basis.dtype), curvatures.shape)
-    inverse_roots = solve_triangular(jnp.linalg.cholesky(curvatures), identities, lower=True)
-    newton = -_einsum("lki,lkj,lj->li", inverse_roots, inverse_roots, gradients)
 
-    moves = _einsum("ij,lj->li", basis, newton)
-    shares = _backtrack(at.loss, at.predictions, at.rows, moves, of_rows)
+    def guarded_steps(sides: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        damping = rules.side_damping * _einsum("ia,lij,jb->lab", sides, curvatures, sides)
+        held_back = _with_lower_rates(curvatures + damping, outputs, rules.learning_rate)
+        identities = jnp.broadcast_to(jnp.eye(len(basis), dtype=basis.dtype), held_back.shape)
+        inverse_roots = solve_triangular(jnp.linalg.cholesky(held_back), identities, lower=True)
+        steps = -_einsum("lki,lkj,lj->li", inverse_roots, inverse_roots, gradients)
+        steps *= at.backtrack(_einsum("ij,lj->li", change, steps), of_rows)[:, None]
+        return _side_directions(steps / jnp.sqrt(spread), weights), (steps, inverse_roots)
+
+    # The first pass is undamped, and shows the second one which directions to damp.
+    _, (steps, inverse_roots) = lax.scan(guarded_steps, jnp.zeros_like(basis), length=2)
     return JointSteps(
-        values=rate * shares[None] * moves.T,
+        values=rules.learning_rate.max() * _einsum("ij,lj->il", basis, steps[-1]),
         weights=weights,
-        root_covariances=_einsum("ij,lkj->lik", basis, inverse_roots),
+        root_covariances=_einsum("ij,lkj->lik", basis, inverse_roots[-1]),
     )
 
 
-def _side_directions(gradients: Array, weights: Array) -> Array:
-    """Nearly the `(K, K)` projection that removes the direction in which the leaves differ most.
+def _with_lower_rates(curvatures: Array, outputs: Array, rates: Array) -> Array:
+    """The `(L, K, K)` curvatures with a ridge on each output whose rate is below the highest.
 
-    `gradients` are the leaves' `(L, K)` sums of whitened gradients.
+    The others then find their best around it. Each row of `outputs` is one output's direction.
     """
-    means = gradients / jnp.where(weights > 0, weights, 1)[:, None]
-    deviations = means - (gradients.sum(axis=0) / weights.sum())[None]
-    between = _einsum("l,li,lj->ij", weights / weights.sum(), deviations, deviations)
-    # Rounding must not choose a direction for a tree of one leaf.
-    identity = jnp.eye(len(between), dtype=between.dtype)
-    between += _LEAST_CURVATURE * identity
-    between /= jnp.trace(between)
-    # A power of the matrix favours its leading eigenvector, and is smooth where eigenvalues cross.
-    squared = _einsum("ij,jk->ik", between, between)
+    if not rates.ndim:
+        return curvatures
+    variances = _einsum("ki,lij,kj->lk", outputs, jnp.linalg.inv(curvatures), outputs)
+    ridges = (rates.max() / rates - 1)[None] / variances
+    return curvatures + _einsum("lk,ki,kj->lij", ridges, outputs, outputs)
+
+
+def _side_directions(steps: Array, weights: Array) -> Array:
+    """Nearly the projection that removes the direction in which the `(L, K)` steps differ most."""
+    shares, identity = weights / weights.sum(), jnp.eye(steps.shape[1], dtype=steps.dtype)
+    deviations = steps - _einsum("l,li->i", shares, steps)[None]
+    # The constant keeps rounding from choosing a direction for a tree of one leaf.
+    covariance = _einsum("l,li,lj->ij", shares, deviations, deviations) + _FLAT**2 * identity
+    covariance /= jnp.trace(covariance)
+    # A power of a matrix favours its leading eigenvector, and is smooth where eigenvalues cross.
+    squared = _einsum("ij,jk->ik", covariance, covariance)
     return identity - squared / jnp.linalg.norm(squared)

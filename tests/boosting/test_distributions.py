@@ -159,7 +159,9 @@ def test_the_limits_of_a_count_are_both_included():
     assert_allclose(chances, [pmf[0], pmf[2], pmf[2:].sum(), 1 - pmf[:3].sum()], rtol=1e-5)
 
 
-@pytest.mark.parametrize("library", ["numpyro.distributions", "distrax"])
+@pytest.mark.parametrize(
+    "library", ["numpyro.distributions", pytest.param("distrax", marks=pytest.mark.slow)]
+)
 def test_a_users_family_is_censored_like_a_built_in_one(library):
     loss = Distribution(__import__(library, fromlist=["Normal"]).Normal, SCALED)
     raw, lower, upper, units = cases("normal", np.float32)

@@ -150,6 +150,18 @@ def test_a_gamma_in_shape_and_rate_does_as_well_as_one_in_shape_and_mean(rng, X)
 
 
 @slow
+def test_a_spread_does_not_hide_the_rows_that_its_mean_misses(rng):
+    X = rng.normal(size=(2 * N, 10))
+    means = np.exp(0.2 * X.sum(axis=1))
+    y, loss = rng.gamma(400, means / 400), losses.Distribution("gamma")
+    damped, undamped = (
+        fit_boosting(X[:N], y[:N], loss, side_damping=strength).predict(X[N:])[:, 0]
+        for strength in (None, 0)
+    )
+    assert np.log(damped / means[N:]).std() < 0.85 * np.log(undamped / means[N:]).std()
+
+
+@slow
 def test_a_bivariate_normal_invents_no_correlation(rng, X):
     y = signal(X)[:, None] + 0.3 * rng.normal(size=(2 * N, 2))
     model = fit(X, y, losses.Custom(bivariate_normal, n_outputs=5))
