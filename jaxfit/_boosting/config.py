@@ -136,8 +136,9 @@ class BoostingConfig(Pytree):
             all lean on the same few columns. Automatically 1.2.
         side_damping: the joint steps of a tree's leaves differ most in one direction among the
             outputs, such as a mean. In the other directions they are divided by up to
-            `1 + side_damping`. A spread would otherwise grow around the rows that the mean still
-            misses, and they would stay missed. Automatically 9.
+            `1 + side_damping`. A spread would otherwise outrun its mean: it would narrow around
+            the rows that are fitted already, and the others would count for little. In a very
+            short fit it stays too wide. Automatically 9.
         total_correction: for a loss that predicts the mean, each tree ends with a shift of all its
             leaves that closes this share of the gap between the weighted totals of the predictions
             and of the targets. Automatically 1.

@@ -335,7 +335,7 @@ def test_a_family_of_two_targets(X, rng):
 
     loss = Distribution(pair, {"first": "identity", "second": "identity", "scale": "log"})
     y = X[:, :2] + 0.5 * rng.normal(size=(N, 2))
-    made = fit_boosting(X, y, loss, n_trees=60, max_depth=2).predict_distribution(X)
+    made = fit_boosting(X, y, loss, n_trees=150, max_depth=2).predict_distribution(X)
     assert np.abs(made.mean - X[:, :2]).mean() < 0.25
     assert_allclose(made.variance.mean(), 0.25, rtol=0.25)
     with pytest.raises(TypeError, match="needs y as one array"):
