@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit._data.rows import Rows
-from jaxfit._kernels import segment_sum
+from jaxfit._kernels import computed_once, segment_sum
 
 
 class Classes(NamedTuple):
@@ -22,7 +22,9 @@ class Classes(NamedTuple):
 
     @classmethod
     def at(cls, logits: Array, rows: Rows) -> Self:
-        return cls(jax.nn.softmax(logits, axis=0), rows)
+        # XLA makes one kernel of a whole softmax, which on the CPU is several times as slow.
+        odds = jnp.exp(logits - computed_once(lax.stop_gradient(logits).max(axis=0))[None])
+        return cls(odds / computed_once(odds.sum(axis=0))[None], rows)
 
     def projected(self, key: Array) -> tuple[Array, Array]:
         """The `(n,)` gradients and curvatures for moving a random half of the classes together."""

@@ -76,14 +76,16 @@ class Output(NamedTuple):
 
     def divided_by(self, divisors: Array) -> Self:
         """With each row's loss divided by its entry of the `(n,)` divisors."""
-        return self._replace(loss=_Divided(self.loss, divisors))
+        return self._replace(
+            loss=_Divided(self.loss, divisors)._replace(_is_smooth=self.loss._is_smooth)
+        )
 
     @property
     def may_be_kinked(self) -> bool:
         """Whether the gradient may jump at the targets. A user's loss is tested row by row."""
         if not has_target_per_prediction(self.loss, self.targets):
             return False
-        is_known = self.loss.is_residual or not self.loss.is_users
+        is_known = self.loss.is_residual or self.loss._is_smooth or not self.loss.is_users
         return self.loss.is_kinked if is_known else self.loss.has_identity_link
 
     def distance_to_kink(self) -> Array:

@@ -88,8 +88,9 @@ class Loss(Pytree):
     default_score_metric: ClassVar[str | None] = None
     # The constants of a built-in loss, with the values that each may take.
     _constants: ClassVar[dict[str, Range]] = {}
-    # These four are fields, so that `as_loss` can record what it finds out about a user's loss.
+    # These five are fields, so that `as_loss` can record what it finds out about a user's loss.
     _fingerprint: object = dataclasses.field(default=None, init=False, metadata={"static": True})
+    _is_smooth: bool = dataclasses.field(default=False, init=False, metadata={"static": True})
     is_kinked: bool = dataclasses.field(default=False, init=False, metadata={"static": True})
     rows_interact: bool = dataclasses.field(default=False, init=False, metadata={"static": True})
     outputs_interact: bool = dataclasses.field(default=False, init=False, metadata={"static": True})
@@ -310,7 +311,8 @@ class Loss(Pytree):
         if not self.output_shape:
             return self, raw[0], targets
         loss = _OneOutput(whole=self, raw=raw, index=index)
-        return loss._replace(rows_interact=self.rows_interact), raw[index], targets
+        loss = loss._replace(rows_interact=self.rows_interact, _is_smooth=self._is_smooth)
+        return loss, raw[index], targets
 
     # 4. Answers for the estimators and the models.
 

@@ -75,10 +75,13 @@ class Softmax(Loss):
 
     def formula(self, predictions: Array, targets: Array) -> Array:
         shape = jnp.broadcast_shapes(predictions.shape, (*targets.shape, 1))
-        logs = jnp.broadcast_to(jax.nn.log_softmax(predictions), shape)
+        # `log_softmax` would store a value for every class, and one is needed.
+        logits = predictions - lax.stop_gradient(predictions.max(axis=-1, keepdims=True))
+        log_total = jnp.log(jnp.exp(logits).sum(axis=-1))
         classes = lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1)
         chosen = classes == jnp.broadcast_to(targets[..., None], shape)
-        return jnp.where(chosen.any(axis=-1), -jnp.where(chosen, logs, 0).sum(axis=-1), jnp.nan)
+        own = jnp.where(chosen, jnp.broadcast_to(logits, shape), 0).sum(axis=-1)
+        return jnp.where(chosen.any(axis=-1), jnp.broadcast_to(log_total, own.shape) - own, jnp.nan)
 
     def best_constant(self, targets: Array, mean: Mean) -> Array:
         chosen = targets[:, None] == jnp.arange(self.n_classes)[None]

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
+from jax.extend.core import ClosedJaxpr
 from jax.typing import ArrayLike
 
 from jaxfit._data.arrays import as_numbers, as_size
@@ -29,6 +30,13 @@ from jaxfit.losses._columns import PerColumn
 
 _MOST_JOINT_OUTPUTS = 32
 """A joint step costs as much as `K` gradients, so a loss of more outputs must ask for it."""
+_SMOOTH_OPERATIONS = {
+    *("add", "sub", "mul", "div", "neg", "square", "integer_pow", "dot_general", "reduce_sum"),
+    *("exp", "expm1", "log", "log1p", "logistic", "tanh", "cosh", "erf", "lgamma", "digamma"),
+    *("slice", "squeeze", "reshape", "transpose", "broadcast_in_dim", "concatenate", "jit"),
+    "convert_element_type",
+}
+"""A formula of these JAX primitives alone has no kink, so boosting need not test its rows."""
 
 
 class Residual(Loss):
@@ -408,11 +416,21 @@ def _with_probed_facts(loss: Loss, targets: LossTargets) -> Loss:
             known = jax.tree.map(lambda c: _stand_in(c) if is_traced(c) else c, loss)
             found = _needs_joint_steps(known, ones)
             is_joint = is_traced(found) or bool(found)
+    formula = jax.make_jaxpr(type(loss).formula)(
+        loss.with_scale(1.0), _abstract_inputs(loss, targets)[0], targets
+    )
     return loss._replace(
+        _is_smooth=_operations(formula) <= _SMOOTH_OPERATIONS and not overrides(loss, "gradient"),
         is_kinked=is_kinked or bool(type(loss).is_kinked),
         rows_interact=interact,
         outputs_interact=is_joint and not interact and loss.n_outputs > 1,
     )
+
+
+def _operations(traced: ClosedJaxpr) -> set[str]:
+    """The names of the primitives in a jaxpr, and in the jitted functions that it calls."""
+    called = (step.params["jaxpr"] for step in traced.eqns if step.primitive.name == "jit")
+    return {step.primitive.name for step in traced.eqns}.union(*map(_operations, called))
 
 
 def _stand_in(constant: Array) -> np.ndarray:

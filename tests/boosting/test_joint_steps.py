@@ -102,6 +102,19 @@ def test_which_outputs_interact(loss, shape, is_joint):
 
 
 @pytest.mark.extended
+@pytest.mark.parametrize(
+    ("function", "is_smooth"),
+    [
+        (normal, True),
+        (lambda raw, y: -jax.scipy.stats.laplace.logpdf(y, raw[:, 0], jnp.exp(raw[:, 1])), False),
+        (lambda raw, y: jnp.sqrt((y - raw[:, 0]) ** 2) + raw[:, 1] ** 2, False),
+    ],
+)
+def test_only_a_formula_that_could_have_a_kink_is_tested_for_one(function, is_smooth):
+    assert as_loss(losses.Custom(function, n_outputs=2), 50, np.ones(50))._is_smooth == is_smooth
+
+
+@pytest.mark.extended
 @pytest.mark.parametrize("diagonal", [(1.0, 1.0, 1.0), (1.0, 1.0, 4.0), (0.5, 2.0, 4.0)])
 def test_a_matrix_function_has_its_derivative_where_eigenvalues_are_equal(rng, float64, diagonal):
     matrix, change = np.diag(diagonal), rng.normal(size=(3, 3))
