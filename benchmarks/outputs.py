@@ -20,7 +20,7 @@ from benchmarks.tasks import load, numbers, split
 from benchmarks.timing import in_new_process, race, seconds, verdict
 from jaxfit import fit_boosting, losses
 
-PEER_ROUNDS, OUR_ROUNDS, OUR_DEPTH = 100, 400, 8
+PEER_ROUNDS, OUR_ROUNDS, OUR_DEPTH = 300, 1500, 8
 
 
 class Problem(NamedTuple):

@@ -179,9 +179,9 @@ class _Tuner:
             trial = self._best_trial(_at_rate(problem, trial_rate), folds)
             return trial if best is None or improves(trial, best, folds, margin) else best
 
-        # The trials of many classes are much quicker with vector leaves, so those start with them.
+        # Trials of classes or labels are much quicker with vector leaves, so they start with those.
         may_share, problem = _may_share_trees(self._task), self._fit.problem
-        if may_share and not problem.loss.is_per_column:
+        if may_share and problem.loss.link in ("softmax", "logit"):
             problem = _with_other_leaves(problem)
         best = functools.reduce(best_of, self._kinds_of_tree(problem), None)
         assert best is not None

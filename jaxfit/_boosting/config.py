@@ -103,9 +103,9 @@ class BoostingConfig(Pytree):
             step*: Newton's, by the loss's `K x K` curvature, with a line search for its length.
             Automatically true for those, under `line_search="leaf"`. A user's outputs interact if
             one's gradient depends on another, unless they are the logits of classes, one of them is
-            on the target's scale, or there are over 32. Joint steps and the vector leaves of
-            `Softmax` use none of the rules from `scale_widening` to `balance_precision` but
-            `newton_weights`, and joint steps `gain_jitter` and `side_damping`.
+            on the target's scale, or there are over 32. Of the rules from `scale_widening` to
+            `balance_precision`, the vector leaves of `Softmax` and `Logistic` use `newton_weights`
+            alone. Joint steps add `gain_jitter` and `side_damping`.
         oblivious: whether all nodes of a level share one split, as in CatBoost. Such trees suit
             smooth targets. They take no `max_leaves`, `interactions` or very sparse table.
             Automatically false.

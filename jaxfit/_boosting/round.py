@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit._boosting import regularization
-from jaxfit._boosting.classes import Classes
+from jaxfit._boosting.classes import Classes, Labels
 from jaxfit._boosting.grow import grow, monotone_signs
 from jaxfit._boosting.joint import JointRules, Whitened, joint_steps
 from jaxfit._boosting.line_search import SEARCHED, LeafPenalty, find_steps
@@ -127,7 +127,7 @@ def _method_for(problem: Problem) -> Callable[[_Round], tuple[Array, Trees]]:
         return _tree_for_each_output
     if loss.outputs_interact:
         return _tree_with_joint_steps
-    if loss.link == "softmax" and not loss.is_users and config.line_search == "leaf":
+    if loss.link in ("softmax", "logit") and not loss.is_users and config.line_search == "leaf":
         return _tree_of_classes
     return _tree_for_all_outputs
 
@@ -246,14 +246,14 @@ def _tree_with_joint_steps(this: _Round) -> tuple[Array, Trees]:
 
 
 def _tree_of_classes(this: _Round) -> tuple[Array, Trees]:
-    """Vector leaves for `Softmax`."""
-    problem, at = this.problem, Classes.at(this.state.predictions, this.rows)
+    """Vector leaves for `Softmax`, or for `Logistic` on several labels."""
+    problem, kind = this.problem, Labels if this.loss.is_per_column else Classes
+    at = kind.at(this.state.predictions, this.rows)
     gradients, curvatures = at.projected(this.projection_key)
     weights = regularization.newton_weights(problem, curvatures, this.rows)
     tree, of_rows = this.tree(gradients, weights, None, jnp.int32(0))
 
-    size, first_curvatures = tree.capacity.n_leaves, problem.outputs.first_curvature
-    steps, leaf_weights = at.steps(of_rows, size, problem.l2, first_curvatures)
+    steps, leaf_weights = at.steps(problem, of_rows, tree.capacity.n_leaves)
     tree = tree._replace(weight=leaf_weights)
     values = jnp.reshape(jnp.asarray(problem.config.learning_rate), (-1, 1)) * steps
     return _with_vector_leaves(this, tree, of_rows, _constrained(this, tree, values)[0])

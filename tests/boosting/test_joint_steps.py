@@ -302,6 +302,18 @@ def test_vector_leaves_of_classes_never_overshoot(X, classes):
 
 
 @slow
+def test_vector_leaves_learn_labels_as_well_as_a_tree_for_each(rng, X):
+    log_odds = 2 * X @ rng.normal(size=(3, 6)) - np.arange(6)[None]
+    Y = rng.random(log_odds.shape) < special.expit(log_odds)
+    each, shared = (
+        fit(X, Y, losses.Logistic(), n_trees=n, learning_rate=0.2, vector_leaves=v)
+        for n, v in ((100, None), (300, True))
+    )
+    assert shared.validation_loss.min() < each.validation_loss.min() + 0.01
+    np.testing.assert_allclose(shared.predict(X[:N]).mean(axis=0), Y[:N].mean(axis=0), rtol=0.02)
+
+
+@slow
 def test_a_vector_leaf_of_several_targets_is_the_mean_of_its_rows(X):
     X, Y = X[:500], np.c_[signal(X[:500]), 1e6 * X[:500, 2] ** 2]
     plain = {"n_trees": 1, "learning_rate": 1, "l2": 0, "max_depth": 2}
@@ -316,6 +328,7 @@ def test_a_vector_leaf_of_several_targets_is_the_mean_of_its_rows(X):
 KINDS = {
     "joint": lambda sales, classes: (sales, mixed(demand)),
     "classes": lambda sales, classes: (classes % 4, losses.Softmax(4)),
+    "labels": lambda sales, classes: (np.c_[classes % 2, classes // 5], losses.Logistic()),
 }
 FEW = {"n_trees": 3, "max_depth": 2, "vector_leaves": True}
 
