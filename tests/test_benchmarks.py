@@ -79,6 +79,14 @@ def test_almost_no_row_of_a_real_table_is_set_aside():
 
 
 @pytest.mark.usefixtures("peers")
+def test_vector_leaves_reach_the_best_loss_of_the_peers():
+    output = run("-m", "benchmarks.outputs", "--only", "digits", "--rates", "0.3")
+    *theirs, ours = (float(row.split("|")[5]) for row in output.splitlines() if "| 0.3 |" in row)
+    assert len(theirs) == 3
+    assert ours < min(theirs)
+
+
+@pytest.mark.usefixtures("peers")
 def test_a_task_agrees_with_its_peers():
     output = run("-m", "benchmarks.tasks", "--only", "leaves", "--repeats", "1")
     np.testing.assert_allclose(errors(output, "jaxfit"), errors(output, "LightGBM"), rtol=0.03)
