@@ -405,7 +405,8 @@ def _with_probed_facts(loss: Loss, targets: LossTargets) -> Loss:
     """Set `is_kinked`, `rows_interact` and `outputs_interact`, if declared or found by a probe."""
     if loss.takes_weights:
         return loss._replace(rows_interact=True, outputs_interact=False)
-    with jax.ensure_compile_time_eval():
+    # The first allows tracers, but compiles each operation on constants by itself, which is slow.
+    with jax.ensure_compile_time_eval() if loss.holds_tracers else jax.core.eval_context():
         ones = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), targets)
         # Traced constants give traced answers, which count as False.
         is_kinked, interact = (not is_traced(flag) and bool(flag) for flag in _probe(loss, ones))
