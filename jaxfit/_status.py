@@ -93,8 +93,9 @@ _MESSAGES = {
     ),
     Status.NO_BEST_CONSTANT: (
         "The search for the best constant prediction did not settle, so the trees start from "
-        "another. The loss may have no minimum. If it has one, write the loss so that raw "
-        "predictions of zero lie near it, or give it a starting_constant."
+        "another. The loss may have no minimum, as when all targets are equal or all are censored "
+        "on one side. If it has one, write the loss so that raw predictions of zero lie near it, "
+        "or give it a starting_constant."
     ),
 }
 

@@ -26,6 +26,8 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 _SHARE = Range(lambda share: (share > 0) & (share <= 1), "in (0, 1]")
 _NON_NEGATIVE = Range(lambda n: n >= 0, "0 or more")
 _FRACTION = Range(lambda share: (share >= 0) & (share <= 1), "in [0, 1]")
+_SPREAD_L2 = 10
+"""The factor on a spread's `l2`. It is learned from residuals, which overfitting shrinks."""
 
 
 def _count_of(things: str) -> Range:
@@ -78,9 +80,10 @@ class BoostingConfig(Pytree):
             scale the leaf's loss gains the ridge term `l2 * c * step**2 / 2`, where `c` is the
             geometric mean of the average row's curvature at the start and now. In a joint step, `c`
             is that of the leaf's and the table's mean curvature matrices, and an output's `l2`
-            beyond the least one holds back that output alone. Automatically 3 on the target's scale
-            and in joint steps. On a link scale it is `100,000 / rows`, kept between 5 and 25, and
-            ten times that for a spread.
+            beyond the least one holds back that output alone. Automatically 3 on the target's
+            scale. On a link scale and in joint steps it is `100,000 / rows`, kept between 5 and 25,
+            and ten times that for a spread. In a user's `Distribution` any parameter may be a
+            spread, so the factor in joint steps is `sqrt(10)` for each.
         l2_unit: `"weight"` measures `l2` in the units of `sample_weight`. `"rows"` measures it in
             the weight of a typical row, as the automatic value does.
         max_bins: bins per column, from 3 to 256, counting the one for missing values.
@@ -448,10 +451,19 @@ def automatic_leaf_rows(n_rows: ArrayLike, is_on_target_scale: ArrayLike = True)
 
 def automatic_l2(n_rows: Array, is_on_link_scale: Array, has_spread: Array) -> Array:
     """The automatic `l2` of each of `(K,)` outputs, in the weight of a typical row."""
-    # Small tables of classes or counts overfit first. A spread is learned from training
-    # residuals, which overfitting shrinks.
-    on_link_scale = jnp.clip(1e5 / n_rows, 5, 25) * jnp.where(has_spread, 10, 1)
+    on_link_scale = _link_scale_l2(n_rows) * jnp.where(has_spread, _SPREAD_L2, 1)
     return jnp.where(is_on_link_scale, on_link_scale, 3)
+
+
+def automatic_joint_l2(n_rows: Array, loss: Loss) -> Array:
+    """`automatic_l2` for joint steps."""
+    l2 = _link_scale_l2(n_rows)[None]
+    return l2 * (_SPREAD_L2**loss._spread_chances).astype(l2.dtype)
+
+
+def _link_scale_l2(n_rows: Array) -> Array:
+    # Small tables of classes or counts overfit first.
+    return jnp.clip(1e5 / n_rows, 5, 25)
 
 
 def seed_words(seed: int) -> np.ndarray:

@@ -101,8 +101,9 @@ class Whitened(NamedTuple):
 
     def projected(self, key: Array) -> tuple[Array, Array]:
         """The `(n,)` gradients and curvatures along a random direction, for a tree to fit."""
-        # Whitening leaves a rotation free, which would depend on how the outputs are written. The
-        # gradients fix it, as `K` sums of them with weights that no rotation changes.
+        # Whitening is unique only up to a rotation, which depends on how the outputs are written.
+        # So the axes come from the QR factors of `K` weighted sums of the gradients. The weights
+        # `cos(k * |gradient|)` are arbitrary, but no rotation changes them.
         gradients, n_outputs = lax.stop_gradient(self.gradients), len(self.basis)
         lengths = jnp.sqrt(jnp.square(gradients).sum(axis=0))
         waves = jnp.cos((1 + jnp.arange(n_outputs)[:, None]) * lengths[None])

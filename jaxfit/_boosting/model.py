@@ -177,7 +177,8 @@ class Ensemble(Model):
         """`(K, p)`: the `feature_importances` of each of the loss's `K` raw outputs.
 
         With `vector_leaves`, a split's gain for an output is the weighted sum of squares that it
-        explains in that output's leaf values.
+        explains in that output's leaf values. Under joint steps an output also makes up for what
+        the others still miss, so a column that drives another output strongly can rank high.
         """
         return self._trees.gain_shares(self._n_columns, by_output=True)
 

@@ -51,7 +51,9 @@ class Baseline(NamedTuple):
         order, is_step, log_hazards = loss._hazard_steps(raw, rows.targets, rows.weights)
         size, numbers = min(padded_size(len(raw)), _MOST_STEPS), jnp.cumsum(is_step)
         n_steps, places = numbers[-1], jnp.arange(1, size + 1, dtype=numbers.dtype)
-        # This is `places * n_steps / n_spaced`, in parts that cannot overflow.
+        # All steps are kept if they fit. Otherwise three quarters of the places take evenly spaced
+        # steps, and the rest take the last ones. `spaced` is `places * n_steps / n_spaced`, in
+        # parts that cannot overflow.
         n_spaced = size * 3 // 4
         early = jnp.minimum(places, n_spaced)
         spaced = early * (n_steps // n_spaced) + early * (n_steps % n_spaced) // n_spaced

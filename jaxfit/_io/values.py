@@ -156,7 +156,8 @@ class UnsavedFunction:
     def __call__(self, *arguments: object, **keywords: object) -> NoReturn:
         raise RuntimeError(
             f"A model file holds no code, so the loss function {self.name} was not loaded. "
-            "The model predicts without it. To fit again, pass the function as loss=."
+            "predict does not need it, but this call does. To fit again, pass the function as "
+            "loss=. To keep it with the model, use pickle."
         )
 
 

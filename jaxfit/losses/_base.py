@@ -503,6 +503,11 @@ class Loss(Pytree):
         return targets
 
     @property
+    def _spread_chances(self) -> np.ndarray:
+        """`(K,)`: 1 for the spread of a family, 0 for another output, and 1/2 if it is unknown."""
+        return np.zeros(self.n_outputs)
+
+    @property
     def _takes_limits(self) -> bool:
         """Whether `y` may be the tuple `(lower, upper)` of a censored target."""
         return False
@@ -563,7 +568,8 @@ class Loss(Pytree):
             if is_structure(targets) and (not self.is_users or self.shifts_with_targets.any()):
                 raise TypeError(
                     f"y is a tuple or a dict of arrays, but {self!r} takes one array. For several "
-                    "targets, stack them as the columns of an (n, K) array."
+                    "targets, stack them as the columns of an (n, K) array. Censored targets need "
+                    "losses.Distribution(family)."
                 )
             return
 

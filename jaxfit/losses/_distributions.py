@@ -233,6 +233,10 @@ class Distribution(Loss):
         return self.links if callable(self.family) else self.family
 
     @property
+    def _spread_chances(self) -> np.ndarray:
+        return np.full(self.n_outputs, 0.5) if callable(self.family) else np.array([0.0, 1.0])
+
+    @property
     def _takes_limits(self) -> bool:
         return not self._event_shape
 
@@ -286,7 +290,8 @@ class Distribution(Loss):
     def _for_fit(self, targets: LossTargets) -> Self:
         if callable(self.family) and is_structure(targets):
             _UsersFamily(self).require_smooth_tails(len(targets[0]))
-        # A location that is best at its exact target does better with a tree of its own.
+        # An uncensored normal or t has a tree for each parameter. Joint steps would neglect the
+        # location of the noisy rows.
         is_apart = self._has_location and self._limits(targets) is None
         return super()._for_fit(targets)._replace(outputs_interact=not is_apart)
 
@@ -313,7 +318,11 @@ class Distribution(Loss):
             require(targets == targets, "which is missing. Drop such rows, or give them weight 0.")
         else:
             require(targets == targets, "and a limit is missing. An open end is inf or -inf.")
-            require(limits[0] <= limits[1], "whose lower limit is above its upper one.")
+            require(
+                limits[0] <= limits[1],
+                "whose lower limit is above its upper one. If y is (time, event), pass "
+                "(time, np.where(event, time, np.inf)).",
+            )
         require(allowed.holds(targets), rule)
         if loses_digits(targets) and not is_hidden(targets):
             with np.errstate(over="ignore"):
@@ -461,9 +470,15 @@ class _UsersFamily(Family):
             value = _call_if_defined(self.at(raw), "log_survival_function", y)
             return jnp.log(-jnp.expm1(log_cdf(raw))) if value is None else value
 
-        def guarded(log_tail: Callable[[Array], Array]) -> Array:
-            # The user's formula may give no finite derivatives at a probability near 0, or at 1.
-            least, fixed = math.log(jnp.finfo(raw.dtype).tiny), lax.stop_gradient(log_tail(raw))
+        support = getattr(self.at(raw), "support", None)
+        is_below = y < getattr(support, "lower_bound", -jnp.inf)
+        is_above = y > getattr(support, "upper_bound", jnp.inf)
+
+        def guarded(log_tail: Callable[[Array], Array], is_none: Array, is_all: Array) -> Array:
+            # The user's formula may not hold outside the support, and may give no finite
+            # derivatives at a probability near 0, or at 1.
+            fixed = jnp.select([is_none, is_all], [-jnp.inf, 0], lax.stop_gradient(log_tail(raw)))
+            least = math.log(jnp.finfo(raw.dtype).tiny)
             is_smooth = (fixed > least / 4) & (fixed < 0)
             return jnp.where(
                 is_smooth,
@@ -471,7 +486,7 @@ class _UsersFamily(Family):
                 jnp.where(fixed == -jnp.inf, least, fixed),
             )
 
-        return guarded(log_cdf), guarded(log_survival)
+        return guarded(log_cdf, is_below, is_above), guarded(log_survival, is_above, is_below)
 
     def require_smooth_tails(self, n_rows: int) -> None:
         """Refuse a CDF that JAX cannot differentiate twice in the parameters."""

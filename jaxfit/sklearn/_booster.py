@@ -293,13 +293,20 @@ class BoostingEstimator(Estimator[Ensemble]):
         """The options that name columns, with positions in place of labels."""
         monotone, groups = self.monotone, self.interactions
         names = [column.name for column in encoding.columns]
-        if hasattr(monotone, "items"):
-            monotone = [0] * len(names)
-            for column, sign in self.monotone.items():
-                (place,) = as_categorical([place_of(column, names, "monotone")], len(monotone))
+
+        def by_position(signs: Any) -> Any:
+            if not hasattr(signs, "items"):
+                return signs
+            listed = [0] * len(names)
+            for column, sign in signs.items():
+                (place,) = as_categorical([place_of(column, names, "monotone")], len(names))
                 if sign and place in encoding.categorical:
                     raise ValueError(f"monotone must be 0 for {column!r}, which holds categories.")
-                monotone[place] = sign
+                listed[place] = sign
+            return listed
+
+        is_list = isinstance(monotone, list | tuple)
+        monotone = list(map(by_position, monotone)) if is_list else by_position(monotone)
         if _is_list(groups) and all(map(_is_list, groups)):
             groups = [[place_of(name, names, "interactions") for name in group] for group in groups]
         return {"categorical": encoding.categorical, "monotone": monotone, "interactions": groups}

@@ -81,6 +81,7 @@ class BoostingRegressor(Regressor[Ensemble], BoostingEstimator):
         max_bins, subsample, colsample, progress: as in `fit_boosting`.
         categorical: the labels or positions of columns whose numbers are really categories.
         monotone: 1 (rising), -1 (falling) or 0 for each column, or a dict of those by label.
+            In a list of `K` such lists or dicts, each constrains its own raw output.
         interactions: lists of the labels or positions of columns that may share a branch.
         metric: as in `fit_boosting`. It scores the held-out rows in place of the loss.
         cv: the folds for tuning and for held-out rows: their number, a scikit-learn splitter, or

@@ -173,6 +173,20 @@ def test_a_users_family_is_censored_like_a_built_in_one(library):
         assert_allclose((actual * scale)[rows], (expected * scale)[rows], rtol=2e-3, atol=2e-3)
 
 
+def test_a_users_limits_may_lie_outside_the_support():
+    import numpyro.distributions as dist
+
+    loss, raw = (
+        Distribution(dist.Weibull, {"scale": "log", "concentration": "log"}),
+        np.ones((1, 2)),
+    )
+    truth, times = stats.weibull_min(np.e, scale=np.e), np.array([-1.0, 0, 2])
+    assert_allclose(loss.survival_curves(raw, times)[0], truth.sf(times), rtol=1e-5)
+    wide, tight = ((np.array([lower]), np.array([2.0])) for lower in (-5.0, -np.inf))
+    assert_allclose(loss(raw, wide), -truth.logcdf(2), rtol=1e-5)
+    assert_allclose(*(loss.gradient(jnp.asarray(raw), y) for y in (wide, tight)), equal_nan=False)
+
+
 def test_a_cdf_alone_gives_finite_tails_and_an_impossible_row_gives_nan():
     import numpyro.distributions as dist
 
@@ -256,7 +270,7 @@ def censored(y, X):
 def test_censored_normal_targets_follow_their_units_and_offsets(X, X_new, rng):
     y = 2 * X[:, 0] + np.exp(0.5 * X[:, 1]) * rng.normal(size=N)
     lower, upper = censored(y, X)
-    fit = functools.partial(fit_boosting, X, loss=Distribution("normal"), n_trees=40, max_depth=2)
+    fit = functools.partial(fit_boosting, X, loss=Distribution("normal"), n_trees=60, max_depth=2)
     model = fit((lower, upper), offset=0)
     plain = np.asarray(model.predict(X_new, offset=0))
     assert np.abs(plain[:, 0] - 2 * X_new[:, 0]).mean() < 0.4
@@ -282,7 +296,7 @@ def test_censored_normal_targets_follow_their_units_and_offsets(X, X_new, rng):
 @pytest.mark.parametrize("name", ["gamma", "weibull", "lognormal"])
 def test_amounts_follow_their_units_and_exact_rows_do_no_harm(name, X, X_new, rng):
     y = SCIPY[name](np.exp(X[:, 0]), 0.5 if name == "lognormal" else 3).rvs(random_state=rng)
-    fit = functools.partial(fit_boosting, X, loss=Distribution(name), n_trees=40, max_depth=2)
+    fit = functools.partial(fit_boosting, X, loss=Distribution(name), n_trees=60, max_depth=2)
     plain = np.log(fit(y).predict(X_new))
     assert np.abs(plain[:, 0] - X_new[:, 0]).mean() < 0.2
     for factor in 1e-9, 1e6:

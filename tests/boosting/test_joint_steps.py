@@ -170,7 +170,7 @@ def test_a_spread_does_not_outrun_its_mean(rng):
     fitted, held_out = ((part[:, :-1], part[:, -1]) for part in np.split(table, [750]))
     damped, undamped = (
         fit_boosting(
-            *fitted, losses.Distribution("gamma"), validation=held_out, side_damping=strength
+            *fitted, mixed(gamma), validation=held_out, side_damping=strength
         ).validation_loss.min()
         for strength in (None, 0)
     )

@@ -81,6 +81,33 @@ def test_two_columns_are_censored_targets(name, rng):
 
 
 @slow
+@pytest.mark.parametrize("is_ever_exact", [True, False])
+def test_the_default_rounds_beat_a_constant_on_new_rows(is_ever_exact, rng):
+    X = rng.normal(size=(6500, 3))
+    times = rng.weibull(2, len(X)) * np.exp(X[:, 0] / 2)
+    (y, y_new), end = np.split(times, [1500]), rng.uniform(0, 3, 1500)
+    early = (y, y) if is_ever_exact else (0, end)
+    limits = np.where(y <= end, early[0], end), np.where(y <= end, early[1], np.inf)
+    model = jaxfit.fit_boosting(X[:1500], limits, Distribution("weibull"))
+    constant = stats.weibull_min(*stats.weibull_min.fit(y, floc=0))
+    gains = model.predict_distribution(X[1500:]).logpdf(y_new) - constant.logpdf(y_new)
+    # The true model gains 0.35.
+    assert gains.mean() > 0.15
+
+
+@slow
+def test_one_parameter_can_be_monotone_in_a_named_column(rng):
+    import pandas as pd
+
+    X, y = simulated("normal", rng, 1500)
+    model = BoostingRegressor("normal", n_trees=100, monotone=[{"a": 1}, {}])
+    model.fit(pd.DataFrame(X, columns=list("abc")), y)
+    grid = pd.DataFrame({"a": np.linspace(-3, 3, 50), "b": 0.0, "c": 0.0})
+    assert (np.diff(model.predict(grid)) >= 0).all()
+    assert model.config_.monotone == ((1, 0, 0), (0, 0, 0))
+
+
+@slow
 def test_a_users_family_is_calibrated_and_predicts_its_own_objects(rng, tmp_path):
     import numpyro.distributions as dist
 
