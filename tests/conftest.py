@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import locale
 import math
 import os
 import re
@@ -45,7 +44,6 @@ MESH_FILES = {
 }
 COMPILER_VARIABLES = "XLA_FLAGS", "JAX_DISABLE_MOST_OPTIMIZATIONS", "JAX_COMPILATION_CACHE_DIR"
 """The settings of the compiler that the tests pass on to the processes that they start."""
-LOCALE = locale.setlocale(locale.LC_CTYPE)
 
 
 def pytest_addoption(parser, pluginmanager):
@@ -116,12 +114,6 @@ def pytest_collection_modifyitems(items):
                 item.add_marker("on_gpu")
         if backend != "cpu" and item.path.name in CPU_FILES:
             item.add_marker(pytest.mark.skip(reason="Needs the CPU backend."))
-
-
-@pytest.fixture(autouse=True)
-def _first_locale():
-    """Some native libraries switch the process to ASCII, in which later tests would read files."""
-    locale.setlocale(locale.LC_CTYPE, LOCALE)
 
 
 def unmet_need(error, config):

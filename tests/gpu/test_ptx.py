@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import distribution
 
 import pytest
@@ -12,7 +13,9 @@ pytestmark = pytest.mark.slow
 
 
 def test_it_matches_its_source():
-    is_current = build.compiled() == build.PTX.read_text()
+    # NVRTC leaves its thread in the ASCII locale, in which later tests could not read UTF-8 files.
+    with ThreadPoolExecutor(1) as pool:
+        is_current = pool.submit(build.compiled).result() == build.PTX.read_text()
     assert is_current, "Run python -m jaxfit._kernels.gpu.build"
 
 
