@@ -26,8 +26,6 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 _SHARE = Range(lambda share: (share > 0) & (share <= 1), "in (0, 1]")
 _NON_NEGATIVE = Range(lambda n: n >= 0, "0 or more")
 _FRACTION = Range(lambda share: (share >= 0) & (share <= 1), "in [0, 1]")
-_SPREAD_L2 = 10
-"""The factor on a spread's `l2`. It is learned from residuals, which overfitting shrinks."""
 
 
 def _count_of(things: str) -> Range:
@@ -449,21 +447,17 @@ def automatic_leaf_rows(n_rows: ArrayLike, is_on_target_scale: ArrayLike = True)
     )
 
 
-def automatic_l2(n_rows: Array, is_on_link_scale: Array, has_spread: Array) -> Array:
-    """The automatic `l2` of each of `(K,)` outputs, in the weight of a typical row."""
-    on_link_scale = _link_scale_l2(n_rows) * jnp.where(has_spread, _SPREAD_L2, 1)
-    return jnp.where(is_on_link_scale, on_link_scale, 3)
+def automatic_l2(
+    n_rows: Array, is_on_link_scale: ArrayLike, is_spread: Array | np.ndarray
+) -> Array:
+    """The automatic `l2` of each of `(K,)` outputs, in the weight of a typical row.
 
-
-def automatic_joint_l2(n_rows: Array, loss: Loss) -> Array:
-    """`automatic_l2` for joint steps."""
-    l2 = _link_scale_l2(n_rows)[None]
-    return l2 * (_SPREAD_L2**loss._spread_chances).astype(l2.dtype)
-
-
-def _link_scale_l2(n_rows: Array) -> Array:
-    # Small tables of classes or counts overfit first.
-    return jnp.clip(1e5 / n_rows, 5, 25)
+    `is_spread` is 1 for an output that is a spread, 0 for another, and 1/2 if that is unknown.
+    """
+    # Small tables of classes or counts overfit first. A spread is learned from training
+    # residuals, which overfitting shrinks.
+    l2 = jnp.clip(1e5 / n_rows, 5, 25)
+    return jnp.where(is_on_link_scale, l2 * (10**is_spread).astype(l2.dtype), 3)
 
 
 def seed_words(seed: int) -> np.ndarray:

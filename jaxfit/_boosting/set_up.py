@@ -14,12 +14,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from jaxfit._boosting import regularization
-from jaxfit._boosting.config import (
-    BoostingConfig,
-    automatic_joint_l2,
-    automatic_l2,
-    automatic_leaf_rows,
-)
+from jaxfit._boosting.config import BoostingConfig, automatic_l2, automatic_leaf_rows
 from jaxfit._boosting.joint import joint_constants, loss_spread
 from jaxfit._boosting.line_search import LeafPenalty, find_steps
 from jaxfit._boosting.model import Origin
@@ -175,7 +170,7 @@ def _set_up_rows(inputs: SetUpInputs, under_transform: bool) -> SetUpResults:
     outputs = find_kinds(loss.with_scale(first.first_scale), best, rows, is_on_target_scale)
     if config.l2 is None:
         if config.vector_leaves:
-            l2 = automatic_joint_l2(n_rows, loss)
+            l2 = automatic_l2(n_rows, True, loss._spread_chances)
         else:
             l2 = automatic_l2(n_rows, outputs.first_curvature > 0, outputs.has_spread)
         config = config._replace(l2=l2.reshape(loss.output_shape))
