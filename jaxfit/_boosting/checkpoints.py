@@ -20,8 +20,9 @@ from jaxfit._boosting.start import replay
 from jaxfit._boosting.state import Fit, Record, State
 from jaxfit._numerics import mixed
 from jaxfit._parallel.devices import has_accelerator
+from jaxfit._parallel.hashes import ADDRESS, digest
 from jaxfit._parallel.hosts import Hosts
-from jaxfit._parallel.programs import ADDRESS, digest, program
+from jaxfit._parallel.programs import program
 from jaxfit._status import warn
 
 _MOST_HASHED = 2**12

@@ -20,8 +20,9 @@ from jaxfit._data.precision import Data, float_dtype
 from jaxfit._data.rows import Rows
 from jaxfit._data.targets import is_structure, is_vector, narrowed
 from jaxfit._kernels.rows import from_each, sum_rows
+from jaxfit._parallel.hashes import fingerprint
 from jaxfit._parallel.hosts import local_row_numbers, local_span, pooled
-from jaxfit._parallel.programs import fingerprint, program
+from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import Pytree, static
 from jaxfit.losses import Loss
 from jaxfit.losses._base import LossTargets

@@ -27,8 +27,8 @@ from jaxfit._data.sparse import is_sparse, require_entries
 from jaxfit._data.targets import is_structure, narrowed, read_structure, read_targets, with_ranges
 from jaxfit._data.weights import move_to_accelerator, ones_for_rows, read_weights, weigh
 from jaxfit._parallel.devices import is_hidden, is_resident, is_spread
+from jaxfit._parallel.hashes import digest
 from jaxfit._parallel.hosts import pooled, row_holders, together
-from jaxfit._parallel.programs import digest
 from jaxfit._parallel.pytree import is_traced, is_tracing
 
 if TYPE_CHECKING:

@@ -22,7 +22,7 @@ from jaxfit._io import models
 from jaxfit._io.migrations import migrate
 from jaxfit._io.values import Arrays, ArraysAndObjects, Metadata
 from jaxfit._model import is_estimator
-from jaxfit._parallel.programs import digest
+from jaxfit._parallel.hashes import digest
 from jaxfit._parallel.pytree import is_traced
 
 FORMAT, VERSION = "jaxfit", 7

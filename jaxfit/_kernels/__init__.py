@@ -17,7 +17,14 @@ from jaxfit._kernels.algebra import (
     row_lengths,
     weighted_sum,
 )
-from jaxfit._kernels.choice import Kernels, cuda_faults, kernels, plain_jax, warn_if_not_built
+from jaxfit._kernels.choice import (
+    Kernels,
+    cuda_faults,
+    kernels,
+    plain_jax,
+    settings,
+    warn_if_not_built,
+)
 from jaxfit._kernels.interface import (
     bin_edges,
     bin_values,

@@ -15,7 +15,7 @@ from jax.extend.backend import backends
 from jaxfit._kernels import library, platforms
 from jaxfit._kernels.gpu import check
 from jaxfit._kernels.platforms import Variants, default_device, reference_of
-from jaxfit._kernels.rows import is_split
+from jaxfit._kernels.rows import holds_all_rows, is_split
 
 cuda_on_cpu = jax.make_user_context(default_value=False)
 """For tests: within `cuda_on_cpu(True)`, CPU devices run the CUDA kernels. A stand-in for NVIDIA's
@@ -104,6 +104,11 @@ def kernels() -> Kernels:
 def is_native() -> bool:
     """Whether a program for a CPU or for CUDA would call the library's kernels."""
     return reference_of.value is None and not isinstance(_built(), str)
+
+
+def settings() -> tuple[object, ...]:
+    """All that decides which kernels a program is traced with, apart from its platform."""
+    return is_native(), reference_of.value, cuda_on_cpu.value, holds_all_rows.value
 
 
 def plain_jax() -> contextlib.AbstractContextManager:

@@ -25,7 +25,7 @@ from jaxfit._linear.arguments import as_sides
 from jaxfit._linear.summary import Estimate, require_single_fit, summary_text
 from jaxfit._linear.tangent import with_sound_derivatives
 from jaxfit._model import at_own_precision
-from jaxfit._parallel.programs import fingerprint
+from jaxfit._parallel.hashes import fingerprint
 from jaxfit._parallel.pytree import is_traced, static
 from jaxfit._status import Status, describe
 

@@ -19,7 +19,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxfit._kernels import cuda_faults
 from jaxfit._parallel.devices import is_spread
-from jaxfit._parallel.programs import digest
+from jaxfit._parallel.hashes import digest
 from jaxfit._parallel.pytree import is_traced
 
 _Value = TypeVar("_Value")

@@ -1,4 +1,4 @@
-"""The decorators through which jaxfit's functions meet JAX, and hashes of what they compute.
+"""The decorators through which jaxfit's functions meet JAX.
 
 `in_standard_modes` wraps each public entry point, and `program` compiles each numerical core. Both
 make their function work inside a user's `shard_map`, by way of `per_device.py`.
@@ -6,34 +6,26 @@ make their function work inside a user's `shard_map`, by way of `per_device.py`.
 
 import functools
 import gc
-import hashlib
 import os
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
-import numpy as np
-from jax.extend.core import ClosedJaxpr
 
+from jaxfit._parallel.cache import CachedProgram
 from jaxfit._parallel.per_device import call_per_device, tracks_varying_axes
-from jaxfit._parallel.pytree import is_traced
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-ADDRESS = r" at 0x\w+"
-"""A pattern for the memory address in an object's `repr`, which differs from run to run."""
-_BLOCK_BYTES = 2**26
-"""`digest` copies at most this much of an array to the host at a time."""
 _MOST_MAPPINGS = 35_000
 """Compiled programs are dropped once the process has this many memory mappings. Each cached fit
 holds hundreds, and XLA aborts the process at Linux's limit of 65,530."""
 _HEADROOM = 5000
-_programs: list[Any] = []
+_programs: list[CachedProgram] = []
 """Every function that `program` has jitted."""
 _have_grown = False
-"""Whether any of them has been traced since the mappings were last counted."""
+"""Whether any of them has been traced or loaded since the mappings were last counted."""
 _others_mappings = 0
 """The mappings that remained after the last release, and so are not jaxfit's. Another release waits
 for `_HEADROOM` more than this, since it could not help before then."""
@@ -83,7 +75,7 @@ def in_standard_modes(function: Callable[_Arguments, _Result]) -> Callable[_Argu
 def program(
     *static: str, donated: tuple[str, ...] = ()
 ) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
-    """Like `jax.jit`, with `static` and `donated` arguments by name.
+    """Like `jax.jit`, with `static` and `donated` arguments by name, and with a cache on disk.
 
     A fit is compiled anew for each shape of data, so a long process could run out of memory
     mappings. Near that limit, the functions with this decorator drop their compiled code. The
@@ -93,12 +85,12 @@ def program(
     def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         @functools.wraps(function)
         def traced(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-            global _have_grown
-            _have_grown = True
+            _note_growth()
             return function(*args, **kwargs)
 
         jitted = jax.jit(traced, static_argnames=static, donate_argnames=donated)
-        _programs.append(jitted)
+        cached = CachedProgram(function, jitted, static, donated, on_miss=_note_growth)
+        _programs.append(cached)
 
         @functools.wraps(function)
         def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
@@ -107,11 +99,16 @@ def program(
                 _release_if_crowded()
             if tracks_varying_axes():
                 return call_per_device(jitted, *args, **kwargs)
-            return jitted(*args, **kwargs)
+            return cached(*args, **kwargs)
 
         return call
 
     return decorate
+
+
+def _note_growth() -> None:
+    global _have_grown
+    _have_grown = True
 
 
 def _release_if_crowded() -> None:
@@ -119,8 +116,8 @@ def _release_if_crowded() -> None:
     global _have_grown, _others_mappings
     _have_grown = False
     if _n_mappings() > max(_MOST_MAPPINGS, _others_mappings + _HEADROOM):
-        for jitted in _programs:
-            jitted.clear_cache()
+        for cached in _programs:
+            cached.cache_clear()
         gc.collect()
         _others_mappings = _n_mappings()
 
@@ -129,66 +126,3 @@ def _n_mappings() -> int:
     """How many memory mappings this process has, or 0 where the system does not say."""
     mappings = Path("/proc/self/maps")
     return mappings.read_bytes().count(b"\n") if mappings.exists() else 0
-
-
-def fingerprint(traced: ClosedJaxpr) -> object:
-    """A key that is equal for two jaxprs if they compute the same, constants included.
-
-    `jit` tells functions apart by identity alone, so it would reuse an old program after a change
-    to a variable that the function reads. A jaxpr that closes over a tracer gets a new `object()`,
-    which equals nothing else.
-    """
-    constants, text = _constants(traced), str(traced)
-    if is_traced(constants):
-        return object()
-    # The addresses of functions, such as callbacks, follow the digest and do not enter it, so that
-    # the digest is the same in another run.
-    addresses = re.findall(ADDRESS, text)
-    return digest(re.sub(ADDRESS, "", text), *constants) + "".join(addresses)
-
-
-def _constants(traced: ClosedJaxpr) -> list[object]:
-    """The arrays that a jaxpr closes over, with those of the jaxprs inside it."""
-    constants = list(getattr(traced, "consts", ()))
-    for equation in traced.eqns:
-        for value in equation.params.values():
-            for part in value if isinstance(value, tuple) else [value]:
-                if hasattr(part, "eqns"):
-                    constants += _constants(part)
-    return constants
-
-
-def digest(*values: object) -> str:
-    """A hash of strings and arrays. Of a sharded array, it covers this process's shards."""
-    hashed = hashlib.sha256()
-    for value in map(_key_data, values):
-        for block in _blocks(value) if isinstance(value, jax.Array) else [value]:
-            array = np.asarray(block.encode() if isinstance(block, str) else block)
-            hashed.update(f"{array.dtype}{array.shape}".encode())
-            hashed.update(array.ravel().view(np.uint8).data)
-    return hashed.hexdigest()
-
-
-def _blocks(array: jax.Array) -> Iterator[jax.Array]:
-    """This process's shards of `array`, cut into blocks.
-
-    An array on a GPU would keep any copy that the host took of the whole of it.
-    """
-    for shard in array.addressable_shards[: 1 if array.is_fully_replicated else None]:
-        data = shard.data
-        if data.nbytes <= _BLOCK_BYTES:
-            yield data
-            continue
-        axis, length = int(np.argmax(data.shape)), max(data.shape)
-        size = max(1, length * _BLOCK_BYTES // data.nbytes)
-        for first in range(0, length, size):
-            with jax.core.eval_context():
-                block = jax.lax.dynamic_slice_in_dim(data, first, size, axis)
-            yield block
-
-
-def _key_data(value: object) -> object:
-    """The integers behind a random key. Any other value is returned as it is."""
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        return jax.random.key_data(value)
-    return value

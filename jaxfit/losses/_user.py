@@ -22,7 +22,8 @@ from jaxfit._data.checks import FINITE, Range, class_codes
 from jaxfit._data.precision import Data, copy_if_numpy, float_dtype, rounding_level
 from jaxfit._data.targets import is_range, is_structure, is_vector, with_ranges, working_dtype
 from jaxfit._numerics import scrambled
-from jaxfit._parallel.programs import fingerprint, program
+from jaxfit._parallel.hashes import fingerprint
+from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced, static
 from jaxfit.losses import _functions
 from jaxfit.losses._base import LINKS, Loss, LossTargets, overrides

@@ -17,7 +17,7 @@ from scipy import sparse
 import jaxfit
 from jaxfit import FitInterrupted, Status, fit_boosting, losses
 from jaxfit._boosting import checkpoints
-from jaxfit._parallel import programs
+from jaxfit._parallel import hashes
 from jaxfit.sklearn import BoostingRegressor
 
 
@@ -140,7 +140,7 @@ def test_a_killed_fit_resumes_in_another_process(path, request):
 
 def test_another_fit_is_refused_and_leaves_the_file_alone(X, y, path, monkeypatch):
     # The last rows lie in a block of their own.
-    monkeypatch.setattr(programs, "_BLOCK_BYTES", 1000)
+    monkeypatch.setattr(hashes, "_BLOCK_BYTES", 1000)
     given = {"X": X, "y": y, "n_trees": 5}
     fit(**given, checkpoint=path)
     before, is_last = path.read_bytes(), np.arange(len(y)) == len(y) - 1

@@ -1,0 +1,235 @@
+"""Compiling a function once on a machine, and not once in every process.
+
+JAX's own cache on disk is a setting of the user's, and finds a program only after tracing it, which
+for a fit takes longer than the work. So a `CachedProgram` stores whole executables, each under a
+key that covers all that it depends on: jaxfit's source, JAX and its settings, the processor, and
+the structure, shapes and dtypes of the arguments.
+
+A user's loss or model is not in jaxfit's source. A program that calls one is therefore traced in
+every process, and its text joins the key. It is not stored if that function holds an array.
+"""
+
+import contextlib
+import dataclasses
+import enum
+import functools
+import inspect
+import operator
+import os
+import pickle
+import platform
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import jax
+import jaxlib
+import numpy as np
+from jax.experimental import serialize_executable
+from jax.extend.backend import register_backend_cache
+from jax.extend.core import get_opaque_trace_state
+from jax.stages import Compiled
+from jax.tree_util import PyTreeDef
+
+from jaxfit import _kernels
+from jaxfit._parallel import cache_folder
+from jaxfit._parallel.hashes import HOLDS_ARRAYS, PLAIN_FORMULA, digest
+
+# Read at import, since an upgrade may replace the files under a process that is running.
+_SOURCE = digest(
+    *(path.read_text("utf-8") for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+)
+_ONLY_REPORTS = re.compile("_log_|logging|cache|dump|traceback|guard|debug|check|no_tracing|pprint")
+"""Matches the names of JAX's settings that change no program."""
+_settings_of = operator.itemgetter(
+    *sorted(name for name in jax.config.values if not _ONLY_REPORTS.search(name))
+)
+_UNKNOWN = "<not jaxfit's>"
+"""Stands in a key for an object whose meaning may differ in another process."""
+
+
+class _Call(NamedTuple):
+    """All that decides which executable a call of one function needs."""
+
+    static: tuple[tuple[str, object], ...]
+    structure: PyTreeDef
+    """Of the dict of the other arguments, by name."""
+    types: tuple[object, ...]
+    """The shape and dtype of each of their leaves."""
+    settings: tuple[object, ...]
+
+
+class _Executable(NamedTuple):
+    run: Compiled
+    """From the leaves of the arguments to those of the results."""
+    results: PyTreeDef
+
+
+class CachedProgram:
+    """`jitted`, a `jax.jit` of `function`, with its executables kept in the cache's folder.
+
+    `static` and `donated` name arguments, as they did for `jit`. `on_miss` is called whenever an
+    executable is not in memory.
+    """
+
+    def __init__(
+        self,
+        function: Callable,
+        jitted: Any,
+        static: tuple[str, ...],
+        donated: tuple[str, ...],
+        on_miss: Callable[[], None],
+    ) -> None:
+        self._function, self._jitted, self._on_miss = function, jitted, on_miss
+        self._static, self._donated = static, donated
+        self._names = tuple(inspect.signature(function).parameters)
+        self._executables: dict[_Call, _Executable] = {}
+        register_backend_cache(self, function.__qualname__)
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        folder = cache_folder.location()
+        if folder is None or not _runs_at_once():
+            return self._jitted(*args, **kwargs)
+        arguments = dict(zip(self._names, args, strict=False), **kwargs)
+        static = tuple((name, arguments.pop(name)) for name in self._static if name in arguments)
+        leaves, structure = jax.tree.flatten(arguments)
+        if not all(map(_is_for_default_device, leaves)):
+            return self._jitted(*args, **kwargs)
+        settings = _settings_of(jax.config.values) + _kernels.settings()
+        call = _Call(static, structure, tuple(map(jax.typeof, leaves)), settings)
+        executable = self._executables.get(call)
+        if executable is None:
+            self._on_miss()
+            executable = self._executables[call] = self._load_or_compile(folder, call, leaves)
+        return jax.tree.unflatten(executable.results, executable.run(*leaves))
+
+    def cache_clear(self) -> None:
+        """Drop the executables from memory. `jax.clear_caches` calls this too."""
+        self._executables.clear()
+        self._jitted.clear_cache()
+
+    def _load_or_compile(self, folder: str, call: _Call, leaves: list[object]) -> _Executable:
+        words = list(_in_words((call.static, call.structure)))
+        name = f"{self._function.__module__}.{self._function.__qualname__}"
+        key = digest(_machine(), name, repr((words, call.types, call.settings)))
+        lowered = results = None
+        if _UNKNOWN in words:
+            lowered, results = self._lower(call, leaves)
+            if not _has_only_plain_formulas(words):
+                return _Executable(lowered.compile(), results)
+            key = digest(key, lowered.as_text())
+        if stored := _load(cache_folder.read(folder, key), len(leaves), results):
+            return stored
+
+        if lowered is None:
+            lowered, results = self._lower(call, leaves)
+        executable = _Executable(lowered.compile(), results)
+        # JAX cannot serialise every executable, and says so with errors of several kinds.
+        with contextlib.suppress(Exception):
+            code, _, outputs = serialize_executable.serialize(executable.run)
+            entry = code, outputs, None if _UNKNOWN in words else results
+            cache_folder.write(folder, key, pickle.dumps(entry))
+        return executable
+
+    def _lower(self, call: _Call, leaves: list[object]) -> tuple[jax.stages.Lowered, PyTreeDef]:
+        """The program from leaves to leaves, and the structure of the function's results."""
+        structures = []
+
+        def on_leaves(*leaves: object) -> list[object]:
+            arguments = jax.tree.unflatten(call.structure, leaves)
+            results, structure = jax.tree.flatten(self._function(**arguments, **dict(call.static)))
+            structures.append(structure)
+            return results
+
+        on_leaves.__name__ = self._function.__name__
+        places = jax.tree.unflatten(call.structure, range(len(leaves)))
+        donated = jax.tree.leaves([places[name] for name in self._donated])
+        lowered = jax.jit(on_leaves, donate_argnums=donated).lower(*leaves)
+        return lowered, structures[0]
+
+
+def _load(entry: bytes | None, n_leaves: int, results: PyTreeDef | None) -> _Executable | None:
+    """The executable in an entry of the folder, or None if there is none that JAX can load."""
+    if entry is None:
+        return None
+    try:
+        code, outputs, stored_results = pickle.loads(entry)
+        inputs, device = jax.tree.structure(((0,) * n_leaves, {})), _kernels.default_device()
+        run = serialize_executable.deserialize_and_load(
+            code, inputs, outputs, device.client, [device]
+        )
+    except Exception:
+        return None
+    return _Executable(run, stored_results if results is None else results)
+
+
+def _runs_at_once() -> bool:
+    """Whether `jit` would now compile a program and run it, under no transform and on no mesh."""
+    with jax.core.eval_context():
+        outside_transforms = get_opaque_trace_state()
+    if get_opaque_trace_state() != outside_transforms or jax.config.jax_disable_jit:
+        return False
+    return jax.sharding.get_abstract_mesh().empty
+
+
+def _is_for_default_device(leaf: object) -> bool:
+    """Whether `leaf` is concrete, and has not been committed to a device or a mesh of its own."""
+    if isinstance(leaf, jax.Array):
+        return not isinstance(leaf, jax.core.Tracer) and not leaf.committed
+    return isinstance(leaf, np.ndarray | np.generic | int | float)
+
+
+def _in_words(value: Any) -> Iterator[str]:
+    """A static value as strings that mean the same in every process, or else as `_UNKNOWN`."""
+    if isinstance(value, PyTreeDef):
+        yield from _in_words((value.node_data(), value.children()))
+    elif isinstance(value, type | FunctionType):
+        # A function that is defined within another may hold values that its name does not show.
+        is_ours = str(value.__module__).partition(".")[0] in ("jaxfit", "builtins")
+        is_ours &= "<" not in value.__qualname__
+        yield f"{value.__module__}.{value.__qualname__}" if is_ours else _UNKNOWN
+    elif isinstance(value, tuple | list):
+        yield from _in_words(type(value))
+        yield str(len(value))
+        for item in value:
+            yield from _in_words(item)
+    elif isinstance(value, enum.Enum):
+        yield from _in_words((type(value), value.name))
+    elif dataclasses.is_dataclass(value):
+        yield from _in_words((type(value), *vars(value).values()))
+    else:
+        is_plain = value is None or isinstance(value, str | int | float | np.generic | np.dtype)
+        yield repr(value) if is_plain else _UNKNOWN
+
+
+def _has_only_plain_formulas(words: list[str]) -> bool:
+    """Whether the user's functions have fingerprints, which show that they hold no arrays."""
+    text = " ".join(words)
+    return PLAIN_FORMULA in text and HOLDS_ARRAYS not in text
+
+
+def _machine() -> str:
+    """What a program depends on besides its call: the software, the processor and the kernels."""
+    device = _kernels.default_device()
+    versions = jax.__version__, jaxlib.__version__, np.__version__, sys.version
+    backend = repr(device), device.device_kind, device.client.platform_version
+    # A program for a GPU holds only those kernels that passed their checks when it was compiled.
+    kernels = _kernels.cuda_faults(on_all_devices=False)
+    flags = os.environ.get("XLA_FLAGS"), os.environ.get("PJRT_NPROC")
+    return repr((_SOURCE, versions, backend, kernels, flags, _processor()))
+
+
+@functools.cache
+def _processor() -> object:
+    """The CPU's model and instructions, and the number of its cores that XLA divides loops among.
+
+    Where the system does not list those, the name of the machine stands in for them.
+    """
+    listing = Path("/proc/cpuinfo")
+    if not listing.exists():
+        return platform.uname(), os.cpu_count()
+    lines = re.findall(r"^(?:model|cpu family|flags|Features|CPU \w+).*", listing.read_text(), re.M)
+    return sorted(set(lines)) or platform.uname(), len(os.sched_getaffinity(0))
