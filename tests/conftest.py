@@ -6,6 +6,7 @@ import math
 import os
 import re
 import tempfile
+from unittest import mock
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ import stand_in
 
 import jaxfit
 from jaxfit._kernels.choice import cuda_on_cpu
+from jaxfit._parallel import cache_folder
 from jaxfit._parallel.programs import _MOST_MAPPINGS, _n_mappings
 
 # A silent broadcast of (n,) against (n, 1) is the classic way to get a wrong loss.
@@ -96,6 +98,8 @@ def share_compiled_programs(config):
         folder = tempfile.TemporaryDirectory(prefix="jaxfit-programs-")
         config.add_cleanup(folder.cleanup)
         set_in_all_processes("jax_compilation_cache_dir", folder.name)
+    # jaxfit's own cache saves the tracing too. The tests must leave the user's alone.
+    os.environ["JAXFIT_CACHE_DIR"] = os.path.join(jax.config.jax_compilation_cache_dir, "jaxfit")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -176,6 +180,13 @@ def cuda(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _no_cache_for_patched_code(request):
+    """jaxfit's cache knows a program by its source, which says nothing of a test's patches."""
+    if "monkeypatch" in request.fixturenames:
+        request.getfixturevalue("monkeypatch").setenv("JAXFIT_CACHE_DIR", "")
+
+
+@pytest.fixture(autouse=True)
 def _stand_in_on_request(request):
     if request.config.getoption("stand_in"):
         request.getfixturevalue("cuda")
@@ -216,15 +227,21 @@ def rng():
 
 @pytest.fixture
 def compilations():
-    """A list that gains an entry whenever XLA compiles a program."""
-    seen = []
+    """A list that gains an entry whenever XLA compiles a program, or jaxfit loads one."""
+    seen, read = [], cache_folder.read
 
     def record(event, duration, **details):
         if event == "/jax/core/compile/backend_compile_duration":
             seen.append(details.get("fun_name"))
 
+    def record_load(folder, key):
+        if (entry := read(folder, key)) is not None:
+            seen.append(key)
+        return entry
+
     jax.monitoring.register_event_duration_secs_listener(record)
-    yield seen
+    with mock.patch.object(cache_folder, "read", record_load):
+        yield seen
     jax.monitoring.unregister_event_duration_listener(record)
 
 

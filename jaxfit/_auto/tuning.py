@@ -262,7 +262,8 @@ class _Tuner:
         may_be_oblivious = given.oblivious is None and config.interactions is None
         may_be_oblivious &= not capacity.best_first and capacity.depth > 1
         # An oblivious tree holds a histogram for every leaf.
-        is_small = self._n_rows <= 1e5 and config._n_columns * capacity.n_leaves <= 2**16
+        n_columns = self._task.data.X.shape[1]
+        is_small = self._n_rows <= 1e5 and n_columns * capacity.n_leaves <= 2**16
         kinds = [problem]
         if may_be_oblivious and is_small and self._fit.tables.by_row is not None:
             kinds = [problem._replace(is_oblivious=flag) for flag in (np.True_, np.False_)]
@@ -280,9 +281,7 @@ class _Tuner:
         ]
 
     def _has_many_cuts(self) -> bool:
-        n_bins = np.delete(
-            np.asarray(self._fit.tables.n_bins), self._fit.problem.config.categorical
-        )
+        n_bins = np.asarray(self._fit.tables.n_bins)[~self._fit.tables.is_categorical]
         return bool((n_bins > 2 * _FEWEST_CUTS).any())
 
     def _trials(self, problem: Problem, folds: list[Fold], most: int) -> Iterator[Trial]:

@@ -138,7 +138,7 @@ def _identity(fit: Fit) -> dict[str, str]:
     problem, start = fit.problem, fit.start
     options = start._config, problem.seed, problem.weight_factor, problem.mesh
     parts = {
-        "the release of jaxfit": [State._fields, Record._fields, *FIELDS],
+        "the release of jaxfit": [State._fields, Record._fields, *FIELDS, *vars(fit.tables)],
         "the loss": problem.loss,
         "the rows, their weights, an option, the key or init": options,
         "X, the weights or init": (fit.tables, start._columns),

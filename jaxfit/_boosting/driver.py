@@ -18,7 +18,6 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxfit._boosting.checkpoints import Checkpointer, without_rows
-from jaxfit._boosting.grow import n_level_words
 from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.round import boost_round, is_out_of_patience, rematerialised
 from jaxfit._boosting.state import STATE_SPECS, Fit, Problem, Record, State, Tables
@@ -316,7 +315,7 @@ def blank_records(
     unknown = xp.full(shape, np.nan, float_dtype())
     return Record(
         trees=Trees.blank(
-            trees_shape, config._tree_capacity, n_level_words(config), tables.level_shape, xp
+            trees_shape, config._tree_capacity, tables.n_words, tables.level_shape, xp
         ),
         train_loss=unknown,
         validation_loss=None if problem.validation is None else unknown,
@@ -341,10 +340,15 @@ def extended(
     """
     new, n_old = records[0].trees, len(start.train_loss)
     capacity = shared_capacity(start._trees.capacity, new.capacity)
-    blank = Trees.blank(
-        (1, start.loss.n_outputs), capacity, new.n_words, new.level_bins.shape[2:], xp
-    )
-    trees = [part.enlarged(capacity, xp) for part in (start._trees, *(r.trees for r in records))]
+    n_words = start._trees.n_words
+    blank = Trees.blank((1, start.loss.n_outputs), capacity, n_words, new.level_bins.shape[2:], xp)
+
+    def as_stored(trees: Trees) -> Trees:
+        # The rounds of a small table have room for sets of levels even if it has no categories.
+        splits = trees.splits._replace(left_levels=trees.splits.left_levels[..., :n_words])
+        return trees._replace(splits=splits).enlarged(capacity, xp)
+
+    trees = [as_stored(part) for part in (start._trees, *(record.trees for record in records))]
     # Where each round of the result comes from: the kept rounds of `start`, then the new ones, and
     # -1 for the blank at the end.
     rounds, is_valid = xp.arange(n_old + n_trees), summary.status != Status.INVALID_INPUT

@@ -4,11 +4,8 @@ The kernel `grow_tree` fits the gradients by least squares. This module decides 
 depth that it sees, and has it try again if it stalls. Splits have no derivatives.
 """
 
-import dataclasses
-import functools
-import math
 from collections.abc import Callable
-from typing import NamedTuple, Self, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +25,7 @@ from jaxfit._kernels import (
     Features,
     Grown,
     SparseBins,
-    Splits,
+    Thinning,
     grow_tree,
     n_words,
     segment_sum,
@@ -71,8 +68,7 @@ def grow(
     thinning = None
     if config.cuts_per_tree is not None:
         seed = jax.random.key_data(key)[0] + index.astype(jnp.uint32)
-        thinning = _Thinning.drawn(config, tables, seed)
-        bins = thinning.merge(bins)
+        thinning = _draw_thinning(config, tables, seed)
 
     weights = rows.weights
     if config.min_leaf_unit == "rows" and rows.counts is not None:
@@ -80,7 +76,7 @@ def grow(
         weights, relative = rows.counts, relative_weights(rows.weights, rows.counts)
         gradients = gradients * relative
         curvatures = relative * (1 if curvatures is None else curvatures)
-    depth, features = _depth(config, n_rounds), _features(config, gain_factors, index)
+    depth, features = _depth(config, n_rounds), _features(config, tables, gain_factors, index)
 
     def fit(gradients: Array) -> Grown:
         return grow_tree(
@@ -92,18 +88,21 @@ def grow(
             min_leaf_weight,
             depth,
             None if problem.is_oblivious is None else jnp.asarray(problem.is_oblivious),
+            thinning,
             capacity=config._tree_capacity,
             n_bins=config.max_bins,
-            n_words=n_level_words(config),
+            n_words=tables.n_words,
         )
 
     grown = fit(gradients)
     if config.retry_stalled_trees:
-        has_stalled = _has_stalled(problem, grown, weights, min_leaf_weight, depth)
+        has_stalled = _has_stalled(problem, tables, grown, weights, min_leaf_weight, depth)
         number = n_rounds * problem.loss.n_outputs + index
-        grown = _retry(fit, grown, has_stalled, bins, gradients, curvatures, weights, depth, number)
-    if thinning is not None:
-        grown = grown._replace(splits=thinning.in_original_bins(grown.splits))
+
+        def random_steps(size: Array) -> Array:
+            return _random_steps(bins, thinning, config.max_bins, weights, size, number)
+
+        grown = _retry(fit, grown, has_stalled, random_steps, gradients, curvatures, weights, depth)
     return _stored_for_gradients(grown, level_bins) if problem.is_traced else (grown, level_bins)
 
 
@@ -118,18 +117,17 @@ def monotone_signs(config: BoostingConfig, index: Array) -> Array:
     return jnp.asarray(signs[0]) if len(signs) == 1 else jnp.asarray(signs)[index]
 
 
-def _is_categorical(config: BoostingConfig) -> np.ndarray:
-    return np.isin(np.arange(config._n_columns), config.categorical)
-
-
-def _features(config: BoostingConfig, gain_factors: Array, index: Array) -> Features:
-    groups = memberships(as_interactions(config.interactions, config._n_columns), config._n_columns)
-    signs = monotone_signs(config, index)
+def _features(
+    config: BoostingConfig, tables: Tables, gain_factors: Array, index: Array
+) -> Features:
+    p = len(gain_factors)
+    groups = memberships(as_interactions(config.interactions, p), p)
+    # A projection of the gradients has no order to keep. Vector leaves are clipped afterwards.
+    has_signs = config.monotone is not None and not config.vector_leaves
     return Features(
         gain_factors[None],
-        # A projection of the gradients has no order to keep. Vector leaves are clipped afterwards.
-        jnp.zeros_like(signs) if config.vector_leaves else signs,
-        jnp.asarray(_is_categorical(config)),
+        monotone_signs(config, index) if has_signs else jnp.zeros(p, jnp.int32),
+        jnp.asarray(tables.is_categorical),
         None if groups is None else jnp.asarray(groups),
     )
 
@@ -164,63 +162,29 @@ def _stored_for_gradients(grown: Grown, level_bins: Array) -> tuple[Grown, Array
     return grown._replace(children=~grown.children), level_bins
 
 
-class _Thinning(NamedTuple):
-    """The rule `cuts_per_tree`: bin `b` of each column becomes `(b * kept + phase) // 256`."""
-
-    kept: Array
-    """`(p,)` uint16: how many of every 256 cuts remain."""
-    phase: Array
-    """`(p,)` uint16, random below 256."""
-    max_bins: int
-
-    @classmethod
-    def drawn(cls, config: BoostingConfig, tables: Tables, seed: Array) -> Self:
-        assert tables.n_bins is not None
-        n_cuts = jnp.clip(jnp.asarray(config.cuts_per_tree), 1, 256).astype(jnp.int32)
-        kept = jnp.minimum(-(-256 * n_cuts // tables.n_bins), 256)
-        kept = jnp.where(_is_categorical(config), 256, kept).astype(jnp.uint16)
-        draws = scrambled(seed, jnp.arange(len(kept)), np.dtype(np.float32))
-        return cls(kept, (256 * draws).astype(jnp.uint16), config.max_bins)
-
-    def merge(self, bins: Bins | Compact) -> Bins | Compact:
-        """The coarser bins. Missing values keep theirs."""
-
-        def merged(fine: Array, kept: Array, phase: Array) -> Array:
-            coarse = (fine.astype(jnp.uint16) * kept + phase >> 8).astype(fine.dtype)
-            return jnp.where(fine == self.max_bins - 1, fine, coarse)
-
-        def merged_rows(by_row: Array) -> Array:
-            # XLA vectorises only a long last axis, so many rows are taken as one.
-            width, n_joined = by_row.shape[1], math.gcd(len(by_row), 64)
-            kept, phase = (
-                jnp.tile(jnp.pad(values, (0, width - len(values))), (1, n_joined))
-                for values in (self.kept, self.phase)
-            )
-            return merged(by_row.reshape(-1, n_joined * width), kept, phase).reshape(by_row.shape)
-
-        if isinstance(bins, SparseBins):
-            return bins.mapped(lambda fine, j: merged(fine, self.kept[j], self.phase[j]))
-        if not isinstance(bins, Bins):
-            return dataclasses.replace(bins, by_row=merged_rows(bins.by_row))
-        by_column = merged(bins.by_column, self.kept[:, None], self.phase[:, None])
-        return Bins(merged_rows(bins.by_row), by_column)
-
-    def in_original_bins(self, splits: Splits) -> Splits:
-        """Splits of the merged bins, as the equal splits of the original ones."""
-        kept = self.kept[splits.feature].astype(jnp.int32)
-        phase = self.phase[splits.feature].astype(jnp.int32)
-        cut = jnp.minimum((256 * splits.cut + 255 - phase) // kept, self.max_bins - 2)
-        return splits._replace(cut=jnp.where(kept < 256, cut, splits.cut))
+def _draw_thinning(config: BoostingConfig, tables: Tables, seed: Array) -> Thinning:
+    """The rule `cuts_per_tree`, with a random start in each numeric column."""
+    assert tables.n_bins is not None
+    n_cuts = jnp.clip(jnp.asarray(config.cuts_per_tree), 1, 256).astype(jnp.int32)
+    kept = jnp.minimum(-(-256 * n_cuts // tables.n_bins), 256)
+    kept = jnp.where(tables.is_categorical, 256, kept).astype(jnp.uint16)
+    draws = scrambled(seed, jnp.arange(len(kept)), np.dtype(np.float32))
+    return Thinning(kept=kept, phase=(256 * draws).astype(jnp.uint16))
 
 
 def _has_stalled(
-    problem: Problem, tree: Grown, weights: Array, min_leaf_weight: Array, depth: Array | int
+    problem: Problem,
+    tables: Tables,
+    tree: Grown,
+    weights: Array,
+    min_leaf_weight: Array,
+    depth: Array | int,
 ) -> Array:
     """Whether some branch of `tree` stopped with enough rows and depth left to split twice."""
     config, capacity = problem.config, problem.config._tree_capacity
     (leaf_weights,) = segment_sum(tree.leaves, weights, [], capacity.n_leaves)
     least = 4 * jnp.maximum(min_leaf_weight, 1)
-    if config.cuts_per_tree is not None or config._n_columns > FEW_COLUMNS:
+    if config.cuts_per_tree is not None or len(tables.is_categorical) > FEW_COLUMNS:
         # Few cuts, or many columns that are mostly zero, leave many light branches with nothing
         # to split on, and nothing to find.
         least = jnp.maximum(least, leaf_weights.sum() / 8)
@@ -237,17 +201,16 @@ def _retry(
     fit: Callable[[Array], Grown],
     first: Grown,
     has_stalled: Array,
-    bins: Bins | Compact,
+    random_steps: Callable[[Array], Array],
     gradients: Array,
     curvatures: Array | None,
     weights: Array,
     depth: Array | int,
-    number: Array,
 ) -> Grown:
     """The rule `retry_stalled_trees`: the better of the `first` tree and, if it stalled, a second.
 
     The second fits gradients with a small step added at a random cut of every column. It is kept
-    if the splits that those steps draw lead on to real ones. `number` seeds the cuts.
+    if the splits that those steps draw lead on to real ones.
     """
     curvatures = jnp.ones_like(weights) if curvatures is None else curvatures
 
@@ -260,22 +223,33 @@ def _retry(
         wanted = gradients * is_wanted
         hessian_sum = weighted_sum(curvatures)
         size = _PERTURBATION * weighted_sum(jnp.abs(wanted)) / hessian_sum
-        new = fit(wanted + curvatures * _random_steps(bins, weights, size, number))
+        new = fit(wanted + curvatures * random_steps(size))
         gain_of_steps = 4 * size * jnp.sqrt(hessian_sum * depth)
-        is_better = norm(new.root_gain) > norm(old.root_gain) + gain_of_steps
-        return jax.tree.map(functools.partial(jnp.where, is_better), new, old), jnp.bool(False)
+        new_gain, old_gain = jax.vmap(norm)(jnp.stack([new.root_gain, old.root_gain]))
+        better = lax.cond(new_gain > old_gain + gain_of_steps, lambda: new, lambda: old)
+        return better, jnp.bool(False)
 
     # Under vmap a `cond` would run for every fit, and a loop runs only if one needs it.
     return lax.while_loop(lambda carry: carry[1], try_again, (first, has_stalled))[0]
 
 
-def _random_steps(bins: Bins | Compact, weights: Array, size: Array, seed: Array) -> Array:
+def _random_steps(
+    bins: Bins | Compact,
+    thinning: Thinning | None,
+    n_bins: int,
+    weights: Array,
+    size: Array,
+    seed: Array,
+) -> Array:
     """`(n,)`: for each column in which a row lies beyond a random cut, it gains about `size`."""
 
     def step_and_place(column: Array) -> tuple[Array, Array]:
         height, place = (scrambled(seed, 2 * column + k, weights.dtype) for k in (0, 1))
         return size * (1 + height) / 2, place
 
+    if thinning is not None:
+        # XLA would move the merging out of the retry's loop, unless it depends on `size`.
+        bins = thinning._replace(phase=thinning.phase * (size > 0)).merge(bins, n_bins)
     if isinstance(bins, SparseBins):
         (p, n), rows, columns = bins.shape, bins.pattern.rows(), bins.pattern.columns
         is_counted = (weights > 0).at[rows].get(mode="fill", fill_value=False)

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxfit._boosting.line_search import LeafPenalty
 from jaxfit._boosting.output import Leaves, Output, has_target_per_prediction
-from jaxfit._boosting.state import Problem, State
+from jaxfit._boosting.state import Problem, State, Tables
 from jaxfit._data.precision import rounding_level
 from jaxfit._data.rows import Rows
 from jaxfit._kernels.rows import sum_rows
@@ -180,15 +180,20 @@ def newton_weights(problem: Problem, curvatures: Array, rows: Rows) -> Array | N
 
 
 def gain_factors(
-    problem: Problem, is_jittered: Array | None, column_key: Array, jitter_key: Array, index: Array
+    problem: Problem,
+    tables: Tables,
+    is_jittered: Array | None,
+    column_key: Array,
+    jitter_key: Array,
+    index: Array,
 ) -> Array:
     """`(p,)` factors on the columns' gains in the tree of output `index`.
 
-    These are the rules `colsample`, which gives a column the factor 0, and `gain_jitter`.
+    These are the rules `colsample`, which gives a column the factor 0, and `gain_jitter`. A column
+    of padding has the factor 0 too.
     """
     config, dtype = problem.config, problem.total_weight.dtype
-    n_columns = config._n_columns
-    factors = jnp.ones(n_columns, dtype)
+    factors, n_columns = jnp.asarray(tables.is_column, dtype), len(tables.is_column)
     if config.colsample is not None:
         order = jax.random.permutation(jax.random.fold_in(column_key, index), n_columns)
         n_chosen = jnp.maximum(jnp.round(jnp.multiply(config.colsample, n_columns)), 1)

@@ -90,7 +90,9 @@ class _Round(NamedTuple):
     ) -> tuple[Trees, Array]:
         """A tree with no values yet, fitted to the `(n,)` gradients, and each row's leaf."""
         problem, key, n_rounds = self.problem, self.split_key, self.state.latest.n_rounds
-        factors = regularization.gain_factors(problem, is_jittered, self.column_key, key, index)
+        factors = regularization.gain_factors(
+            problem, self.tables, is_jittered, self.column_key, key, index
+        )
         grown, level_bins = grow(
             problem, self.tables, self.rows, gradients, curvatures, factors, key, n_rounds, index
         )

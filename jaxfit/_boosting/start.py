@@ -34,8 +34,8 @@ from jaxfit._boosting.state import (
 from jaxfit._boosting.survival import event_times
 from jaxfit._data.bins import Binning
 from jaxfit._data.dataset import Dataset
-from jaxfit._data.precision import Data, float_dtype
-from jaxfit._data.rows import Rows
+from jaxfit._data.precision import Data, FloatPair, float_dtype
+from jaxfit._data.rows import SMALL_ROWS, Rows
 from jaxfit._parallel.hosts import local_row_numbers, pooled
 from jaxfit._parallel.mesh import WHOLE, over_rows, place_rows
 from jaxfit._parallel.programs import program
@@ -74,14 +74,21 @@ def begin(task: Task) -> Fit:
     binning = tables.begin_binning(table, rows, categorical, config.max_bins, cardinality)
     first = _first_constants(init) if init else StartingPoint(Origin(centre_of(rows, loss), None))
 
-    rows = _placed(rows, data, task, under_transform)
+    is_small = mesh is None and not under_transform and tables.is_small(table) and not is_tracing()
+    rows = _placed(rows, data, task, under_transform, is_small)
     training, validation = tables.Source(table, rows.sizes), None
     if task.validation is not None and held_out is not None:
-        held_out = _placed(held_out, task.validation, task, under_transform)
+        held_out = _placed(held_out, task.validation, task, under_transform, is_small)
         validation = tables.Source(task.validation.X, held_out.weights)
 
+    # These options name or count the columns, and are part of the program.
+    names_columns = config._signs.any() or config.interactions is not None
+    pads_columns = is_small and not names_columns and bool(config.colsample == 1)
+
     def bin_tables(binning: Binning) -> tuple[Tables, Binning, list[Array]]:
-        return tables.bin_tables(training, validation, binning, config, cardinality, mesh)
+        return tables.bin_tables(
+            training, validation, binning, config, cardinality, mesh, pads_columns
+        )
 
     bins, binning, has_codes = bin_tables(binning)
     ready = set_up(
@@ -121,9 +128,16 @@ def _validation_rows(task: Task, categorical: tuple[int, ...]) -> tuple[Rows | N
     return rows, as_metric(task.metric, task.loss, labels, data.sample_weight is not None)
 
 
-def _placed(rows: Rows, data: Dataset, task: Task, under_transform: bool) -> Rows:
-    """`rows` padded, and on the devices."""
-    rows = rows.placed(task.mesh, data.padded_size(task.loss, under_transform))
+def _placed(rows: Rows, data: Dataset, task: Task, under_transform: bool, is_small: bool) -> Rows:
+    """`rows` padded, and on the devices. `is_small` is said of the training table."""
+    loss = task.loss
+    n_rows = data.padded_size(loss, under_transform)
+    # A loss of several outputs, or of rows that interact, would spend too long on so much padding.
+    if is_small and not (loss.is_users or loss.output_shape or loss.rows_interact):
+        n_rows = max(n_rows, SMALL_ROWS)
+    rows = rows.placed(task.mesh, n_rows)
+    if is_small and isinstance(rows.targets, FloatPair):
+        rows = rows._replace(targets=rows.targets.with_low())
     if under_transform or task.mesh is not None:
         return rows
     # So that the host's padded copies are gone before `set_up` needs the memory.

@@ -17,6 +17,7 @@ from jaxfit._data.precision import Data
 from jaxfit._data.rows import Rows
 from jaxfit._data.weights import in_typical_weights
 from jaxfit._parallel.mesh import ROWS, ROWS_SECOND, WHOLE
+from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import Pytree, static
 from jaxfit._trees.table import Trees
 from jaxfit.losses import Loss
@@ -106,7 +107,10 @@ def for_rounds(config: BoostingConfig) -> BoostingConfig:
         for name, share in shares.items()
         if not isinstance(share, jax.core.Tracer) and share == 1
     }
-    return config._replace(n_trees=None, seed=None, oblivious=False, calibration=None, **whole)
+    # What `Tables` says of the columns is in arrays, so tables of any columns share a program.
+    columns = {"categorical": (), "monotone": config.monotone if config._signs.any() else None}
+    unread = {"n_trees": None, "seed": None, "oblivious": False, "calibration": None}
+    return config._replace(**unread, **columns, **whole)
 
 
 class Tables(Pytree):
@@ -118,15 +122,20 @@ class Tables(Pytree):
     validation: Binned | None
     n_bins: Data | None
     """`(p,)`: how many bins each column has for its values, if `cuts_per_tree` needs to know."""
+    is_column: Data
+    """`(p,)`: false for the columns that pad a small table."""
+    is_categorical: Data
+    """`(p,)`."""
+    n_words: int = static()
+    """How many 32-bit words each split has for the set of levels that it sends left."""
     level_shape: tuple[int, int] = static()
     """The number of high-cardinality columns, and the most levels that any of them may have."""
 
     @property
     def specs(self) -> Self:
         """How a mesh splits each field."""
-        return self._replace(
-            by_row=ROWS, training=ROWS_SECOND, validation=ROWS_SECOND, n_bins=WHOLE
-        )
+        by_row = {"by_row": ROWS, "training": ROWS_SECOND, "validation": ROWS_SECOND}
+        return jax.tree.map(lambda _: WHOLE, self)._replace(**by_row)
 
 
 class Snapshot(NamedTuple):
@@ -154,8 +163,13 @@ class State(NamedTuple):
 
     def copy(self) -> Self:
         """With its own memory for the training rows, which a chunk of rounds takes over."""
-        predictions, recent_steps = jax.tree.map(jnp.copy, (self.predictions, self.recent_steps))
+        predictions, recent_steps = _copied((self.predictions, self.recent_steps))
         return self._replace(predictions=predictions, recent_steps=recent_steps)
+
+
+@program()
+def _copied(arrays: tuple[Array, Array | None]) -> tuple[Array, Array | None]:
+    return jax.tree.map(jnp.copy, arrays)
 
 
 _SNAPSHOT_SPECS = Snapshot(n_rounds=WHOLE, scale=WHOLE, held_out=ROWS_SECOND, score=WHOLE)

@@ -19,7 +19,13 @@ from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.state import Tables
 from jaxfit._data import checks
 from jaxfit._data.binned_table import AnyTable, BinnedTable
-from jaxfit._data.binning import bin_dense, bin_sparse, sparse_binning, suits_dense_kernels
+from jaxfit._data.binning import (
+    bin_dense,
+    bin_small,
+    bin_sparse,
+    sparse_binning,
+    suits_dense_kernels,
+)
 from jaxfit._data.bins import (
     MAX_BINS,
     Binned,
@@ -30,9 +36,9 @@ from jaxfit._data.bins import (
     require_codes,
 )
 from jaxfit._data.precision import Data, choose_centres, float_dtype
-from jaxfit._data.rows import Rows
+from jaxfit._data.rows import SMALL_COLUMNS, SMALL_ROWS, Rows
 from jaxfit._data.sparse import is_sparse
-from jaxfit._kernels import RowBins
+from jaxfit._kernels import RowBins, n_words
 from jaxfit._parallel.devices import device_bytes
 from jaxfit._parallel.mesh import ROWS, ROWS_SECOND, over_rows, place_rows
 from jaxfit._parallel.programs import program
@@ -100,6 +106,16 @@ def require_values(table: AnyTable, categorical: tuple[int, ...], weights: Data 
         require_codes(table, categorical, weights)
 
 
+def is_small(table: AnyTable) -> bool:
+    """Whether a table on the host can be padded to the one size that small tables share.
+
+    Only the native kernels pass over padding at no cost.
+    """
+    if not isinstance(table, np.ndarray):
+        return False
+    return len(table) <= SMALL_ROWS and table.shape[1] <= SMALL_COLUMNS and _is_native_cpu()
+
+
 def begin_binning(
     table: AnyTable,
     rows: Rows,
@@ -126,8 +142,14 @@ def bin_tables(
     config: BoostingConfig,
     cardinality: Cardinality,
     mesh: Mesh | None,
+    pads_columns: bool = False,
 ) -> tuple[Tables, Binning, list[Array]]:
-    """The bins of both tables, the completed `binning`, and whether each one's codes are valid."""
+    """The bins of both tables, the completed `binning`, and whether each one's codes are valid.
+
+    `pads_columns` asks for the columns that small tables share.
+    """
+    p = training.table.shape[1]
+    pads_columns &= not (binning.high_cardinality or isinstance(binning.edges, Ragged))
 
     def bins_of(source: Source, binning: Binning) -> tuple[Array | None, Binned, Binning, Any]:
         table, n_rows = source.table, len(source.counts)
@@ -135,6 +157,8 @@ def bin_tables(
             return *_placed(table, n_rows, binning, mesh), binning, np.True_
         if is_sparse(table):
             return *bin_sparse(table, n_rows, binning, source is training), binning, np.True_
+        if pads_columns and isinstance(table, np.ndarray):
+            return bin_small(table, source.counts, binning, config.max_bins)
         return bin_dense(table, source.counts, binning, config.max_bins, cardinality.n_levels, mesh)
 
     by_row, fitted, binning, has_codes = bins_of(training, binning)
@@ -147,11 +171,18 @@ def bin_tables(
     if validation is not None:
         _, held_out, _, has_codes = bins_of(validation, binning)
         are_valid.append(has_codes)
+    columns = np.arange(fitted.by_column.shape[0])
+    n_bins = None if config.cuts_per_tree is None else _n_bins(binning)
+    if pads_columns and n_bins is not None:
+        n_bins = np.pad(n_bins, (0, len(columns) - p), constant_values=1)
     tables = Tables(
         by_row=by_row,
         training=fitted,
         validation=held_out,
-        n_bins=None if config.cuts_per_tree is None else _n_bins(binning),
+        n_bins=n_bins,
+        is_column=columns < p,
+        is_categorical=np.isin(columns, binning.categorical),
+        n_words=n_words(config.max_bins) if pads_columns or binning.categorical else 0,
         level_shape=(len(cardinality.columns), cardinality.n_levels),
     )
     return tables, binning, are_valid

@@ -26,8 +26,15 @@ from jaxfit._data.bins import (
     level_places,
     take_columns,
 )
-from jaxfit._data.precision import Data, FloatPair, centre_of, float_dtype, loses_digits
-from jaxfit._data.rows import Entries, padded_size, place_pair, with_full_columns
+from jaxfit._data.precision import (
+    Data,
+    FloatPair,
+    as_float_pair,
+    centre_of,
+    float_dtype,
+    loses_digits,
+)
+from jaxfit._data.rows import SMALL_COLUMNS, Entries, padded_size, place_pair, with_full_columns
 from jaxfit._kernels import Bins, SparseBins
 from jaxfit._kernels.rows import all_rows
 from jaxfit._parallel.devices import crosses_whole
@@ -111,6 +118,45 @@ def bin_dense(
         max_bins=max_bins,
     )
     binning = binning._replace(all_levels=all_levels, high_cardinality=high_cardinality)
+    return DenseBins(by_row=bins.by_row, binned=binned, binning=binning, is_valid=is_valid)
+
+
+def bin_small(table: np.ndarray, weights: Array, columns: Binning, max_bins: int) -> DenseBins:
+    """`bin_dense` in the one program that small tables share, whatever their columns hold.
+
+    The bins are padded to `SMALL_COLUMNS`. The host numbers the levels of the categorical columns,
+    none of which may have high cardinality, and those are then binned like numbers.
+    """
+    (n, p), columns = table.shape, jax.device_get(columns)
+    high, low = np.zeros((2, len(weights), SMALL_COLUMNS), float_dtype())
+    high[:n, :p], low[:n, :p] = as_float_pair(table).with_low()
+    levels = np.full((len(columns.categorical), max_bins - 1), np.inf, high.dtype)
+    for i, j in enumerate(columns.categorical):
+        codes = high[:n, j]
+        if columns.edges is None:
+            present = np.unique(codes[(np.asarray(weights)[:n] > 0) & ~np.isnan(codes)])
+            levels[i, : len(present)] = present
+        else:
+            levels[i] = columns.levels[i]
+        index = np.searchsorted(levels[i], codes)
+        is_listed = (levels[i].take(index, mode="clip") == codes) & np.isfinite(codes)
+        high[:n, j], low[:n, j] = np.where(is_listed, index, np.nan), 0
+
+    def padded(by_column: Array) -> np.ndarray:
+        return np.pad(by_column, [(0, SMALL_COLUMNS - p), *[(0, 0)] * (by_column.ndim - 1)])
+
+    numeric = columns._replace(levels=None, all_levels=None, categorical=())
+    values = FloatPair(high=cast(Array, high), low=cast(Array, low))
+    slab = _bin_slab(values, weights, jax.tree.map(padded, numeric), max_bins, None)
+    bins, found, is_valid = _join([slab], (), None)
+    binning = columns._replace(
+        levels=levels,
+        edges=np.asarray(found.edges)[:p],
+        spreads=np.asarray(found.spreads)[:p],
+        all_levels=np.zeros((0, 0), high.dtype),
+    )
+    places = cast(Array, np.zeros((0, len(weights)), np.int32))
+    binned = Binned(by_column=bins.by_column, places=places, high_cardinality=(), max_bins=max_bins)
     return DenseBins(by_row=bins.by_row, binned=binned, binning=binning, is_valid=is_valid)
 
 

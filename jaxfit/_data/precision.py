@@ -105,6 +105,12 @@ class FloatPair(NamedTuple):
     low: Array | None
     """What that rounding dropped, or None if the dtype had no more digits."""
 
+    def with_low(self) -> "FloatPair":
+        """With zeros for a missing `low`, so that one program takes values of any dtype."""
+        if self.low is not None:
+            return self
+        return self._replace(low=cast(Array, np.zeros(self.high.shape, self.high.dtype)))
+
     def minus(self, centre: Data) -> Array:
         """The values less `centre`, which has one entry per column, with the low digits kept."""
         difference = self.high - jnp.broadcast_to(centre, self.high.shape)

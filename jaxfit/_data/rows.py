@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 _Targets = TypeVar("_Targets")
 _Table = TypeVar("_Table")
 
+SMALL_ROWS, SMALL_COLUMNS = 8192, 32
+"""A table up to this size is small. All small tables are padded to it, and so share their programs,
+which take far longer to compile than to run."""
 _BLOCK_CELLS = 2**21
 """The most cells in a block of `in_blocks` on a CPU."""
 _ACCELERATOR_BLOCK_CELLS = 2**24

@@ -47,6 +47,7 @@ from jaxfit._kernels.tables import (
     RowBins,
     SparseBins,
     Splits,
+    Thinning,
     TreeCapacity,
     computed_once,
     flush_subnormals,

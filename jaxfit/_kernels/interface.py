@@ -4,7 +4,8 @@ Each function here picks an implementation, and gives it a derivative if it has 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,9 +24,23 @@ from jaxfit._kernels.tables import (
     Features,
     Grown,
     Splits,
+    Thinning,
     TreeCapacity,
     computed_once,
 )
+
+
+def _merging_first(grow: Callable[..., Grown]) -> Callable[..., Grown]:
+    """`grow`, with a `Thinning` or None as a last argument, which the native kernels take too."""
+
+    @functools.wraps(grow)
+    def thinned(bins: Bins | Compact, *arguments: Any, **sizes: Any) -> Grown:
+        *others, thinning = arguments
+        merged = bins if thinning is None else thinning.merge(bins, sizes["n_bins"])
+        return grow(merged, *others, **sizes)
+
+    return thinned
+
 
 _STAGES = grower.Stages(
     histogram=native.histogram, best_split=native.best_split, partition=native.partition
@@ -38,16 +53,17 @@ _EDGES = Kernel(
 )
 _BINS = Kernel(reference=quantiles.bin_values, cpu=native.bin_values, cuda=gpu_passes.bin_values)
 _TREE = Kernel(
-    reference=grower.grow_tree,
+    reference=_merging_first(grower.grow_tree),
     cpu=native.grow_tree,
-    cuda=gpu_grower.grow_tree,
-    cpu_on_mesh=functools.partial(grower.grow_tree, stages=_STAGES),
+    cuda=_merging_first(gpu_grower.grow_tree),
+    cpu_on_mesh=_merging_first(functools.partial(grower.grow_tree, stages=_STAGES)),
 )
+_LEAFWISE_TREE = _TREE._replace(cuda=_merging_first(gpu_grower.grow_best_first))
 _OBLIVIOUS_TREE = Kernel(
-    reference=grower.grow_oblivious,
+    reference=_merging_first(grower.grow_oblivious),
     cpu=native.grow_oblivious,
-    cuda=gpu_grower.grow_oblivious,
-    cpu_on_mesh=grower.grow_oblivious,
+    cuda=_merging_first(gpu_grower.grow_oblivious),
+    cpu_on_mesh=_merging_first(grower.grow_oblivious),
 )
 _PREDICTIONS = Kernel(reference=predictor.predict, cpu=native.predict, cuda=gpu_passes.predict)
 _SUMS = Kernel(reference=sums.segment_sum, cpu=native.segment_sum, cuda=gpu_passes.segment_sum)
@@ -90,6 +106,7 @@ def grow_tree(
     min_leaf_weight: Array,
     max_depth: ArrayLike,
     is_oblivious: Array | None = None,
+    thinning: Thinning | None = None,
     *,
     capacity: TreeCapacity,
     **sizes: int,
@@ -112,24 +129,27 @@ def grow_tree(
             has its own side for missing values and its own set of a category's levels, and one that
             would gain nothing waits for a later level. It needs a depthwise `capacity`, `Bins` and
             no interaction groups, and holds a whole level's histograms at once.
+        thinning: the cuts to choose among, or None for all.
         capacity: the size of the tree. If it is `best_first`, the leaf that gains most splits next,
             until the tree has `n_leaves`. Otherwise the tree grows depthwise.
         sizes: the table's `n_bins`, and the `n_words` of a set of levels.
     """
     arguments = lax.stop_gradient((bins, gradients, hessians, weights, features, min_leaf_weight))
-    kernel = _TREE._replace(cuda=gpu_grower.grow_best_first) if capacity.best_first else _TREE
+    kernel = _LEAFWISE_TREE if capacity.best_first else _TREE
     if isinstance(bins, Compact):
         kernel = _TREE._replace(cuda=None)
-    inputs = *arguments, jnp.asarray(max_depth, jnp.int32)
+    inputs = *arguments, jnp.asarray(max_depth, jnp.int32), thinning
 
     def ordinary() -> Grown:
         return kernel(*inputs, capacity=capacity, **sizes)
 
-    if is_oblivious is None:
-        return ordinary()
-    return lax.cond(
-        is_oblivious, lambda: _OBLIVIOUS_TREE(*inputs, capacity=capacity, **sizes), ordinary
-    )
+    def oblivious() -> Grown:
+        return _OBLIVIOUS_TREE(*inputs, capacity=capacity, **sizes)
+
+    grown = ordinary() if is_oblivious is None else lax.cond(is_oblivious, oblivious, ordinary)
+    if thinning is None:
+        return grown
+    return grown._replace(splits=thinning.in_original_bins(grown.splits, sizes["n_bins"]))
 
 
 def predict(

@@ -24,6 +24,7 @@ from jaxfit._kernels.tables import (
     SparseBins,
     SplitLimits,
     Splits,
+    Thinning,
     TreeCapacity,
 )
 
@@ -58,6 +59,7 @@ def _grow(
     features: Features,
     min_leaf_weight: Array,
     max_depth: Array,
+    thinning: Thinning | None = None,
     *,
     capacity: TreeCapacity,
     **sizes: int,
@@ -65,9 +67,12 @@ def _grow(
     m = capacity.n_leaves - 1
     splits, children = _splits(m, sizes["n_words"]), Shape((m, 2), np.int32)
     gains, leaves = Shape((m,), weights.dtype), Shape(weights.shape, np.uint16)
-    arguments = gradients, hessians, weights, features, min_leaf_weight, max_depth
+    if thinning is not None and not isinstance(bins, Bins):
+        bins, thinning = thinning.merge(bins, sizes["n_bins"]), None
+    arguments = thinning, gradients, hessians, weights, features, min_leaf_weight, max_depth
     grown = splits, children, gains, leaves
     flags = {"has_hessians": hessians is not None, "has_groups": features.groups is not None}
+    flags["is_thinned"] = thinning is not None
     return Grown(*_call_on(bins, name, grown, arguments, **flags, **vars(capacity), **sizes))
 
 

@@ -5,6 +5,7 @@ each type in the order in which they stand here.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple, Self
@@ -192,6 +193,45 @@ class Splits(NamedTuple):
             missing_left=xp.ones(shape, bool),
             left_levels=xp.zeros((*shape, words), np.uint32),
         )
+
+
+class Thinning(NamedTuple):
+    """Fewer cuts for one tree: bin `b` of each column counts as `(b * kept + phase) // 256`."""
+
+    kept: Array
+    """`(p,)` uint16: how many of every 256 cuts remain."""
+    phase: Array
+    """`(p,)` uint16, below 256."""
+
+    def merge(self, bins: Bins | Compact, n_bins: int) -> Bins | Compact:
+        """The coarser bins. Missing values keep theirs."""
+
+        def merged(fine: Array, kept: Array, phase: Array) -> Array:
+            coarse = (fine.astype(jnp.uint16) * kept + phase >> 8).astype(fine.dtype)
+            return jnp.where(fine == n_bins - 1, fine, coarse)
+
+        def merged_rows(by_row: Array) -> Array:
+            # XLA vectorises only a long last axis, so many rows are taken as one.
+            width, n_joined = by_row.shape[1], math.gcd(len(by_row), 64)
+            kept, phase = (
+                jnp.tile(jnp.pad(values, (0, width - len(values))), (1, n_joined))
+                for values in self
+            )
+            return merged(by_row.reshape(-1, n_joined * width), kept, phase).reshape(by_row.shape)
+
+        if isinstance(bins, SparseBins):
+            return bins.mapped(lambda fine, j: merged(fine, self.kept[j], self.phase[j]))
+        if not isinstance(bins, Bins):
+            return dataclasses.replace(bins, by_row=merged_rows(bins.by_row))
+        by_column = merged(bins.by_column, self.kept[:, None], self.phase[:, None])
+        return Bins(merged_rows(bins.by_row), by_column)
+
+    def in_original_bins(self, splits: Splits, n_bins: int) -> Splits:
+        """Splits of the merged bins, as the equal splits of the original ones."""
+        kept = self.kept[splits.feature].astype(jnp.int32)
+        phase = self.phase[splits.feature].astype(jnp.int32)
+        cut = jnp.minimum((256 * splits.cut + 255 - phase) // kept, n_bins - 2)
+        return splits._replace(cut=jnp.where(kept < 256, cut, splits.cut))
 
 
 class Features(NamedTuple):

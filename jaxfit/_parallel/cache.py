@@ -19,6 +19,7 @@ import os
 import pickle
 import platform
 import re
+import secrets
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -31,7 +32,7 @@ import numpy as np
 from jax.experimental import serialize_executable
 from jax.extend.backend import register_backend_cache
 from jax.extend.core import get_opaque_trace_state
-from jax.stages import Compiled
+from jax.stages import Compiled, Lowered
 from jax.tree_util import PyTreeDef
 
 from jaxfit import _kernels
@@ -115,26 +116,33 @@ class CachedProgram:
         words = list(_in_words((call.static, call.structure)))
         name = f"{self._function.__module__}.{self._function.__qualname__}"
         key = digest(_machine(), name, repr((words, call.types, call.settings)))
-        lowered = results = None
-        if _UNKNOWN in words:
-            lowered, results = self._lower(call, leaves)
-            if not _has_only_plain_formulas(words):
-                return _Executable(lowered.compile(), results)
-            key = digest(key, lowered.as_text())
-        if stored := _load(cache_folder.read(folder, key), len(leaves), results):
-            return stored
+        is_users = _UNKNOWN in words
+        may_be_stored = not is_users or _has_only_plain_formulas(words)
+        is_written = may_be_stored and cache_folder.prepare(folder)
+        # An executable that JAX has read from its own cache on disk is serialised without its
+        # machine code, and then fails when it runs. That cache cannot know a new name.
+        suffix = f"_{secrets.token_hex(8)}" if is_written else ""
+        lower = functools.cache(lambda: self._lower(call, leaves, suffix))
+        if may_be_stored:
+            results = None
+            if is_users:
+                lowered, results = lower()
+                key = digest(key, lowered.as_text().replace(suffix, ""))
+            if stored := _load(cache_folder.read(folder, key), len(leaves), results):
+                return stored
 
-        if lowered is None:
-            lowered, results = self._lower(call, leaves)
+        lowered, results = lower()
         executable = _Executable(lowered.compile(), results)
+        if not is_written:
+            return executable
         # JAX cannot serialise every executable, and says so with errors of several kinds.
         with contextlib.suppress(Exception):
             code, _, outputs = serialize_executable.serialize(executable.run)
-            entry = code, outputs, None if _UNKNOWN in words else results
+            entry = code, outputs, None if is_users else results
             cache_folder.write(folder, key, pickle.dumps(entry))
         return executable
 
-    def _lower(self, call: _Call, leaves: list[object]) -> tuple[jax.stages.Lowered, PyTreeDef]:
+    def _lower(self, call: _Call, leaves: list[object], suffix: str) -> tuple[Lowered, PyTreeDef]:
         """The program from leaves to leaves, and the structure of the function's results."""
         structures = []
 
@@ -144,7 +152,7 @@ class CachedProgram:
             structures.append(structure)
             return results
 
-        on_leaves.__name__ = self._function.__name__
+        on_leaves.__name__ = self._function.__name__ + suffix
         places = jax.tree.unflatten(call.structure, range(len(leaves)))
         donated = jax.tree.leaves([places[name] for name in self._donated])
         lowered = jax.jit(on_leaves, donate_argnums=donated).lower(*leaves)

@@ -49,12 +49,20 @@ def read(folder: str, key: str) -> bytes | None:
     return contents if checksum == _checksum(key, contents) else None
 
 
-def write(folder: str, key: str, contents: bytes) -> None:
-    """Keep `contents` under `key` if the folder allows. Other processes see all of it or none."""
-    with contextlib.suppress(OSError):
+def prepare(folder: str) -> bool:
+    """Make the folder if there is none, and say whether entries may be written to it."""
+    try:
         os.makedirs(folder, 0o700, exist_ok=True)
-        if not _is_private(os.stat(folder)) or len(contents) > MOST_BYTES // 10:
-            return
+        return _is_private(os.stat(folder)) and os.access(folder, os.W_OK)
+    except OSError:
+        return False
+
+
+def write(folder: str, key: str, contents: bytes) -> None:
+    """Keep `contents` under `key` in a prepared folder. Others see all of it or none."""
+    if len(contents) > MOST_BYTES // 10:
+        return
+    with contextlib.suppress(OSError):
         _shrink(folder, MOST_BYTES - len(contents))
         descriptor, draft = tempfile.mkstemp(_SUFFIX, "draft-", folder)
         try:

@@ -10,13 +10,14 @@ namespace jaxfit {
 template <class T>
 struct Features {
   Index p, n_rows;
-  const T* gain_factors;  // (n_rows, p). Zero rules a feature out.
+  const T* gain_factors;  // (n_rows, stride). Zero rules a feature out.
   const int32_t* monotone;
   const uint8_t* is_categorical;
   Index n_groups = -1;              // Negative if any features may share a branch.
-  const uint8_t* groups = nullptr;  // (n_groups, p)
+  const uint8_t* groups = nullptr;  // (n_groups, stride)
+  Index stride = p;
 
-  const T* GainFactors(Index row) const { return gain_factors + row % n_rows * p; }
+  const T* GainFactors(Index row) const { return gain_factors + row % n_rows * stride; }
 };
 
 // The splits above a node, as far as they limit its own.
@@ -38,7 +39,7 @@ class Branch {
     below.is_allowed_.resize(features.p);
     below.is_allowed_[feature] = true;
     for (Index i = 0; i < (level_ ? Index(groups_.size()) : features.n_groups); ++i) {
-      const uint8_t* group = level_ ? groups_[i] : features.groups + i * features.p;
+      const uint8_t* group = level_ ? groups_[i] : features.groups + i * features.stride;
       if (!group[feature]) continue;
       below.groups_.push_back(group);
       for (Index j = 0; j < features.p; ++j) below.is_allowed_[j] |= group[j];

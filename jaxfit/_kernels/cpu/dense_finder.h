@@ -25,6 +25,11 @@ class DenseFinder {
   // Of dividing a node, in nanoseconds.
   Index Cost(const Node& node) const { return (node.Size() + 1000) * bins_.p; }
 
+  // Of searching one node's histogram, once the root's has shown which bins are in use.
+  Index SearchCost() const {
+    return std::accumulate(search_.n_used.begin(), search_.n_used.end(), Index{0});
+  }
+
   // Whether a leaf keeps its histogram until its turn. Leaves share no rows, so few can be this
   // large. The children of the others are both summed.
   bool MayWait(const Node& node) const {
@@ -93,7 +98,10 @@ class DenseFinder {
     used.Clear(sums);
     std::vector<Rows> lists;
     for (Index s = first; s < end; ++s) lists.push_back(node.Shard(s));
-    if (kMayPack<T> && point_.is_packed) {
+    Index n_rows = 0;
+    for (const Rows& list : lists) n_rows += list.n;
+    // Packed cells are quicker to add to, but few rows do not repay emptying them.
+    if (kMayPack<T> && point_.is_packed && n_rows > 4 * bins_.n_bins) {
       HistogramBuilder<kLanes, T, kMayPack<T>>(bins_, rows_, point_, slab, used, sums).Add(lists);
     } else {
       HistogramBuilder<kLanes, T, false>(bins_, rows_, point_, slab, used, sums).Add(lists);

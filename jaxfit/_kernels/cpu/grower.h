@@ -38,10 +38,12 @@ template <class Finder, int kLanes, class T>
 class Grower {
  public:
   using Table = typename Finder::Table;
+  static constexpr bool kReadsRows = true;
 
   Grower(Threads threads, Table bins, Gradients<T> rows, Features<T> features, T min_leaf_weight,
          Room room)
-      : threads_(threads.Worth(bins.size() / 2)),
+      : all_threads_(threads),
+        threads_(threads.Worth(bins.size() / 2)),
         bins_(bins),
         rows_(rows),
         room_(room),
@@ -65,6 +67,12 @@ class Grower {
     });
     root.is_searched = point_.IsUsable() && room_.max_depth > 0;
     if (root.is_searched) Search(threads_, {{&root, nullptr}});
+    if constexpr (Finder::kIsReentrant) {
+      // A small table's time goes on searching its nodes, and not on summing its rows.
+      const Index n_nodes = std::min<Index>(
+          {room_.n_leaves, Index{1} << std::clamp(room_.max_depth, 0, 16), root.Size() / 32});
+      threads_ = all_threads_.Worth((bins_.size() + n_nodes * finder_.SearchCost()) / 2);
+    }
     room_.best_first ? GrowBestFirst(root) : GrowByLevel(root);
 
     const std::vector<Node*> nodes = Numbered(root);
@@ -289,7 +297,7 @@ class Grower {
     tree.Clear(i, room_.n_leaves - 1);
   }
 
-  Threads threads_;
+  Threads all_threads_, threads_;
   Table bins_;
   Gradients<T> rows_;
   Room room_;

@@ -8,6 +8,7 @@
 #include "grower.h"
 #include "median.h"
 #include "predictor.h"
+#include "preparation.h"
 #include "segments.h"
 #include "sparse_finder.h"
 #include "stages.h"
@@ -27,7 +28,7 @@ struct DenseArrays {
       : n(call.ArgumentSize(0, !kByRow)),
         p(kByColumn ? call.ArgumentSize(kByRow, 0) : call.Attribute("n_columns", 1, INT32_MAX)),
         n_bins(call.Attribute("n_bins", 2, kMaxBins)) {
-    if (kByRow) by_row = call.Argument<uint8_t>({n, CeilDiv(p, kWordColumns) * kWordColumns});
+    if (kByRow) by_row = call.Argument<uint8_t>({n, Bins::Width(p)});
     if (kByColumn) by_column = call.Argument<uint8_t>({p, n});
     Require(p > 0, "there are no columns");
   }
@@ -192,6 +193,10 @@ using SparseGrower = Grower<SparseFinder<kLanes, T>, kLanes, T>;
 template <class Arrays, template <int, class> class Grower, class T>
 void HandleGrowth(Call& call) {
   const Arrays bins(call);
+  std::optional<Array<uint16_t>> kept, phase;
+  if (call.Attribute("is_thinned", 0, std::is_same_v<Arrays, BinArrays>)) {
+    kept = call.Argument<uint16_t>({bins.p}), phase = call.Argument<uint16_t>({bins.p});
+  }
   const bool has_hessians = call.Attribute("has_hessians", 0, 1);
   const GradientArrays<T> rows(call, bins.n, has_hessians);
   const FeatureArrays<T> features(call, bins.p, call.Attribute("has_groups", 0, 1));
@@ -206,11 +211,24 @@ void HandleGrowth(Call& call) {
   call.ForLanes(bins.size(), [&](Index i, Threads threads) {
     const GrownTree<T> tree{splits[i], children[i], root_gains[i], leaves[i]};
     const Room room{n_leaves, best_first, *max_depth[i]};
-    if (has_hessians) {
-      Grower<4, T>(threads, bins[i], rows[i], features[i], *min_leaf_weight[i], room).Grow(tree);
-    } else {
-      Grower<2, T>(threads, bins[i], rows[i], features[i], *min_leaf_weight[i], room).Grow(tree);
+    auto table = bins[i];
+    Features<T> used = features[i];
+    std::optional<ThinnedBins> thinned;
+    if constexpr (std::is_same_v<Arrays, BinArrays>) {
+      table = WithoutPadding(table, rows.weights[i], used);
+      used.p = table.p;
+      if (kept) {
+        thinned.emplace(threads, table, (*kept)[i], (*phase)[i], Grower<2, T>::kReadsRows);
+        table = thinned->bins();
+      }
     }
+    if (has_hessians) {
+      Grower<4, T>(threads, table, rows[i], used, *min_leaf_weight[i], room).Grow(tree);
+    } else {
+      Grower<2, T>(threads, table, rows[i], used, *min_leaf_weight[i], room).Grow(tree);
+    }
+    if (table.n < bins.n)
+      std::fill(leaves[i] + table.n, leaves[i] + bins.n, leaves[i][table.n - 1]);
   });
 }
 

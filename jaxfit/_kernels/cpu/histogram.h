@@ -94,7 +94,7 @@ class HistogramBuilder {
   HistogramBuilder(Bins bins, Gradients<T> rows, FixedPoint point, Index slab, UsedCells used,
                    Cell<kLanes>* cells)
       : table_(bins.by_row + slab * kSlabColumns),
-        stride_(bins.row_bytes()),
+        stride_(bins.row_stride),
         n_columns_(std::min(kSlabColumns, bins.p - slab * kSlabColumns)),
         rows_(rows),
         point_(point),
@@ -165,11 +165,14 @@ class HistogramBuilder {
       const double inverse = 1 / point.largest_gradient;
       for (Index i = 0; i < block.n; ++i) {
         const Index row = block.numbers[i];
-        const double weight = kIsPacked ? point.common_weight : rows.weights[row];
+        const bool is_counted = kIsPacked || point.is_packed;
+        const double weight = is_counted ? point.common_weight : rows.weights[row];
+        const int64_t unit =
+            is_counted ? FixedPoint::kPackedUnit : int64_t(weight * point.per_weight);
         const int64_t gradient = weight * point.per_weight * (rows.gradients[row] * inverse);
         const int64_t hessian = kLanes > 2 ? weight * point.per_hessian * rows.hessians[row] : 0;
         const int64_t packed[] = {gradient * (kIsPacked ? kMostCount + 1 : 0) + 1, hessian};
-        const int64_t plain[] = {gradient, int64_t(weight * point.per_weight), hessian, 0};
+        const int64_t plain[] = {gradient, unit, hessian, 0};
         std::copy_n(kIsPacked ? packed : plain, sizeof(Term) / 8, terms[i].lanes);
       }
     });

@@ -130,6 +130,7 @@ std::pair<T, T> Bracket(const T* values, const T* weights, Index n) {
 template <class T>
 Median<T> SelectMedian(Threads threads, const T* values, const T* weights, Index n) {
   constexpr T kInfinity = std::numeric_limits<T>::infinity();
+  n = WithoutLastAbsent(weights, n);
   const auto [low, high] = Bracket(values, weights, n);
   Bracketed<T> found = Within(threads, values, weights, n, low, high);
   const double window = std::min(found.total, 1.0);

@@ -146,19 +146,32 @@ class Cuts {
                 double direction, double* gains) {
     const double g = total.gradient(), w = total.weight(), h = total.hessian();
     const int64_t extra_g = extra.gradient(), extra_w = extra.weight(), extra_h = extra.hessian();
-    Vectorised([=, limits = limits_]() JAXFIT_INLINE {
-      const Cell<kLanes>* __restrict left = left_;
-      double* __restrict out = gains;
-      int64_t best = BitCast<int64_t>(best_);
-      for (int k = first; k < end; ++k) {
-        const double left_g = left[k].gradient() + extra_g, left_w = left[k].weight() + extra_w;
-        const double left_h = kLanes > 2 ? left[k].hessian() + extra_h : left_w;
-        const RowSums right{g - left_g, w - left_w, h - left_h};
-        out[k] = limits.Gain({left_g, left_w, left_h}, right, h, direction);
-        best = std::max(best, BitCast<int64_t>(out[k]));
-      }
-      best_ = BitCast<double>(best);
-    });
+    const auto evaluate = [=](auto to_double) {
+      Vectorised([=, limits = limits_]() JAXFIT_INLINE {
+        const Cell<kLanes>* __restrict left = left_;
+        double* __restrict out = gains;
+        int64_t best = BitCast<int64_t>(best_);
+        for (int k = first; k < end; ++k) {
+          const double left_g = to_double(left[k].gradient() + extra_g);
+          const double left_w = to_double(left[k].weight() + extra_w);
+          const double left_h = kLanes > 2 ? to_double(left[k].hessian() + extra_h) : left_w;
+          const RowSums right{g - left_g, w - left_w, h - left_h};
+          out[k] = limits.Gain({left_g, left_w, left_h}, right, h, direction);
+          best = std::max(best, BitCast<int64_t>(out[k]));
+        }
+        best_ = BitCast<double>(best);
+      });
+    };
+    if (VectorBits() == 256) return evaluate([](int64_t x) JAXFIT_INLINE { return ByHalves(x); });
+    evaluate([](int64_t x) JAXFIT_INLINE { return double(x); });
+  }
+
+  // `double(x)` to the bit. AVX2 has no such conversion, so a loop with one would not vectorise.
+  // Each half of `x` is written into the digits of a large power of two, which is then subtracted.
+  JAXFIT_INLINE static double ByHalves(int64_t x) {
+    const double high = BitCast<double>((uint64_t(x) >> 32) ^ 0x4530000080000000);
+    const double low = BitCast<double>((uint64_t(x) & 0xffffffff) | 0x4330000000000000);
+    return (high - (0x1p84 + 0x1p63 + 0x1p52)) + low;
   }
 
   int n_bins_, n_used_, n_ = 0;

@@ -11,6 +11,8 @@ namespace jaxfit {
 template <int kLanes, class T>
 class SymmetricGrower {
  public:
+  static constexpr bool kReadsRows = false;
+
   SymmetricGrower(Threads threads, Bins bins, Gradients<T> rows, Features<T> features,
                   T min_leaf_weight, Room room)
       : threads_(threads),
@@ -55,7 +57,7 @@ class SymmetricGrower {
   Sums* Histogram(Index j, Index slot) const {
     return &histograms_[(starts_[j] << (depth_ - 1)) + slot * Width(j)];
   }
-  const uint8_t* Column(Index j) const { return bins_.by_column + j * bins_.n; }
+  const uint8_t* Column(Index j) const { return bins_.by_column + j * bins_.column_stride; }
   bool CanSplit(const Leaf& leaf) const { return leaf.weight >= 2 * limits_.leaf_weight; }
   Cuts<kLanes> CutsOf(Index j, Index slot) const {
     return {Histogram(j, slot),    Width(j), Width(j) - 1, features_.is_categorical[j] != 0,
@@ -110,7 +112,7 @@ class SymmetricGrower {
       sums[j] = Histogram(first + j, 0), widths[j] = Width(first + j);
       std::fill(Histogram(first + j, n_summed_), Histogram(first + j, leaves_.size()), Sums{});
     }
-    Vectorised([=, columns = Column(first), stride = bins_.n, rows = moved_.data(),
+    Vectorised([=, columns = Column(first), stride = bins_.column_stride, rows = moved_.data(),
                 slots = moved_slots_.data(), terms = moved_terms_.data(), n = n_moved_,
                 leaves = leaves_.data(), n_old = std::max(n_summed_, 1),
                 n_slots = int(leaves_.size())]() JAXFIT_INLINE {

@@ -22,10 +22,14 @@ struct UsedFeatures {
 
 // Either layout may be null, unless a kernel says that it needs it.
 struct Bins {
-  const uint8_t* by_row;     // (n, row_bytes()). Histograms need it.
-  const uint8_t* by_column;  // (p, n). It makes a column quicker to read.
+  const uint8_t* by_row;     // (n, row_stride). Histograms need it.
+  const uint8_t* by_column;  // (p, column_stride). It makes a column quicker to read.
   Index n, p;
   int n_bins;
+  Index row_stride = Width(p), column_stride = n;
+
+  // The bytes that a row of `p` columns takes, in whole words.
+  static Index Width(Index p) { return CeilDiv(p, kWordColumns) * kWordColumns; }
 
   struct Strided {
     const uint8_t* first;
@@ -34,9 +38,8 @@ struct Bins {
   };
 
   Index size() const { return n * p; }
-  Index row_bytes() const { return CeilDiv(p, kWordColumns) * kWordColumns; }
   Strided Column(Index j) const {
-    return by_column ? Strided{by_column + j * n, 1} : Strided{by_row + j, row_bytes()};
+    return by_column ? Strided{by_column + j * column_stride, 1} : Strided{by_row + j, row_stride};
   }
 
   // Writes `size` rows of the used columns, each column filling `width` bytes.
