@@ -24,6 +24,7 @@ import numpy as np
 from jaxfit._auto.predictions import point_predictions
 from jaxfit._boosting.fit import fit_boosting
 from jaxfit._boosting.model import Ensemble
+from jaxfit._data.binned_table import BinnedTable
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.samples import Sample, quantile, select_quantile
 from jaxfit._data.sparse import Matrix
@@ -132,18 +133,27 @@ def _screen_column(
     rows: Dataset, validation: Dataset | None, options: dict[str, Any]
 ) -> _ColumnScreening:
     """Take the module's four steps for `(n,)` targets."""
-    model = fit_boosting(
-        rows.X,
-        rows.y,
-        Huber(),
-        n_trees=_SCREEN_ROUNDS,
-        learning_rate=_SCREEN_LEARNING_RATE,
-        progress=False,
-        **rows.weighting,
-        **options,
-    )
-    predicted = point_predictions(model, rows.X)
-    errors = _flag_errors(rows.y, predicted, rows.counts)
+
+    def screened_by(fitted: Dataset) -> tuple[Ensemble, np.ndarray, np.ndarray]:
+        model = fit_boosting(
+            fitted.X,
+            fitted.y,
+            Huber(),
+            n_trees=_SCREEN_ROUNDS,
+            learning_rate=_SCREEN_LEARNING_RATE,
+            progress=False,
+            **fitted.weighting,
+            **options,
+        )
+        predicted = point_predictions(model, rows.X)
+        return model, predicted, _flag_errors(rows.y, predicted, rows.counts)
+
+    # A fit of a sample is enough to show that a long table has no errors. It may miss a small real
+    # group, though, so no row is set aside on its word.
+    sample = _sample_to_fit(rows)
+    model, predicted, errors = screened_by(sample or rows)
+    if sample and errors.any():
+        model, predicted, errors = screened_by(rows)
     group_tree = _fit_group_tree(rows, errors, options)
     is_in_group = _lies_in_group(group_tree, rows.X)
     errors &= ~is_in_group
@@ -162,6 +172,14 @@ def _screen_column(
     return _ColumnScreening(
         suits_huber=suits_huber, errors=errors, validation_errors=validation_errors
     )
+
+
+def _sample_to_fit(rows: Dataset) -> Dataset | None:
+    """A `Sample` of a long binned table, in which each row counts once. None for any other."""
+    if not isinstance(rows.X, BinnedTable) or (sample := Sample.of(rows.counts)).is_whole:
+        return None
+    weights = None if rows.sample_weight is None else rows.relative_weights[sample.rows]
+    return Dataset(X=rows.X._take(sample.rows), y=rows.y[sample.rows], sample_weight=weights)
 
 
 # Step 2: flagging the errors.

@@ -30,7 +30,7 @@ from jaxfit._kernels import (
     n_words,
     segment_sum,
 )
-from jaxfit._kernels.rows import max_rows, sum_rows, total
+from jaxfit._kernels.rows import max_rows, sum_rows
 from jaxfit._numerics import norm, scrambled
 from jaxfit._trees.options import as_interactions, memberships
 from jaxfit._trees.table import has_stopped_short
@@ -147,9 +147,8 @@ def _bins_for_tree(tables: Tables, level_bins: Array) -> Bins | Compact:
     if by_row is None:
         return cast(Compact, by_column)
     by_column = cast(Array, by_column)
-    if tables.training.high_cardinality:
-        columns = jnp.array(tables.training.high_cardinality)
-        by_row = by_row.at[:, columns].set(by_column[columns].T)
+    for j in tables.training.high_cardinality:
+        by_row = lax.dynamic_update_slice_in_dim(by_row, by_column[j][:, None], j, axis=1)
     return Bins(by_row, by_column)
 
 
@@ -288,10 +287,11 @@ def _group_levels(
     gradients = weights * (gradients / jnp.where(largest > 0, largest, 1))
 
     def of_column(levels: Array) -> Array:
-        def by_level(values: Array) -> Array:
-            return total(jnp.zeros(n_levels, values.dtype).at[levels].add(values, mode="drop"))
+        def by_level(*values: Array) -> list[Array]:
+            ones = jnp.ones_like(weights)
+            return segment_sum(levels.astype(jnp.uint16), ones, values, n_levels)[:-1]
 
-        counts, hessian, gradient = by_level(rows.sizes), by_level(hessians), by_level(gradients)
+        counts, hessian, gradient = by_level(rows.sizes, hessians, gradients)
         is_present = counts > 0
         n_common = jnp.where(is_present.sum() > n_bins, n_bins // 2, n_bins)
         is_common = is_present & (_ranks(-counts) < n_common)
@@ -299,7 +299,8 @@ def _group_levels(
         n_rare = jnp.maximum(is_rare.sum(), 1)
         mean = (is_rare * gradient).sum() / jnp.maximum((is_rare * hessian).sum(), 1e-30)
         excess = gradient - mean * hessian
-        squares = by_level(relative_weights(jnp.square(gradients - mean * hessians), rows.sizes))
+        deviations = jnp.square(gradients - mean * hessians)
+        (squares,) = by_level(relative_weights(deviations, rows.sizes))
 
         # This sums the products of two rows of one level, to which a column of ids adds nothing.
         per_hessian = is_rare / jnp.where(is_rare, hessian, 1)

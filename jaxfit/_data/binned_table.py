@@ -8,7 +8,7 @@ passes regroup them into slabs of one size.
 import itertools
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeAlias, cast
+from typing import Any, NamedTuple, NoReturn, Self, TypeAlias, cast
 
 import jax
 import narwhals.stable.v2 as nw
@@ -83,6 +83,17 @@ class BinnedTable(Pytree):
 
     def __repr__(self) -> str:
         return f"BinnedTable(shape={self.shape})"
+
+    def _take(self, numbers: np.ndarray) -> Self:
+        """The table of the rows with these `(m,)` numbers, under the same binning."""
+        padded = np.pad(numbers, (0, padded_size(len(numbers)) - len(numbers))).astype(np.int32)
+        by_row, places = _taken(self._by_row, self._places, padded)
+        return self._replace(shape=(len(numbers), self.shape[1]), _by_row=by_row, _places=places)
+
+
+@program()
+def _taken(by_row: Array, places: Array, numbers: Data) -> tuple[Array, Array]:
+    return by_row[numbers], places[:, numbers]
 
 
 AnyTable: TypeAlias = Matrix | BinnedTable
