@@ -1,5 +1,6 @@
-"""The synthetic table that the boosting benchmarks share, and jaxfit's side of each contest."""
+"""The synthetic tables that the benchmarks share, jaxfit's boosting fit, and the errors."""
 
+from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxfit
-from benchmarks.peers import RATE, Job
+from benchmarks.peers import QUANTILE, RATE, Job
 from jaxfit import losses
 
 COLUMNS = 28
@@ -45,21 +46,69 @@ def device_table(rows: int, seed: int, has_classes: bool = False) -> tuple[jax.A
     return X, (y > 1 if has_classes else y).astype(jnp.float32)
 
 
-def labelled(rows: int, seed: int, columns: int, n_classes: int) -> tuple[np.ndarray, np.ndarray]:
-    """`table`, with its targets cut into equally common classes, unless `n_classes` is 0."""
+def linear_table(
+    rows: int, seed: int, columns: int, outliers: bool = True
+) -> tuple[np.ndarray, np.ndarray]:
+    """Standard normal columns and noise, in float64. Every tenth label is an outlier, 50 higher."""
+    rng = np.random.default_rng(seed)
+    X = rng.standard_normal((rows, columns))
+    y = X @ np.linspace(-2, 2, columns) + 3 + rng.standard_normal(rows)
+    y[::10] += 50 * outliers
+    return X, y
+
+
+def labelled(
+    job: Job, rows: int, seed: int, columns: int = COLUMNS
+) -> tuple[np.ndarray, np.ndarray]:
+    """`table`, with targets that suit the job: amounts, counts, or equally common classes."""
     X, y = table(rows, seed, columns)
-    if not n_classes:
-        return X, y
-    cuts = np.quantile(table(20_000, 0, columns)[1], np.arange(1, n_classes) / n_classes)
-    return X, np.digitize(y, cuts).astype(np.int32)
+    if job.n_classes:
+        shares = np.arange(1, job.n_classes) / job.n_classes
+        cuts = np.quantile(table(20_000, 0, columns)[1], shares)
+        return X, np.digitize(y, cuts).astype(np.int32)
+    if job.loss == "poisson":
+        return X, np.random.default_rng(seed).poisson(np.exp(y.clip(-8, 8) / 4)).astype(np.float32)
+    return X, y
 
 
 def boost(job: Job, X: Any, y: Any, **options: Any) -> jaxfit.Ensemble:
-    loss: losses.Loss = losses.Huber() if job.is_robust else losses.Squared()
+    loss = _LOSSES[job.loss]
     if job.n_classes:
         loss = losses.Logistic() if job.n_classes == 2 else losses.Softmax(job.n_classes)
-    options |= {"n_trees": job.n_trees, "max_depth": job.depth, "learning_rate": RATE}
+    options |= {"n_trees": job.n_trees, "learning_rate": RATE}
+    options |= {"max_leaves": job.leaves} if job.leaves else {"max_depth": job.depth}
     return jaxfit.fit_boosting(X, y, loss, **options)
+
+
+def _pseudo_huber(predictions: jax.Array, targets: jax.Array) -> jax.Array:
+    return jnp.sqrt(1 + (predictions - targets) ** 2)
+
+
+_LOSSES = {
+    "squared": losses.Squared(),
+    "huber": losses.Huber(),
+    "quantile": losses.Quantile(QUANTILE),
+    "poisson": losses.Poisson(),
+    "own": _pseudo_huber,
+}
+
+
+def measure(job: Job) -> tuple[str, Callable[[np.ndarray, np.ndarray, Any], float]]:
+    """The name of the job's error, and the function of `(X, y, model)` that gives it."""
+    if job.n_classes:
+        return "Log loss", log_loss
+    special = {"poisson": ("Deviance", _deviance), "quantile": ("Pinball loss", _pinball_loss)}
+    return special.get(job.loss, ("MAE", mean_error))
+
+
+def _deviance(X: np.ndarray, y: np.ndarray, model: Any) -> float:
+    means = np.asarray(model.predict(X))
+    return 2 * np.mean(y * np.log(np.maximum(y, 1) / means) - y + means)
+
+
+def _pinball_loss(X: np.ndarray, y: np.ndarray, model: Any) -> float:
+    residuals = y - np.asarray(model.predict(X))
+    return np.mean(residuals * (QUANTILE - (residuals < 0)))
 
 
 def mean_error(X: np.ndarray, y: np.ndarray, model: Any) -> float:

@@ -1,79 +1,102 @@
-"""`fit_linear` and `fit_groups` beside scikit-learn's HuberRegressor and statsmodels' RLM."""
+"""The linear fits beside those of scikit-learn, statsmodels and glum.
 
-import time
-import warnings
+jaxfit runs in its default float32, and the peers in float64. All are given float64 tables.
+"""
+
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
-import jax
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import HuberRegressor
-from statsmodels.api import RLM, add_constant
+from sklearn import linear_model
 
 import jaxfit
-from benchmarks.timing import in_new_process, peak_bytes, race, verdict
+from benchmarks import peers
+from benchmarks.jobs import linear_table, log_loss, mean_error
+from benchmarks.report import Contest, Size, at_sizes, shape
+from jaxfit import losses
+from jaxfit.sklearn import RobustRegressor
 
-COLUMNS, HELD_OUT = 20, 100_000
+HELD_OUT = 20_000
 GROUP_ROWS, GROUP_COLUMNS = 100, 5
+N_PENALTIES = 100
 
 
-def run(rows: int, repeats: int) -> None:
-    spent, n_compiled = in_new_process(_first_call)
-    verdict(f"a first fit and predict of 2,000 x 10: {spent:.1f} s of CPU", "2 s", spent <= 2)
-    verdict(f"programs compiled for 1,950 rows: {n_compiled}", "0", n_compiled == 0)
-    for correlated in False, True:
-        _against_peers(rows, repeats, correlated)
-    _groups(rows // GROUP_ROWS, repeats)
-    _growth(rows, repeats)
-    share = in_new_process(_extra_memory, 10 * rows)
-    verdict(f"peak memory beyond the float64 input: {share:.2f}x its size", "3x", share < 3)
+def _regression(
+    work: str,
+    ours: Callable,
+    others: dict[str, Callable],
+    size: Size,
+    columns: int = 20,
+    outliers: bool = True,
+) -> Iterator[Contest]:
+    """`ours` and the `others` are functions of `(X, y)`. Small tables have three columns."""
+    columns = 3 if size.is_small else columns
+    X, y = linear_table(size.rows, 0, columns, outliers)
+    fits = {name: partial(fit, X, y) for name, fit in others.items()}
+    error = partial(mean_error, *linear_table(HELD_OUT, 1, columns, outliers=False))
+    yield Contest(work, shape(X), partial(ours, X, y), fits, error)
 
 
-def _first_call() -> tuple[float, int]:
-    X, y = _table(2000, 0)
-    X, events = X[:, :10], []
-    jax.devices()
-    start = time.process_time()
-    jaxfit.fit_linear(X, y).predict(X).block_until_ready()
-    spent = time.process_time() - start
-    jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
-    jaxfit.fit_linear(X[:1950], y[:1950]).predict(X[:1950])
-    return spent, events.count("/jax/core/compile/backend_compile_duration")
+class _Statsmodels:
+    """A fit of statsmodels, which leaves the intercept's column to its user."""
+
+    def __init__(self, fit: Callable, X: np.ndarray, y: np.ndarray) -> None:
+        self.params = fit(X, y).params
+
+    def predict(self, X: np.ndarray) -> np.ndarray:
+        return self.params[0] + X @ self.params[1:]
 
 
-def _table(
-    rows: int, seed: int, correlated: bool = False, outliers: bool = True
-) -> tuple[np.ndarray, np.ndarray]:
-    rng = np.random.default_rng(seed)
-    X = rng.standard_normal((rows, COLUMNS))
-    if correlated:
-        X += rng.standard_normal((rows, 1))
-    y = X @ np.linspace(-2, 2, COLUMNS) + 3 + rng.standard_normal(rows)
-    y[::10] += 50 * outliers
-    return (X + 1) * np.geomspace(1, 10, COLUMNS) if correlated else X, y
+def _median(size: Size) -> Iterator[Contest]:
+    from statsmodels.api import QuantReg, add_constant
+
+    theirs = partial(_Statsmodels, lambda X, y: QuantReg(y, add_constant(X)).fit(0.5))
+    ours = partial(jaxfit.fit_linear, loss=losses.Absolute())
+    return _regression("The median", ours, {"statsmodels' QuantReg": theirs}, size)
 
 
-def _against_peers(rows: int, repeats: int, correlated: bool) -> None:
-    X, y = _table(rows, 0, correlated)
-    X_new, y_new = _table(HELD_OUT, 1, correlated, outliers=False)
-    fits = {"jaxfit": _jaxfit, "HuberRegressor": _sklearn, "RLM": _statsmodels}
-    kind = "correlated, in units up to 10 times apart" if correlated else "standard normal"
-    jax.clear_caches()
-    ours, sklearn, rlm = race(
-        f"Huber regression, {rows:,} x {COLUMNS}, 10% outliers; columns {kind}",
-        {name: partial(fit, X, y) for name, fit in fits.items()},
-        lambda coef: np.abs(y_new - coef[0] - X_new @ coef[1:]).mean(),
-        repeats,
-    ).values()
-    for name, peer, target in ("HuberRegressor", sklearn, 10), ("RLM", rlm, 80):
-        gain = peer.warm / ours.warm
-        verdict(f"warm: {gain:.1f}x {name}'s speed", f"{target}x", gain >= target)
-    ratio = ours.first / sklearn.first
-    verdict(f"first call: {ratio:.2f}x HuberRegressor's time", "1x", ratio <= 1)
+def _mm(size: Size) -> Iterator[Contest]:
+    from statsmodels.api import add_constant
+    from statsmodels.robust.resistant_linear_model import RLMDetSMM
+
+    theirs = partial(_Statsmodels, lambda X, y: RLMDetSMM(y, add_constant(X)).fit())
+    return _regression("`fit_mm`", jaxfit.fit_mm, {"statsmodels' RLMDetSMM": theirs}, size, 10)
 
 
-def _groups(n_groups: int, repeats: int) -> None:
-    rng = np.random.default_rng(0)
+def _huber_regressor(X: np.ndarray, y: np.ndarray) -> Any:
+    return linear_model.HuberRegressor(alpha=0).fit(X, y)
+
+
+def _generalised(has_classes: bool, size: Size) -> Iterator[Contest]:
+    columns = 3 if size.is_small else 20
+
+    def draw(rows: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        rng = np.random.default_rng(seed)
+        X = rng.standard_normal((rows, columns))
+        raw = X @ np.linspace(-1, 1, columns) / columns**0.5
+        return X, 1 * (rng.logistic(3 * raw) > 0) if has_classes else rng.poisson(np.exp(raw))
+
+    X, y = draw(size.rows, 0)
+    if has_classes:
+        loss, error, measure = losses.Logistic(), log_loss, "Log loss"
+        newton = linear_model.LogisticRegression(C=np.inf, solver="newton-cholesky")
+    else:
+        loss, error, measure = losses.Poisson(), mean_error, "MAE"
+        newton = linear_model.PoissonRegressor(alpha=0, solver="newton-cholesky")
+    yield Contest(
+        type(loss).__name__,
+        shape(X),
+        partial(jaxfit.fit_linear, X, y, loss),
+        {"scikit-learn's Newton solver": partial(newton.fit, X, y)},
+        partial(error, *draw(HELD_OUT, 1)),
+        measure,
+    )
+
+
+def _groups(size: Size) -> Iterator[Contest]:
+    rng, n_groups = np.random.default_rng(0), size.rows // GROUP_ROWS
+    n_looped = min(n_groups, 200)
     X = rng.standard_normal((2, n_groups, GROUP_ROWS, GROUP_COLUMNS))
     slopes = rng.standard_normal((n_groups, GROUP_COLUMNS, 1))
     (X, X_new), (y, y_new) = X, (X @ slopes)[..., 0] + rng.standard_normal(X.shape[:-1])
@@ -84,48 +107,75 @@ def _groups(n_groups: int, repeats: int) -> None:
         fits = jaxfit.fit_groups(X.reshape(-1, GROUP_COLUMNS), y.ravel(), labels)
         return np.column_stack([fits.intercept, fits.coef])
 
-    ours, loop = race(
-        f"{n_groups:,} groups of {GROUP_ROWS} x {GROUP_COLUMNS}, 10% outliers",
-        {"jaxfit": together, "A loop of HuberRegressor": lambda: np.array([*map(_sklearn, X, y)])},
-        lambda coef: np.abs(y_new - coef[:, :1] - (X_new @ coef[:, 1:, None])[..., 0]).mean(),
-        repeats,
-    ).values()
-    gain = loop.warm / ours.warm
-    verdict(f"warm: {gain:.0f}x the loop's speed", "100x", gain >= 100)
+    def loop() -> np.ndarray:
+        fits = map(_huber_regressor, X[:n_looped], y[:n_looped])
+        return np.array([np.append(fit.intercept_, fit.coef_) for fit in fits])
+
+    def error(coef: np.ndarray) -> float:
+        fitted = coef[:n_looped, :1] + (X_new[:n_looped] @ coef[:n_looped, 1:, None])[..., 0]
+        return np.abs(y_new[:n_looped] - fitted).mean()
+
+    yield Contest(
+        "`fit_groups`",
+        f"{n_groups:,} of {shape(X[0])}",
+        together,
+        {"a loop of HuberRegressor": loop},
+        error,
+        loop_share=n_looped / n_groups,
+    )
 
 
-def _growth(rows: int, repeats: int) -> None:
-    X, y = _table(10 * rows, 0)
-    X_new, y_new = _table(HELD_OUT, 1, outliers=False)
-    small, large = race(
-        "Huber regression on ten times the rows",
-        {f"jaxfit, {n:,} rows": partial(_jaxfit, X[:n], y[:n]) for n in (rows, 10 * rows)},
-        lambda coef: np.abs(y_new - coef[0] - X_new @ coef[1:]).mean(),
-        repeats,
-    ).values()
-    ratio = large.warm / small.warm
-    verdict(f"warm: {ratio:.1f}x the time", "12x", ratio <= 12)
+def _path(is_poisson: bool, size: Size) -> Iterator[Contest]:
+    """Lasso paths on the same penalties. The error is that of the middle penalty's slopes."""
+    rng, n, columns = np.random.default_rng(0), size.rows, 30 if size.is_small else 100
+    X, X_new = rng.standard_normal((2, n, columns)) + rng.standard_normal((2, n, 1)) / 2
+    truth = np.pad(rng.standard_normal(20) / 8, (0, columns - 20))
+    raw, loss = X @ truth, losses.Poisson() if is_poisson else losses.Squared()
+    y = 1.0 * rng.poisson(np.exp(raw)) if is_poisson else raw + rng.standard_normal(n) / 2
+    alphas = np.abs((y - y.mean()) @ X).max() / n * np.geomspace(1, 1e-3, N_PENALTIES)
+
+    def with_sklearn() -> np.ndarray:
+        return linear_model.lasso_path(X - X.mean(axis=0), y - y.mean(), alphas=alphas)[1].T
+
+    def with_glum() -> np.ndarray:
+        from glum import GeneralizedLinearRegressor
+
+        options = {"l1_ratio": 1, "alpha": list(alphas), "alpha_search": True}
+        return GeneralizedLinearRegressor(family="poisson", **options).fit(X, y).coef_path_
+
+    name, theirs = ("glum", with_glum) if is_poisson else ("scikit-learn", with_sklearn)
+    yield Contest(
+        f"`fit_path` of {N_PENALTIES} penalties, {type(loss).__name__}",
+        shape(X),
+        lambda: np.asarray(jaxfit.fit_path(X, y, loss, n_penalties=N_PENALTIES).coef),
+        {name: theirs} if peers.is_installed(name) else {},
+        lambda path: np.abs(X_new @ (path[N_PENALTIES // 2] - truth)).mean(),
+    )
 
 
-def _extra_memory(rows: int) -> float:
-    """How far a first fit raises the process's peak, compiler included, as a share of the input."""
-    X, y = _table(rows, 0)
-    before = peak_bytes()
-    _jaxfit(X, y)
-    return (peak_bytes() - before) / (X.nbytes + y.nbytes)
+_row = partial(at_sizes, "Linear models")
+_HUBER = {"HuberRegressor": _huber_regressor}
+_least_squares = partial(
+    _regression,
+    "Least squares",
+    partial(jaxfit.fit_linear, loss=losses.Squared()),
+    {"Ridge": linear_model.Ridge().fit},
+    columns=30,
+    outliers=False,
+)
+_estimator = partial(_regression, "`RobustRegressor()`", RobustRegressor().fit, _HUBER)
 
-
-def _jaxfit(X: np.ndarray, y: np.ndarray) -> np.ndarray:
-    fit = jaxfit.fit_linear(X, y)
-    return np.append(fit.intercept, fit.coef)
-
-
-def _sklearn(X: np.ndarray, y: np.ndarray) -> np.ndarray:
-    # The held-out error shows what stopping early costs.
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        fit = HuberRegressor(alpha=0).fit(X, y)
-    return np.append(fit.intercept_, fit.coef_)
-
-
-def _statsmodels(X: np.ndarray, y: np.ndarray) -> np.ndarray:
-    return RLM(y, add_constant(X)).fit(conv="coefs", tol=1e-5).params
+ROWS = {
+    "least-squares": _row(_least_squares, {100: 1, 500_000: 3}),
+    "linear-huber": _row(
+        partial(_regression, "Huber", jaxfit.fit_linear, _HUBER), {100: 3, 1_000_000: 10}
+    ),
+    "linear-logistic": _row(partial(_generalised, True), {1000: 1, 100_000: 3}),
+    "linear-poisson": _row(partial(_generalised, False), {1000: 1, 100_000: 1}),
+    "median": _row(_median, {1000: 1, 100_000: 20}),
+    "mm": _row(_mm, {1000: 1, 20_000: 1}),
+    "robust-regressor": _row(_estimator, {1000: 1, 100_000: 1}),
+    "groups": _row(_groups, {2000: 1, 1_000_000: 100}),
+    "path": _row(partial(_path, False), {1000: 1, 100_000: 1}),
+    "poisson-path": _row(partial(_path, True), {1000: 1, 20_000: 1}),
+}

@@ -1,20 +1,21 @@
 """The benchmarks run, at a small size. Their timings are not judged here."""
 
+import importlib
+import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 pytestmark = pytest.mark.slow
-SMALL = "-m", "benchmarks", "--rows", "5000", "--repeats", "1", "--only"
+ROOT = Path(__file__).parents[1]
 
 
 def run(*arguments):
-    return subprocess.check_output(
-        [sys.executable, *arguments], cwd=Path(__file__).parents[1], text=True
-    )
+    return subprocess.check_output([sys.executable, *arguments], cwd=ROOT, text=True)
 
 
 @pytest.fixture
@@ -28,39 +29,60 @@ def errors(output, *names):
     return [float(row[4]) for row in rows if row[1].strip().startswith(names)]
 
 
-@pytest.mark.usefixtures("peers")
-def test_lines_and_linear_models_agree_with_their_peers():
-    output = run(*SMALL, "line", "linear")
-    ours, lines = errors(output, "jaxfit"), errors(output, "NumPy", "C++ -O3")
-    assert len(ours) == 8
-    np.testing.assert_allclose(lines + ours[:3], lines[0], atol=2e-4)
-    np.testing.assert_allclose(ours[3:5], errors(output, "RLM"), atol=2e-4)
+@pytest.fixture
+def command(peers, monkeypatch):
+    """The command's module, set to call each fit no more often than it must."""
+    monkeypatch.syspath_prepend(ROOT)
+    monkeypatch.setattr("benchmarks.timing.SHORT_CALL", 0)
+    return importlib.import_module("benchmarks.__main__")
 
 
-@pytest.mark.usefixtures("peers")
-def test_paths_and_curves_agree_with_their_peers():
-    output = run(*SMALL, "lasso", "curves")
-    ours = errors(output, "jaxfit")
-    np.testing.assert_allclose(ours[:2], errors(output, "glum"), rtol=0.02)
-    np.testing.assert_allclose(ours[2:], errors(output, "A loop"), rtol=0.1)
+@pytest.mark.parametrize("suite", ["boosting", "models", "linear", "curves", "sparse"])
+def test_jaxfit_and_its_peers_do_the_same_work(command, suite):
+    """In this process, unlike in the command's own, the rows share their compiled programs."""
+    for row in command.SUITES[suite].values():
+        lines = row[-1].run_here(command.Options(rows=5000, repeats=1))
+        assert lines
+        for line in lines:
+            assert len(line.cells) == len(line.table.texts + line.table.figures)
+            _, _, measure, peer, _, ours, _, _ = line.cells
+            assert bool(line.targets) == bool(peer)
+            if measure:
+                found = [float(error) for error in re.findall(r"\((.*?)\)", ours + line.details)]
+                # After a few rounds, boosters differ by the size of their first steps.
+                tolerance = 0.02 if suite in ("linear", "curves") else 0.1
+                assert min(abs(found[0] / error - 1) for error in found[1:]) < tolerance, line
 
 
-@pytest.mark.usefixtures("peers")
-def test_every_boosting_target_is_judged():
-    output = run(*SMALL, "boosting", "growth")
-    assert np.isfinite(errors(output, "jaxfit")).tolist() == [True] * 13
-    assert output.count("(target: ") == 36
-    assert "process survived" in output
-    assert "program was kept" in output
+def test_the_command_ends_with_its_tables_and_then_its_targets(command, monkeypatch, capsys):
+    monkeypatch.setattr(command.first_answer, "TARGETS", {"fit_linear": (0.5, 0.1)})
+    rows = "first-fits grid-search linear-growth files line"
+    monkeypatch.setattr(sys, "argv", f"benchmarks --rows 1000 --repeats 1 --only {rows}".split())
+    assert command.main() == 0
+    output = capsys.readouterr().out
+    tables, targets = output.split("\n# Results\n")[1].split("\n# Targets\n")
+    assert [table.count("\n| ") - 1 for table in tables.split("\n## ")[1:]] == [2, 2, 1, 3, 2]
+    assert "target" not in tables
+    assert len(re.findall(r"\(target: .*\): (met|MISSED)$", targets, re.MULTILINE)) == 11
 
 
-@pytest.mark.usefixtures("peers")
-def test_sparse_fits_agree_with_their_peers_and_files_are_fitted():
-    output = run(*SMALL, "large")
-    ours = errors(output, "jaxfit")
-    np.testing.assert_allclose(ours[:2], errors(output, "LightGBM, without"), rtol=0.1)
-    np.testing.assert_allclose(ours[2:], errors(output, "Ridge", "Lasso", "Logistic"), rtol=0.02)
-    assert output.count("peaks at") == 3
+def test_a_row_that_fails_ends_no_other_and_an_absent_peer_is_named(command, monkeypatch, capsys):
+    from benchmarks.report import Contest, Contests
+
+    def contests(size):
+        peers = {"slow": lambda: time.sleep(0.02) or 1.0, "quick": lambda: 1.0}
+        yield Contest("Work", "Size", lambda: 2.0, peers, float, rivals=("slow",))
+
+    monkeypatch.setitem(command.ROWS, "mm", [lambda options: 1 / 0])
+    monkeypatch.setitem(command.ROWS, "line", [Contests("Title", contests, 1000, 1e-9).run_here])
+    monkeypatch.setitem(command.peers.MODULES, "bonsai", "no_such_module")
+    monkeypatch.setattr(sys, "argv", ["benchmarks", "--only", "mm", "line"])
+    assert command.main() == 1
+    output = capsys.readouterr().out.split("\n# Results\n")[1]
+    assert re.search("Not installed.*bonsai", output)
+    assert "| Work | Size | MAE | quick |" in output
+    assert "of slow, but with an error of 2 against 1 (target: 1e-09x): MISSED" in output
+    assert output.endswith("- mm: FAILED\n")
 
 
 @pytest.mark.usefixtures("peers")

@@ -54,7 +54,7 @@ def whole_fits(title: str, rows: int) -> None:
     (X, y), held_out = table(rows, 0), table(rows, 1)
     fits = {
         "linear coefficients": lambda: jaxfit.fit_linear(X, y).coef,
-        "boosting's error": lambda: mean_error(*held_out, boost(Job(10, is_robust=True), X, y)),
+        "boosting's error": lambda: mean_error(*held_out, boost(Job(10, loss="huber"), X, y)),
     }
     for name, fit in fits.items():
         _compare(f"{title}: {name}", fit, _on_cpu(fit))
