@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from kernel_tools import as_bins, for_seeds, leaf_of, plain_features, random_growth, with_limits
 
-from jaxfit._kernels import TreeCapacity, grow_tree, n_words, plain_jax
+from jaxfit._kernels import Thinning, TreeCapacity, grow_tree, n_words, plain_jax
 from jaxfit._trees.table import Trees
 
 
@@ -59,3 +59,27 @@ def test_the_tree_is_the_references(dtype, compiled, has_hessians, seed):
         jax.tree.map(np.testing.assert_array_equal, getattr(found, name), getattr(expected, name))
     np.testing.assert_allclose(found.root_gain, expected.root_gain, rtol=2e-3)
     assert Trees(*found[:3], np.ones(16), np.ones(16), None, TreeCapacity(16)).is_sound()
+
+
+@pytest.mark.parametrize("is_oblivious", [False, True])
+@for_seeds(12)
+def test_a_padded_and_thinned_table_gives_the_references_tree(dtype, compiled, is_oblivious, seed):
+    """The last rows have no weight and mostly equal bins, and the last columns are ruled out."""
+    rng = np.random.default_rng(seed)
+    bins, gradients, _, weights, features, *limits = random_growth(rng, 900, 11, 40, dtype, False)
+    table, n, p = bins.by_column.T.copy(), rng.integers(50, 900), rng.integers(1, 12)
+    table[n + rng.integers(20) :], weights[n:], features.gain_factors[:, p:] = table[0], 0, 0
+    kept = np.where(features.is_categorical, 256, rng.integers(30, 257, 11))
+    thinning = Thinning(kept.astype(np.uint16), rng.integers(0, 256, 11).astype(np.uint16))
+    arguments = as_bins(table), gradients, None, weights, features, *limits, is_oblivious, thinning
+    found = jax.device_get(grow_thinned(*arguments))
+    with plain_jax():
+        expected = jax.device_get(grow_thinned(*arguments))
+    for name in "splits", "children", "leaves":
+        jax.tree.map(np.testing.assert_array_equal, getattr(found, name), getattr(expected, name))
+    assert [leaf_of(*found[:2], row, 40) for row in table] == found.leaves.tolist()
+
+
+@jax.jit
+def grow_thinned(*arguments):
+    return grow_tree(*arguments, capacity=TreeCapacity(16), n_bins=40, n_words=n_words(40))
