@@ -179,15 +179,45 @@ def test_leaves_keep_their_dtypes():
     np.testing.assert_allclose(np.array(result.params, float), [2, 3], rtol=1e-2)
 
 
-@pytest.mark.slow
-def test_a_changed_closure_is_seen():
-    def objective(p):
-        return (p - target[0]) ** 2
+def test_new_functions_on_new_arrays_compile_nothing(dtype, compilations):
+    def solution(X, y):
+        def objective(coef):
+            return jnp.mean((y - X @ coef) ** 2)
 
-    optimizer, target = optax.sgd(0.5), [1.0]
-    assert descend(objective, 0.0, optimizer, max_steps=9).params == 1
-    target[0] = 2.0
-    assert descend(objective, 0.0, optimizer, max_steps=9).params == 2
+        return descend(objective, np.zeros(3), optax.sgd(0.2), max_steps=999).params
+
+    table, labels = X.astype(dtype), Y.astype(dtype)
+    solution(table, labels)
+    compilations.clear()
+    # The arrays are first refilled, and then replaced.
+    table[:, 0] *= -1
+    for data in (table, labels), (X[::-1], 2 * Y):
+        np.testing.assert_allclose(solution(*data), np.linalg.lstsq(*data)[0], rtol=1e-4)
+    assert not compilations
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["number", "array", "in a jit", "in a rule", "rate"])
+def test_a_change_to_a_variable_that_is_read_is_seen(name):
+    read = {"number": 1.0, "rate": 1.0} | dict.fromkeys(
+        ["array", "in a jit", "in a rule"], np.ones(2)
+    )
+
+    def objective(p):
+        identity = jax.custom_jvp(lambda p: p)
+        identity.defjvps(lambda change, _, p: change * read["in a rule"])
+        inner = jax.jit(lambda p: p * read["in a jit"])
+        return -(identity(inner(p)) * read["array"]).sum() * read["number"]
+
+    # This optimizer counts its steps from a Python 0, and first moves at the second.
+    optimizer = optax.GradientTransformation(
+        lambda _: 0, lambda gradient, count, _: (-(count * read["rate"]) * gradient, count + 1)
+    )
+    for expected in 1, 1 + 2**-22:
+        read[name] = read[name] * expected
+        with pytest.warns(ConvergenceWarning):
+            found = descend(objective, np.zeros(2), optimizer, max_steps=2).params
+        np.testing.assert_array_equal(found, [expected] * 2)
 
 
 def logarithm(a, optimizer=OPTIMIZERS["lbfgs"]):

@@ -272,6 +272,20 @@ def test_new_numbers_compile_nothing(compilations):
     assert compilations == []
 
 
+@pytest.mark.parametrize("options", [(), (1.0, 0.5, 1000)], ids=["standardised", "plain"])
+def test_a_nearby_number_of_rows_compiles_nothing(dtype, compilations, rng, options):
+    x = rng.normal(size=4200)
+    y = 2 * x + 1 + rng.standard_t(2, len(x))
+    train_huber(x, y, *options)
+    compilations.clear()
+    line = train_huber(x[3:], y[3:], *options)
+    assert compilations == []
+    psi = np.clip(
+        y - float(line.slope) * x - float(line.intercept), -float(line.delta), float(line.delta)
+    )
+    np.testing.assert_allclose([psi[3:].mean(), (psi * x)[3:].mean()], 0, atol=1e-5)
+
+
 def test_it_lowers_for_accelerators_without_a_host_callback():
     exported = jax.export.export(
         jax.jit(lambda x, y: train_huber(x, y, 1.0, 0.5, 1000).params), platforms=["cuda", "tpu"]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
@@ -20,10 +21,11 @@ from jax.typing import ArrayLike
 from jaxfit._data.arrays import as_numbers, as_scalar, as_size
 from jaxfit._data.checks import FINITE, NON_NEGATIVE, require, require_representable
 from jaxfit._data.precision import Data, as_floating
+from jaxfit._descent.problem import Problem
 from jaxfit._numerics import differentiable_minimum, norm
 from jaxfit._parallel import per_device
-from jaxfit._parallel.programs import require_no_fork
-from jaxfit._parallel.pytree import Pytree, is_traced, static
+from jaxfit._parallel.programs import program, require_no_fork
+from jaxfit._parallel.pytree import Pytree, is_traced, is_tracing, static
 from jaxfit._status import Status, describe, is_converged, warn_on_failure
 
 Params: TypeAlias = Any
@@ -79,8 +81,8 @@ def descend(
     parameters.
 
     Works under `jit`, `vmap` and `grad`. Derivatives with respect to what `objective` closes over
-    are those of the minimum itself, and NaN if none was reached. Every call outside `jit`
-    compiles again, since the closure may have changed: put repeated calls in a jitted function.
+    are those of the minimum itself, and NaN if none was reached. Outside a transform, a call
+    compiles nothing if an earlier one computed the same, even on other arrays of the same shapes.
 
     Args:
         objective: a JAX function from `params` to a scalar.
@@ -110,16 +112,30 @@ def descend(
             )
         return value
 
-    run = _minimise_per_device if per_device.tracks_varying_axes() else minimise
-    compiled = jax.jit(lambda start, stop: run(scalar_objective, start, optimizer, stop))
-    result = compiled(params, stop)
-    if not is_traced(result.status) and result.status == Status.INVALID_INPUT:
+    problem = None
+    if not (is_tracing() or is_traced((params, stop))):
+        problem, arrays = Problem.of(scalar_objective, params, optimizer)
+    if problem is None or problem.holds_tracers or is_traced(arrays):
+        # A program that is kept for later calls must not hold the tracers of this one.
+        run = _minimise_per_device if per_device.tracks_varying_axes() else minimise
+        compiled = jax.jit(lambda start, stop: run(scalar_objective, start, optimizer, stop))
+        result = compiled(params, stop)
+    else:
+        result = _minimise_problem(problem, arrays, params, stop)
+    if not is_traced(result.status) and int(result.status) == Status.INVALID_INPUT:
         raise ValueError(
             "objective has a NaN or infinite gradient at the starting params. "
             "Check its data for missing values, or start elsewhere."
         )
     warn_on_failure(result.status, "descend")
     return result
+
+
+@program("problem")
+def _minimise_problem(
+    problem: Problem, arrays: list[Data], params: Params, stop: "StoppingRule"
+) -> Descent:
+    return minimise(problem.objective(arrays), params, problem.optimizer, stop)
 
 
 def _minimise_per_device(
@@ -193,7 +209,9 @@ def as_stopping_rule(
     if path:
         name = f"With path=True, {name}"
     steps = as_size(max_steps, name, 0, _MAX_PATH_VALUES // n_params if path else _MAX_STEPS)
-    return StoppingRule(max_steps=jnp.int32(steps), tol=tol, recorded_steps=steps if path else None)
+    return StoppingRule(
+        max_steps=np.asarray(steps, np.int32), tol=tol, recorded_steps=steps if path else None
+    )
 
 
 class _DescentState(NamedTuple):

@@ -30,6 +30,7 @@ from jaxfit._data.precision import (
     has_lost_digits,
     narrow,
 )
+from jaxfit._data.rows import padded_size
 from jaxfit._descent.descend import (
     NOISE_ULPS,
     StoppingRule,
@@ -44,9 +45,11 @@ from jaxfit._kernels import NORMAL_MAD, by_platform, select_median
 from jaxfit._kernels.reference.quantiles import select_median as median_from_sums
 from jaxfit._model import Model, at_own_precision
 from jaxfit._numerics import norm
+from jaxfit._parallel.devices import crosses_whole, is_hidden
 from jaxfit._parallel.hosts import local_row_numbers, local_span, require_agreement
 from jaxfit._parallel.mesh import as_mesh, outside_mesh, place_rows, released, retyped, typed_mesh
 from jaxfit._parallel.programs import in_standard_modes, program
+from jaxfit._parallel.pytree import Pytree, is_tracing, static
 from jaxfit._status import Status, describe, is_converged, warn_on_failure
 
 _Pair = tuple[Array, Array]
@@ -186,15 +189,17 @@ def train_huber(
         # Only the standardised descent centres `y`, and so can use digits that float32 lacks.
         targets = as_float_pair(y if standardises else y.astype(float_dtype()))
         rows = _LineRows(x=as_float_pair(x), y=targets, weights=None)
-        if devices is None:
-            line = _train(rows, options, standardises)
-        else:
+        if devices is not None:
             placed, row_numbers = jax.tree.map(
                 lambda values: place_rows(values, devices), (rows, local_row_numbers(len(x)))
             )
             _, n_rows = local_span(len(x))
             line = _train_on_mesh(placed, row_numbers, n_rows, options, standardises, devices)
             line = released(line)
+        elif is_tracing() or is_hidden((rows, options)) or crosses_whole(x):
+            line = _train(rows, options, standardises)
+        else:
+            line = _train_padded(jax.tree.map(_padded, rows), len(x), options, standardises)
     warn_on_failure(line.status, "train_huber", _STANDARDISED_ADVICE if standardises else None)
     return retyped(line, callers_mesh)
 
@@ -233,13 +238,14 @@ def _checked_options(
     )
 
 
-class _LineRows(NamedTuple):
-    """The `n` rows, and reductions over them that skip the rows that pad a mesh's devices."""
+class _LineRows(Pytree):
+    """The `n` rows, and reductions over them that skip those that are only padding."""
 
     x: FloatPair
     y: FloatPair
     weights: Array | None
-    """`(n,)`: equal weights that sum to 1, and 0 for padding. None on one device."""
+    """`(n,)`: equal weights that sum to 1, and 0 for padding. None if there is no padding."""
+    is_sharded: bool = static(default=False)
 
     def mean(self, values: Array) -> Array:
         return values.mean() if self.weights is None else (self.weights * values).sum()
@@ -253,8 +259,13 @@ class _LineRows(NamedTuple):
     def median(self, values: Array) -> Array:
         if self.weights is None:
             return select_median(values, jnp.ones_like(values))
+        counts = (self.weights > 0).astype(values.dtype)
         # XLA can share out plain sums, but would gather all the rows for a native kernel.
-        return median_from_sums(values, (self.weights > 0).astype(values.dtype))[0]
+        return (
+            median_from_sums(values, counts)[0]
+            if self.is_sharded
+            else select_median(values, counts)
+        )
 
     def less_median(self, values: FloatPair) -> tuple[Array, Array, Array]:
         """The values less their median, and that median as a float and its small remainder."""
@@ -266,6 +277,19 @@ class _LineRows(NamedTuple):
         if self.weights is not None:
             centred = jnp.where(self.weights > 0, centred, 0)
         return centred, centre, remainder
+
+
+def _padded(values: Data) -> np.ndarray:
+    """Repeat the last value, which changes no extreme, up to a size that other calls share."""
+    return np.pad(np.asarray(values), (0, padded_size(len(values)) - len(values)), "edge")
+
+
+@program("standardises")
+def _train_padded(rows: _LineRows, n_rows: int, options: _LineOptions, standardises: bool) -> Line:
+    """`_train` on the first `n_rows` rows."""
+    y = rows.y.high
+    weights = (jnp.arange(len(y)) < n_rows).astype(y.dtype) / n_rows
+    return _train(rows._replace(weights=weights), options, standardises)
 
 
 @program("standardises", "mesh")
@@ -284,7 +308,7 @@ def _train_on_mesh(
     """
     y = rows.y.high
     is_present = jnp.arange(len(y)) < n_rows if row_numbers is None else row_numbers > 0
-    rows = rows._replace(weights=is_present.astype(y.dtype) / n_rows)
+    rows = rows._replace(weights=is_present.astype(y.dtype) / n_rows, is_sharded=True)
     sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
     return _train(lax.with_sharding_constraint(rows, sharding), options, standardises)
 
@@ -307,17 +331,17 @@ def _descend_plainly(rows: _LineRows, options: _LineOptions, is_valid: Array) ->
     assert delta is not None
 
     def fast_gradient(params: _Pair) -> _Pair:
-        return by_platform(params, x, y, delta, cpu=_gradient_in_one_pass, gpu=jax.grad(_mean_loss))
+        return by_platform(params, rows, delta, cpu=_gradient_in_one_pass, gpu=jax.grad(_rows_loss))
 
     zero = jnp.zeros((), y.dtype)
     end = minimise(
-        lambda params: _mean_loss(params, x, y, delta, rows.mean),
+        lambda params: _rows_loss(params, rows, delta),
         (zero, zero),
         optax.sgd(learn_rate),
         options.stop,
         is_valid=is_valid,
         magnitude=learn_rate * rows.mean_abs_psi(y, delta) * (1 + rows.root_mean_square(x)),
-        fast_gradient=fast_gradient if rows.weights is None else None,
+        fast_gradient=None if rows.is_sharded else fast_gradient,
         is_minimum=lambda params: _is_minimum(params, *lax.stop_gradient((rows, delta))),
     )
     slope, intercept = end.params
@@ -338,23 +362,34 @@ def _mean_loss(
     return mean(losses.huber(y - (slope * x + intercept), delta))
 
 
-def _gradient_in_one_pass(params: _Pair, x: Array, y: Array, delta: Data) -> _Pair:
-    """`jax.grad(_mean_loss)`, arranged to halve the traffic to memory.
+def _rows_loss(params: _Pair, rows: _LineRows, delta: Data) -> Array:
+    return _mean_loss(params, rows.x.high, rows.y.high, delta, rows.mean)
+
+
+def _gradient_in_one_pass(params: _Pair, rows: _LineRows, delta: Data) -> _Pair:
+    """`jax.grad(_rows_loss)`, arranged to halve the traffic to memory.
 
     XLA's CPU backend stores every row's term before it sums them, once for each parameter. Here a
     row's two terms are one complex number, and eight strips of rows are added to each other before
     the sum. That takes one kernel, and an eighth of the space.
     """
+    x, y, weights = rows.x.high, rows.y.high, rows.weights
     row_gradients = jax.vmap(jax.grad(_mean_loss), in_axes=(None, 0, 0, None))
 
-    def terms(rows: slice) -> Array:
-        return lax.complex(*row_gradients(params, x[rows], y[rows], delta))
+    def terms(start: int, stop: int) -> Array:
+        pair = row_gradients(params, x[start:stop], y[start:stop], delta)
+        # Only the last strips can reach into the padding, and so need the weights read.
+        if weights is not None and padded_size(stop) == len(x):
+            pair = [jnp.where(weights[start:stop] > 0, part, 0) for part in pair]
+        return lax.complex(*pair)
 
-    n_strips = 8 if len(x) >= 4096 else 1
-    length = len(x) // n_strips
-    strips = [terms(slice(i * length, (i + 1) * length)) for i in range(n_strips)]
-    total = sum(strips[1:], strips[0]).sum() + terms(slice(n_strips * length, None)).sum()
-    return total.real / len(x), total.imag / len(x)
+    # A padded size has a large power of two in it. Strips that far apart would evict each other
+    # from the processor's cache.
+    n_strips, length = (8, len(x) // 8 - 80) if len(x) >= 4096 else (1, len(x))
+    strips = [terms(i * length, (i + 1) * length) for i in range(n_strips)]
+    total = sum(strips[1:], strips[0]).sum() + terms(n_strips * length, len(x)).sum()
+    n_rows = len(x) if weights is None else 1 / weights[0]
+    return total.real / n_rows, total.imag / n_rows
 
 
 def _is_minimum(params: _Pair, rows: _LineRows, delta: Data) -> Array:

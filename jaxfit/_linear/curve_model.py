@@ -146,8 +146,6 @@ class FlatCurve:
     @classmethod
     def of(cls, model: Curve, params: PyTree, X: PyTree, n_rows: int) -> Self:
         """Wrap `model`, after checking that `model(params, X)` gives one number for each row."""
-        if not callable(model):
-            raise TypeError(f"model must be a JAX function of (params, X), not {model!r}.")
         jaxpr = jax.make_jaxpr(lambda *arguments: jnp.asarray(model(*arguments)))(params, X)
         shape = jaxpr.out_avals[0].shape
         if shape != (n_rows,):

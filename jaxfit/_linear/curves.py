@@ -68,6 +68,7 @@ from jaxfit._linear.results import (
     statistics_at,
     unscaled_coefficients,
 )
+from jaxfit._linear.rowwise import is_rowwise, with_rows_repeated
 from jaxfit._linear.solver import (
     Solution,
     is_running,
@@ -81,6 +82,7 @@ from jaxfit._linear.solver import (
 )
 from jaxfit._linear.tangent import TracedCurve
 from jaxfit._numerics import norm
+from jaxfit._parallel.devices import is_hidden
 from jaxfit._parallel.mesh import place_rows
 from jaxfit._parallel.programs import in_standard_modes, program
 from jaxfit._parallel.pytree import is_traced
@@ -137,7 +139,9 @@ def fit_curve(
     params, targets = as_params(params), as_vector(y, "y")
     X = as_curve_input(model, params, X)
     checks.require_rows(targets, "y")
-    curve, start = FlatCurve.of(model, params, X, len(targets)), ravel(jax.tree.leaves(params))
+    if not callable(model):
+        raise TypeError(f"model must be a JAX function of (params, X), not {model!r}.")
+    start = ravel(jax.tree.leaves(params))
     if len(start) > MOST_COLUMNS:
         raise ValueError(f"params has {len(start)} numbers, and the limit is {MOST_COLUMNS}.")
     options = Options(
@@ -162,6 +166,12 @@ def fit_curve(
         sigma=sigma,
     )
     data = _curve_data(dataset, loss, len(start))
+    n_rows = dataset.padded_size(loss, loss.holds_tracers or is_hidden((start, X, data, settings)))
+    if n_rows > len(targets) and is_rowwise(model, params, X, len(targets)):
+        X = with_rows_repeated(X, len(targets), n_rows)
+    else:
+        n_rows = len(targets)
+    curve, data = FlatCurve.of(model, params, X, n_rows), _padded(data, n_rows)
 
     holds_tracers = loss.holds_tracers or curve.holds_tracers
     is_differentiable = holds_tracers or is_traced((start, X, data, settings))
@@ -178,7 +188,7 @@ def _curve_data(dataset: Dataset, loss: Loss, n_params: int) -> LinearData:
     """The checked rows. Nothing is centred, since a curve need not have a constant term."""
     dtype, zeros = float_dtype(), np.zeros(n_params, float_dtype())
     rows, weight_factor = checked_rows(dataset, loss, fit_intercept=False)
-    rows = rows._replace(targets=rows.targets.astype(dtype), weights=place_rows(rows.weights, None))
+    rows = rows._replace(targets=rows.targets.astype(dtype))
     return LinearData(
         X=ScaledTable(values=None, centres=zeros, units=zeros + 1),
         rows=rows,
@@ -188,6 +198,13 @@ def _curve_data(dataset: Dataset, loss: Loss, n_params: int) -> LinearData:
         y_centre=np.zeros((), dtype),
         sigma=checked_sigma(dataset.sigma, loss, rows.weights),
     )
+
+
+def _padded(data: LinearData, n_rows: int) -> LinearData:
+    """With rows of weight zero, so that curves of nearly one length share their program."""
+    by_row = data.rows, data.clusters, data.sigma
+    rows, clusters, sigma = jax.tree.map(lambda values: place_rows(values, None, n_rows), by_row)
+    return data._replace(rows=rows, clusters=clusters, sigma=sigma)
 
 
 @program("curve", "is_differentiable")

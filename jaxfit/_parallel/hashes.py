@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxfit._parallel.pytree import is_traced
 
@@ -40,11 +40,17 @@ def _constants(traced: ClosedJaxpr) -> list[object]:
     """The arrays that a jaxpr closes over, with those of the jaxprs inside it."""
     constants = list(getattr(traced, "consts", ()))
     for equation in traced.eqns:
-        for value in equation.params.values():
-            for part in value if isinstance(value, tuple) else [value]:
-                if hasattr(part, "eqns"):
-                    constants += _constants(part)
+        for inner in inner_jaxprs(equation):
+            constants += _constants(inner)
     return constants
+
+
+def inner_jaxprs(equation: JaxprEqn) -> Iterator[ClosedJaxpr]:
+    """The bodies of a call, a loop or a branch."""
+    for value in equation.params.values():
+        for part in value if isinstance(value, tuple) else [value]:
+            if hasattr(part, "eqns"):
+                yield part
 
 
 def digest(*values: object) -> str:

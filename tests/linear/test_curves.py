@@ -13,6 +13,7 @@ from scipy import optimize
 
 import jaxfit
 from jaxfit import ConvergenceWarning, Status, fit_curve, fit_linear, losses
+from jaxfit._linear.rowwise import is_rowwise
 
 slow = pytest.mark.slow
 TIMES = np.linspace(0, 5, 60)
@@ -298,6 +299,71 @@ def test_a_function_is_compiled_for_what_it_computes(compilations):
     compilations.clear()
     fit_curve(lambda params, times: decay(params, times), TRUTH, TIMES, 2 * Y)
     assert not compilations
+
+
+def test_a_nearby_number_of_rows_compiles_nothing(dtype, compilations):
+    fit_curve(decay, START, TIMES, Y, losses.Squared(), covariance="classical")
+    compilations.clear()
+    fit = fit_curve(decay, START, TIMES[:53], Y[:53], losses.Squared(), covariance="classical")
+    assert not compilations
+    expected, covariance = optimize.curve_fit(
+        lambda t, a, b, c: a * np.exp(-b * t) + c,
+        TIMES[:53],
+        Y[:53],
+        flat(TRUTH),
+        xtol=1e-14,
+        ftol=1e-14,
+    )
+    assert_close(flat(fit.params), expected, 0, 1e-3)
+    assert_close(flat(fit.stderr), np.sqrt(np.diag(covariance)), 0, 1e-3)
+
+
+ROWWISE = {
+    "columns": lambda p, X: p[0] * X["table"][:, 0] + jnp.exp(X["table"][..., 1] * p[1]),
+    "picked columns": lambda p, X: X["table"][:, [1, 0]] @ p,
+    "rows second": lambda p, X: X["transposed"][0] * p[0] + p @ X["transposed"],
+    "stacked": lambda p, X: jnp.column_stack([X["x"], jnp.ones_like(X["x"])]) @ p,
+    "peaks": lambda p, X: jax.nn.sigmoid(X["x"].reshape(-1, 1) - p[None]).sum(axis=1),
+    "groups": lambda p, X: jnp.where(X["x"] > 1, p[X["group"]], 0),
+    "polynomial": lambda p, X: jnp.polyval(p, X["x"]),
+    "pieces": lambda p, X: jnp.piecewise(X["x"], [X["x"] > 1], [p[0], p[1]]),
+    "mapped": lambda p, X: jax.vmap(lambda row: row @ p)(X["table"]),
+}
+NOT_ROWWISE = {
+    "holds rows": lambda p, X: p[0] * TIMES + X["x"],
+    "mean": lambda p, X: p[0] * (X["x"] - X["x"].mean()),
+    "cumsum": lambda p, X: jax.lax.cumsum(p[0] * X["x"], reverse=True),
+    "length": lambda p, X: p[0] * X["x"] / len(X["x"]),
+    "size": lambda p, X: p[0] * X["x"] / X["x"].size,
+    "grid": lambda p, X: p[0] * np.linspace(0, 1, X["x"].shape[0]),
+    "last": lambda p, X: p[0] * X["x"] / X["x"][-1],
+    "rolled": lambda p, X: p[0] * jnp.roll(X["x"], 1),
+    "sorted": lambda p, X: p[0] * jnp.sort(X["x"]),
+    "picked rows": lambda p, X: p[0] * X["x"][X["group"] - 1],
+    "pairs": lambda p, X: p[0] * jnp.abs(X["x"][:, None] - X["x"][None]).sum(axis=1),
+    "reshaped": lambda p, X: p @ X["table"].reshape(2, -1),
+    "scanned": lambda p, X: jax.lax.scan(lambda s, x: (s + x, s), p[0], X["x"], reverse=True)[1],
+    "in a jit": lambda p, X: jax.jit(jax.nn.softmax)(p[0] * X["x"]),
+}
+
+
+@pytest.mark.parametrize("name", ROWWISE | NOT_ROWWISE)
+def test_rows_are_padded_only_if_the_curve_keeps_them_apart(name):
+    table, model = np.c_[TIMES, Y], (ROWWISE | NOT_ROWWISE)[name]
+    X = {"x": TIMES, "table": table, "transposed": table.T, "group": np.arange(60) % 2}
+    assert jax.eval_shape(model, np.ones(2), X).shape == (60,)
+    assert is_rowwise(model, np.ones(2), X, 60) == (name in ROWWISE)
+
+
+@slow
+def test_a_curve_whose_rows_interact_is_fitted_on_its_own_rows(dtype):
+    def model(params, times):
+        return params[0] * (times - times.mean()) + params[1] * jnp.cumsum(times)[::-1]
+
+    # A start of zero hides the interaction from any trial of the curve.
+    fit = fit_curve(model, np.zeros(2), TIMES, Y, losses.Squared())
+    columns = np.c_[TIMES - TIMES.mean(), np.cumsum(TIMES)[::-1]]
+    assert_close(fit.params, np.linalg.lstsq(columns, Y)[0])
 
 
 @slow
