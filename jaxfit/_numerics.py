@@ -17,6 +17,8 @@ from jax.flatten_util import ravel_pytree
 from jax.scipy.sparse.linalg import cg
 from jax.typing import ArrayLike
 
+from jaxfit._kernels import norm as norm
+
 _Params = TypeVar("_Params")
 
 _MAX_PROBES = 200
@@ -212,12 +214,6 @@ def _(function: Callable, primals: tuple[Array], tangents: tuple[Array]) -> tupl
 
 
 _product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
-
-
-def norm(vector: Array) -> Array:
-    """The Euclidean norm, which is right even if the squares would overflow or underflow."""
-    size = jnp.abs(vector).max()
-    return size * jnp.sqrt(jnp.square(vector / jnp.where(size > 0, size, 1)).sum())
 
 
 def scrambled(first: Array, second: ArrayLike, dtype: np.dtype) -> Array:

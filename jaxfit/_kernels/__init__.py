@@ -13,11 +13,21 @@ from jaxfit._kernels.algebra import (
     factorise,
     gram,
     invert,
+    maximum,
     minimise_quadratic,
     row_lengths,
+    step_from_factor,
     weighted_sum,
 )
-from jaxfit._kernels.choice import Kernels, cuda_faults, kernels, plain_jax, warn_if_not_built
+from jaxfit._kernels.centring import centre_columns
+from jaxfit._kernels.choice import (
+    Kernels,
+    cuda_faults,
+    is_native,
+    kernels,
+    plain_jax,
+    warn_if_not_built,
+)
 from jaxfit._kernels.interface import (
     bin_edges,
     bin_values,
@@ -27,7 +37,7 @@ from jaxfit._kernels.interface import (
     select_median,
 )
 from jaxfit._kernels.platforms import by_platform, default_device
-from jaxfit._kernels.reference.algebra import dot
+from jaxfit._kernels.reference.algebra import dot, norm
 from jaxfit._kernels.tables import (
     NORMAL_MAD,
     Bins,
@@ -45,4 +55,5 @@ from jaxfit._kernels.tables import (
     flush_subnormals,
     n_words,
     rounding_level,
+    sum_coefficients,
 )

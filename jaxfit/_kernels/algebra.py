@@ -2,6 +2,9 @@
 
 A table here is `(k, n)`: `k` columns of `n` rows, stored column by column. Only `gram` and
 `row_lengths` have CUDA versions, since XLA's own GPU code is as good for the rest.
+
+The C++ skips the last rows if they have no weight, and the last columns if they are zero. So a
+table costs little more for being padded.
 """
 
 import functools
@@ -16,10 +19,10 @@ from jaxfit._kernels import native
 from jaxfit._kernels.choice import Kernel, is_native
 from jaxfit._kernels.gpu import passes as gpu_passes
 from jaxfit._kernels.reference import algebra
-from jaxfit._kernels.rows import is_split, total
-from jaxfit._kernels.tables import Constraints, InverseGramFactor, rounding_level
+from jaxfit._kernels.rows import from_each, is_split, total
+from jaxfit._kernels.tables import Constraints, FactoredStep, InverseGramFactor, rounding_level
 
-_MOST_MULTIPLIED, _MOST_FACTORED = 256, 32
+_MOST_MULTIPLIED, _MOST_FACTORED = 256, 33
 """Beyond these numbers of columns, XLA's matrix product and LAPACK are faster than the C++."""
 
 
@@ -46,6 +49,8 @@ _row_lengths = _differentiable(
     algebra.row_lengths, native.row_lengths, _MOST_MULTIPLIED, gpu_passes.row_lengths
 )
 _invert = _differentiable(jnp.linalg.inv, native.invert, _MOST_FACTORED)
+_MAXIMUM = Kernel(jnp.max, native.maximum)
+_STEP = Kernel(algebra.step_from_factor, native.step_from_factor)
 _QUADRATIC = Kernel(algebra.minimise_quadratic, native.minimise_quadratic)
 
 
@@ -66,6 +71,11 @@ def weighted_sum(values: Array | int, weights: Array) -> Array:
     """
     column = jnp.broadcast_to(values, (1, len(weights))).astype(weights.dtype)
     return combine_rows(column, weights)[0]
+
+
+def maximum(values: Array) -> Array:
+    """The largest of the `(n,)` floats of the rows. XLA would compile three loops to find it."""
+    return from_each(_MAXIMUM(lax.stop_gradient(values))).max(axis=0)
 
 
 def gram(columns: Array, weights: Array, basis: Array | None = None) -> Array:
@@ -98,6 +108,16 @@ def factorise(
     is_native = gram_of is gram and len(columns) <= _MOST_FACTORED and not is_split()
     arguments = *lax.stop_gradient((columns, weights, ridge)), tolerance
     return Kernel(reference, native.factorise)(*arguments) if is_native else reference(*arguments)
+
+
+def step_from_factor(factor: InverseGramFactor, descent: Array, rounding: Array) -> FactoredStep:
+    """Newton's step for the `(k,)` negative gradient `descent`, where `factor` is the Hessian's.
+
+    The error of an entry of `descent` is `rounding` times its column's size. XLA would compile
+    twenty loops for this, which is a sixth of a linear fit's.
+    """
+    kernel = _STEP if len(descent) <= _MOST_FACTORED else algebra.step_from_factor
+    return kernel(*lax.stop_gradient((factor.root, factor.sizes, factor.weight, descent, rounding)))
 
 
 def minimise_quadratic(

@@ -16,6 +16,7 @@ from jaxfit._kernels.tables import (
     Bins,
     Compact,
     Constraints,
+    FactoredStep,
     Features,
     Grown,
     InverseGramFactor,
@@ -117,6 +118,10 @@ def combine_rows(columns: Array, weights: Array) -> Array:
     return _call("combine_rows", Shape(columns.shape[:1], columns.dtype), columns, weights)
 
 
+def maximum(values: Array) -> Array:
+    return _call("maximum", Shape((), values.dtype), values)
+
+
 def gram(columns: Array, weights: Array, basis: Array | None = None) -> Array:
     return _call("gram", Shape(2 * columns.shape[:1], columns.dtype), columns, weights, basis)
 
@@ -133,6 +138,14 @@ def factorise(columns: Array, weights: Array, ridge: Array, tolerance: Array) ->
     matrix, vector, scalar = (Shape(rank * ridge.shape, ridge.dtype) for rank in (2, 1, 0))
     results = matrix, matrix, vector, scalar
     return InverseGramFactor(*_call("factorise", results, columns, weights, ridge, tolerance))
+
+
+def step_from_factor(
+    root: Array, sizes: Array, weight: Array, descent: Array, rounding: Array
+) -> FactoredStep:
+    scalar = Shape((), root.dtype)
+    results = Shape(sizes.shape, root.dtype), scalar, scalar
+    return FactoredStep(*_call("step_from_factor", results, root, sizes, weight, descent, rounding))
 
 
 def minimise_quadratic(

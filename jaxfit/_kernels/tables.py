@@ -278,11 +278,31 @@ class InverseGramFactor(NamedTuple):
     @property
     def kept(self) -> Array:
         """`(k,)` flags of the columns of `root` that are not zero."""
-        return self.root.any(axis=0)
+        return (self.root[0] != 0) | self.root[1:].any(axis=0)
 
     @property
     def rank(self) -> Array:
-        return self.kept.sum(dtype="int32")
+        return sum_coefficients(self.kept.astype("int32")).astype("int32")
+
+
+class FactoredStep(NamedTuple):
+    """Newton's step under an `InverseGramFactor`. A length is the root mean square change of the
+    fitted values."""
+
+    direction: Array
+    """`(k,)`, of length 1."""
+    length: Array
+    significant_length: Array
+    """The part of `length` that rounding in the gradient does not explain."""
+
+
+def sum_coefficients(values: Array) -> Array:
+    """The sum of `(k,)` values, one for each coefficient.
+
+    XLA compiles one loop to reduce up to 32 values, and three for more. A small table has 33
+    coefficients, so the first is taken apart.
+    """
+    return values[0] + values[1:].sum()
 
 
 class Constraints(NamedTuple):

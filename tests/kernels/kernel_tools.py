@@ -152,6 +152,8 @@ def sound_arguments(rng, dtype, n=N):
         "gram": (columns, weights, square),
         "row_lengths": (columns, square, square),
         "invert": (square,),
+        "maximum": (weights,),
+        "step_from_factor": (square, ones, weights[0], values[0], np.asarray(1e-5, dtype)),
         "factorise": (columns, weights, ones, np.asarray(1e-5, dtype)),
         "minimise_quadratic": (square, 500 * values[0], 0 * ones, (50 * ones, -ones, ones)),
         "bin_edges": (values, weights),

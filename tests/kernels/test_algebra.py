@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxfit import _kernels
-from jaxfit._kernels import Constraints
+from jaxfit._kernels import Constraints, centring
 
 
 def run(kernel, *arguments):
@@ -36,6 +36,63 @@ def test_products(rng, kernels, dtype, k, n):
     exact = coef @ X, X @ w, X * w @ X.T, Z * w @ Z.T, (middle @ Z * Z).sum(axis=0)
     for found, expected in zip(run(products, *given), [*exact, np.linalg.inv(middle)], strict=True):
         assert np.abs(found - expected).max() <= 300 * np.finfo(dtype).eps * np.abs(expected).max()
+
+
+def test_padding_changes_no_result(rng, kernels, dtype):
+    k, n = 5, 700
+    columns, weights = rng.normal(size=(k, n)).astype(dtype), rng.random(n).astype(dtype)
+    columns[3] = columns[1] - columns[2]
+
+    def results(columns, weights):
+        factor = _kernels.factorise(columns, weights, jnp.zeros(len(columns), dtype))
+        whitened = _kernels.gram(columns, weights, factor.root)
+        inverse = _kernels.invert(whitened + jnp.diag(~factor.kept))
+        descent = _kernels.combine_rows(columns, weights**2)
+        step = _kernels.step_from_factor(factor, descent, jnp.zeros((), dtype))
+        fitted = _kernels.combine_columns(columns, step.direction * step.length)
+        lengths = _kernels.row_lengths(columns, factor.root, inverse)
+        return factor.rank, _kernels.select_median(fitted, weights), fitted[:n], lengths[:n]
+
+    padded = np.pad(columns, ((0, 28), (0, 1348))), np.pad(weights, (0, 1348))
+    rank, median, fitted, lengths = run(results, *padded)
+    A = columns[[0, 1, 2, 4]].T.astype(float)
+    hat = A @ np.linalg.inv(A.T * weights @ A) @ A.T
+    slack = 300 * np.finfo(dtype).eps
+    assert rank == 4
+    np.testing.assert_allclose(fitted, hat @ weights**2, atol=slack)
+    np.testing.assert_allclose(lengths, np.diag(hat), atol=slack)
+    np.testing.assert_allclose(median, run(_kernels.select_median, fitted, weights), atol=slack)
+
+
+def test_the_maximum(rng, kernels, dtype):
+    values = rng.normal(size=(3, 301)).astype(dtype)
+    values[1] -= 10
+    values[2] = -np.inf
+    np.testing.assert_array_equal(run(jax.vmap(_kernels.maximum), values), values.max(axis=1))
+
+
+@pytest.mark.parametrize("given", [np.float32, np.float64, np.int16])
+def test_centring_gives_numpys_bits_in_any_layout(rng, dtype, given):
+    table = (100 * rng.normal(size=(700, 6))).astype(given)
+    weights = (np.arange(700) % 7 > 0).astype(dtype)
+    if given is not np.int16:
+        table[0, 0], table[1, 1], table[2, 2] = np.nan, np.nan, -np.inf
+    layouts = (
+        table,
+        np.asfortranarray(table),
+        table[::-1, ::-2],
+        np.broadcast_to(table[5], (700, 6)),
+    )
+    for X in layouts:
+        centres = rng.normal(size=(2, X.shape[1])).astype(dtype)
+        found, expected = np.ones((2, X.shape[1], 710), dtype)
+        np.testing.assert_array_equal(
+            _kernels.centre_columns(X, weights, centres, found[:, 3:703]),
+            centring.reference(X, weights, centres, expected[:, 3:703]),
+        )
+        np.testing.assert_array_equal(found, expected)
+    with pytest.raises(ValueError, match="wrong shape"):
+        _kernels.centre_columns(X, weights, centres, found)
 
 
 def test_a_factorisation_inverts_what_the_columns_determine(rng, stages, dtype):

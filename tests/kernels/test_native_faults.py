@@ -67,7 +67,7 @@ def test_wrong_shapes_and_dtypes_are_refused(rng, name):
     for place, leaf in enumerate(leaves):
         for wrong in np.zeros_like(leaf, np.int8), leaf[1:] if leaf.ndim else leaf[None]:
             is_free = (name, place) in [("best_split", 0), ("bin_values", 0), ("histogram", 1)]
-            is_free |= (name, place) == ("combine_rows", 0)
+            is_free |= (name, place) in [("combine_rows", 0), ("maximum", 0)]
             if is_free and wrong.dtype == leaf.dtype:
                 continue  # That axis is what gives the number of nodes, rows or columns.
             arguments = structure.unflatten([*leaves[:place], wrong, *leaves[place + 1 :]])

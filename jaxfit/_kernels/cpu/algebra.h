@@ -38,6 +38,13 @@ void HandleCombineRows(Call& call) {
 }
 
 template <class T>
+void HandleMaximum(Call& call) {
+  const Index n = call.ArgumentSize(0, 0);
+  const auto values = call.Argument<T>({n}), result = call.Result<T>({});
+  call.ForLanes(50 + n / 8, [&](Index i, Threads) { *result[i] = Maximum<T>(values[i], n); });
+}
+
+template <class T>
 void HandleGram(Call& call) {
   const ColumnArrays<T> columns(call);
   const Index k = columns.k, n = columns.n;
@@ -80,6 +87,20 @@ void HandleFactorise(Call& call) {
   call.ForLanes(1000 + k * k * n / 16, [&](Index i, Threads threads) {
     Factorise<T>(threads, columns[i], weights[i], ridge[i], *tolerance[i], root[i], projector[i],
                  sizes[i], weight[i]);
+  });
+}
+
+template <class T>
+void HandleStepFromFactor(Call& call) {
+  const Index k = call.ArgumentSize(0, 0);
+  Require(k <= kMostFactored, "the matrix is too large");
+  const auto root = call.Argument<T>({k, k}), sizes = call.Argument<T>({k});
+  const auto weight = call.Argument<T>({}), descent = call.Argument<T>({k});
+  const auto rounding = call.Argument<T>({}), direction = call.Result<T>({k});
+  const auto length = call.Result<T>({}), significant_length = call.Result<T>({});
+  call.ForLanes(50 + 3 * k * k, [&](Index i, Threads) {
+    StepFromFactor<T>(root[i], sizes[i], *weight[i], descent[i], *rounding[i], k, direction[i],
+                      length[i], significant_length[i]);
   });
 }
 

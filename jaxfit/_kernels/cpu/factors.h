@@ -9,7 +9,8 @@
 
 namespace jaxfit {
 
-constexpr Index kMostFactored = 32;
+// An intercept and 32 columns.
+constexpr Index kMostFactored = 33;
 using Entries = std::array<double, kMostFactored>;
 
 struct Square {
@@ -42,8 +43,16 @@ struct Square {
 
 // By Gauss-Jordan elimination. A singular matrix gives entries that are not finite.
 template <class T>
-void Invert(const T* matrix, Index k, T* result) {
-  Square left(k, [&](Index i, Index j) { return matrix[i * k + j]; }), right(k);
+void Invert(const T* matrix, Index width, T* result) {
+  // A padded matrix ends as the identity does, and so does its inverse.
+  Index k = 0;
+  for (Index i = 0; i < width; ++i) {
+    for (Index j = 0; j < width; ++j) {
+      if (matrix[i * width + j] != (i == j)) k = std::max({k, i + 1, j + 1});
+    }
+  }
+  std::copy_n(matrix, width * width, result);
+  Square left(k, [&](Index i, Index j) { return matrix[i * width + j]; }), right(k);
   for (Index j = 0; j < k; ++j) {
     Index best = j;
     for (Index i = j; i < k; ++i) best = std::abs(left(i, j)) > std::abs(left(best, j)) ? i : best;
@@ -61,7 +70,7 @@ void Invert(const T* matrix, Index k, T* result) {
       }
     }
   }
-  std::copy_n(right.cells, k * k, result);
+  for (Index i = 0; i < k; ++i) std::copy_n(&right(i, 0), k, result + i * width);
 }
 
 // Hestenes' method: rotates the rows until they are orthogonal. Their lengths are then the singular
@@ -169,23 +178,79 @@ void RevealRank(Threads threads, Columns<T> columns, const T* weights, const T* 
   }
 }
 
-// Writes the fields of a `Metric`. Directions shorter than `tolerance` of the longest are dropped.
+// Writes the fields of a `FactoredStep`. `rounding` is the error of `descent`, per unit of `sizes`.
+template <class T>
+void StepFromFactor(const T* root, const T* sizes, T weight, const T* descent, T rounding,
+                    Index width, T* direction, T* length, T* significant_length) {
+  const Index k = UsedCorner(root, width);
+  const double total = weight > 0 ? weight : 1, unit = 1 / std::sqrt(total);
+  Entries whitened, excess;
+  // A gradient that is not finite must show in the length, even in a column that is left out.
+  T faults = 0;
+  for (Index i = 0; i < width; ++i) faults += 0 * descent[i];
+  for (Index j = 0; j < k; ++j) {
+    double sum = 0, squares = 0;
+    for (Index i = 0; i < k; ++i) {
+      const double entry = root[i * width + j] * unit;
+      sum += descent[i] * entry, squares += (sizes[i] * entry) * (sizes[i] * entry);
+    }
+    whitened[j] = sum, excess[j] = std::max(std::abs(sum) - rounding * std::sqrt(squares), 0.0);
+  }
+  const auto norm = [k](const Entries& vector) {
+    double size = 0, squares = 0;
+    for (Index j = 0; j < k; ++j) size = std::max(size, std::abs(vector[j]));
+    for (Index j = 0; j < k; ++j) squares += std::pow(vector[j] / (size > 0 ? size : 1), 2);
+    return size * std::sqrt(squares);
+  };
+  const double whole = norm(whitened);
+  *length = whole + faults, *significant_length = norm(excess) + faults;
+  for (Index j = 0; j < k; ++j) whitened[j] /= whole > 0 ? whole : 1;
+  for (Index i = 0; i < width; ++i) {
+    double sum = 0;
+    for (Index j = 0; i < k && j < k; ++j) sum += root[i * width + j] * whitened[j];
+    direction[i] = sum * unit * total;
+  }
+}
+
+// Spreads a `(k, k)` matrix out to the corner of a `(width, width)` one, in place.
+template <class T>
+void PadSquare(T* matrix, Index k, Index width) {
+  if (k == width) return;
+  for (Index i = width; i--;) {
+    const Index given = i < k ? k : 0;
+    if (given) std::memmove(matrix + i * width, matrix + i * k, k * sizeof(T));
+    std::fill(matrix + i * width + given, matrix + (i + 1) * width, 0);
+  }
+}
+
+// Writes the fields of an `InverseGramFactor`. Directions shorter than `tolerance` of the longest
+// are dropped.
 template <class T>
 void Factorise(Threads threads, Columns<T> columns, const T* weights, const T* ridge, T tolerance,
                T* root, T* projector, T* sizes, T* weight) {
-  const Index k = columns.k;
+  const Index width = columns.k, n = UsedLength(weights, columns.n);
+  const Index n_used = columns.Corner(width, n).WithoutLastZeroColumns().k;
+  const Index k = std::max(n_used, UsedLength(ridge, width));
+  columns = columns.Corner(k, n);
   Square matrix(k);
   Gram<T>(threads, columns, weights, nullptr, matrix.cells);
-  const double total = Sum<double>(columns.n, [&](int i) { return weights[i]; });
+  double total = 0;
+  Vectorised([&]() JAXFIT_INLINE {
+    total = Sum<double>(n, [&](int i) JAXFIT_INLINE { return weights[i]; });
+  });
   *weight = total;
   std::fill_n(projector, k * k, 0);
+  std::fill_n(sizes, width, 0);
   for (Index j = 0; j < k; ++j) {
     sizes[j] = std::sqrt(matrix(j, j) / (total > 0 ? total : 1));
     matrix(j, j) += ridge[j];
     projector[j * k + j] = matrix(j, j) > 0;
   }
-  if (RootIfEasy(matrix, root)) return;
-  RevealRank(threads, columns, weights, ridge, matrix, tolerance, root, projector);
+  if (!RootIfEasy(matrix, root)) {
+    RevealRank(threads, columns, weights, ridge, matrix, tolerance, root, projector);
+  }
+  PadSquare(root, k, width);
+  PadSquare(projector, k, width);
 }
 
 }  // namespace jaxfit

@@ -4,6 +4,7 @@
 
 #include "algebra.h"
 #include "call.h"
+#include "centring.h"
 #include "dense_finder.h"
 #include "grower.h"
 #include "median.h"
@@ -370,10 +371,33 @@ JAXFIT_KERNEL(jaxfit_predict_of_rows, 2, HandlePredictOfRows)
 JAXFIT_KERNEL(jaxfit_predict_of_entries, 2, HandlePredictOfEntries)
 JAXFIT_KERNEL(jaxfit_combine_columns, 1, HandleCombineColumns)
 JAXFIT_KERNEL(jaxfit_combine_rows, 1, HandleCombineRows)
+JAXFIT_KERNEL(jaxfit_maximum, 0, HandleMaximum)
 JAXFIT_KERNEL(jaxfit_gram, 2, HandleGram)
 JAXFIT_KERNEL(jaxfit_row_lengths, 1, HandleRowLengths)
 JAXFIT_KERNEL(jaxfit_invert, 2, HandleInvert)
 JAXFIT_KERNEL(jaxfit_factorise, 2, HandleFactorise)
+JAXFIT_KERNEL(jaxfit_step_from_factor, 1, HandleStepFromFactor)
 JAXFIT_KERNEL(jaxfit_minimise_quadratic, 1, HandleMinimiseQuadratic)
+
+// `_kernels/centring.py` checks these buffers, which are NumPy's. Strides and sizes are in bytes.
+JAXFIT_EXPORT void jaxfit_centre_columns(const void* table, const void* weights,
+                                         const void* centres, void* result, void* largest,
+                                         int64_t n, int64_t p, int64_t row_stride,
+                                         int64_t column_stride, int64_t result_stride,
+                                         int64_t table_size, int64_t result_size) {
+  const auto centre = [&](auto given, auto rounded) {
+    using Given = decltype(given);
+    using T = decltype(rounded);
+    jaxfit::CentreColumns<Given, T>({static_cast<const Given*>(table), n, p,
+                                     row_stride / table_size, column_stride / table_size},
+                                    static_cast<const T*>(weights), static_cast<const T*>(centres),
+                                    static_cast<T*>(result), result_stride / result_size,
+                                    static_cast<T*>(largest));
+  };
+  const auto round_to = [&](auto rounded) {
+    table_size == 4 ? centre(float{}, rounded) : centre(double{}, rounded);
+  };
+  result_size == 4 ? round_to(float{}) : round_to(double{});
+}
 
 JAXFIT_EXPORT int jaxfit_vector_bits() { return jaxfit::VectorBits(); }

@@ -4,6 +4,8 @@
 // selection, a sample brackets the values at which it crosses zero, and only those are sorted.
 #pragma once
 
+#include <optional>
+
 #include "sort.h"
 
 namespace jaxfit {
@@ -107,7 +109,7 @@ template <class T>
 std::pair<T, T> Bracket(const T* values, const T* weights, Index n) {
   constexpr T kInfinity = std::numeric_limits<T>::infinity();
   if (n <= kMostCompared) return BracketOfFew(values, weights, n);
-  if (n < 4096) return {-kInfinity, kInfinity};
+  if (n < 1024) return {-kInfinity, kInfinity};
   const Index size = std::pow(n, 2.0 / 3);
   Scratch<Weighted<T>> sample(size);
   for (Index k = 0; k < size; ++k) {
@@ -127,32 +129,76 @@ std::pair<T, T> Bracket(const T* values, const T* weights, Index n) {
   return {low, kInfinity};
 }
 
+// The median among `n` sorted items, where `balance` is that of a value below them all.
 template <class T>
-Median<T> SelectMedian(Threads threads, const T* values, const T* weights, Index n) {
-  constexpr T kInfinity = std::numeric_limits<T>::infinity();
-  const auto [low, high] = Bracket(values, weights, n);
-  Bracketed<T> found = Within(threads, values, weights, n, low, high);
-  const double window = std::min(found.total, 1.0);
-  const bool is_missed = 2 * found.below - found.total > -window ||
-                         2 * (found.below + found.inside) - found.total < window;
-  if (is_missed) {
-    found = Within(threads, values, weights, n, -kInfinity, kInfinity);
-  } else if (low == high) {
-    return {low, low, low};
-  }
-  Sort(found.items, found.n);
-
+Median<T> MedianOfSorted(const Weighted<T>* items, Index n, double balance, double window) {
   T lower = std::numeric_limits<T>::quiet_NaN(), upper = lower;
-  double balance = 2 * found.below - found.total, covered = -window, excess = 0;
-  for (Index i = 0; i < found.n && covered < window; ++i) {
-    balance += 2.0 * found.items[i].weight;
+  double covered = -window, excess = 0;
+  for (Index i = 0; i < n && covered < window; ++i) {
+    balance += 2.0 * items[i].weight;
     if (balance <= covered) continue;
-    upper = found.items[i].value;
+    upper = items[i].value;
     if (covered == -window) lower = upper;
     excess += (std::min(balance, window) - covered) / (2 * window) * (double{upper} - lower);
     covered = balance;
   }
   return {T(lower + excess), lower, upper};
+}
+
+inline bool MissesMedian(double below, double inside, double total) {
+  const double window = std::min(total, 1.0);
+  return 2 * below - total > -window || 2 * (below + inside) - total < window;
+}
+
+// The median of few values, if fewer still lie in its bracket. Unlike `Within` this allocates
+// nothing, which for the many small problems of a vmap would take most of the time.
+template <class T>
+std::optional<Median<T>> MedianOfFew(const T* values, const T* weights, int n, T low, T high) {
+  Weighted<T> items[kMostCompared];
+  int n_inside = 0;
+  double total = 0, below = 0;
+  Vectorised([&]() JAXFIT_INLINE {
+    T counted[kMostCompared], lower[kMostCompared];
+    uint8_t is_inside[kMostCompared] = {};
+    for (int i = 0; i < n; ++i) {
+      counted[i] = weights[i] > 0 ? weights[i] : 0;
+      lower[i] = values[i] < low ? counted[i] : 0;
+      is_inside[i] = (weights[i] > 0) & !(values[i] < low) & !(values[i] > high);
+    }
+    total = Sum<double>(n, [&](int i) JAXFIT_INLINE { return counted[i]; });
+    below = Sum<double>(n, [&](int i) JAXFIT_INLINE { return lower[i]; });
+    for (int first = 0; first < n; first += 8) {
+      uint64_t any;
+      std::memcpy(&any, is_inside + first, 8);
+      for (int i = first; any && i < std::min(first + 8, n); ++i) {
+        items[n_inside] = {values[i], weights[i]}, n_inside += is_inside[i];
+      }
+    }
+  });
+  if (n_inside > kMostInserted || MissesMedian(below, TotalWeight(items, n_inside), total))
+    return {};
+  if (low == high) return Median<T>{low, low, low};
+  SortByInsertion(items, n_inside);
+  return MedianOfSorted(items, n_inside, 2 * below - total, std::min(total, 1.0));
+}
+
+template <class T>
+Median<T> SelectMedian(Threads threads, const T* values, const T* weights, Index n) {
+  constexpr T kInfinity = std::numeric_limits<T>::infinity();
+  n = UsedLength(weights, n);
+  const auto [low, high] = Bracket(values, weights, n);
+  if (n <= kMostCompared) {
+    if (const auto median = MedianOfFew<T>(values, weights, n, low, high)) return *median;
+  }
+  Bracketed<T> found = Within(threads, values, weights, n, low, high);
+  const double window = std::min(found.total, 1.0);
+  if (MissesMedian(found.below, found.inside, found.total)) {
+    found = Within(threads, values, weights, n, -kInfinity, kInfinity);
+  } else if (low == high) {
+    return {low, low, low};
+  }
+  Sort(found.items, found.n);
+  return MedianOfSorted(found.items.data(), found.n, 2 * found.below - found.total, window);
 }
 
 }  // namespace jaxfit

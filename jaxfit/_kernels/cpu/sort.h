@@ -26,6 +26,25 @@ JAXFIT_INLINE inline To BitCast(From from) {
   return to;
 }
 
+// How many values there are up to the last that is not zero.
+template <class T>
+Index UsedLength(const T* values, Index n) {
+  if (!n || values[n - 1] != 0) return n;
+  Vectorised([&]() JAXFIT_INLINE {
+    constexpr Index kRun = 128;
+    Index end = n;
+    for (; end >= kRun; end -= kRun) {
+      Bits<T> any = 0;
+      for (Index i = 0; i < kRun; ++i) any |= BitCast<Bits<T>>(values[end - kRun + i]);
+      // The shift drops the sign of a negative zero.
+      if (Bits<T>(any << 1)) break;
+    }
+    while (end && values[end - 1] == 0) --end;
+    n = end;
+  });
+  return n;
+}
+
 // The relative size below which a difference between long sums is put down to rounding.
 template <class T>
 double RoundingLevel() {
@@ -78,15 +97,22 @@ void SortByDigits(Scratch<Weighted<T>>& items, Index n) {
   }
 }
 
-// A stable sort of the first `n` items by value. NaN goes to one end or the other.
+constexpr Index kMostInserted = 16;
+
 template <class T>
-void Sort(Scratch<Weighted<T>>& items, Index n) {
-  if (n > 16) return n > 4096 ? SortByDigits<11>(items, n) : SortByDigits<8>(items, n);
+void SortByInsertion(Weighted<T>* items, Index n) {
   for (Index i = 1; i < n; ++i) {
     for (Index j = i; j && OrderedBits(items[j].value) < OrderedBits(items[j - 1].value); --j) {
       std::swap(items[j], items[j - 1]);
     }
   }
+}
+
+// A stable sort of the first `n` items by value. NaN goes to one end or the other.
+template <class T>
+void Sort(Scratch<Weighted<T>>& items, Index n) {
+  if (n <= kMostInserted) return SortByInsertion(items.data(), n);
+  n > 4096 ? SortByDigits<11>(items, n) : SortByDigits<8>(items, n);
 }
 
 template <class T>

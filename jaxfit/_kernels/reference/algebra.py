@@ -13,7 +13,7 @@ from jax.custom_batching import custom_vmap
 from jax.scipy.linalg import cho_solve, solve_triangular
 
 from jaxfit._kernels.rows import sum_rows
-from jaxfit._kernels.tables import Constraints, InverseGramFactor
+from jaxfit._kernels.tables import Constraints, FactoredStep, InverseGramFactor
 
 _Result = TypeVar("_Result")
 _BLOCK_ROWS = 4096
@@ -30,6 +30,12 @@ _MOST_AT_ONCE = 4096
 def dot(a: Array, b: Array) -> Array:
     """`a @ b` in full precision. By default, GPUs and TPUs keep fewer digits than float32 holds."""
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def norm(vector: Array) -> Array:
+    """The Euclidean norm, which is right even if the squares would overflow or underflow."""
+    size = jnp.abs(vector).max()
+    return size * jnp.sqrt(jnp.square(vector / jnp.where(size > 0, size, 1)).sum())
 
 
 def combine_columns(columns: Array, coef: Array) -> Array:
@@ -210,6 +216,21 @@ def _in_lanes(function: Callable[..., _Result], axes: list[tuple[int, ...]]) -> 
         return results, jax.tree.map(lambda _: True, results)
 
     return call
+
+
+def step_from_factor(
+    root: Array, sizes: Array, weight: Array, descent: Array, rounding: Array
+) -> FactoredStep:
+    weight = jnp.where(weight > 0, weight, 1)
+    root = root / jnp.sqrt(weight)
+    whitened = dot(descent, root)
+    noise = rounding * jnp.linalg.norm(sizes[:, None] * root, axis=0)
+    length = norm(whitened)
+    return FactoredStep(
+        direction=dot(root, whitened / jnp.where(length > 0, length, 1)) * weight,
+        length=length,
+        significant_length=norm(jnp.maximum(jnp.abs(whitened) - noise, 0)),
+    )
 
 
 class _ActiveSet(NamedTuple):
