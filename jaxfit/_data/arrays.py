@@ -140,6 +140,9 @@ def n_rows(table: Sized) -> int:
 
 def as_scalar(value: object, name: str, allowed: Range) -> Data:
     """Read a number that may be traced. Its dtype is fixed, so a new value compiles nothing."""
+    # Nearly every option is a plain number, and the general checks take longer than a small fit.
+    if type(value) is float and abs(value) < 1e38 and allowed.holds(np.float64(value)):
+        return np.asarray(value, float_dtype())
     array = as_numbers(value, name)
     if array.ndim:
         raise ValueError(

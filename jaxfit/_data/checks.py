@@ -80,7 +80,8 @@ def holds_everywhere(values: Data, allowed: Range, columns: tuple[int, ...] = ()
         with jax.core.eval_context():
             return bool(_holds_everywhere(values, allowed.holds, columns))
     values = np.atleast_1d(values[:, columns] if columns else values)
-    blocks = np.array_split(values, 1 + values.size // _BLOCK_CELLS)
+    n_blocks = 1 + values.size // _BLOCK_CELLS
+    blocks = np.array_split(values, n_blocks) if n_blocks > 1 else [values]
     with np.errstate(invalid="ignore"):
         return all(np.all(allowed.holds(block)) for block in blocks)
 

@@ -171,12 +171,25 @@ def choose_centres(table: Data, weights: Data) -> np.ndarray:
     def draw(n_local: int) -> np.ndarray:
         # Every process draws the same sample of all processes' rows, and keeps those that it has.
         first, n = local_span(n_local)
+        if n <= _SAMPLE_ROWS:
+            return np.arange(n_local)
         # Evenly spaced rows could fall in step with periodic data.
-        drawn = np.random.default_rng(0).choice(n, min(n, _SAMPLE_ROWS), replace=False) - first
+        drawn = np.random.default_rng(0).choice(n, _SAMPLE_ROWS, replace=False) - first
         return drawn[(drawn >= 0) & (drawn < n_local)]
 
     sample = np.concatenate(pooled(_fetch_rows(table, weights, draw).astype(np.float64)))
-    return np.array([centre_of(column) for column in sample.T], np.float32)
+    if not len(sample):
+        return np.zeros(table.shape[1], np.float32)
+    # The median is the first choice of `centre_of`, so it is right wherever it merges no values.
+    columns = np.sort(np.ascontiguousarray(sample.T))
+    with np.errstate(over="ignore", invalid="ignore"):
+        centres = columns[:, len(sample) // 2].astype(np.float32)
+        rounded = (columns - centres[:, None]).astype(np.float32)
+    merges = (rounded[:, 1:] == rounded[:, :-1]) & (columns[:, 1:] != columns[:, :-1])
+    is_in_range = np.maximum(-columns[:, 0], columns[:, -1]) < np.finfo(np.float32).max / 2
+    for j in np.flatnonzero(merges.any(axis=1) | ~is_in_range):
+        centres[j] = centre_of(columns[j])
+    return centres
 
 
 def centre_of(column: np.ndarray) -> float:

@@ -183,11 +183,14 @@ def _read_penalty(options: Options, loss: Loss, n_columns: int, names: Names) ->
             f"X has {n_columns} columns, and this fit's limit is {MOST_COLUMNS} without a penalty. "
             "Give it l1 or l2."
         )
+    needs_lasso = "l1" in active or options.bounds is not None or n_columns > MOST_COLUMNS
+    if not needs_lasso and options.l1_weights is None:
+        return LinearPenalty(l2=l2)
     l1_weights = 1 if options.l1_weights is None else options.l1_weights
     l1_weights = _one_per_coefficient(
         in_order(l1_weights, "l1_weights", names), "l1_weights", NON_NEGATIVE_FINITE, n_columns
     )
-    if "l1" not in active and options.bounds is None and n_columns <= MOST_COLUMNS:
+    if not needs_lasso:
         return LinearPenalty(l2=l2)
     bounds = (None, None) if options.bounds is None else options.bounds
     lower, upper = _read_bounds(bounds, n_columns, names)

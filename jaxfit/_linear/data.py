@@ -5,9 +5,13 @@ from 64-bit values before they are rounded to the working precision. `placed` th
 and moves them to the devices. The table ends as a `ScaledTable`: centred, scaled and transposed.
 """
 
+import functools
+import math
+import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -23,18 +27,32 @@ from jaxfit._data.precision import Data, centred, choose_centres, float_dtype
 from jaxfit._data.rows import Rows, aligned_zeros
 from jaxfit._data.sparse import entry_rows, is_sparse
 from jaxfit._data.targets import is_structure
+from jaxfit._kernels import centre_columns
 from jaxfit._kernels.rows import from_each, is_split, max_rows
 from jaxfit._linear.arguments import MOST_COLUMNS, Settings
 from jaxfit._linear.labels import Clusters, as_clusters
+from jaxfit._linear.small import SMALL_COLUMNS, SMALL_ROWS, is_small
 from jaxfit._linear.sparse import SparseColumns, less_medians
-from jaxfit._parallel.devices import crosses_whole, eagerly, is_hidden, is_resident, is_spread
+from jaxfit._parallel.devices import (
+    crosses_whole,
+    eagerly,
+    has_accelerator,
+    is_hidden,
+    is_resident,
+    is_spread,
+)
 from jaxfit._parallel.mesh import ROWS, WHOLE, place_rows
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced
 from jaxfit.losses import Loss
 
-_BLOCK_CELLS = 2**18
+_Result = TypeVar("_Result")
+_BLOCK_CELLS = 2**19
 """The host scales a table in blocks of this many cells, which stay in the cache."""
+MOST_THREADS = 8
+"""More threads than this on the host would only wait for the memory, or for one another."""
+_SAMPLE_PLACES = np.array([2 * (10 * i % 27) + 1 for i in range(27)])
+"""The odd numbers below 54, shuffled."""
 
 
 class ScaledTable(NamedTuple):
@@ -46,7 +64,8 @@ class ScaledTable(NamedTuple):
     centres: Data
     """`(p,)`."""
     units: Data
-    """`(p,)`. The unit of a column that holds NaN or an infinity is not finite."""
+    """`(p,)`. The unit of a column that holds NaN or an infinity is not finite. In a small table,
+    this `p` and the others above include the columns of zeros that pad it."""
 
 
 class LinearData(NamedTuple):
@@ -159,11 +178,18 @@ def centred_data(dataset: Dataset, settings: Settings) -> LinearData:
     )
 
 
-def placed(data: LinearData, dataset: Dataset, settings: Settings, mesh: Mesh | None) -> LinearData:
+def placed(
+    data: LinearData,
+    dataset: Dataset,
+    settings: Settings,
+    mesh: Mesh | None,
+    may_widen: bool = False,
+) -> LinearData:
     """Check and centre the table, pad the rows, and share them out over any `mesh`.
 
     The host also scales a sparse table, and a dense one where that saves copies. `design.prepare`
-    scales any other on the device.
+    scales any other on the device. If the caller `may_widen` it, a small table is padded to the
+    shape that all such tables share.
     """
     table, weights, fit_intercept = dataset.X, data.rows.weights, settings.flags.fit_intercept
     n_rows = dataset.padded_size(settings.loss, is_hidden(data) or settings.loss.holds_tracers)
@@ -173,12 +199,27 @@ def placed(data: LinearData, dataset: Dataset, settings: Settings, mesh: Mesh | 
         return _with_rows_placed(data, n_rows, None)._replace(X=scaled, x_centres=x_centres)
     is_for_host = mesh is None and isinstance(table, np.ndarray) and not crosses_whole(table)
     if is_for_host and not (is_traced(weights) or is_spread(weights)):
-        x_centres = np.asarray(data.x_centres)
-        scaled = _scale_on_host(table, np.asarray(weights), fit_intercept, x_centres, n_rows)
+        x_centres, shape = np.asarray(data.x_centres), (n_rows, table.shape[1])
+        if may_widen and _can_share_shape(data, settings):
+            shape = SMALL_ROWS, SMALL_COLUMNS
+        scaled = _scale_on_host(table, np.asarray(weights), fit_intercept, x_centres, shape)
         # A unit that is not finite reveals a bad value, which `placed_unscaled` then names.
         if np.isfinite(np.asarray(scaled.units)).all():
-            return _with_rows_placed(data, n_rows, None)._replace(X=scaled)
+            return _with_rows_placed(data, shape[0], None)._replace(X=scaled)
     return placed_unscaled(data, dataset, n_rows, mesh)
+
+
+def _can_share_shape(data: LinearData, settings: Settings) -> bool:
+    """Whether a fit may take the shape of all small tables."""
+    # A user's loss may hold an array of rows. Sums by cluster are no kernels, and so would work
+    # through all of the padding.
+    if (
+        settings.loss.is_users
+        or data.clusters is not None
+        or not is_small(*cast(Data, data.X).shape)
+    ):
+        return False
+    return not (is_hidden((data, settings)))
 
 
 def placed_unscaled(
@@ -195,9 +236,16 @@ def placed_unscaled(
 
 
 def _with_rows_placed(data: LinearData, n_rows: int, mesh: Mesh | None) -> LinearData:
-    rows, clusters, sigma = jax.tree.map(
-        lambda values: place_rows(values, mesh, n_rows), (data.rows, data.clusters, data.sigma)
-    )
+    def place(values: Data) -> Data:
+        if mesh is not None or not isinstance(values, np.ndarray) or has_accelerator():
+            return place_rows(values, mesh, n_rows)
+        # JAX takes this copy as it is, and would copy one from `np.pad` again.
+        padded = aligned_zeros((n_rows, math.prod(values.shape[1:])), values.dtype)
+        padded = padded.reshape(n_rows, *values.shape[1:])
+        padded[: len(values)] = values
+        return padded
+
+    rows, clusters, sigma = jax.tree.map(place, (data.rows, data.clusters, data.sigma))
     return data._replace(rows=rows, clusters=clusters, sigma=sigma)
 
 
@@ -264,35 +312,49 @@ def scale_on_device(
 
 @np.errstate(over="ignore", invalid="ignore")
 def _scale_on_host(
-    X: np.ndarray, weights: np.ndarray, fit_intercept: bool, x_centres: np.ndarray, n_rows: int
+    X: np.ndarray,
+    weights: np.ndarray,
+    fit_intercept: bool,
+    x_centres: np.ndarray,
+    shape: tuple[int, int],
 ) -> ScaledTable:
-    """`scale_on_device` for `X - x_centres` padded to `n_rows`, in a single copy of the table.
+    """`scale_on_device` for `X - x_centres` padded to `shape`, in a single copy of the table.
 
     The device would make three more copies, which on a million rows take as long as the fit.
     """
-    (n, p), dtype = X.shape, float_dtype()
-    centres = np.zeros(p, dtype)
+    (n, p), (n_rows, n_columns), dtype = X.shape, shape, float_dtype()
+    centres, units = np.zeros((2, n_columns), dtype), np.ones(n_columns, dtype)
+    centres[0, :p] = x_centres
     if fit_intercept:
-        centres[:] = _ninther(np, centred(X[_sample_rows(np, weights)], x_centres))
-    values = aligned_zeros((p + 1, n_rows), dtype)
-    values[0] = fit_intercept
+        centres[1, :p] = _ninther(np, centred(X[_sample_rows(np, weights)], x_centres))
+    values = aligned_zeros((n_columns + 1, n_rows), dtype)
     block_rows = max(_BLOCK_CELLS // p, 64)
+    blocks = [slice(start, min(start + block_rows, n)) for start in range(0, n, block_rows)]
+
+    def centre(rows: slice) -> np.ndarray:
+        values[0, rows] = fit_intercept
+        return centre_columns(X[rows], weights[rows], centres[:, :p], values[1 : p + 1, rows])
 
     @np.errstate(over="ignore", invalid="ignore")
-    def fill(start: int) -> np.ndarray:
-        """Centre one block of rows, and return each column's largest size in it."""
-        rows = slice(start, min(start + block_rows, n))
-        block = values[1:, rows]
-        np.subtract(X[rows].T, x_centres[:, None], out=block, casting="unsafe", order="C")
-        block -= centres[:, None]
-        block[:, weights[rows] == 0] = 0
-        return np.maximum(block.max(axis=1), -block.min(axis=1))
+    def divide(rows: slice) -> None:
+        values[1 : p + 1, rows] /= units[:p, None]
 
-    with ThreadPoolExecutor(2) as pool:
-        largest = np.max(list(pool.map(fill, range(0, n, block_rows))), axis=0)
-    units = np.where(largest == 0, 1, largest)
-    values[1:] /= units[:, None]
-    return ScaledTable(values=values, centres=centres, units=units)
+    largest = functools.reduce(np.maximum, _in_threads(centre, blocks))
+    units[:p] = np.where(largest == 0, 1, largest)
+    _in_threads(divide, blocks)
+    return ScaledTable(values=values, centres=centres[1], units=units)
+
+
+def _in_threads(function: Callable[[slice], _Result], blocks: list[slice]) -> list[_Result]:
+    """`function` of each block. A thread takes a run of blocks, and so has pages of its own."""
+    n_threads = min(len(blocks), os.cpu_count() or 1, MOST_THREADS)
+    if n_threads == 1:
+        return [function(block) for block in blocks]
+    size = -(-len(blocks) // n_threads)
+    runs = [blocks[first : first + size] for first in range(0, len(blocks), size)]
+    with ThreadPoolExecutor(n_threads) as pool:
+        results = pool.map(lambda run: [function(block) for block in run], runs)
+        return [result for of_run in results for result in of_run]
 
 
 def scale_sparse(
@@ -336,8 +398,11 @@ def _typical_on_device(X: Array, weights: Array) -> Array:
 
 def _sample_rows(xp: ModuleType, weights: Data) -> Data:
     """The indices of 27 evenly spaced rows, shuffled. The heaviest row replaces absent ones."""
-    rows = xp.asarray([(2 * (10 * i % 27) + 1) * len(weights) // 54 for i in range(27)])
-    return xp.where(weights[rows] > 0, rows, weights.argmax())
+    rows = xp.asarray(_SAMPLE_PLACES * len(weights) // 54)
+    is_present = weights[rows] > 0
+    if xp is np and is_present.all():
+        return rows
+    return xp.where(is_present, rows, weights.argmax())
 
 
 def _ninther(xp: ModuleType, sample: Data) -> Data:
@@ -347,6 +412,6 @@ def _ninther(xp: ModuleType, sample: Data) -> Data:
     exactly zero, and unlike the mean it does not follow a sentinel such as 999999.
     """
     while len(sample) > 1:
-        a, b, c = xp.split(sample, 3)
-        sample = xp.clip(c, xp.minimum(a, b), xp.maximum(a, b))
+        a, b, c = sample.reshape(3, -1, sample.shape[1])
+        sample = xp.minimum(xp.maximum(c, xp.minimum(a, b)), xp.maximum(a, b))
     return sample[0]

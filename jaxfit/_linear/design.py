@@ -24,6 +24,7 @@ from jaxfit._kernels import (
     factorise,
     gram,
     invert,
+    maximum,
     row_lengths,
     select_median,
     weighted_sum,
@@ -31,7 +32,9 @@ from jaxfit._kernels import (
 from jaxfit._kernels.rows import all_rows, max_rows, min_rows, sum_rows
 from jaxfit._linear.arguments import MOST_COLUMNS, Lasso, LinearPenalty, Settings, SolverStopping
 from jaxfit._linear.data import LinearData, ScaledTable, scale_on_device
+from jaxfit._linear.small import widened
 from jaxfit._linear.sparse import SparseColumns
+from jaxfit._parallel.devices import has_accelerator
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced
 from jaxfit.losses import Loss
@@ -207,35 +210,89 @@ class Standardisation(NamedTuple):
         return xp.append(of_intercept, -self.x_centres.sum(axis=0) / self.units)
 
 
+class _Weighting(NamedTuple):
+    """The fields of these names in a `Design` and in its `Standardisation`."""
+
+    weights: Array
+    scale_weights: Array
+    counts: Array
+    weight_factor: Array
+    is_valid: Array
+
+
 def prepare(data: LinearData, settings: Settings) -> tuple[Design, Standardisation]:
     """Standardise a problem for the solver."""
     loss, fit_intercept, rows = settings.loss, settings.flags.fit_intercept, data.rows
-    table = data.X
+    table, penalty = data.X, settings.penalty
     if not isinstance(table, ScaledTable):
         table = scale_on_device(cast(Array, table), rows.weights, fit_intercept)
-    is_valid = cast(Array, np.True_)
-    if loss.is_users or is_traced((data, settings)):
-        is_valid = _check_traced(
-            rows.targets, rows.weights, loss, settings.penalty, settings.stopping
+    # The table's values go round the programs, which would copy them in order to return them.
+    # The counts are filled in, so that outside a transform fits with and without them share these.
+    columns, has_counts = table.values, rows.counts is not None
+    data = data._replace(X=table._replace(values=None), clusters=None)
+    is_concrete = not is_traced((data, settings))
+    if is_concrete and not loss.is_users and _is_plain(data):
+        ones = rows.weights
+        # A CPU reads these arrays where they are, and a transfer would only take time.
+        if has_accelerator() or not isinstance(columns, np.ndarray):
+            columns, ones = jax.device_put((columns, ones))
+        weighting = _Weighting(
+            weights=ones,
+            scale_weights=ones,
+            counts=ones,
+            weight_factor=cast(Array, data.weight_factor),
+            is_valid=cast(Array, np.True_),
         )
-    # The table's values go round the program, which would copy them in order to return them.
-    # The counts are filled in, so that outside a transform fits with and without them share it.
-    without_values = data._replace(
-        X=table._replace(values=None), rows=rows._replace(counts=rows.sizes), clusters=None
-    )
+    else:
+        columns, is_valid = jax.device_put(columns), cast(Array, np.True_)
+        if loss.is_users or not is_concrete:
+            is_valid = _check_traced(rows.targets, rows.weights, loss, penalty, settings.stopping)
+        counted = data._replace(rows=rows._replace(counts=rows.sizes))
+        weighting = _weigh(counted, is_valid, may_be_weighted=has_counts or not is_traced(data))
+    if is_concrete and isinstance(table.units, np.ndarray):
+        penalty = _for_each_column(penalty, len(data.x_centres), len(table.units))
+        data = data._replace(x_centres=widened(data.x_centres, len(table.units)))
     design, scaling = _standardise(
-        without_values,
-        settings.penalty,
-        is_valid,
+        data._replace(rows=rows._replace(counts=None)),
+        weighting,
+        penalty,
         can_shift=loss.is_residual or loss.is_kinked,
         has_identity_link=loss.has_identity_link,
         fit_intercept=fit_intercept,
-        may_be_weighted=rows.counts is not None or not is_traced(data),
     )
-    columns = jax.device_put(table.values)
     if data.sigma is not None and columns is not None:
         columns = _times_rows(columns, cast(Array, design.ones))
-    return design._replace(columns=columns), scaling
+    design = design._replace(
+        columns=cast(Array, columns),
+        weights=weighting.weights,
+        scale_weights=weighting.scale_weights,
+        counts=weighting.counts,
+    )
+    return design, scaling
+
+
+def _is_plain(data: LinearData) -> bool:
+    """Whether the host can see that `_weigh` would change nothing, and so need not be compiled."""
+    rows, units = data.rows, cast(ScaledTable, data.X).units
+    if any(part is not None for part in (rows.counts, rows.offsets, data.sigma)):
+        return False
+    if not all(isinstance(part, np.ndarray) for part in (rows.targets, rows.weights, units)):
+        return False
+    are_finite = np.isfinite(rows.targets).all() and np.isfinite(units).all()
+    return bool(are_finite and (rows.weights == (rows.weights > 0)).all())
+
+
+def _for_each_column(penalty: LinearPenalty, n_given: int, n_columns: int) -> LinearPenalty:
+    """The penalty with an `l2` for each of `n_columns`. Padding has none, and bounds of zero."""
+    lasso = penalty.lasso
+    if lasso is not None:
+        lasso = Lasso(
+            l1=lasso.l1,
+            l1_weights=widened(lasso.l1_weights, n_columns),
+            lower=widened(lasso.lower, n_columns),
+            upper=widened(lasso.upper, n_columns),
+        )
+    return LinearPenalty(l2=widened(np.full(n_given, penalty.l2), n_columns), lasso=lasso)
 
 
 @program()
@@ -256,20 +313,11 @@ def _check_traced(
     return is_valid & all_rows(NON_NEGATIVE_FINITE.holds(weights))
 
 
-@program("has_identity_link", "fit_intercept", "may_be_weighted")
-def _standardise(
-    data: LinearData,
-    penalty: LinearPenalty,
-    is_valid: Array,
-    can_shift: bool,
-    has_identity_link: bool,
-    fit_intercept: bool,
-    may_be_weighted: bool,
-) -> tuple[Design, Standardisation]:
-    """All of `prepare` but the columns. `can_shift` says whether the targets may be centred."""
+@program("may_be_weighted")
+def _weigh(data: LinearData, is_valid: Array, may_be_weighted: bool) -> _Weighting:
+    """Finish the checks of the data, and find the design's weights."""
     table, rows = cast(ScaledTable, data.X), data.rows
-    offset = None if rows.offsets is None else rows.offsets[:, 0]
-    targets = rows.targets if offset is None else rows.targets - offset
+    targets = rows.targets if rows.offsets is None else rows.targets - rows.offsets[:, 0]
     total_weight = weighted_sum(
         jnp.where(jnp.isfinite(targets) | (rows.weights == 0), 1, jnp.nan), rows.weights
     )
@@ -279,12 +327,35 @@ def _standardise(
     # A bad problem is swapped for a trivial one, so that it cannot hold up or spoil a batch.
     is_present = is_valid & (rows.weights > 0)
     weights, counts, weight_factor = _whole_weights(data, is_valid, is_present)
-    scale_weights = _scale_weights(weights, counts) if may_be_weighted else weights
+    return _Weighting(
+        weights=weights,
+        scale_weights=_scale_weights(weights, counts) if may_be_weighted else weights,
+        counts=counts,
+        weight_factor=weight_factor,
+        is_valid=is_valid,
+    )
+
+
+@program("has_identity_link", "fit_intercept")
+def _standardise(
+    data: LinearData,
+    weighting: _Weighting,
+    penalty: LinearPenalty,
+    can_shift: bool,
+    has_identity_link: bool,
+    fit_intercept: bool,
+) -> tuple[Design, Standardisation]:
+    """The rest of `prepare`. `can_shift` says whether the targets may be centred."""
+    table, rows, is_valid = cast(ScaledTable, data.X), data.rows, weighting.is_valid
+    scale_weights, weight_factor = weighting.scale_weights, weighting.weight_factor
+    offset = None if rows.offsets is None else rows.offsets[:, 0]
+    targets = rows.targets if offset is None else rows.targets - offset
+    is_present = is_valid & (rows.weights > 0)
     original_targets, targets, offset = jax.tree.map(
         lambda values: jnp.where(is_present, values, 0), (rows.targets, targets, offset)
     )
 
-    median, scale = jnp.zeros_like(total_weight), jnp.ones_like(total_weight)
+    median, scale = jnp.zeros_like(weight_factor), jnp.ones_like(weight_factor)
     if has_identity_link:
         sample = lax.stop_gradient((targets, scale_weights))
         median, scale = _median_and_scale(*sample, fit_intercept)
@@ -297,21 +368,23 @@ def _standardise(
         y_median=median - shift,
         y_scale=scale,
         is_valid=is_valid,
-        n_rows=weighted_sum(1, counts),
+        n_rows=weighted_sum(1, weighting.counts),
         weight_factor=weight_factor,
     )
+    omitted = cast(Array, None)
     design = Design(
-        columns=cast(Array, None),
+        columns=omitted,
         targets=jnp.where(is_present, targets - shift, 0),
         original_targets=original_targets,
-        weights=weights,
-        scale_weights=scale_weights,
-        counts=counts,
-        ridge=cast(Array, None),
+        weights=omitted,
+        scale_weights=omitted,
+        counts=omitted,
+        ridge=omitted,
         offset=offset,
     )
     if data.sigma is not None:
-        design, scaling = _in_sigmas(design, scaling, jnp.where(is_present, data.sigma, jnp.inf))
+        sigma = jnp.where(is_present, data.sigma, jnp.inf)
+        design, scaling = _in_sigmas(design, scaling, sigma, scale_weights)
     l2 = jnp.where(is_valid, penalty.l2, 0) / scaling.units / scaling.units
     ridge = jnp.pad(in_typical_weights(l2, weight_factor), (1, 0))
     constraints = penalty.lasso and as_constraints(penalty.lasso, scaling, fit_intercept)
@@ -319,7 +392,7 @@ def _standardise(
 
 
 def _in_sigmas(
-    design: Design, scaling: Standardisation, sigma: Array
+    design: Design, scaling: Standardisation, sigma: Array, scale_weights: Array
 ) -> tuple[Design, Standardisation]:
     """The problem with each row divided by its `(n,)` sigma, which is infinite in an absent row.
 
@@ -330,7 +403,7 @@ def _in_sigmas(
     least = jnp.ldexp(jnp.ones_like(least), jnp.frexp(least)[1] - 1)
     sigma = jnp.where(jnp.isinf(sigma), least, sigma)
     deviations = lax.stop_gradient((design.targets - scaling.y_median) / sigma)
-    _, y_scale = _median_and_scale(deviations, lax.stop_gradient(design.scale_weights), False)
+    _, y_scale = _median_and_scale(deviations, lax.stop_gradient(scale_weights), False)
     # The derivative of a division by `sigma` itself would square it, which can underflow.
     ones = 1 / (sigma / least)
     targets, original_targets, offset = jax.tree.map(
@@ -416,14 +489,9 @@ def _median_and_scale(targets: Array, weights: Array, is_centred: bool) -> tuple
     The scale is the median absolute deviation over 0.6745. If ties make that zero, it is the least
     deviation that is not.
     """
-
-    def take_median(values: Array, is_wanted: Array) -> tuple[Array, Array]:
-        median = jnp.where(is_wanted, select_median(values, weights), 0)
-        return jnp.abs(values - median), median
-
-    # A loop of two turns compiles the median only once.
-    median, median_deviation = lax.scan(take_median, targets, jnp.array([is_centred, True]))[1]
+    median = select_median(targets, weights) if is_centred else jnp.zeros((), targets.dtype)
     deviations = jnp.abs(targets - median)
-    least = min_rows(jnp.where((deviations > 0) & (weights > 0), deviations, jnp.inf))
+    median_deviation = select_median(deviations, weights)
+    least = -maximum(jnp.where((deviations > 0) & (weights > 0), -deviations, -jnp.inf))
     fallback = jnp.where(jnp.isinf(least), 1, least)
     return median, jnp.where(median_deviation > 0, median_deviation / NORMAL_MAD, fallback)

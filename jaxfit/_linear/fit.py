@@ -29,11 +29,11 @@ from jaxfit._linear.data import (
 )
 from jaxfit._linear.design import prepare
 from jaxfit._linear.model import LinearFit
-from jaxfit._linear.results import fit_statistics, linear_model
+from jaxfit._linear.results import fit_statistics, linear_model, without_padding
 from jaxfit._linear.solver import find_solution
 from jaxfit._linear.sparse import sparse_rank
 from jaxfit._linear.summary import LINEAR_ADVICE
-from jaxfit._parallel.devices import is_spread
+from jaxfit._parallel.devices import is_hidden, is_spread
 from jaxfit._parallel.hosts import pooled, require_agreement
 from jaxfit._parallel.mesh import (
     WHOLE,
@@ -180,7 +180,7 @@ def _fit_linear(dataset: Dataset, options: Options, mesh: Mesh | None) -> Checke
     settings = read_settings(options, loss, n_columns, names, takes_quantiles=True)
     data = centred_data(dataset, settings)
     require_agreement(mesh, dataset.X, **settings.by_argument())
-    ready = placed(data, dataset, settings, mesh)
+    ready = placed(data, dataset, settings, mesh, may_widen=True)
     fit = (
         fit_one(ready, settings) if mesh is None else released(_fit_on_mesh(ready, settings, mesh))
     )
@@ -244,7 +244,8 @@ def fit_one(data: LinearData, settings: Settings) -> LinearFit:
         statistics = fit_statistics(
             design, scaling, loss, solution, data.clusters, settings.flags, is_differentiable
         )
-        return linear_model(scaling, settings.penalty, statistics, settings.flags)
+        given_scaling, statistics = without_padding(scaling, statistics, len(data.x_centres))
+        return linear_model(given_scaling, settings.penalty, statistics, settings.flags)
 
     def fit_quantile(level: Data) -> LinearFit:
         return fit_loss(one_quantile(settings.loss, level))
@@ -255,7 +256,9 @@ def fit_one(data: LinearData, settings: Settings) -> LinearFit:
     if is_traced(settings.loss):
         fits = lax.map(fit_quantile, levels)
     else:
-        fits = jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(fit_quantile, levels))
+        each = [fit_quantile(level) for level in levels]
+        xp = jnp if is_hidden(each) else np
+        fits = jax.device_put(jax.tree.map(lambda *leaves: xp.stack(leaves), *each))
     return fits._replace(_has_outputs=True)
 
 
@@ -295,8 +298,8 @@ def check_fit(
 
 def failures(fit: LinearFit) -> list[Status]:
     """The distinct statuses of the fits in a batch that did not converge."""
-    codes = np.unique(np.asarray(fit.status))
-    return [Status(code) for code in codes[~is_converged(codes)]]
+    codes = sorted(set(np.asarray(fit.status).ravel().tolist()))
+    return [Status(code) for code in codes if not is_converged(code)]
 
 
 def _table_rank(table: Data, weights: Data, fit_intercept: bool, mesh: Mesh | None) -> int:

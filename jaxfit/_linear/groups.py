@@ -1,12 +1,16 @@
 """`fit_groups`: one linear model for each group of rows, where groups may have any sizes.
 
 `vmap` needs rectangular arrays. So groups of similar size go into one bucket and are padded to its
-largest. A bucket is cut into batches, which are fitted one after another, each by one `vmap`.
+largest. A bucket is cut into batches, each of which is fitted by one `vmap`. Where the host holds
+the rows, it sends batches of a few fixed shapes, so that a program serves any number of groups.
+Otherwise one program loops over the batches.
 """
 
 import functools
+import os
 from collections.abc import Callable
-from typing import Literal
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +21,12 @@ from jax.typing import ArrayLike
 
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import Data, centred, float_dtype, loses_digits
-from jaxfit._data.rows import Rows
+from jaxfit._data.rows import Rows, padded_size
 from jaxfit._data.weights import ones_for_rows, weigh
 from jaxfit._kernels.rows import holds_all_rows
 from jaxfit._linear.arguments import Options, Settings, read_settings
 from jaxfit._linear.data import (
+    MOST_THREADS,
     LinearData,
     checked_rows,
     checked_sigma,
@@ -41,20 +46,25 @@ from jaxfit._linear.fit import (
 from jaxfit._linear.labels import Clusters, Labels, as_clusters, encode_labels
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.summary import LINEAR_ADVICE
-from jaxfit._parallel.devices import array_module, has_accelerator
+from jaxfit._model import on_host
+from jaxfit._parallel.devices import array_module, has_accelerator, is_hidden
 from jaxfit._parallel.mesh import ROWS, WHOLE, over_rows, place_rows, released
 from jaxfit._parallel.programs import in_standard_modes, program
-from jaxfit._parallel.pytree import is_traced
+from jaxfit._parallel.pytree import is_traced, is_tracing
 from jaxfit._status import Status
 from jaxfit.losses import Huber, Loss
 from jaxfit.losses._user import as_loss
 
-_BATCH_ROWS = 2**17
+_BATCH_ROWS = 2**15
 """A batch of this many rows stays in a CPU's cache, and waits only for its own slowest group."""
+_BATCH_PRODUCTS = 2**24
+"""The most multiplications in a batch's Gram matrices, so that filling it up costs little."""
 _ACCELERATOR_BATCH_CELLS = 2**28
 """An accelerator is fastest on all groups at once, so this only bounds the memory."""
 _FREE_PADDING = 2**18
 """Fitting this many more rows takes less time than compiling another shape."""
+_Gather = Callable[[np.ndarray, int], LinearData]
+"""From an array of groups and a width to their rows. See `_gather`."""
 _ADVICE = LINEAR_ADVICE | {Status.INVALID_INPUT: "sample_weight is zero in every row."}
 
 
@@ -134,17 +144,30 @@ def _fit_groups(
     clusters = as_clusters(dataset.groups, ("X", dataset.X), rows.weights)
     require_finite_table(dataset, rows.weights)
     dataset = dataset._replace(sigma=checked_sigma(dataset.sigma, loss, rows.weights))
-    padded, positions = _lay_out(dataset, rows, clusters, group_codes, settings, mesh)
-    fits = _fit_buckets(padded, positions, settings, mesh)
-    fits = fits if mesh is None else released(fits)
-    fits = fits._replace(_labels=Labels(labels), _group=jnp.arange(len(labels), dtype=jnp.int32))
+    gather = functools.partial(
+        _gather, dataset, rows, clusters, _GroupRows.of(group_codes), settings
+    )
+    sizes, n_columns = np.bincount(group_codes), dataset.X.shape[1]
+    is_for_jax = (
+        is_hidden((dataset._replace(groups=None), clusters, settings))
+        or loss.holds_tracers
+        or is_tracing()
+    )
+    if mesh is not None or has_accelerator() or is_for_jax:
+        padded, positions = _lay_out(gather, sizes, n_columns, mesh)
+        fits = _fit_buckets(padded, positions, settings, mesh)
+        fits = fits if mesh is None else released(fits)
+    else:
+        fits = _fit_batch_by_batch(gather, sizes, n_columns, settings)
+    codes = jax.device_put(np.arange(len(labels), dtype=np.int32))
+    fits = fits._replace(_labels=Labels(labels), _group=codes)
     return _check_fits(fits, dataset.X, rows.weights, group_codes, settings.flags.fit_intercept)
 
 
 def _unweighted_rows(dataset: Dataset, settings: Settings) -> Rows:
     """The checked rows, with weights that only count them.
 
-    `sample_weight` is relative within each group, so `_lay_out` applies it.
+    `sample_weight` is relative within each group, so `_gather` applies it.
     """
     if dataset.sample_weight is not None:
         counts = _row_counts(dataset) * (dataset.sample_weight > 0)
@@ -171,21 +194,57 @@ def buckets(sizes: np.ndarray) -> list[np.ndarray]:
     return members
 
 
+class _GroupRows(NamedTuple):
+    """Which rows each group has."""
+
+    by_group: np.ndarray
+    """`(n,)`, the numbers of the rows, sorted by group."""
+    starts: np.ndarray
+    """Where each group begins in `by_group`."""
+    sizes: np.ndarray
+
+    @classmethod
+    def of(cls, group_codes: np.ndarray) -> Self:
+        sizes, by_group = np.bincount(group_codes), np.argsort(group_codes, kind="stable")
+        return cls(by_group=by_group, starts=sizes.cumsum() - sizes, sizes=sizes)
+
+
+def _fit_batch_by_batch(
+    gather: _Gather, sizes: np.ndarray, n_columns: int, settings: Settings
+) -> LinearFit:
+    """Fit groups that the host holds. Each batch is gathered and fitted by one thread."""
+    is_x64, device = jax.config.jax_enable_x64, jax.config.jax_default_device
+
+    # A new thread lacks the settings that its caller made with a context manager.
+    @in_standard_modes
+    def fit_batch(members: np.ndarray, width: int) -> LinearFit:
+        with jax.enable_x64(is_x64), jax.default_device(device):
+            return on_host(_fit_batch(gather(members, width), settings))
+
+    parts, positions, n_placed = [], np.empty(len(sizes), np.int32), 0
+    for members in buckets(sizes):
+        longest = int(sizes[members[0]])
+        width = padded_size(longest) if longest > 32 else max(8, 1 << (longest - 1).bit_length())
+        n_lanes = max(min(_BATCH_ROWS, _BATCH_PRODUCTS // (n_columns + 1) ** 2) // width, 1)
+        positions[members] = n_placed + np.arange(len(members))
+        # The last group is repeated to fill the batches.
+        batches = np.pad(members, (0, -len(members) % n_lanes), "edge").reshape(-1, n_lanes)
+        n_placed += batches.size
+        # The first batch compiles the program, which the threads would otherwise each do.
+        parts += [fit_batch(batches[0], width)]
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_THREADS)) as pool:
+            parts += pool.map(functools.partial(fit_batch, width=width), batches[1:])
+    return jax.device_put(jax.tree.map(lambda *leaves: np.concatenate(leaves)[positions], *parts))
+
+
 def _lay_out(
-    dataset: Dataset,
-    rows: Rows,
-    clusters: Clusters | None,
-    group_codes: np.ndarray,
-    settings: Settings,
-    mesh: Mesh | None,
+    gather: _Gather, sizes: np.ndarray, n_columns: int, mesh: Mesh | None
 ) -> tuple[list[LinearData], np.ndarray]:
     """The data of each bucket, and each group's position among the groups of all buckets.
 
     Every array of a bucket has the leading axes `(batches, groups)`. Each device of a `mesh` gets
     whole batches.
     """
-    sizes, n_columns = np.bincount(group_codes), dataset.X.shape[1]
-    rows_by_group, starts = np.argsort(group_codes, kind="stable"), sizes.cumsum() - sizes
     batch_rows = _ACCELERATOR_BATCH_CELLS // (n_columns + 8) if has_accelerator() else _BATCH_ROWS
     padded, positions, n_placed = [], np.empty(len(sizes), np.int32), 0
     for members in buckets(sizes):
@@ -193,27 +252,32 @@ def _lay_out(
         n_batches = -(-len(members) // max(1, batch_rows // width))
         n_batches += -n_batches % (1 if mesh is None else mesh.size)
         positions[members] = n_placed + np.arange(len(members))
-        # The last group is repeated to fill the batches, and a group's last row to fill its width.
-        members = np.pad(members, (0, -len(members) % n_batches), "edge").reshape(n_batches, -1, 1)
-        n_placed += members.size
-        indices = rows_by_group[starts[members] + np.minimum(np.arange(width), sizes[members] - 1)]
-        is_real = np.arange(width) < sizes[members]
-        bucket = _gather_bucket(dataset, rows, clusters, indices, is_real, settings)
+        # The last group is repeated to fill the batches.
+        batches = np.pad(members, (0, -len(members) % n_batches), "edge").reshape(n_batches, -1)
+        n_placed += batches.size
+        bucket = gather(batches, width)
         if mesh is not None:
             bucket = jax.tree.map(lambda values: place_rows(values, mesh), bucket)
         padded.append(bucket)
     return padded, positions
 
 
-def _gather_bucket(
+def _gather(
     dataset: Dataset,
     rows: Rows,
     clusters: Clusters | None,
-    indices: np.ndarray,
-    is_real: np.ndarray,
+    group_rows: _GroupRows,
     settings: Settings,
+    members: np.ndarray,
+    width: int,
 ) -> LinearData:
-    """The rows at `(batches, groups, width)` indices. Each group is weighted and centred alone."""
+    """The groups in the array `members`, each padded to `width`, and weighted and centred alone."""
+    sizes, places = group_rows.sizes[members][..., None], np.arange(width)
+    # A group's last row is repeated to fill its width.
+    indices = group_rows.by_group[
+        group_rows.starts[members][..., None] + np.minimum(places, sizes - 1)
+    ]
+    is_real = places < sizes
     fit_intercept = settings.flags.fit_intercept
     relative, offsets, clusters, sigma = jax.tree.map(
         lambda values: values[indices],
@@ -229,7 +293,8 @@ def _gather_bucket(
         rows=Rows(
             targets=targets[..., 0], weights=weights.total, counts=weights.counts, offsets=offsets
         ),
-        clusters=clusters,
+        # Each group numbers its own clusters, so their total must not make a new program.
+        clusters=clusters and clusters._replace(n_slots=0),
         weight_factor=weights.factor,
         x_centres=x_centres,
         y_centre=y_centres[..., 0],
@@ -247,13 +312,24 @@ def _less_centres(tables: Data, weights: Data, is_centred: bool) -> tuple[Data, 
     if is_centred and loses_digits(tables):
         xp = array_module(tables)
         is_present = np.ones(weights.shape, bool) if is_traced(weights) else xp.asarray(weights) > 0
-        columns = xp.where(is_present[..., None, :], xp.swapaxes(tables, -1, -2), np.nan)
         with np.errstate(over="ignore"):
-            ordered = xp.sort(columns.astype(np.float32).copy())
+            columns = xp.swapaxes(tables.astype(np.float32), -1, -2).copy()
+        ordered = xp.sort(xp.where(is_present[..., None, :], columns, np.nan))
         middle = xp.isfinite(ordered).sum(axis=-1, keepdims=True) // 2
         medians = xp.swapaxes(xp.take_along_axis(ordered, middle, axis=-1), -1, -2)
         centres = xp.where(xp.isfinite(medians), medians, 0)
     return centred(tables, centres), centres[..., 0, :]
+
+
+@program()
+def _fit_batch(batch: LinearData, settings: Settings) -> LinearFit:
+    """One fit for each group along the first axis of `batch`."""
+
+    def fit_group(data: LinearData) -> LinearFit:
+        clusters = None if data.clusters is None else data.clusters.renumbered()
+        return fit_one(data._replace(clusters=clusters), settings)
+
+    return jax.vmap(fit_group)(batch)
 
 
 @program("mesh")
@@ -263,13 +339,9 @@ def _fit_buckets(
     """The pure core: a batch of one fit for each group, in the order of their labels."""
 
     def fit_bucket(bucket: LinearData, settings: Settings) -> LinearFit:
-        def fit_group(data: LinearData) -> LinearFit:
-            clusters = None if data.clusters is None else data.clusters.renumbered()
-            return fit_one(data._replace(clusters=clusters), settings)
-
         # The devices share out groups and not rows, so no sum over rows may cross them.
         with holds_all_rows(True):
-            return lax.map(jax.vmap(fit_group), bucket)
+            return lax.map(lambda batch: _fit_batch(batch, settings), bucket)
 
     def in_order(*leaves: Array) -> Array:
         return jnp.concatenate([lax.collapse(leaf, 0, 2) for leaf in leaves])[positions]

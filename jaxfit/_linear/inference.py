@@ -14,8 +14,8 @@ from jax import Array, lax
 from jax.scipy.stats import norm
 
 from jaxfit._data.weights import relative_weights
-from jaxfit._kernels import InverseGramFactor, dot, weighted_sum
-from jaxfit._kernels.rows import all_rows, max_rows
+from jaxfit._kernels import InverseGramFactor, dot, maximum, weighted_sum
+from jaxfit._kernels.rows import all_rows
 from jaxfit._linear.design import Design, Standardisation
 from jaxfit._linear.labels import Clusters
 from jaxfit._linear.objective import (
@@ -153,9 +153,15 @@ def estimate_covariance(
     if method.is_for_kink:
         basis = factors.gram
         psi, hessians = _expected_at_kink(design, objective, at, basis, clusters is not None)
-    if clusters is not None or method in (Method.HC3, Method.POWELL):
-        hessians = _shrunk_to_mean(design, hessians, factors.gram, objective.aims_at_targets)
-    bread = design.inverse_gram(hessians, basis)
+    if loss.is_least_squares:
+        # All rows have one hessian, so the Hessian is a multiple of the Gram matrix.
+        basis = factors.gram
+        bread = _inverse_gram_in_own_basis(design, basis) / design.mean(hessians)
+    else:
+        uses_each_hessian = clusters is not None or method in (Method.HC3, Method.POWELL)
+        if uses_each_hessian:
+            hessians = _shrunk_to_mean(design, hessians, factors.gram, objective.aims_at_targets)
+        bread = design.inverse_gram(hessians, basis)
 
     if clusters is not None:
         unit, is_cr2 = _largest_size(psi), method in (Method.CR2, Method.POWELL_CR2)
@@ -440,5 +446,5 @@ def _as_scaled(values: Array) -> ScaledScores:
 
 def _largest_size(values: Array) -> Array:
     """`max(|values|)`, or 1 if that is zero, without derivatives."""
-    size = max_rows(jnp.abs(lax.stop_gradient(values)))
+    size = maximum(jnp.abs(values))
     return jnp.where(size > 0, size, 1)

@@ -21,9 +21,10 @@ from jax.typing import ArrayLike
 from jaxfit._data.arrays import as_key
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import float_dtype
+from jaxfit._data.rows import padded_size
 from jaxfit._data.weights import relative_weights
 from jaxfit._kernels import InverseGramFactor, dot, select_median
-from jaxfit._kernels.rows import all_rows, from_each, holds_all_rows, n_devices, sum_rows
+from jaxfit._kernels.rows import all_rows, from_each, holds_all_rows, is_split, n_devices, sum_rows
 from jaxfit._linear.arguments import (
     FitFlags,
     LinearPenalty,
@@ -58,6 +59,7 @@ from jaxfit._linear.results import (
 from jaxfit._linear.solver import Solution, solve
 from jaxfit._linear.summary import LINEAR_ADVICE
 from jaxfit._numerics import Probe, find_minimum
+from jaxfit._parallel.devices import is_hidden
 from jaxfit._parallel.hosts import require_agreement
 from jaxfit._parallel.mesh import WHOLE, over_rows, released
 from jaxfit._parallel.programs import in_standard_modes, program
@@ -130,7 +132,8 @@ def _fit_mm(dataset: Dataset, options: Options, mesh: Mesh | None) -> CheckedFit
     settings = read_settings(options, Huber(), dataset.X.shape[1], dataset.column_names)
     data = centred_data(dataset, settings)
     require_agreement(mesh, dataset.X, key=key, **settings.by_argument())
-    ready = placed_unscaled(data, dataset, dataset.n_rows, mesh)
+    n_rows = dataset.padded_size(settings.loss, is_hidden(data)) if mesh is None else dataset.n_rows
+    ready = placed_unscaled(data, dataset, n_rows, mesh)
     if mesh is None:
         fit = _mm_estimate(ready, key, settings.stopping, settings.flags)
     else:
@@ -288,7 +291,8 @@ def _draw_pool(
     k, n = design.columns.shape
     columns, weights = dot(basis.root.T, design.dense_columns), design.weights
     table, targets, size = columns.T, design.targets, -(-max(2000, 50 * k) // n_devices())
-    if n > size:
+    # Padding must not turn a table that is searched whole into one that is sampled.
+    if n > (size if is_split() else padded_size(size)):
         # Sampling by leverage as well as by weight keeps the few rows of a rare level.
         leverage = weights * jnp.square(columns / distances[None]).sum(axis=0)
         chance = weights / sum_rows(weights) + leverage / jnp.maximum(basis.rank, 1)

@@ -26,12 +26,13 @@ from jaxfit._data.precision import (
     is_blurred,
     narrow,
 )
-from jaxfit._data.rows import in_blocks, on_host
+from jaxfit._data.rows import aligned_zeros, in_blocks, on_host
 from jaxfit._data.sparse import is_sparse
 from jaxfit._data.weights import read_weights
 from jaxfit._linear.arguments import MOST_COLUMNS
 from jaxfit._linear.diagnostics import Diagnostics, robust_distances
 from jaxfit._linear.labels import Labels
+from jaxfit._linear.small import SMALL_COLUMNS, is_small, widened
 from jaxfit._linear.sparse import SparseRows, filled_columns, in_one_block
 from jaxfit._linear.summary import LINEAR_ADVICE, Estimate, require_single_fit, summary_text
 from jaxfit._model import at_own_precision, column_labels
@@ -44,6 +45,14 @@ from jaxfit.losses import Loss
 
 _Table = FloatPair | SparseRows
 """The `(n, p)` rows to predict, as compiled programs take them."""
+_SMALL_BLOCK_ROWS = 1024
+"""A small table is predicted in blocks of this many rows, each of which costs about as much to
+compute as to send."""
+_NOT_FOR_PREDICTIONS = (
+    *("_column_names", "_labels", "_method", "_errors", "_correlation", "_error_dofs", "_dof"),
+    *("scale", "n_steps", "rank", "r_squared", "deviance", "dispersion", "l1", "_y_spread"),
+    *("_positive_scale", "_on_bound", "_penalised", "_group"),
+)
 
 
 class _NewRows(NamedTuple):
@@ -103,8 +112,7 @@ class LinearFit(Estimate):
     @at_own_precision
     def intercept(self) -> Array:
         """The raw prediction where every column is 0."""
-        at_centres = (self._x_centres * self.coef[..., None, :]).sum(axis=-1)
-        return (self._y_centre - at_centres[..., 0]) + (self._base - at_centres[..., 1])
+        return _on_small_arrays(_intercept, self.coef, self._x_centres, self._y_centre, self._base)
 
     @property
     def groups(self) -> np.ndarray | None:
@@ -117,13 +125,13 @@ class LinearFit(Estimate):
     @at_own_precision
     def stderr(self) -> Array:
         """`(p,)` standard errors of `coef`. An invalid one is NaN, and a warning says why."""
-        return self._warn_if_missing(self._errors[..., 1:])
+        return self._warn_if_missing(_on_small_arrays(lambda errors: errors[..., 1:], self._errors))
 
     @property
     @at_own_precision
     def intercept_stderr(self) -> Array:
         """The standard error of `intercept`."""
-        return self._warn_if_missing(self._errors[..., 0])
+        return self._warn_if_missing(_on_small_arrays(lambda errors: errors[..., 0], self._errors))
 
     @at_own_precision
     def conf_int(self, level: ArrayLike = 0.95) -> Array:
@@ -302,18 +310,69 @@ class LinearFit(Estimate):
         rounded_offset = None if rows.offset is None else rows.offset.astype(self._dtype)
         if isinstance(table, Array) or is_hidden(rows.offset) or is_traced(self) or is_spread(self):
             return on_mesh_of(X, predict(self, _as_table(table), fit_index, rounded_offset))
-        in_parts = in_one_block if is_sparse(table) else in_blocks
         magnitude = np.abs(self._y_centre)
         if rounded_offset is not None and self.loss.has_identity_link:
             magnitude += np.fmax.reduce(np.abs(rounded_offset), initial=0)
         if not is_blurred(magnitude, self._y_spread):
-            return in_parts(functools.partial(predict, self), table, fit_index, rounded_offset)
+            return _in_parts(predict, self, table, fit_index, rounded_offset)
         # Float32 would lose the predictions' variation beside their size, so the host adds the
         # large parts, and returns a NumPy array of float64.
         centred_fit, centre = self._less_centre()
-        variation = in_parts(functools.partial(predict, centred_fit), table, fit_index, None)
+        variation = _in_parts(predict, centred_fit, table, fit_index, None)
         values = np.asarray(variation, float) + (centre if fit_index is None else centre[fit_index])
         return values if rows.offset is None else (values.T + np.asarray(rows.offset)).T
+
+
+def _on_small_arrays(function: Callable[..., Array], *arrays: Array) -> Array:
+    """`function(*arrays)`, by NumPy where it can. JAX would compile for each number of columns."""
+    if is_traced(arrays) or any(getattr(array, "committed", False) for array in arrays):
+        return function(*arrays)
+    with np.errstate(all="ignore"):
+        return jax.device_put(np.asarray(function(*map(np.asarray, arrays))))
+
+
+def _intercept(coef: Array, x_centres: Array, y_centre: Array, base: Array) -> Array:
+    at_centres = (x_centres * coef[..., None, :]).sum(axis=-1)
+    return (y_centre - at_centres[..., 0]) + (base - at_centres[..., 1])
+
+
+def _in_parts(
+    predict: Callable[..., Array],
+    fit: LinearFit,
+    table: np.ndarray | sparse.csr_array,
+    fit_index: Data | None,
+    offset: Data | None,
+) -> Array:
+    """Apply the program `predict` to a table on the host, in blocks of a few shapes."""
+    # What a prediction does not read would make the program depend on the table that was fitted.
+    fit = fit._replace(**dict.fromkeys(_NOT_FOR_PREDICTIONS))
+    if is_sparse(table):
+        return in_one_block(functools.partial(predict, fit), table, fit_index, offset)
+    if fit_index is not None or not is_small(*table.shape):
+        return in_blocks(functools.partial(predict, fit), table, fit_index, offset)
+    fit = fit._replace(
+        coef=widened(fit.coef, SMALL_COLUMNS), _x_centres=widened(fit._x_centres, SMALL_COLUMNS)
+    )
+    pair, n = as_float_pair(table), len(table)
+    results = []
+    # The inputs are concrete, so compute now, even if a transform is tracing the caller.
+    with jax.core.eval_context():
+        for first in range(0, max(n, 1), _SMALL_BLOCK_ROWS):
+            block = functools.partial(_small_block, first=first)
+            results.append(
+                predict(fit, jax.tree.map(block, pair), None, jax.tree.map(block, offset))
+            )
+        return jax.device_put(np.concatenate(results)[:n])
+
+
+def _small_block(values: Data, first: int) -> np.ndarray:
+    """The `_SMALL_BLOCK_ROWS` rows from `first` on of a vector, or of a table and its padding."""
+    given = np.asarray(values)[first : first + _SMALL_BLOCK_ROWS]
+    is_table = given.ndim == 2
+    block = aligned_zeros((_SMALL_BLOCK_ROWS, SMALL_COLUMNS if is_table else 1), given.dtype)
+    block = block if is_table else block[:, 0]
+    block[tuple(map(slice, given.shape))] = given
+    return block
 
 
 def _as_table(table: Data | sparse.csr_array) -> _Table:

@@ -11,10 +11,18 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit._kernels import Constraints, InverseGramFactor, dot, minimise_quadratic, weighted_sum
+from jaxfit._kernels import (
+    Constraints,
+    InverseGramFactor,
+    dot,
+    minimise_quadratic,
+    step_from_factor,
+    sum_coefficients,
+    weighted_sum,
+)
 from jaxfit._linear.design import Design
 from jaxfit._linear.objective import Iterate, Objective
-from jaxfit._numerics import Probe, find_minimum, norm
+from jaxfit._numerics import Probe, find_minimum
 
 _MOST_CG_ITERATIONS = 200
 _CG_REDUCTION = 0.05
@@ -121,15 +129,8 @@ def newton_step(
     """
     weight, rounding = _positive(hessian.weight), 2 * jnp.finfo(coef.dtype).eps * total_abs_psi
     if isinstance(hessian, InverseGramFactor):
-        root = hessian.root / jnp.sqrt(weight)
-        whitened = dot(negative_gradient, root)
-        noise = rounding * jnp.linalg.norm(hessian.sizes[:, None] * root, axis=0)
-        length = norm(whitened)
         return NewtonStep(
-            direction=dot(root, whitened / _positive(length)) * weight,
-            length=length,
-            significant_length=norm(jnp.maximum(jnp.abs(whitened) - noise, 0)),
-            end=None,
+            **step_from_factor(hessian, negative_gradient, rounding)._asdict(), end=None
         )
 
     assert design.constraints is not None
@@ -176,6 +177,8 @@ def line_search(
     fitted_change, ridge_change = design.fitted(step.direction), design.ridge * step.direction
     constraints, typical_length = design.constraints, jnp.minimum(step.length, 2 * at.scale)
     weighted_change = design.weights * fitted_change
+    ridge_slope = sum_coefficients(ridge_change * at.coef)
+    ridge_curvature = sum_coefficients(ridge_change * step.direction)
     l1_slope = 0 if constraints is None else _l1_slope(constraints, at.coef, step)
 
     def psi_and_probe(length: Array) -> tuple[Array, Probe]:
@@ -184,8 +187,8 @@ def line_search(
         descent = weighted_sum(psi, weighted_change)
         hessians = objective.hessian(at.fitted, shift, at.scale)
         curvature = weighted_sum(hessians * fitted_change, weighted_change)
-        slope = (ridge_change * (at.coef + length * step.direction)).sum() + l1_slope - descent
-        return psi, Probe(slope=slope, curvature=(ridge_change * step.direction).sum() + curvature)
+        slope = ridge_slope + length * ridge_curvature + l1_slope - descent
+        return psi, Probe(slope=slope, curvature=ridge_curvature + curvature)
 
     def probe(length: Array) -> Probe:
         return psi_and_probe(length)[1]

@@ -244,9 +244,57 @@ def in_numpy_unless_traced(
         scaling, penalty, statistics = jax.tree.map(np.asarray, (scaling, penalty, statistics))
         with np.errstate(all="ignore"):
             model = function(np, scaling, penalty, statistics, flags)
-        return jax.device_put(model)
+        return _on_device(model)
 
     return call
+
+
+def _on_device(model: _Model) -> _Model:
+    """`jax.device_put`, but quicker: a program takes in a number in a fifth of that one's time.
+
+    Only the scalars pass through it, since their shapes are the same for every table.
+    """
+    leaves, structure = jax.tree.flatten(model)
+    scalars = iter(_unchanged([leaf for leaf in leaves if not leaf.ndim]))
+    arrays = iter(jax.device_put([leaf for leaf in leaves if leaf.ndim]))
+    return jax.tree.unflatten(
+        structure, [next(arrays if leaf.ndim else scalars) for leaf in leaves]
+    )
+
+
+@program()
+def _unchanged(scalars: list[Array]) -> list[Array]:
+    return scalars
+
+
+def without_padding(
+    scaling: Standardisation, statistics: FitStatistics, n_columns: int
+) -> tuple[Standardisation, FitStatistics]:
+    """Keep the first `n_columns` columns of a table that was padded."""
+    if len(scaling.units) == n_columns:
+        return scaling, statistics
+    k, solution, covariance = n_columns + 1, statistics.solution, statistics.covariance
+
+    xp: ModuleType = jnp if is_traced(solution.coef) else np
+
+    def corner(array: Array, *sizes: int | None) -> Array:
+        return xp.asarray(array)[tuple(map(slice, sizes))]
+
+    def narrowed(factor: InverseGramFactor) -> InverseGramFactor:
+        return factor._replace(
+            root=corner(factor.root, k), projector=corner(factor.projector, k, k)
+        )
+
+    solution = solution._replace(coef=corner(solution.coef, k))
+    if solution.gram_factor is not None:
+        gram, hessian = map(narrowed, solution.factors)
+        solution = solution._replace(gram_factor=gram, hessian=hessian)
+    if covariance.root is not None:
+        covariance = covariance._replace(root=corner(covariance.root, k))
+    scaling = scaling._replace(
+        x_centres=corner(scaling.x_centres, None, n_columns), units=corner(scaling.units, n_columns)
+    )
+    return scaling, statistics._replace(solution=solution, covariance=covariance)
 
 
 @in_numpy_unless_traced

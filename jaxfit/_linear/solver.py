@@ -3,19 +3,28 @@
 `find_solution` chooses a start, calls `solve`, and checks the result. `solve` is one
 `lax.while_loop`, in which each step updates the scale, takes a Newton step and searches along it.
 The damping blends in iteratively reweighted least squares (IRLS), which is slower but always
-descends. Nothing here is differentiated: see `derivatives.py`.
+descends. Least squares has a simpler loop of its own. Nothing here is differentiated: see
+`derivatives.py`.
 """
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxfit._data.precision import rounding_level
 from jaxfit._data.rows import on_host
-from jaxfit._kernels import NORMAL_MAD, InverseGramFactor, dot, select_median, weighted_sum
+from jaxfit._kernels import (
+    NORMAL_MAD,
+    InverseGramFactor,
+    dot,
+    select_median,
+    sum_coefficients,
+    weighted_sum,
+)
 from jaxfit._kernels.rows import all_rows, n_devices, sum_rows
 from jaxfit._linear.arguments import SolverStopping
 from jaxfit._linear.design import Design, Standardisation
@@ -39,15 +48,22 @@ from jaxfit._linear.objective import (
     change_of_psi,
     update_scale,
 )
+from jaxfit._linear.small import SMALL_COLUMNS, SMALL_ROWS, is_small, widened
+from jaxfit._linear.sparse import SparseColumns
+from jaxfit._parallel.devices import is_hidden
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced
-from jaxfit._status import Status
+from jaxfit._status import Status, is_converged
 from jaxfit.losses import Huber, Loss
 from jaxfit.losses._user import as_loss
 
 RUNNING = -1
 """The status of a fit that has not stopped yet."""
-_CHEAP_GRAM_PRODUCTS = 2**22
+_LEAST_SAMPLED_ROWS = 8 * SMALL_ROWS
+"""On fewer rows, fitting a sample would take longer than the steps that it saves."""
+_SAMPLE_TOL = 1e-2
+"""The `tol` for a sample, whose own error is larger than this."""
+_CHEAP_GRAM_PRODUCTS = 2**24
 """Up to this value of `n * k * k`, a new Hessian costs less than the steps that it saves."""
 
 
@@ -83,6 +99,13 @@ class Solution(NamedTuple):
         return Factors(gram=self.gram_factor, hessian=self.hessian)
 
 
+class _Start(NamedTuple):
+    """Coefficients and a scale to start from. A scale of zero or NaN means that they are no use."""
+
+    coef: Array
+    scale: Array
+
+
 def find_solution(
     design: Design, scaling: Standardisation, loss: Loss, stopping: SolverStopping
 ) -> Solution:
@@ -90,11 +113,52 @@ def find_solution(
     huber_fit = None
     if needs_convex_start(loss):
         rough = rough_stopping_rule(design, loss, stopping)
-        huber_fit, _ = _minimise(design, scaling, as_loss(Huber(), 0), rough, None)
-    solution, is_saturated = _minimise(design, scaling, loss, stopping, huber_fit)
+        huber_fit = find_solution(design, scaling, as_loss(Huber(), 0), rough)
+    start = _start_from_sample(design, scaling, loss, stopping) if huber_fit is None else None
+    solution, is_saturated = _minimise(design, scaling, loss, stopping, huber_fit, start)
     if is_saturated is not None and (is_traced(is_saturated) or on_host(is_saturated).any()):
         solution = solution._replace(status=_status_if_unbounded(design, solution, is_saturated))
     return solution
+
+
+def _start_from_sample(
+    design: Design, scaling: Standardisation, loss: Loss, stopping: SolverStopping
+) -> _Start | None:
+    """A rough fit of a sample of a long table on the host, or None for any other table.
+
+    It leaves about half the steps to take on all the rows. The sample has the shape of a small
+    table, and so shares that program. A loss with a link gets no such start, since a row outside
+    the sample could overflow it.
+    """
+    (k, n), columns = design.columns.shape, design.columns
+    is_iterative = loss.is_residual and not (loss.is_least_squares or loss.is_users)
+    if n < _LEAST_SAMPLED_ROWS or not is_iterative or design.constraints is not None:
+        return None
+    is_on_host = not (isinstance(columns, SparseColumns) or is_hidden((design, loss, stopping)))
+    if not (is_on_host and is_small(SMALL_ROWS, k - 1)):
+        return None
+    # Steps of the golden ratio cannot fall in step with periodic data.
+    rows = np.sort((np.arange(SMALL_ROWS) * (5**0.5 - 1) / 2 % 1 * n).astype(int))
+    sample = jax.tree.map(
+        lambda values: (
+            np.asarray(values).take(rows, axis=-1) if values.shape[-1:] == (n,) else values
+        ),
+        design,
+    )
+    sample = sample._replace(
+        columns=np.pad(sample.columns, ((0, SMALL_COLUMNS + 1 - k), (0, 0))),
+        ridge=widened(np.asarray(design.ridge) * (SMALL_ROWS / n), SMALL_COLUMNS + 1),
+    )
+    scaling = scaling._replace(
+        x_centres=cast(Array, widened(scaling.x_centres, SMALL_COLUMNS)),
+        units=cast(Array, widened(scaling.units, SMALL_COLUMNS)),
+    )
+    rough = stopping._replace(tol=np.maximum(np.asarray(stopping.tol), _SAMPLE_TOL))
+    fit = jax.device_get(_minimise(sample, scaling, loss, rough, None, None)[0])
+    # What the sample does not determine, it would move away from the solution of least norm.
+    has_full_rank = fit.factors.gram.rank >= k - (not sample.has_intercept)
+    scale = fit.residual_scale * (has_full_rank and is_converged(fit.status))
+    return _Start(coef=fit.coef[:k], scale=scale / 10 if loss.is_kinked else scale)
 
 
 def needs_convex_start(loss: Loss) -> bool:
@@ -122,19 +186,27 @@ def _minimise(
     loss: Loss,
     stopping: SolverStopping,
     huber_fit: Solution | None,
+    start: _Start | None,
 ) -> tuple[Solution, Array | None]:
-    """Solve from `huber_fit` or a constant. Also flag the saturated rows, if there can be any."""
+    """Solve from `huber_fit`, `start` or a constant. Also flag any saturated rows."""
     objective = as_objective(loss, design)
     intercept = scaling.y_median if loss.has_identity_link else _linked_intercept(design, loss)
     coef = jnp.pad(intercept[None], (0, len(design.ridge) - 1))
     scale = scaling.y_scale if design.constraints is None else untied_scale(design, scaling, loss)
     n_steps = jnp.int32(0)
+    if start is not None:
+        is_usable = start.scale > 0
+        coef, scale = (
+            jnp.where(is_usable, start.coef, coef),
+            jnp.where(is_usable, start.scale, scale),
+        )
     if huber_fit is not None:
         is_useful = loss.aims_at_targets(design.original_targets, design.weights)
         coef = jnp.where(is_useful, huber_fit.coef, 0)
         scale, n_steps = jnp.where(is_useful, huber_fit.scale, 1), huber_fit.n_steps
     steps_left = jnp.where(scaling.is_valid, stopping.max_steps - n_steps, 0)
-    solution = solve(design, objective, coef, scale, stopping._replace(max_steps=steps_left))
+    solver = _solve_least_squares if loss.is_least_squares and not design.constraints else solve
+    solution = solver(design, objective, coef, scale, stopping._replace(max_steps=steps_left))
     solution = verify_kink(design, loss, objective, solution)
     can_saturate = not (loss.is_residual or loss.is_kinked)
     is_saturated = _saturated_rows(design, loss, coef, solution.coef) if can_saturate else None
@@ -283,6 +355,54 @@ def solve(
     return stopped(end.solution)
 
 
+def _solve_least_squares(
+    design: Design, objective: Objective, coef: Array, scale: Array, stopping: SolverStopping
+) -> Solution:
+    """`solve` for squared loss without constraints, whose Hessian is the same everywhere.
+
+    The first step reaches the minimum but for rounding, and any later ones are iterative
+    refinement. No step needs a line search, and the mean absolute residual serves as the scale.
+    """
+    objective = objective._replace(residual_scale=lambda r: design.for_scale().mean(jnp.abs(r)))
+    zeros, tol = jnp.zeros_like(design.targets), jnp.asarray(stopping.tol)
+    curvature = objective.hessian(zeros, zeros, scale)[0]
+    # A bad problem takes no step, and has rank zero.
+    hessian = design.factorise(design.weights * curvature * (stopping.max_steps > 0))
+    least_scale = jnp.finfo(scale.dtype).eps * scale
+
+    def refine(state: tuple[Solution, ScaleSearch]) -> tuple[Solution, ScaleSearch]:
+        old, search = state
+        at = objective.at(old.coef, design.fitted(old.coef), old.scale)
+        negative_gradient = design.negative_gradient(at.psi, at.coef)
+        abs_psi = design.sum(jnp.abs(at.psi))
+        step = newton_step(design, hessian, at.coef, negative_gradient, abs_psi)
+        is_slow = step.length > search.distance / 3
+        convergence = measure_convergence(
+            objective, at, hessian, step, abs_psi, abs_psi, is_slow, tol
+        )
+        update = update_scale(objective, at, convergence, search, least_scale, tol, jnp.bool(False))
+        coef = at.coef + step.length * dot(hessian.projector, step.direction)
+        is_stuck = _are_equal(coef, at.coef) & is_slow
+        status = status_after_step(
+            at, convergence, update, tol, jnp.bool(True), is_stuck, step.length
+        )
+        new = Solution(
+            coef=coef,
+            scale=update.scale,
+            residual_scale=update.residual_scale,
+            status=status,
+            n_steps=old.n_steps + 1,
+        )
+        return new, update.search
+
+    start = starting_solution(coef, scale), ScaleSearch.start(scale)
+    end, _ = lax.while_loop(lambda state: is_running(state[0], stopping), refine, start)
+    gram = hessian._replace(
+        root=hessian.root * jnp.sqrt(curvature), weight=hessian.weight / curvature
+    )
+    return stopped(end)._replace(gram_factor=gram, hessian=hessian)
+
+
 def starting_solution(coef: Array, scale: Array) -> Solution:
     """A `Solution` that has taken no step yet."""
     status, n_steps = jnp.int32(RUNNING), jnp.int32(0)
@@ -337,7 +457,7 @@ def _step(problem: _NewtonProblem, state: _NewtonState) -> _NewtonState:
     if gram_factor is not None and isinstance(hessian, InverseGramFactor):
         has_lost_rank = hessian.rank < gram_factor.rank
     is_fully_damped = state.damping == 1
-    is_stuck = (coef == at.coef).all() & (update.scale == at.scale) & is_fully_damped & is_slow
+    is_stuck = _are_equal(coef, at.coef) & (update.scale == at.scale) & is_fully_damped & is_slow
     is_trusted = ~has_lost_rank | is_fully_damped
     status = status_after_step(at, convergence, update, tol, is_trusted, is_stuck, length)
     if design.constraints is not None and step.end is not None:
@@ -360,6 +480,10 @@ def _step(problem: _NewtonProblem, state: _NewtonState) -> _NewtonState:
         is_slow=is_slow,
         first_abs_psi=first_abs_psi,
     )
+
+
+def _are_equal(coef: Array, other: Array) -> Array:
+    return sum_coefficients((coef != other).astype(jnp.int32)) == 0
 
 
 def should_use_irls(objective: Objective, search: ScaleSearch, n_steps: Array) -> Array:
@@ -413,7 +537,7 @@ def measure_convergence(
         # Where the classes separate, every psi vanishes together with the gradient.
         abs_psi = jnp.maximum(abs_psi, first_abs_psi / 1e3)
     tolerance = tol * abs_psi / jnp.where(hessian.weight > 0, hessian.weight, 1)
-    fitted_size = (hessian.sizes * jnp.abs(at.coef)).sum() + at.scale
+    fitted_size = sum_coefficients(hessian.sizes * jnp.abs(at.coef)) + at.scale
     rounding = jnp.finfo(fitted_size.dtype).eps * fitted_size + extra_rounding
     # Rounding is only estimated, so a fit that has stopped gaining gets a wider allowance.
     allowance = jnp.where(is_slow, 4 * rounding, rounding / 2)
