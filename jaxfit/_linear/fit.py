@@ -28,9 +28,9 @@ from jaxfit._linear.data import (
     require_numeric_table,
 )
 from jaxfit._linear.design import prepare
+from jaxfit._linear.long_tables import find_solution_of_any_length
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.results import fit_statistics, linear_model, without_padding
-from jaxfit._linear.solver import find_solution
 from jaxfit._linear.sparse import sparse_rank
 from jaxfit._linear.summary import LINEAR_ADVICE
 from jaxfit._parallel.devices import is_hidden, is_spread
@@ -240,7 +240,7 @@ def fit_one(data: LinearData, settings: Settings) -> LinearFit:
         problem = design, scaling, loss
         if is_differentiable:
             problem = lax.stop_gradient(problem)
-        solution = find_solution(*problem, settings.stopping)
+        solution = find_solution_of_any_length(*problem, settings.stopping)
         statistics = fit_statistics(
             design, scaling, loss, solution, data.clusters, settings.flags, is_differentiable
         )

@@ -126,7 +126,7 @@ def as_objective(loss: Loss, design: Design) -> Objective:
         one = jnp.ones((), residuals.dtype)
         if not loss.has_identity_link:
             return one
-        return jnp.where(aims_at_targets, _median_scale(residuals, design.scale_weights), one)
+        return jnp.where(aims_at_targets, median_scale(residuals, design.scale_weights), one)
 
     return Objective(
         psi=psi,
@@ -174,7 +174,7 @@ def _smoothed_objective(loss: Loss, design: Design) -> Objective:
         hessian=hessian,
         value=value,
         residuals=lambda fitted: design.targets - fitted,
-        residual_scale=functools.partial(_median_scale, weights=design.scale_weights),
+        residual_scale=functools.partial(median_scale, weights=design.scale_weights),
         scale_role=ScaleRole.SMOOTHING,
         is_residual=True,
         is_convex=True,
@@ -203,7 +203,7 @@ def weighted_quantile(values: Array, weights: Array, level: Array) -> Array:
     return select_median(jnp.append(values, end), jnp.append(weights, end_weight))
 
 
-def _median_scale(residuals: Array, weights: Array) -> Array:
+def median_scale(residuals: Array, weights: Array) -> Array:
     """`median(|r|) / 0.6745`, not centred, as R's `rlm` and statsmodels' RLM take it."""
     return select_median(jnp.abs(residuals), weights) / NORMAL_MAD
 

@@ -8,11 +8,10 @@ descends. Least squares has a simpler loop of its own. Nothing here is different
 """
 
 import functools
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxfit._data.precision import rounding_level
@@ -48,21 +47,14 @@ from jaxfit._linear.objective import (
     change_of_psi,
     update_scale,
 )
-from jaxfit._linear.small import SMALL_COLUMNS, SMALL_ROWS, is_small, widened
-from jaxfit._linear.sparse import SparseColumns
-from jaxfit._parallel.devices import is_hidden
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced
-from jaxfit._status import Status, is_converged
+from jaxfit._status import Status
 from jaxfit.losses import Huber, Loss
 from jaxfit.losses._user import as_loss
 
 RUNNING = -1
 """The status of a fit that has not stopped yet."""
-_LEAST_SAMPLED_ROWS = 8 * SMALL_ROWS
-"""On fewer rows, fitting a sample would take longer than the steps that it saves."""
-_SAMPLE_TOL = 1e-2
-"""The `tol` for a sample, whose own error is larger than this."""
 _CHEAP_GRAM_PRODUCTS = 2**24
 """Up to this value of `n * k * k`, a new Hessian costs less than the steps that it saves."""
 
@@ -99,7 +91,7 @@ class Solution(NamedTuple):
         return Factors(gram=self.gram_factor, hessian=self.hessian)
 
 
-class _Start(NamedTuple):
+class Start(NamedTuple):
     """Coefficients and a scale to start from. A scale of zero or NaN means that they are no use."""
 
     coef: Array
@@ -113,52 +105,11 @@ def find_solution(
     huber_fit = None
     if needs_convex_start(loss):
         rough = rough_stopping_rule(design, loss, stopping)
-        huber_fit = find_solution(design, scaling, as_loss(Huber(), 0), rough)
-    start = _start_from_sample(design, scaling, loss, stopping) if huber_fit is None else None
-    solution, is_saturated = _minimise(design, scaling, loss, stopping, huber_fit, start)
+        huber_fit, _ = start_and_minimise(design, scaling, as_loss(Huber(), 0), rough, None, None)
+    solution, is_saturated = start_and_minimise(design, scaling, loss, stopping, huber_fit, None)
     if is_saturated is not None and (is_traced(is_saturated) or on_host(is_saturated).any()):
         solution = solution._replace(status=_status_if_unbounded(design, solution, is_saturated))
     return solution
-
-
-def _start_from_sample(
-    design: Design, scaling: Standardisation, loss: Loss, stopping: SolverStopping
-) -> _Start | None:
-    """A rough fit of a sample of a long table on the host, or None for any other table.
-
-    It leaves about half the steps to take on all the rows. The sample has the shape of a small
-    table, and so shares that program. A loss with a link gets no such start, since a row outside
-    the sample could overflow it.
-    """
-    (k, n), columns = design.columns.shape, design.columns
-    is_iterative = loss.is_residual and not (loss.is_least_squares or loss.is_users)
-    if n < _LEAST_SAMPLED_ROWS or not is_iterative or design.constraints is not None:
-        return None
-    is_on_host = not (isinstance(columns, SparseColumns) or is_hidden((design, loss, stopping)))
-    if not (is_on_host and is_small(SMALL_ROWS, k - 1)):
-        return None
-    # Steps of the golden ratio cannot fall in step with periodic data.
-    rows = np.sort((np.arange(SMALL_ROWS) * (5**0.5 - 1) / 2 % 1 * n).astype(int))
-    sample = jax.tree.map(
-        lambda values: (
-            np.asarray(values).take(rows, axis=-1) if values.shape[-1:] == (n,) else values
-        ),
-        design,
-    )
-    sample = sample._replace(
-        columns=np.pad(sample.columns, ((0, SMALL_COLUMNS + 1 - k), (0, 0))),
-        ridge=widened(np.asarray(design.ridge) * (SMALL_ROWS / n), SMALL_COLUMNS + 1),
-    )
-    scaling = scaling._replace(
-        x_centres=cast(Array, widened(scaling.x_centres, SMALL_COLUMNS)),
-        units=cast(Array, widened(scaling.units, SMALL_COLUMNS)),
-    )
-    rough = stopping._replace(tol=np.maximum(np.asarray(stopping.tol), _SAMPLE_TOL))
-    fit = jax.device_get(_minimise(sample, scaling, loss, rough, None, None)[0])
-    # What the sample does not determine, it would move away from the solution of least norm.
-    has_full_rank = fit.factors.gram.rank >= k - (not sample.has_intercept)
-    scale = fit.residual_scale * (has_full_rank and is_converged(fit.status))
-    return _Start(coef=fit.coef[:k], scale=scale / 10 if loss.is_kinked else scale)
 
 
 def needs_convex_start(loss: Loss) -> bool:
@@ -180,13 +131,13 @@ def rough_stopping_rule(design: Design, loss: Loss, stopping: SolverStopping) ->
 
 
 @program()
-def _minimise(
+def start_and_minimise(
     design: Design,
     scaling: Standardisation,
     loss: Loss,
     stopping: SolverStopping,
     huber_fit: Solution | None,
-    start: _Start | None,
+    start: Start | None,
 ) -> tuple[Solution, Array | None]:
     """Solve from `huber_fit`, `start` or a constant. Also flag any saturated rows."""
     objective = as_objective(loss, design)

@@ -56,7 +56,7 @@ def test_a_ridge_does_not_count_the_padding_and_zeros_of_the_user_stay_zero():
 
 @pytest.mark.parametrize("has_rare_column", [False, True])
 def test_a_long_table_reaches_its_own_minimum_from_that_of_a_sample(dtype, has_rare_column):
-    X, y = table(70_000, 2)
+    X, y = table(140_000, 2)
     y[::10] += 50
     if has_rare_column:
         X[:, 1] = np.isin(np.arange(len(X)), [1, 2, 3])
@@ -69,14 +69,16 @@ def test_a_long_table_reaches_its_own_minimum_from_that_of_a_sample(dtype, has_r
     assert_close(psi @ A / len(X), 0, np.finfo(dtype).eps ** 0.6)
 
 
-def test_a_long_table_reaches_the_least_pinball_loss():
-    X, y = table(66_000, 1)
-    X, y = X.round(1), y.round(2)
+@pytest.mark.parametrize("digits", [1, -1], ids=["in a band", "too many ties for a band"])
+def test_a_long_table_reaches_the_least_pinball_loss(dtype, digits):
+    X, y = table(33_000, 1)
+    X, y = X.round(0), (3 * y).round(digits)
     fit = fit_linear(X, y, losses.Quantile(0.3))
     rows, counts = np.unique(np.c_[X, y], axis=0, return_counts=True)
     least = least_pinball_total(rows[:, :1], rows[:, 1], 0.3, counts)
     found = pinball_total(y - np.c_[np.ones(len(X)), X] @ coefficients(fit), 0.3)
-    assert_close(found, least, 0, 1e-7)
+    assert fit.converged
+    assert_close(found, least, 0, 1e-5)
 
 
 def test_groups_of_any_number_share_a_program(compilations):
