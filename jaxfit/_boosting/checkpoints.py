@@ -20,8 +20,9 @@ from jaxfit._boosting.start import replay
 from jaxfit._boosting.state import Fit, Record, State
 from jaxfit._numerics import mixed
 from jaxfit._parallel.devices import has_accelerator
+from jaxfit._parallel.hashes import ADDRESS, digest
 from jaxfit._parallel.hosts import Hosts
-from jaxfit._parallel.programs import ADDRESS, digest, program
+from jaxfit._parallel.programs import program
 from jaxfit._status import warn
 
 _MOST_HASHED = 2**12
@@ -137,7 +138,7 @@ def _identity(fit: Fit) -> dict[str, str]:
     problem, start = fit.problem, fit.start
     options = start._config, problem.seed, problem.weight_factor, problem.mesh
     parts = {
-        "the release of jaxfit": [State._fields, Record._fields, *FIELDS],
+        "the release of jaxfit": [State._fields, Record._fields, *FIELDS, *vars(fit.tables)],
         "the loss": problem.loss,
         "the rows, their weights, an option, the key or init": options,
         "X, the weights or init": (fit.tables, start._columns),

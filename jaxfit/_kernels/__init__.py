@@ -26,6 +26,7 @@ from jaxfit._kernels.choice import (
     is_native,
     kernels,
     plain_jax,
+    settings,
     warn_if_not_built,
 )
 from jaxfit._kernels.interface import (
@@ -50,6 +51,7 @@ from jaxfit._kernels.tables import (
     RowBins,
     SparseBins,
     Splits,
+    Thinning,
     TreeCapacity,
     computed_once,
     flush_subnormals,

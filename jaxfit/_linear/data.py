@@ -24,14 +24,14 @@ from jaxfit._data import checks
 from jaxfit._data.binned_table import BinnedTable
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import Data, centred, choose_centres, float_dtype
-from jaxfit._data.rows import Rows, aligned_zeros
+from jaxfit._data.rows import SMALL_COLUMNS, SMALL_ROWS, Rows, aligned_zeros
 from jaxfit._data.sparse import entry_rows, is_sparse
 from jaxfit._data.targets import is_structure
 from jaxfit._kernels import centre_columns
 from jaxfit._kernels.rows import from_each, is_split, max_rows
 from jaxfit._linear.arguments import MOST_COLUMNS, Settings
 from jaxfit._linear.labels import Clusters, as_clusters
-from jaxfit._linear.small import SMALL_COLUMNS, SMALL_ROWS, is_small
+from jaxfit._linear.small import is_small
 from jaxfit._linear.sparse import SparseColumns, less_medians
 from jaxfit._parallel.devices import (
     crosses_whole,

@@ -8,10 +8,9 @@ has no penalty and adds nothing to the rank. Its coefficient stays zero, and the
 import numpy as np
 
 from jaxfit._data.precision import Data
+from jaxfit._data.rows import SMALL_COLUMNS, SMALL_ROWS
 from jaxfit._kernels import is_native
 from jaxfit._parallel.devices import has_accelerator
-
-SMALL_ROWS, SMALL_COLUMNS = 8192, 32
 
 
 def is_small(n_rows: int, n_columns: int) -> bool:
