@@ -5,6 +5,7 @@ float32 would merge neighbouring values. So such a column first has a centre sub
 the host (`centred`) or inside a compiled program, to which it travels as a `FloatPair`.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias, TypeVar, cast
 
@@ -179,8 +180,7 @@ def choose_centres(table: Data, weights: Data) -> np.ndarray:
         first, n = local_span(n_local)
         if n <= _SAMPLE_ROWS:
             return np.arange(n_local)
-        # Evenly spaced rows could fall in step with periodic data.
-        drawn = np.random.default_rng(0).choice(n, _SAMPLE_ROWS, replace=False) - first
+        drawn = _sample_of(n) - first
         return drawn[(drawn >= 0) & (drawn < n_local)]
 
     sample = np.concatenate(pooled(_fetch_rows(table, weights, draw).astype(np.float64)))
@@ -196,6 +196,12 @@ def choose_centres(table: Data, weights: Data) -> np.ndarray:
     for j in np.flatnonzero(merges.any(axis=1) | ~is_in_range):
         centres[j] = centre_of(columns[j])
     return centres
+
+
+@functools.lru_cache(maxsize=8)
+def _sample_of(n: int) -> np.ndarray:
+    """Random numbers of rows, since evenly spaced ones could fall in step with periodic data."""
+    return np.sort(np.random.default_rng(0).choice(n, _SAMPLE_ROWS, replace=False))
 
 
 def centre_of(column: np.ndarray) -> float:

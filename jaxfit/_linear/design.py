@@ -231,6 +231,9 @@ def prepare(data: LinearData, settings: Settings) -> tuple[Design, Standardisati
     columns, has_counts = table.values, rows.counts is not None
     data = data._replace(X=table._replace(values=None), clusters=None)
     is_concrete = not is_traced((data, settings))
+    if is_concrete and isinstance(table.units, np.ndarray):
+        penalty = _for_each_column(penalty, len(data.x_centres), len(table.units))
+        data = data._replace(x_centres=widened(data.x_centres, len(table.units)))
     if is_concrete and not loss.is_users and _is_plain(data):
         ones = rows.weights
         # A CPU reads these arrays where they are, and a transfer would only take time.
@@ -246,12 +249,11 @@ def prepare(data: LinearData, settings: Settings) -> tuple[Design, Standardisati
     else:
         columns, is_valid = jax.device_put(columns), cast(Array, np.True_)
         if loss.is_users or not is_concrete:
-            is_valid = _check_traced(rows.targets, rows.weights, loss, penalty, settings.stopping)
+            is_valid = _check_traced(
+                rows.targets, rows.weights, loss, settings.penalty, settings.stopping
+            )
         counted = data._replace(rows=rows._replace(counts=rows.sizes))
         weighting = _weigh(counted, is_valid, may_be_weighted=has_counts or not is_traced(data))
-    if is_concrete and isinstance(table.units, np.ndarray):
-        penalty = _for_each_column(penalty, len(data.x_centres), len(table.units))
-        data = data._replace(x_centres=widened(data.x_centres, len(table.units)))
     design, scaling = _standardise(
         data._replace(rows=rows._replace(counts=None)),
         weighting,

@@ -22,12 +22,14 @@ def test_small_tables_of_any_shape_and_names_share_their_programs(compilations):
     pd = pytest.importorskip("pandas")
     X, y = table(100, 3)
     fit_linear(X, y).predict(X)
+    fit_linear(X, y, sample_weight=np.abs(y))
     compilations.clear()
     for n, p in (9, 1), (2500, 12), (8192, 32):
         X, y = table(n, p)
         frame = pd.DataFrame(X, columns=[f"{n}:{j}" for j in range(p)])
         fit = fit_linear(frame, y, l2=1e-3)
         predictions = np.asarray(fit.predict(frame))
+        fit_linear(X.astype(np.float32), y, sample_weight=np.abs(y)).predict(X.astype(np.float32))
         assert not compilations
         assert_close(predictions, np.c_[np.ones(n), X] @ coefficients(fit), 1e-3)
         assert fit.rank.tolist() == p + 1
