@@ -2,25 +2,20 @@
 
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 from jax.typing import ArrayLike
 
 from jaxfit._boosting.model import Ensemble
 from jaxfit._data import frames
-from jaxfit._data.bins import Binning
 from jaxfit._data.precision import as_float_pair
 from jaxfit._data.sparse import is_sparse
 from jaxfit._extras import needing
 from jaxfit._model import at_own_precision, column_labels, inner_model, inner_table, is_estimator
-from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced
-from jaxfit._trees.shapley import contributions, kept_trees
+from jaxfit._trees.shapley import contributions, expected_values
 
 if TYPE_CHECKING:
     import shap
-
-_bins = program()(Binning.bins)
 
 
 def explain(model: Any, X: object, *, offset: ArrayLike | None = None) -> "shap.Explanation":
@@ -76,8 +71,7 @@ def _contributions(model: Ensemble, table: np.ndarray) -> tuple[np.ndarray, np.n
     rows = as_float_pair(np.asarray(model._table(table)))
     _, y_centre = model._less_centre()
     means, values = np.asarray(model._base, np.float64) + y_centre, np.zeros(())
-    for binning, trees, n_kept in model._by_stage():
-        bins = jax.device_get(_bins(binning, rows))
-        mean, parts = contributions(kept_trees(trees, int(n_kept)), bins, model.loss.n_outputs)
-        means, values = means + mean, values + parts
-    return means, values
+    for binning, trees in model._stages_on_host():
+        means = means + expected_values(trees)
+        values = values + contributions(trees, binning.bins_on_host(rows))
+    return means, values.T

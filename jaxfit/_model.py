@@ -6,6 +6,7 @@ A model keeps the precision that it was fitted in, whatever `jax_enable_x64` is 
 import copy
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
@@ -85,6 +86,25 @@ def on_device(tree: _Tree) -> _Tree:
         return tree
     with jax.enable_x64(True):
         return jax.tree.map(lambda a: jax.device_put(a) if isinstance(a, np.ndarray) else a, tree)
+
+
+def once_per_model(method: Callable[[_Model], _Result]) -> Callable[[_Model], _Result]:
+    """Remember a method's result for as long as the model lives. It must not refer to the model.
+
+    It is not kept in the model itself, from which a copy with other fields would inherit it.
+    """
+    results: weakref.WeakKeyDictionary[_Model, _Result] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(method)
+    def call(self: _Model) -> _Result:
+        try:
+            return results[self]
+        except KeyError:
+            pass
+        result = results[self] = method(self)
+        return result
+
+    return call
 
 
 def at_own_precision(

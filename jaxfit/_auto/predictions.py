@@ -33,6 +33,8 @@ def point_predictions(model: RegressionModel, X: AnyTable, offset: Any = None) -
         # The offset may be far from zero too, so it is also added in float64.
         shift = np.asarray(as_offset(offset, ("X", X)))
         return (point_predictions(model._replace(_has_offset=False), X).T + shift).T
+    elif isinstance(centred_model, Ensemble):
+        centred = centred_model._predict_encoded(X, offset, is_raw=False)
     else:
         centred = np.asarray(centred_model.predict(X, offset=offset))
     return np.asarray(model.loss.point_prediction(np.add(centred, centre, dtype=float)))

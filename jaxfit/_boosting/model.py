@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,22 +12,25 @@ from jax.typing import ArrayLike
 
 from jaxfit import _kernels
 from jaxfit._boosting.config import BoostingConfig, seed_of
+from jaxfit._boosting.host import HostModel, Start
 from jaxfit._boosting.survival import Baseline
 from jaxfit._data.arrays import as_numbers, as_scalar, like
 from jaxfit._data.bins import Binned, Binning, require_codes
-from jaxfit._data.checks import NON_NEGATIVE_FINITE, Range, require
+from jaxfit._data.checks import NON_NEGATIVE_FINITE, Range, require, require_representable
 from jaxfit._data.dataset import as_new_offset
 from jaxfit._data.frames import as_fitted_table
 from jaxfit._data.precision import Data, FloatPair, as_float_pair, copy_if_numpy, is_blurred
 from jaxfit._data.rows import Entries, in_blocks, on_host, with_full_columns
-from jaxfit._data.sparse import is_sparse
-from jaxfit._model import Model, at_own_precision
-from jaxfit._parallel.devices import is_hidden
+from jaxfit._data.sparse import Matrix, is_sparse
+from jaxfit._model import Model, at_own_precision, once_per_model
+from jaxfit._parallel.devices import eagerly, is_hidden
 from jaxfit._parallel.mesh import on_mesh_of, row_by_row
-from jaxfit._parallel.programs import in_standard_modes, program
+from jaxfit._parallel.programs import in_standard_modes, program, require_no_fork
 from jaxfit._parallel.pytree import is_traced, static
 from jaxfit._status import describe
-from jaxfit._trees.predict import round_values, smoothed_value, total_value
+from jaxfit._trees.nodes import some_trees
+from jaxfit._trees.padded import PaddedStage
+from jaxfit._trees.predict import round_values, smoothed_value, total_of_table, total_value
 from jaxfit._trees.table import Trees
 from jaxfit.losses import Loss
 
@@ -248,6 +251,39 @@ class Ensemble(Model):
             yield stage.columns, trees._replace(value=jnp.where(is_kept, trees.value, 0)), n_kept
             first, capacity = stage.n_trees, len(stage.level_bins)
 
+    def _stages_on_host(self) -> Iterator[tuple[Binning, Trees]]:
+        """Each stage's binning and the rounds that it kept, in NumPy arrays."""
+        first, trees = 0, jax.tree.map(np.asarray, self._trees)
+        for stage in jax.tree.map(np.asarray, self._stages):
+            kept = slice(first, int(stage.n_trees))
+            yield stage.columns, some_trees(trees._replace(level_bins=stage.level_bins), kept)
+            first = kept.stop
+
+    @once_per_model
+    @at_own_precision
+    @eagerly
+    def _on_host(self) -> HostModel | None:
+        """The model as the programs that all small tables share take it, if they can."""
+        self._require_one_fit()
+        if is_traced(self) or not all(stage.columns.is_plain for stage in self._stages):
+            return None
+        stages = [PaddedStage(*stage) for stage in self._stages_on_host()]
+        start = Start.of(self.loss, self._base, self._origin.centre, np)
+        return HostModel(stages, start, None if _is_identity(self.loss) else self.loss)
+
+    def _predict_encoded(self, X: Matrix, offset: ArrayLike | None, *, is_raw: bool) -> np.ndarray:
+        """`predict` or `predict_raw` in NumPy, for a model that is `_less_centre`.
+
+        An estimator has encoded `X`. For one row, most of the time would go to reading it again.
+        """
+        require_no_fork()
+        is_ready = type(X) is np.ndarray and offset is None and not self._has_offset
+        model = self._on_host() if is_ready and _kernels.skips_padding() else None
+        if model is None or X.shape[1:] != (self._n_columns,):
+            return np.asarray((self.predict_raw if is_raw else self.predict)(X, offset=offset))
+        require_representable(X, "X", dtype=model.start.base.dtype)
+        return model.predict(cast(np.ndarray, X), None, is_raw=is_raw)
+
     def _calibrated(self, calibration: ArrayLike | None) -> Self:
         """With `BoostingConfig.calibration` added to the predictions, and recorded."""
         if calibration is None or self._config is None:
@@ -267,6 +303,7 @@ class Ensemble(Model):
     def _dtype(self) -> np.dtype:
         return self._base.dtype
 
+    @once_per_model
     def _less_centre(self) -> tuple[Self, np.ndarray]:
         """A model of the targets less their centre, and that centre, for adding in float64."""
         centre = np.asarray(self._origin.centre)
@@ -308,8 +345,10 @@ class Ensemble(Model):
         the result is float64 if float32 would blur it.
         """
         offsets = self._offsets(offset, table := self._table(X))
-        # No `method` reads these, which would compile more programs and slow each call.
-        self = self._replace(_config=None, _baseline=None)
+
+        def essentials(model: Self) -> Self:
+            # No `method` reads these, which would compile more programs and slow each call.
+            return model._replace(_config=None, _baseline=None, _column_names=None)
 
         def narrow(offsets: Data | None) -> Data | None:
             return None if offsets is None else offsets.astype(self._dtype)
@@ -321,21 +360,29 @@ class Ensemble(Model):
                 if is_dense
                 else Entries.of(table, table.shape[0], table.nnz + 1)
             )
-            return row_by_row(method, self, (X, narrow(offsets)), *options, axis=axis)
+            return row_by_row(method, essentials(self), (X, narrow(offsets)), *options, axis=axis)
 
-        if is_traced((self, table, offsets, options)):
-            with _kernels.plain_jax():
-                return at_once()
-        if isinstance(table, Array) or is_hidden(offsets):
-            return on_mesh_of(X, at_once())
+        is_plain = method is not _predict_stages and options[0] is None
+        is_on_host = isinstance(table, np.ndarray) and not isinstance(offsets, Array)
+        is_padded = is_plain and is_on_host and _kernels.skips_padding()
+        if not (is_padded and self._on_host()):
+            if is_traced((self, table, offsets, options)):
+                with _kernels.portable(True):
+                    return at_once()
+            if isinstance(table, Array) or is_hidden(offsets):
+                return on_mesh_of(X, at_once())
 
         def by_block(model: Self, offsets: Data | None) -> Array:
+            if is_padded and (host := model._on_host()):
+                results = host.predict(table, narrow(offsets), is_raw=method is _predict_raw)
+                return eagerly(jax.device_put)(results)
+            model = essentials(model)
             return in_blocks(
                 lambda *rows: method(model, rows, *options), table, narrow(offsets), axis=axis
             )
 
         shift, rest = self.loss._split_offsets(offsets)
-        size = np.abs(self._origin.centre)
+        size = np.abs(np.asarray(self._origin.centre))
         if shift is not None:
             size += np.fmax.reduce(np.abs(shift), initial=0).astype(self._dtype)
         if not is_blurred(size, self._first_scale):
@@ -350,6 +397,11 @@ _Rows = tuple[FloatPair | Entries, Array | None]
 """The `(n, p)` table, and any `(n, K)` offsets."""
 
 
+def _is_identity(loss: Loss) -> bool:
+    """Whether the predictions are the raw ones. A subclass may sort or convert some outputs."""
+    return loss.has_identity_link and type(loss).inverse_link is Loss.inverse_link
+
+
 def _as_smoothing(smoothing: ArrayLike | None) -> Data | None:
     return None if smoothing is None else as_scalar(smoothing, "smoothing", NON_NEGATIVE_FINITE)
 
@@ -357,16 +409,16 @@ def _as_smoothing(smoothing: ArrayLike | None) -> Data | None:
 def _raw(model: Ensemble, rows: _Rows, smoothing: Array | None) -> Array:
     X, offsets = rows
 
-    def of_stage(columns: Binning, trees: Trees) -> Array:
+    def of_stage(columns: Binning, trees: Trees, n_kept: Array) -> Array:
         if smoothing is None:
-            return total_value(trees, columns.bins(X))
+            return total_of_table(trees, n_kept, columns, X)
         if isinstance(X, Entries):
             raise TypeError("smoothing needs dense rows. Pass X.toarray(), a block at a time.")
         widths = (smoothing * columns.spreads).at[np.array(columns.categorical, int)].set(0)
         totals = smoothed_value(trees, X, columns, widths)
         return jnp.where(NON_NEGATIVE_FINITE.holds(smoothing), totals, jnp.nan)
 
-    totals = (of_stage(columns, trees) for columns, trees, _ in model._by_stage())
+    totals = (of_stage(*stage) for stage in model._by_stage())
     return _add_start(model, functools.reduce(jnp.add, totals), offsets)
 
 
@@ -410,9 +462,4 @@ def _predict_stages(model: Ensemble, rows: _Rows) -> Array:
 
 
 def _add_start(model: Ensemble, totals: Array, offsets: Array | None) -> Array:
-    """The raw predictions, from the `(K, n)` sums of the leaves and any `(n, K)` offsets."""
-    centres = (model._origin.centre * model.loss.shifts_with_targets)[:, None]
-    centres = centres if offsets is None else centres + offsets.T
-    # The centre may dwarf the rest, so it comes last.
-    raw = centres + (model._base[:, None] + totals)
-    return raw.T if model.loss.output_shape else raw[0]
+    return Start.of(model.loss, model._base, model._origin.centre).add(totals, offsets)

@@ -12,7 +12,8 @@ is the number of levels that each high-cardinality column has room for.
 """
 
 import operator
-from typing import Any, Self
+from types import ModuleType
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ from jaxfit._data.checks import Range, class_codes, entry, first_place, holds_ev
 from jaxfit._data.precision import Data, FloatPair
 from jaxfit._data.rows import Entries
 from jaxfit._data.sparse import Matrix, entry_rows, is_sparse
-from jaxfit._kernels import Compact, SparseBins, segment_sum
+from jaxfit._kernels import ColumnBins, Compact, SparseBins, segment_sum
 from jaxfit._kernels.rows import min_rows, n_devices
 from jaxfit._parallel.devices import eagerly, is_resident, is_spread
 from jaxfit._parallel.hosts import pooled
@@ -80,6 +81,11 @@ class Binning(Pytree):
             return jax.device_get(self.edges).lengths + 1
         return np.isfinite(np.asarray(self.edges)).sum(axis=1) + 1
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether all trees read the same bins, and the edges are a plain array."""
+        return not (self.high_cardinality or isinstance(self.edges, Ragged))
+
     def bins(self, X: FloatPair | Entries) -> "Binned":
         """Bin `(n, p)` rows. Sparse ones need `with_full_columns` for `high_cardinality`."""
         by_column: Array | SparseBins
@@ -110,6 +116,30 @@ class Binning(Pytree):
         codes = take_columns(table, self.categorical)
         indices = jax.vmap(_index_among, (1, 0), 1)(codes, self.levels)
         return table.at[:, np.array(self.categorical)].set(indices)
+
+    def for_kernel(self, xp: ModuleType = jnp) -> ColumnBins:
+        """A binning that `is_plain` as the kernels take it, in arrays of the module `xp`."""
+        edges, flags = cast(Array, self.edges), None
+        if self.categorical:
+            flags = np.isin(np.arange(len(edges)), self.categorical)
+            edges = xp.where(flags[:, None], xp.asarray(self.levels)[flags.cumsum() - 1], edges)
+        return ColumnBins(centres=self.centres, edges=edges, is_categorical=cast(Array, flags))
+
+    def bins_on_host(self, X: FloatPair) -> "Binned":
+        """`bins` for NumPy arrays, which compiles nothing."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            table = np.subtract(X.high, self.centres) + (0 if X.low is None else X.low)
+        for j, levels in zip(self.categorical, self.levels, strict=True):
+            table[:, j] = _index_among(table[:, j], levels, np)
+        by_column = np.empty(table.shape[::-1], np.uint8)
+        for j, values in enumerate(table.T):
+            bins = np.searchsorted(self.edges[j], _kernels.flush_subnormals(values, np))
+            by_column[j] = np.where(np.isnan(values), self.max_bins - 1, bins)
+        places = np.empty((len(self.high_cardinality), len(X.high)), np.int32)
+        for i, (j, levels) in enumerate(zip(self.high_cardinality, self.all_levels, strict=True)):
+            places[i] = np.fmin(_index_among(X.high[:, j], levels, np), len(levels))
+        arrays: dict[str, Any] = {"by_column": by_column, "places": places}
+        return Binned(**arrays, high_cardinality=self.high_cardinality, max_bins=self.max_bins)
 
     def bins_of(self, values: Array) -> Array:
         """The `(p, n)` bins of the values that `read` gave."""
@@ -391,8 +421,8 @@ def level_places(codes: Array, all_levels: Array) -> Array:
     return jnp.where(jnp.isnan(indices), all_levels.shape[1], indices).astype(jnp.int32)
 
 
-def _index_among(codes: Array, levels: Array) -> Array:
+def _index_among(codes: Data, levels: Data, xp: ModuleType = jnp) -> Array:
     """The index of each of `(n,)` codes in the sorted `levels`, as a float, or else NaN."""
-    index = jnp.searchsorted(levels, codes)
-    is_listed = (levels.at[index].get(mode="clip") == codes) & jnp.isfinite(codes)
-    return jnp.where(is_listed, index.astype(codes.dtype), jnp.nan)
+    index = xp.searchsorted(levels, codes)
+    is_listed = (levels.take(index, mode="clip") == codes) & xp.isfinite(codes)
+    return xp.where(is_listed, index.astype(codes.dtype), xp.nan)

@@ -110,13 +110,17 @@ def require_targets(targets: Data, allowed: Range, weights: Data) -> None:
     require_no_underflow(targets if targets.ndim > 1 else targets[:, None], "y")
 
 
-def require_representable(values: Matrix, name: str, weights: Data | None = None) -> None:
-    """Refuse finite values that would overflow to infinity at the working precision."""
-    dtype = float_dtype()
+def require_representable(
+    values: Matrix, name: str, weights: Data | None = None, dtype: np.dtype | None = None
+) -> None:
+    """Refuse finite values that would overflow to infinity in `dtype`, or the working precision."""
+    dtype = float_dtype() if dtype is None else dtype
     if not _has_larger_floats(values, dtype) or is_traced(weights):
         return
     numbers, largest = np.asarray(_stored(values)), float(np.finfo(dtype).max)
-    # The minimum and the maximum clear nearly every table, and need no temporary array.
+    # One pass clears a table without gaps, and two more nearly any, with no temporary array.
+    if numbers.ndim == 2 and np.einsum("ij,ij->", numbers, numbers) ** 0.5 <= largest:
+        return
     if _largest_magnitude(numbers, None) > largest:
         is_bad = (np.abs(numbers) > largest) & np.isfinite(numbers)
         rule = f"must lie within the range of {dtype} (rescale it, or enable jax_enable_x64)"

@@ -33,6 +33,8 @@ KINDS = {
 TIME = datetime.date | datetime.time | datetime.timedelta
 _NUMBER = numbers.Real | decimal.Decimal | np.bool
 _CATEGORICAL_DTYPES = nw.Categorical, nw.Enum
+_FEW_CELLS = 256
+"""Up to this many cells are read as Python objects sooner than pandas can select or number them."""
 
 
 def as_table(value: object, name: str) -> Data:
@@ -192,6 +194,8 @@ class Table:
             flags = column == column if self.is_plain[place] else list(map(_is_present, column))
             present = np.asarray(flags, bool)
             return Cells(name=place, present=present, values=column[present])
+        if self._is_pandas and self._dtypes[place].name in ("category", "str", "string"):
+            return self._pandas_labels(place)
         column = self.series(place)
         gaps = column.to_native().array.isna() if self._is_pandas else column.is_null().to_numpy()
         # pandas' own dtype has `categories`, and so has an Enum of any library.
@@ -210,6 +214,29 @@ class Table:
         """One column of a dataframe, as a narwhals series."""
         return self._frame.get_column(self.names[place] if self.has_distinct_names else place)
 
+    def _pandas_labels(self, place: int) -> "Cells":
+        """`cells` for pandas' categories and text, which narwhals reads far more slowly."""
+        name, dtype = self.names[place], self._dtypes[place]
+        is_declared = dtype.name == "category"
+        order = dtype.categories if is_declared else ()
+        # As objects, dates would lose their nanoseconds.
+        if self._objects is not None and not (is_declared and order.dtype.kind in "Mm"):
+            present = np.fromiter(map(_is_present, self._objects[:, place]), bool)
+            return Cells(name, present, self._objects[present, place], is_declared, order=order)
+        column = self.source[name] if self.has_distinct_names else self.source.iloc[:, place]
+        index, distinct = column.array.factorize()
+        present = index >= 0
+        factorised = index, distinct = index[present], np.asarray(distinct)
+        return Cells(
+            name, present, distinct[index], is_declared, order=order, factorised=factorised
+        )
+
+    @functools.cached_property
+    def _objects(self) -> np.ndarray | None:
+        """All the cells of a pandas frame as Python objects, if there are few."""
+        n_rows, n_columns = self.source.shape
+        return self.source.to_numpy(object) if n_rows * n_columns <= _FEW_CELLS else None
+
     @functools.cached_property
     def _frame(self) -> Any:
         # pandas allows a label twice, and narwhals does not.
@@ -227,9 +254,12 @@ class Table:
         if not self._is_pandas:
             block = (self._frame if is_whole else self._frame[:, places]).to_numpy()
             return block.astype(np.float64) if block.dtype.hasobject else block
-        frame = self.source if is_whole else self.source.take(places, axis=1)
         dtypes = {self._dtypes[place] for place in places}
-        if all(isinstance(dtype, np.dtype) for dtype in dtypes):
+        are_numpys = all(isinstance(dtype, np.dtype) for dtype in dtypes)
+        if are_numpys and not is_whole and self._objects is not None:
+            return self._objects[:, places].astype(np.result_type(*dtypes))
+        frame = self.source if is_whole else self.source.take(places, axis=1)
+        if are_numpys:
             return frame.to_numpy(np.result_type(*dtypes))
         is_float32 = all(dtype.type is np.float32 for dtype in dtypes)
         return frame.to_numpy(np.float32 if is_float32 else np.float64, na_value=np.nan)
@@ -270,6 +300,8 @@ class Cells(NamedTuple):
     """Whether the column's dtype has a time zone."""
     order: Sequence[Hashable] = ()
     """The levels in the order of a categorical dtype, if it lists them."""
+    factorised: tuple[np.ndarray, np.ndarray] | None = None
+    """If known: each value's index among the distinct ones, and those, by their first rows."""
 
     @property
     def are_times(self) -> bool:
@@ -308,11 +340,16 @@ class Cells(NamedTuple):
             Its levels in the order of their first rows, followed by None for a missing value, and
             each row's `(n,)` index into that list.
         """
-        listed = self.values.tolist()
-        positions = {value: position for position, value in enumerate(dict.fromkeys(listed))}
-        index = np.full(len(self.present), len(positions))
-        index[self.present] = np.fromiter(map(positions.__getitem__, listed), int)
-        levels = [*map(_as_level, positions), None]
+        if self.factorised:
+            of_values, distinct = self.factorised[0], self.factorised[1].tolist()
+        else:
+            listed = self.values.tolist()
+            distinct = list(dict.fromkeys(listed))
+            positions = {value: position for position, value in enumerate(distinct)}
+            of_values = np.fromiter(map(positions.__getitem__, listed), int)
+        index = np.full(len(self.present), len(distinct))
+        index[self.present] = of_values
+        levels = [*map(_as_level, distinct), None]
         if any(isinstance(level, str) for level in levels):
             # A CSV reader that works in chunks can leave 101 in some rows and "101" in others.
             levels = [v if isinstance(v, str | None) else str(v).removesuffix(".0") for v in levels]

@@ -21,7 +21,7 @@ from jaxfit._linear.curve_model import CurveFit
 from jaxfit._linear.model import LinearFit
 from jaxfit._model import at_own_precision, is_estimator
 from jaxfit._parallel.pytree import is_traced
-from jaxfit._trees.shapley import kept_trees
+from jaxfit._trees.nodes import one_axis
 from jaxfit.losses import Distribution, Loss, Normal, Quantile
 from jaxfit.losses._base import overrides
 
@@ -279,8 +279,8 @@ def _boosted(model: Ensemble, graph: Graph, X: str) -> str:
     # The constant is expanded to `n` rows, since a fit that stopped early may have kept no tree.
     shape = graph.apply("Concat", graph.apply("Shape", X, end=1), np.array([n_outputs]), axis=0)
     total = graph.apply("Expand", _doubles(model._base), shape)
-    for binning, trees, n_kept in model._by_stage():
-        for part in tree_sums(graph, X, binning, kept_trees(trees, int(n_kept)), n_outputs):
+    for binning, trees in model._stages_on_host():
+        for part in tree_sums(graph, X, binning, one_axis(trees), n_outputs):
             total = graph.apply("Add", total, part)
     return graph.apply("Add", total, _doubles(y_centre))
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxfit._data.bins import Binning
 from jaxfit._data.precision import Data
-from jaxfit._trees.shapley import Nodes, some_trees
+from jaxfit._trees.nodes import Nodes, some_trees
 from jaxfit._trees.table import Trees
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def tree_sums(
 ) -> Iterator[str]:
     """`(n, K)` values that add up to the sum of the trees, for the `(n, p)` doubles `X`.
 
-    `trees` are the `kept_trees` of one stage, and `binning` has that stage's bins.
+    `trees` are those of one stage, on `one_axis`, and `binning` has that stage's bins.
     """
     n_trees = len(trees.value)
     if not n_trees:

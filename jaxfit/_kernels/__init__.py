@@ -23,6 +23,7 @@ from jaxfit._kernels.choice import (
     kernels,
     plain_jax,
     settings,
+    skips_padding,
     warn_if_not_built,
 )
 from jaxfit._kernels.interface import (
@@ -30,14 +31,17 @@ from jaxfit._kernels.interface import (
     bin_values,
     grow_tree,
     predict,
+    predict_values,
     segment_sum,
     select_median,
+    shap_values,
 )
-from jaxfit._kernels.platforms import by_platform, default_device
+from jaxfit._kernels.platforms import by_platform, default_device, portable
 from jaxfit._kernels.reference.algebra import dot
 from jaxfit._kernels.tables import (
     NORMAL_MAD,
     Bins,
+    ColumnBins,
     Compact,
     Constraints,
     Features,

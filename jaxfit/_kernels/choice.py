@@ -111,10 +111,15 @@ def settings() -> tuple[object, ...]:
     return is_native(), reference_of.value, cuda_on_cpu.value, holds_all_rows.value
 
 
+def skips_padding() -> bool:
+    """Whether the default device's kernels spend no time on the padding that `counts` leave out."""
+    return is_native() and not cuda_on_cpu.value and default_device().platform == "cpu"
+
+
 def plain_jax() -> contextlib.AbstractContextManager:
     """A context in which only the reference kernels are traced.
 
-    Unlike the native ones, they can be exported, and `predict` then has derivatives.
+    Unlike the native ones, they can be exported.
     """
     return reference_of(reference_of.value or "any")
 

@@ -16,10 +16,12 @@ from jaxfit._kernels import native
 from jaxfit._kernels.choice import Kernel, is_native
 from jaxfit._kernels.gpu import grower as gpu_grower
 from jaxfit._kernels.gpu import passes as gpu_passes
-from jaxfit._kernels.reference import grower, predictor, quantiles, sums
+from jaxfit._kernels.platforms import portable
+from jaxfit._kernels.reference import grower, predictor, quantiles, shapley, sums
 from jaxfit._kernels.rows import total
 from jaxfit._kernels.tables import (
     Bins,
+    ColumnBins,
     Compact,
     Features,
     Grown,
@@ -66,6 +68,7 @@ _OBLIVIOUS_TREE = Kernel(
     cpu_on_mesh=_merging_first(grower.grow_oblivious),
 )
 _PREDICTIONS = Kernel(reference=predictor.predict, cpu=native.predict, cuda=gpu_passes.predict)
+_SHAP_VALUES = Kernel(reference=shapley.shap_values, cpu=native.shap_values)
 _SUMS = Kernel(reference=sums.segment_sum, cpu=native.segment_sum, cuda=gpu_passes.segment_sum)
 _MEDIAN = Kernel(
     reference=quantiles.select_median,
@@ -162,11 +165,107 @@ def predict(
 ) -> Array:
     """The `(K, n)` sums of the leaf `values` that `(p, n)` bins reach in `(rounds, K)` trees.
 
-    Rounds are added in order, except by the reference on an accelerator. Within `plain_jax`, the
-    result is differentiable in `values`.
+    Rounds are added in order, except by the reference on an accelerator. It has derivatives in
+    `values`.
     """
     kernel = _PREDICTIONS._replace(cuda=None) if isinstance(bins, Compact) else _PREDICTIONS
-    return kernel(bins, splits, children, values, n_bins=n_bins, capacity=capacity)
+    return _differentiable(kernel, bins, splits, children, values, n_bins=n_bins, capacity=capacity)
+
+
+def predict_values(
+    values: Array,
+    columns: ColumnBins,
+    splits: Splits,
+    children: Array,
+    leaves: Array,
+    counts: Array,
+    capacity: TreeCapacity,
+) -> Array:
+    """`predict` for `(n, p)` values, which may be in float64 even if the model is in float32.
+
+    The native kernel bins a block of rows at a time, and only in the columns that the trees use.
+    The `(3,)` int32 `counts` say how many of the rows, the columns and the rounds are not padding.
+    A padded round must hold zeros in `leaves`, and a padded row's result is meaningless. It has
+    derivatives in `leaves`.
+    """
+    kernel = Kernel(reference=_bin_and_predict, cpu=native.predict_values)
+    table = lax.stop_gradient((values, columns))
+    return _differentiable(kernel, *table, splits, children, leaves, counts, capacity=capacity)
+
+
+def _bin_and_predict(
+    values: Array,
+    columns: ColumnBins,
+    splits: Splits,
+    children: Array,
+    leaves: Array,
+    counts: Array,
+    *,
+    capacity: TreeCapacity,
+) -> Array:
+    centres, edges, is_categorical = columns
+    high = values.astype(centres.dtype)
+    centred = high - centres[None]
+    if values.dtype != high.dtype:
+        low = jnp.where(jnp.isfinite(high), values - high, 0).astype(high.dtype)
+        centred = lax.optimization_barrier(centred) + low
+    bins = bin_values(centred, edges)
+    if is_categorical is not None:
+        levels = jnp.take_along_axis(edges, bins, axis=1, mode="clip")
+        is_unknown = (levels != centred.T) | jnp.isinf(levels)
+        bins = jnp.where(is_categorical[:, None] & is_unknown, edges.shape[1], bins)
+    return predict(bins, splits, children, leaves, edges.shape[1] + 1, capacity)
+
+
+def _differentiable(kernel: Kernel, *arguments: object, **sizes: object) -> Array:
+    """Call a kernel, and give its result the derivatives of its reference."""
+    if not is_native():
+        return kernel(*arguments, **sizes)
+    reference, is_portable = functools.partial(kernel.reference, **sizes), portable.value
+
+    @jax.custom_jvp
+    def call(*arguments: object) -> Array:
+        with portable(is_portable):
+            return kernel(*arguments, **sizes)
+
+    @call.defjvp
+    def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+        # The rule may be traced after the caller's settings have lapsed.
+        with portable(is_portable), jax.numpy_dtype_promotion("standard"):
+            return call(*primals), jax.jvp(reference, primals, tangents)[1]
+
+    return call(*arguments)
+
+
+def shap_values(
+    bins: Array,
+    splits: Splits,
+    children: Array,
+    values: Array,
+    weights: Array,
+    rule: Array,
+    counts: Array,
+    n_bins: int,
+    depth: int,
+) -> Array:
+    """The `(K, p, n)` SHAP values of `(rounds, K)` trees for `(p, n)` bins, all in float64.
+
+    At a split on a column that is left out, the branches are averaged by their training weights.
+
+    Args:
+        bins: uint8.
+        splits: those of the trees.
+        children: those of the trees.
+        values: the leaves' values.
+        weights: the leaves' training weights.
+        rule: `(2, q)` points between 0 and 1, and their weights. The values are exact if it
+            integrates a polynomial whose degree is one less than the most columns on a branch.
+        counts: as in `predict_values`. The results for padding are meaningless.
+        n_bins: that of the table.
+        depth: at least the number of splits on the longest branch.
+    """
+    arguments = bins, splits, children, values, weights, rule, counts
+    return _SHAP_VALUES(*arguments, n_bins=n_bins, depth=depth)
 
 
 def segment_sum(segments: Array, weights: Array, values: Sequence[Array], n: int) -> list[Array]:

@@ -17,7 +17,7 @@ _CPU_TARGETS = (
     *("grow_symmetric", "histogram", "best_split", "partition", "predict"),
     *("combine_columns", "combine_rows", "gram", "row_lengths", "invert", "factorise"),
     *("grow_tree_of_rows", "grow_tree_of_entries", "predict_of_rows", "predict_of_entries"),
-    "minimise_quadratic",
+    *("minimise_quadratic", "predict_values", "shap_values"),
 )
 
 

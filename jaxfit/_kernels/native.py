@@ -14,6 +14,7 @@ from jax import ShapeDtypeStruct as Shape
 
 from jaxfit._kernels.tables import (
     Bins,
+    ColumnBins,
     Compact,
     Constraints,
     Features,
@@ -112,6 +113,41 @@ def predict(
     sums = Shape((values.shape[1], bins.shape[1]), values.dtype)
     sizes = {"n_bins": n_bins, "n_words": splits.left_levels.shape[-1]}
     return _call_on(bins, "predict", sums, splits, children, values, **sizes)
+
+
+def predict_values(
+    values: Array,
+    columns: ColumnBins,
+    splits: Splits,
+    children: Array,
+    leaves: Array,
+    counts: Array,
+    *,
+    capacity: TreeCapacity,
+) -> Array:
+    sums = Shape((leaves.shape[1], values.shape[0]), leaves.dtype)
+    sizes = {"n_bins": columns.edges.shape[1] + 1, "n_words": splits.left_levels.shape[-1]}
+    flags = {"has_levels": columns.is_categorical is not None, "is_float32": leaves.dtype == "f4"}
+    arguments = values, columns, splits, children, leaves, counts
+    return _call("predict_values", sums, *arguments, **sizes, **flags)
+
+
+def shap_values(
+    bins: Array,
+    splits: Splits,
+    children: Array,
+    values: Array,
+    weights: Array,
+    rule: Array,
+    counts: Array,
+    *,
+    n_bins: int,
+    depth: int,
+) -> Array:
+    parts = Shape((values.shape[1], *bins.shape), values.dtype)
+    arguments = bins, splits, children, values, weights, rule, counts
+    sizes = {"n_bins": n_bins, "n_words": splits.left_levels.shape[-1]}
+    return _call("shap_values", parts, *arguments, **sizes)
 
 
 def combine_columns(columns: Array, coef: Array) -> Array:

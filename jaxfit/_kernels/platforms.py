@@ -23,6 +23,10 @@ reference_of = jax.make_user_context(default_value=None)
 """Within `reference_of("gpu")`, the reference kernels run with that platform's methods on any
 device, and within `reference_of("any")` with the device's own. `jit` compiles anew for each
 value."""
+portable = jax.make_user_context(default_value=False)
+"""A kernel that is traced within `portable(True)` is lowered as its reference if the program is
+exported, or if XLA may have to split the program's arrays over devices, which a call into the
+library would gather."""
 
 
 def by_platform(
@@ -67,6 +71,7 @@ def call(variants: Variants, *arguments: object) -> Any:
     leaves, structure = jax.tree.flatten(arguments)
     traced, shapes = jax.make_jaxpr(variants.shapes, return_shape=True)(*arguments)
     is_x64, has_all_rows = jax.config.jax_enable_x64, holds_all_rows.value
+    is_portable = portable.value
 
     def flattened(variant: Callable) -> Callable:
         def run(*leaves: Array) -> list[Array]:
@@ -76,23 +81,27 @@ def call(variants: Variants, *arguments: object) -> Any:
                 jax.enable_x64(is_x64),
                 jax.numpy_dtype_promotion("standard"),
                 holds_all_rows(has_all_rows),
+                portable(is_portable),
             ):
                 return jax.tree.leaves(variant(*jax.tree.unflatten(structure, leaves)))
 
         return run
 
     flat = Variants(*map(flattened, variants))
-    results = _primitive.bind(*leaves, variants=flat, types=tuple(traced.out_avals))
+    types = tuple(traced.out_avals)
+    results = _primitive.bind(*leaves, variants=flat, types=types, is_portable=is_portable)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def _run(*leaves: Array, variants: Variants, types: tuple) -> Any:
+def _run(*leaves: Array, **params: object) -> Any:
     """Evaluate the primitive outside any transform, by compiling it."""
     with jax.disable_jit(False):
-        return jax.jit(functools.partial(_primitive.bind, variants=variants, types=types))(*leaves)
+        return jax.jit(functools.partial(_primitive.bind, **params))(*leaves)
 
 
-def _batched(leaves: list, axes: list, *, variants: Variants, types: tuple) -> tuple:
+def _batched(
+    leaves: list, axes: list, *, variants: Variants, types: tuple, is_portable: bool
+) -> tuple:
     """The rule for `vmap`: the same primitive, with every variant mapped."""
     size = next(
         leaf.shape[axis] for leaf, axis in zip(leaves, axes, strict=True) if axis is not None
@@ -106,17 +115,34 @@ def _batched(leaves: list, axes: list, *, variants: Variants, types: tuple) -> t
             n_lanes.reset(outer)
 
     mapped_variants = Variants(*(functools.partial(mapped, variant) for variant in variants))
-    return call(mapped_variants, *leaves), [0] * len(types)
+    with portable(is_portable):
+        return call(mapped_variants, *leaves), [0] * len(types)
 
 
 def _lowered(
-    field: str, context: mlir.LoweringRuleContext, *leaves: object, variants: Variants, types: tuple
+    field: str,
+    context: mlir.LoweringRuleContext,
+    *leaves: object,
+    variants: Variants,
+    types: tuple,
+    is_portable: bool,
 ) -> Any:
+    module = context.module_context
+    if is_portable and (module.lowering_parameters.for_export or _is_partitioned(module)):
+        field = "other"
     return mlir.lower_fun(getattr(variants, field), multiple_results=True)(context, *leaves)
 
 
+def _is_partitioned(module: mlir.ModuleContext) -> bool:
+    """Whether the code runs on several devices, other than inside a `shard_map` of all the axes."""
+    axes = module.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        return set(axes.manual_axes) != set(axes.mesh.axis_names)
+    return isinstance(axes, mlir.ShardingContext) and axes.num_devices > 1
+
+
 _primitive.def_impl(_run)
-_primitive.def_abstract_eval(lambda *_, variants, types: types)
+_primitive.def_abstract_eval(lambda *_, types, **__: types)
 batching.primitive_batchers[_primitive] = _batched
 for _field, _platform in ("cpu", "cpu"), ("cuda", "cuda"), ("tpu", "tpu"), ("other", None):
     mlir.register_lowering(_primitive, functools.partial(_lowered, _field), platform=_platform)

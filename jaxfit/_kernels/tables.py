@@ -28,12 +28,12 @@ def rounding_level(dtype: DTypeLike) -> float:
     return float(jnp.finfo(dtype).eps) ** 0.75
 
 
-def flush_subnormals(values: Array) -> Array:
+def flush_subnormals(values: Array, xp: ModuleType = jnp) -> Array:
     """The values, with zero in place of each subnormal number.
 
     XLA treats subnormal numbers as zero on a CPU and a TPU, but not on a GPU.
     """
-    return jnp.where(jnp.abs(values) < jnp.finfo(values.dtype).tiny, 0, values)
+    return xp.where(xp.abs(values) < xp.finfo(values.dtype).tiny, 0, values)
 
 
 @jax.custom_jvp
@@ -168,6 +168,18 @@ class SparseBins:
 Compact = RowBins | SparseBins
 """Bins in less memory than a `(p, n)` array. Like that array, each has a `shape` and gives
 `bins[features, rows]` for arrays of indices."""
+
+
+class ColumnBins(NamedTuple):
+    """How the values of `p` columns become bins."""
+
+    centres: Array
+    """`(p,)`, which are taken from the values first."""
+    edges: Array
+    """`(p, n_bins - 1)`, padded with +inf. A value's bin is the number of edges below it."""
+    is_categorical: Array | None
+    """`(p,)` flags, or None if no column is. The edges of such a column are its levels, and any
+    other value is missing."""
 
 
 class Splits(NamedTuple):

@@ -91,21 +91,29 @@ class CachedProgram:
         register_backend_cache(self, function.__qualname__)
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
+        found = self.find(*args, **kwargs)
+        if found is None:
+            return self._jitted(*args, **kwargs)
+        executable, leaves = found
+        return jax.tree.unflatten(executable.results, executable.run(*leaves))
+
+    def find(self, *args: object, **kwargs: object) -> tuple[_Executable, list[object]] | None:
+        """The executable for a call and the leaves that it takes, or None if `jit` must run it."""
         folder = cache_folder.location()
         if folder is None or not _runs_at_once():
-            return self._jitted(*args, **kwargs)
+            return None
         arguments = dict(zip(self._names, args, strict=False), **kwargs)
         static = tuple((name, arguments.pop(name)) for name in self._static if name in arguments)
         leaves, structure = jax.tree.flatten(arguments)
         if not all(map(_is_for_default_device, leaves)):
-            return self._jitted(*args, **kwargs)
+            return None
         settings = _settings_of(jax.config.values) + _kernels.settings()
         call = _Call(static, structure, tuple(map(jax.typeof, leaves)), settings)
         executable = self._executables.get(call)
         if executable is None:
             self._on_miss()
             executable = self._executables[call] = self._load_or_compile(folder, call, leaves)
-        return jax.tree.unflatten(executable.results, executable.run(*leaves))
+        return executable, leaves
 
     def cache_clear(self) -> None:
         """Drop the executables from memory. `jax.clear_caches` calls this too."""

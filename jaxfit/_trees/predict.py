@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxfit import _kernels
 from jaxfit._data.bins import Binned, Binning
 from jaxfit._data.precision import FloatPair
+from jaxfit._data.rows import Entries
 from jaxfit._kernels.reference.predictor import goes_right
 from jaxfit._trees.table import Trees, along_branches
 
@@ -26,6 +27,20 @@ def total_value(trees: Trees, rows: Binned) -> Array:
     return with_rounds(zeros, trees, rows)
 
 
+def total_of_table(
+    trees: Trees, n_rounds: Array, columns: Binning, X: FloatPair | Entries
+) -> Array:
+    """`total_value` for `(n, p)` rows that are not binned. Rounds past `n_rounds` hold zeros."""
+    if isinstance(X, Entries) or not columns.is_plain:
+        return total_value(trees, columns.bins(X))
+    values, bins = X.high, columns.for_kernel()
+    if X.low is not None:
+        values, bins = X.minus(bins.centres), bins._replace(centres=jnp.zeros_like(bins.centres))
+    counts = jnp.stack([jnp.asarray(count, jnp.int32) for count in (*values.shape, n_rounds)])
+    forest = trees.splits, trees.children, trees.value
+    return _kernels.predict_values(values, bins, *forest, counts, trees.capacity)
+
+
 def with_rounds(totals: Array, trees: Trees, rows: Binned) -> Array:
     """The `(K, n)` totals, plus the values of `(rounds, K)` trees, added one round at a time."""
 
@@ -39,8 +54,8 @@ def with_rounds(totals: Array, trees: Trees, rows: Binned) -> Array:
 def round_values(trees: Trees, rows: Binned) -> Array:
     """The `(K, n)` values of one round's `K` trees, differentiable in the leaf values.
 
-    The native kernel has no derivative, so it only finds each row's leaf, and JAX looks up the
-    value.
+    The kernel only finds each row's leaf, and JAX looks up the value, so that a derivative does not
+    need the slower reference.
     """
 
     def one_tree(tree: Trees) -> Array:

@@ -347,8 +347,9 @@ class BoostingClassifier(ClassifierMixin, BoostingEstimator):
         With `K` classes they are `(n, K)` logits, and with `K` columns of labels each one's
         log-odds.
         """
-        model = self._fitted_model()
-        raw = np.asarray(model.predict_raw(self._numbers(X), offset=offset), np.float64)
+        model, centre = self._fitted_model()._less_centre()
+        raw = model._predict_encoded(self._numbers(X), offset, is_raw=True)
+        raw = np.add(raw, centre, dtype=np.float64)
         return raw[:, 1] - raw[:, 0] if raw.shape[1:] == (2,) and not self._is_multilabel else raw
 
     def predict_proba(self, X: object, *, offset: object = None) -> np.ndarray:

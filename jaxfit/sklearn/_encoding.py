@@ -379,7 +379,9 @@ class Encoding(NamedTuple):
 def _declared_ranks(cells: Cells) -> dict[Hashable, int]:
     """Each level's place in the order that the column's dtype declares."""
     declared = cells._replace(
-        present=np.ones(len(cells.order), bool), values=np.array(cells.order, object)
+        present=np.ones(len(cells.order), bool),
+        values=np.array(cells.order, object),
+        factorised=None,
     )
     levels, _ = declared.categories()
     return {spelling.tidied(level): rank for rank, level in enumerate(levels)}

@@ -5,7 +5,7 @@ import inspect
 
 import numpy as np
 
-from jaxfit._kernels import Bins, Features, Pattern, SparseBins, Splits, n_words
+from jaxfit._kernels import Bins, ColumnBins, Features, Pattern, SparseBins, Splits, n_words
 from jaxfit._kernels.tables import RowTerms, SplitLimits
 
 N, P, N_BINS = 200, 3, 40
@@ -145,7 +145,8 @@ def sound_arguments(rng, dtype, n=N):
     values, slots = rng.normal(size=(n, P)).astype(dtype), rng.integers(0, 3, n, np.int32)
     trees = random_splits(rng, (1, 1, 7), P, N_BINS, True), random_children(rng, 3)[None, None]
     columns, ones = values.T, np.ones(P, dtype)
-    square = columns @ values
+    square, leaves = columns @ values, np.ones((1, 1, 8), dtype)
+    edges, counts = np.sort(rng.normal(size=(P, N_BINS - 1))).astype(dtype), np.int32([n, P, 1])
     return {
         "combine_columns": (columns, ones),
         "combine_rows": (columns, weights),
@@ -155,7 +156,7 @@ def sound_arguments(rng, dtype, n=N):
         "factorise": (columns, weights, ones, np.asarray(1e-5, dtype)),
         "minimise_quadratic": (square, 500 * values[0], 0 * ones, (50 * ones, -ones, ones)),
         "bin_edges": (values, weights),
-        "bin_values": (values, np.sort(rng.normal(size=(P, N_BINS - 1))).astype(dtype)),
+        "bin_values": (values, edges),
         "select_median": (values[:, 0], weights),
         "segment_sum": (slots.astype(np.uint16), weights, [gradients]),
         "grow_tree": growth,
@@ -163,7 +164,8 @@ def sound_arguments(rng, dtype, n=N):
         "histogram": (bins, RowTerms(gradients, hessians, weights), slots),
         "best_split": (rng.random((2, P, N_BINS, 3), dtype), features, SplitLimits(*[least] * 3)),
         "partition": (bins, random_splits(rng, (3,), P, N_BINS, True), slots),
-        "predict": (bins.by_column, *trees, np.ones((1, 1, 8), dtype)),
+        "predict": (bins.by_column, *trees, leaves),
+        "predict_values": (values, ColumnBins(ones, edges, ones > 0), *trees, leaves, counts),
     }
 
 

@@ -23,6 +23,8 @@ SIZES = {
     "best_split": {"n_words": 2},
     "partition": {"n_bins": N_BINS},
     "predict": {"capacity": TreeCapacity(8), "n_bins": N_BINS},
+    "shap_values": {"n_bins": N_BINS, "depth": 3},
+    "predict_values": {"capacity": TreeCapacity(8)},
 }
 
 KERNELS = list(sound_arguments(np.random.default_rng(0), np.float32))
@@ -47,10 +49,21 @@ def test_any_values_give_a_result_or_an_error(dtype, name, n, seed):
     rng = np.random.default_rng(seed)
     arguments = sound_arguments(rng, dtype, n)[name]
     before = jax.device_get(run(name, arguments))
-    may_refuse = name in ("partition", "predict")
+    may_refuse = name in ("partition", "predict", "predict_values")
     with contextlib.suppress(*REFUSAL * may_refuse):
         jax.block_until_ready(run(name, jax.tree.map(lambda a: spoiled(rng, a), arguments)))
     jax.tree.map(np.testing.assert_array_equal, run(name, arguments), before)
+
+
+@pytest.mark.parametrize("n", [3, N])
+@for_seeds(60)
+def test_any_trees_give_sums_and_shap_values_or_an_error(float64, n, seed):
+    rng = np.random.default_rng(seed)
+    trees = sound_arguments(rng, np.float64, n)["predict"]
+    shap = *trees, trees[-1], np.full((2, 5), 0.3), np.int32([n, P, 1])
+    for name, arguments in ("predict", trees), ("shap_values", shap):
+        with contextlib.suppress(*REFUSAL):
+            jax.block_until_ready(run(name, jax.tree.map(lambda a: spoiled(rng, a), arguments)))
 
 
 @for_seeds(60)
@@ -67,7 +80,7 @@ def test_wrong_shapes_and_dtypes_are_refused(rng, name):
     for place, leaf in enumerate(leaves):
         for wrong in np.zeros_like(leaf, np.int8), leaf[1:] if leaf.ndim else leaf[None]:
             is_free = (name, place) in [("best_split", 0), ("bin_values", 0), ("histogram", 1)]
-            is_free |= (name, place) == ("combine_rows", 0)
+            is_free |= (name, place) in [("combine_rows", 0), ("predict_values", 0)]
             if is_free and wrong.dtype == leaf.dtype:
                 continue  # That axis is what gives the number of nodes, rows or columns.
             arguments = structure.unflatten([*leaves[:place], wrong, *leaves[place + 1 :]])

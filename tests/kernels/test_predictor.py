@@ -1,4 +1,7 @@
-"""The sums of leaves, against a walk down each tree."""
+"""The sums of leaves and their SHAP values, against walks down each tree."""
+
+import itertools
+import math
 
 import jax
 import numpy as np
@@ -6,13 +9,14 @@ import pytest
 from kernel_tools import (
     any_children,
     for_seeds,
+    goes_left,
     leaf_of,
     random_children,
     random_splits,
     random_table,
 )
 
-from jaxfit._kernels import Splits, TreeCapacity, predict
+from jaxfit._kernels import ColumnBins, Splits, TreeCapacity, predict, predict_values, shap_values
 from jaxfit._kernels.choice import reference_of
 
 predicted = jax.jit(predict, static_argnums=4)
@@ -32,6 +36,8 @@ def children_in(rng, capacity):
         (1, TreeCapacity(2), 3, False),
         (4100, TreeCapacity(16), 256, False),
         (70, TreeCapacity(128), 40, False),
+        (9, TreeCapacity(64), 256, True),
+        (70, TreeCapacity(256), 256, True),
         (70, TreeCapacity(512), 40, True),
         (4100, TreeCapacity(16, best_first=True), 256, False),
         (70, TreeCapacity(150, best_first=True), 40, True),
@@ -78,3 +84,61 @@ def test_an_accelerator_takes_trees_in_groups(rng, n_rounds, capacity):
     with reference_of("gpu"):
         found = predicted(*arguments)
     np.testing.assert_array_equal(found, predicted(*arguments))
+
+
+def random_forest(rng, shape, capacity, p, n_bins):
+    splits = random_splits(rng, (*shape, capacity.n_leaves - 1), p, n_bins, has_levels=True)
+    children = np.int32([children_in(rng, capacity) for _ in np.ndindex(shape)])
+    return splits, children.reshape(*shape, -1, 2), rng.normal(size=(*shape, capacity.n_leaves))
+
+
+@pytest.mark.parametrize("n", [5, 1100])
+def test_values_are_centred_and_binned_with_all_their_digits(dtype, stages, rng, n):
+    capacity, centres = TreeCapacity(16), np.array([1e9, 0, 0, 0], dtype)
+    splits, children, leaves = random_forest(rng, (11, 2), capacity, 4, 40)
+    leaves[-1] = 0
+    # The second column is so skewed that most of its edges share a bucket.
+    X = np.c_[rng.normal(size=n), np.exp(9 * rng.normal(size=n)), rng.integers(-1, 50, (n, 2))]
+    edges = np.sort(rng.choice(X, 39), axis=0).T.astype(dtype)
+    edges[3] = np.r_[np.arange(0, 40, 2), [np.inf] * 19]
+    X[:3] = np.array([[np.nan], [np.inf], [-np.inf]])
+    X += centres[None]
+
+    centred = (X - centres[None]).astype(dtype).T
+    bins = np.array([np.searchsorted(*pair) for pair in zip(edges, centred, strict=True)])
+    bins[np.isnan(centred)] = bins[3, ~np.isin(centred[3], edges[3, :20])] = 39
+    trees = splits, children, leaves.astype(dtype)
+    columns, counts = ColumnBins(centres, edges, np.arange(4) == 3), np.int32([n - 1, 4, 10])
+    with jax.enable_x64(True):
+        found = jax.jit(predict_values)(X, columns, *trees, counts, capacity)
+    expected = predicted(bins.astype(np.uint8), *trees, 40, capacity)
+    np.testing.assert_array_equal(np.asarray(found)[:, :-1], np.asarray(expected)[:, :-1])
+
+
+@pytest.mark.parametrize("capacity", [TreeCapacity(16), TreeCapacity(14, True)], ids=str)
+@for_seeds(3)
+def test_shap_values_are_means_over_all_orders_of_the_columns(float64, stages, capacity, seed):
+    rng, p, shape = np.random.default_rng(seed), 4, (2, 2)
+    table = random_table(rng, 90, p, 6).astype(np.uint8)
+    splits, children, values = random_forest(rng, shape, capacity, p, 6)
+    weights = rng.random(values.shape) * (rng.random(values.shape) < 0.7)
+
+    def below(tree, node, row, known):
+        """The mean when only these columns are known, and the training weight."""
+        if node < 0:
+            return values[*tree, ~node], weights[*tree, ~node]
+        (left, w), (right, v) = (below(tree, at, row, known) for at in children[*tree, node])
+        if splits.feature[*tree, node] in known:
+            return left if goes_left(splits, (*tree, node), row, 6) else right, w + v
+        return (w * left + v * right) / (w + v or 1), w + v
+
+    points, point_weights = np.polynomial.legendre.leggauss(5)
+    arguments = splits, children, values, weights, np.stack([points + 1, point_weights]) / 2
+    explained = jax.jit(shap_values, static_argnums=(7, 8))
+    found = explained(table.T, *arguments, np.int32([90, p, 2]), 6, capacity.depth)
+    for i in 0, 50, 89:
+        expected = np.zeros((2, p))
+        for tree, order in itertools.product(np.ndindex(shape), itertools.permutations(range(p))):
+            means = [below(tree, 0, table[i], order[:size])[0] for size in range(p + 1)]
+            expected[tree[1], list(order)] += np.diff(means) / math.factorial(p)
+        np.testing.assert_allclose(np.asarray(found)[..., i], expected, atol=1e-13)

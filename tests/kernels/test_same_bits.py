@@ -31,6 +31,11 @@ def results():
             edges = _kernels.bin_edges(X, weights, 256)
             yield tree, sums, edges, _kernels.bin_values(X, edges[0])
             yield _kernels.predict(bins.by_column, *forest, 256, capacity)
+            with jax.enable_x64(True):
+                values, rule = np.float64(forest[2]), np.array([[0.2, 0.7], [0.5, 0.5]])
+                arguments = *forest[:2], values, abs(values), rule, np.int32([n, p, 1])
+                parts = np.asarray(_kernels.shap_values(bins.by_column, *arguments, 256, 63))
+            yield parts
             entries = as_sparse_bins(rng, bins, 256)
             yield _kernels.grow_tree(entries, *growth[1:], capacity=capacity, n_bins=256, n_words=8)
             yield _kernels.select_median(X[:, 0], weights)

@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import math
 
@@ -10,9 +11,8 @@ from released import FRAME, GAPS, MODELS, X, opened, y
 from scipy import sparse
 
 import jaxfit
-from jaxfit._kernels import Splits
-from jaxfit._trees import shapley
-from jaxfit._trees.shapley import Nodes, kept_trees
+from jaxfit._kernels import Splits, plain_jax
+from jaxfit._trees import padded
 from jaxfit._trees.table import Trees
 
 slow = pytest.mark.slow
@@ -52,26 +52,22 @@ def shapley_values(model, row):
     return values / math.factorial(len(row))
 
 
-def by_tree_explainer(model):
-    return shapley.are_exact(Nodes.of(kept_trees(model._trees, int(model.n_trees))))
-
-
 @slow
 @pytest.mark.parametrize("n_rows", [3, 20], ids=["each row", "each pattern"])
 def test_contributions_are_shapley_values_with_categories_and_gaps(n_rows):
     model = opened("boosting")
-    assert set(by_tree_explainer(model)) == {True, False}
     expected = [shapley_values(model, row) for row in GAPS[:n_rows]]
     np.testing.assert_allclose(jaxfit.explain(model, GAPS[:n_rows]).values, expected, atol=1e-9)
 
 
 @slow
-@pytest.mark.parametrize(("deepest", "routes"), [(16, {True}), (0, {False})])
-def test_either_route_gives_shapley_values(monkeypatch, deepest, routes):
-    monkeypatch.setattr(shapley, "_DEEPEST", deepest)
+@pytest.mark.parametrize(
+    "kernels", [contextlib.nullcontext, plain_jax], ids=["native", "reference"]
+)
+def test_either_kernel_gives_shapley_values(kernels):
     model = opened("boosting_cox")
-    assert set(by_tree_explainer(model)) == routes
-    found = jaxfit.explain(model, GAPS[:10])
+    with kernels():
+        found = jaxfit.explain(model, GAPS[:10])
     expected = [shapley_values(model, row) for row in GAPS[:10]]
     np.testing.assert_allclose(found.values, expected, atol=1e-12)
     mean = expected_value(model, GAPS[0], ()) + float(model.params["base"])
@@ -97,7 +93,6 @@ def chain(depth):
 @pytest.mark.parametrize("depth", [16, 100])
 def test_a_long_branch_keeps_its_digits(depth):
     model = chain(depth)
-    assert by_tree_explainer(model).all() == (depth == 16)
     # By symmetry, a row that reaches the last leaf owes each column an equal part.
     expected = (1 - 0.99**depth) / depth
     np.testing.assert_allclose(jaxfit.explain(model, np.ones((1, depth))).values, expected, 1e-5)
@@ -142,15 +137,25 @@ def test_an_explanation_shows_levels_dates_and_classes_in_plots():
 
 
 @slow
-@pytest.mark.parametrize("deepest", [16, 0], ids=["TreeExplainer", "integrals"])
-def test_deep_trees_in_blocks_with_values_on_thresholds_and_infinities(monkeypatch, deepest):
-    monkeypatch.setattr(shapley, "_DEEPEST", deepest)
-    monkeypatch.setattr(shapley, "_BLOCK_CELLS", 2**16)
+def test_deep_trees_in_blocks_with_values_on_thresholds_and_infinities(monkeypatch):
+    monkeypatch.setattr(padded, "SMALL_ROWS", 0)
+    monkeypatch.setattr(padded, "_BLOCK_CELLS", 0)
     model = jaxfit.fit_boosting(X, y, n_trees=2, max_depth=10, min_leaf_weight=1, l2=0)
-    rows = X.copy()
+    rows = np.r_[X, X]
     rows[:3, 0] = np.inf, -np.inf, np.nan
     thresholds = np.asarray(model._columns.edges)[0, :230]
     rows[3 : 3 + len(thresholds), 0] = thresholds.astype(float) + float(model._columns.centres[0])
+    found = jaxfit.explain(model, rows)
+    total = found.base_values + found.values.sum(axis=1)
+    np.testing.assert_allclose(total, model.predict_raw(rows), atol=1e-5)
+
+
+@slow
+def test_each_tree_has_its_own_bins_for_a_column_of_many_levels():
+    options = {"n_trees": 3, "max_bins": 4, "categorical": [1], "max_depth": 3}
+    model = jaxfit.fit_boosting(X, np.c_[X[:, 1] % 3 + X[:, 0], y], **options)
+    assert model._columns.high_cardinality
+    rows = np.r_[GAPS, [[0, 77, 1.7e9], [0, np.nan, 1.7e9]]]
     found = jaxfit.explain(model, rows)
     total = found.base_values + found.values.sum(axis=1)
     np.testing.assert_allclose(total, model.predict_raw(rows), atol=1e-5)

@@ -154,51 +154,130 @@ void BinEdges(Threads threads, const T* values, const T* weights, Index n, Index
   });
 }
 
-// From `(n, p)` values to `(p, n)` bins: how many edges lie below a value, or `n_edges` for NaN.
+// Finds the bins of values: how many of a column's edges lie below each, or `n_edges` for NaN.
+//
+// The range of the edges is cut into equal buckets, so only those in a value's own bucket need to
+// be bisected. Unless the column is very skewed, there is one at most.
+template <class T>
+class Binner {
+ public:
+  static constexpr int kBlock = 512;
+
+  // For `(p, n_edges)` edges, and a table of `n` rows.
+  Binner(const T* edges, Index n, Index p, int n_edges) : edges_(edges), n_edges_(n_edges) {
+    // Filling the buckets takes as long as bisecting all the edges for this many rows.
+    if (n < 64) return;
+    columns_ = Scratch<Buckets>(p);
+    for (Index j = 0; j < p; ++j) Fill(columns_[j], edges + j * n_edges);
+  }
+
+  // Bins up to `kBlock` values of column `j`, which lie `stride` apart, less their `centre`. If it
+  // `is_categorical`, its edges are its levels, and any other value is missing.
+  template <class Value>
+  void Bin(Index j, const Value* values, Index stride, int size, T centre, bool is_categorical,
+           uint8_t* out) const {
+    Vectorised([=, buckets = columns_ ? &columns_[j] : nullptr, edges = edges_ + j * n_edges_,
+                n_edges = n_edges_]() JAXFIT_INLINE {
+      Value read[kBlock];
+      T column[kBlock];
+      Bits<T> keys[kBlock];
+      uint32_t found[kBlock];
+#pragma GCC unroll 8
+      for (int i = 0; i < size; ++i) read[i] = values[i * stride];
+      for (int i = 0; i < size; ++i) keys[i] = Key(column[i] = Centred(read[i], centre));
+      if (buckets) {
+        for (int i = 0; i < size; ++i) found[i] = buckets->Of(column[i]);
+#pragma GCC unroll 8
+        for (int i = 0; i < size; ++i) {
+          size_t count = buckets->n_before[found[i]];
+          asm("" : "+r"(count));  // As vectors, these lookups would be slower.
+          found[i] = count + (buckets->keys[count] < keys[i]);
+        }
+        for (size_t step = buckets->first_step; step; step /= 2) {
+#pragma GCC unroll 4
+          for (int i = 0; i < size; ++i) {
+            size_t count = found[i];
+            asm("" : "+r"(count));
+            found[i] = count + step * (buckets->keys[count + step - 1] < keys[i]);
+          }
+        }
+      }
+      for (int i = 0; !buckets && i < size; ++i) {
+        int count = 0;
+        for (int step = kMaxBins / 2; step; step /= 2) {
+          const int next = std::min(count + step, n_edges);
+          count += (next - count) * (Key(edges[next - 1]) < keys[i]);
+        }
+        found[i] = count;
+      }
+      for (int i = 0; is_categorical && i < size; ++i) {
+        const T level = edges[std::min<int>(found[i], n_edges - 1)];
+        found[i] = (level == column[i]) & std::isfinite(level) ? found[i] : n_edges;
+      }
+      for (int i = 0; i < size; ++i) out[i] = column[i] != column[i] ? n_edges : found[i];
+    });
+  }
+
+ private:
+  static constexpr int kBuckets = 1024;
+  static constexpr T kLargest = std::numeric_limits<T>::max();
+
+  struct Buckets {
+    T lowest, scale;
+    // After a bucket's first edge, steps from this size down cover the others of any bucket.
+    int first_step;
+    uint8_t n_before[kBuckets];      // How many edges lie in earlier buckets.
+    Bits<T> keys[3 * kMaxBins / 2];  // The edges, and then keys that are below no value.
+
+    // It never falls as the value rises, however it rounds. NaN is in the first bucket.
+    JAXFIT_INLINE int Of(T value) const {
+      const T place = (value - lowest) * scale, above = place > 0 ? place : 0;
+      return above < kBuckets - 1 ? above : kBuckets - 1;
+    }
+  };
+
+  void Fill(Buckets& buckets, const T* edges) const {
+    int first = 0, end = n_edges_;
+    while (end && !(edges[end - 1] <= kLargest)) --end;
+    while (first < end && !std::isfinite(edges[first])) ++first;
+    buckets.lowest = first < end ? edges[first] : 0;
+    const T half_range = first < end ? edges[end - 1] / 2 - edges[first] / 2 : 0;
+    buckets.scale = half_range > 0 ? std::min(kBuckets / 2 / half_range, kLargest) : 1;
+    uint8_t counts[kBuckets] = {};
+    int most = 1;
+    for (int i = 0; i < end; ++i) most = std::max<int>(most, ++counts[buckets.Of(edges[i])]);
+    std::exclusive_scan(counts, counts + kBuckets, buckets.n_before, 0);
+    buckets.first_step = most > 1 ? 1 << std::ilogb(most - 1) : 0;
+    for (int i = 0; i < end; ++i) buckets.keys[i] = Key(edges[i]);
+    std::fill(buckets.keys + end, std::end(buckets.keys), -1);
+  }
+
+  // Adding zero makes both zeros one.
+  JAXFIT_INLINE static Bits<T> Key(T value) { return OrderedBits(value + 0); }
+
+  // A value with more digits than `T` is centred as a `FloatPair` is, which keeps them.
+  template <class Value>
+  JAXFIT_INLINE static T Centred(Value value, T centre) {
+    const T high = value;
+    if (std::is_same_v<Value, T>) return high - centre;
+    const T low = value - high;
+    return (high - centre) + (std::abs(high) <= kLargest ? low : 0);
+  }
+
+  const T* edges_;
+  int n_edges_;
+  Scratch<Buckets> columns_;
+};
+
+// From `(n, p)` values to `(p, n)` bins.
 template <class T>
 void BinValues(Threads threads, const T* values, const T* edges, Index n, Index p, int n_edges,
                uint8_t* bins) {
-  // Each column's edges as a search tree, where node `i` has the children `2*i` and `2*i + 1`.
-  // Adding zero makes both zeros one.
-  const Scratch<Bits<T>> trees(p * kMaxBins);
-  for (Index j = 0; j < p; ++j) {
-    for (int step = kMaxBins / 2, node = 1; step; step /= 2) {
-      for (int edge = step - 1; edge < kMaxBins - 1; edge += 2 * step) {
-        const Bits<T> key = edge < n_edges ? OrderedBits(edges[j * n_edges + edge] + 0) : -1;
-        trees[j * kMaxBins + node++] = key;
-      }
+  const Binner<T> binner(edges, n, p, n_edges);
+  threads.Worth(3 * n * p).ForBlocks(n, binner.kBlock, [&](Index, Index first, int size) {
+    for (Index j = 0; j < p; ++j) {
+      binner.Bin(j, values + first * p + j, p, size, 0, false, bins + j * n + first);
     }
-  }
-  constexpr int kBlock = 512, kTopNodes = 32;
-  threads.Worth(3 * n * p).ForBlocks(n, kBlock, [&](Index, Index first, int size) {
-    Vectorised([=, trees = trees.data()]() JAXFIT_INLINE {
-      for (Index j = 0; j < p; ++j) {
-        T column[kBlock];
-        Bits<T> keys[kBlock];
-        uint8_t found[kBlock];
-        for (int i = 0; i < size; ++i) column[i] = values[(first + i) * p + j];
-        for (int i = 0; i < size; ++i) keys[i] = OrderedBits(column[i] + 0);
-        // The top of the tree is compared with all rows, a vector at a time.
-        const Bits<T>* tree = trees + j * kMaxBins;
-        Bits<T> nodes[kBlock];
-        for (int i = 0; i < size; ++i) {
-          nodes[i] = kTopNodes;
-#pragma GCC unroll 32
-          for (int node = 1; node < kTopNodes; ++node) nodes[i] += tree[node] < keys[i];
-        }
-#pragma GCC unroll 4
-        for (int i = 0; i < size; ++i) {
-          size_t node = nodes[i];
-          for (int n_nodes = kTopNodes; n_nodes < kMaxBins; n_nodes *= 2) {
-            node += node + (tree[node] < keys[i]);
-            asm("" : "+r"(node));  // As vectors, these lookups would be slower.
-          }
-          found[i] = node;
-        }
-        uint8_t* out = bins + j * n + first;
-        for (int i = 0; i < size; ++i) out[i] = column[i] != column[i] ? n_edges : found[i];
-      }
-    });
   });
 }
 

@@ -10,6 +10,7 @@
 #include "predictor.h"
 #include "preparation.h"
 #include "segments.h"
+#include "shapley.h"
 #include "sparse_finder.h"
 #include "stages.h"
 #include "symmetric.h"
@@ -296,19 +297,89 @@ void HandlePartition(Call& call) {
   });
 }
 
+template <class T>
+struct ForestArrays {
+  Index n_rounds, n_outputs, n_nodes;
+  SplitArrays splits;
+  Array<int32_t> children;
+  Array<T> values;
+
+  explicit ForestArrays(Call& call)
+      : n_rounds(call.NextArgumentSize(0)),
+        n_outputs(call.NextArgumentSize(1)),
+        n_nodes(call.NextArgumentSize(2)),
+        splits(SplitArrays::Arguments(call, n_rounds, n_outputs, n_nodes)),
+        children(call.Argument<int32_t>({n_rounds, n_outputs, n_nodes, 2})),
+        values(call.Argument<T>({n_rounds, n_outputs, n_nodes + 1})) {
+    Require(n_nodes > 0, "a tree has no root");
+  }
+  // The first `n_used` rounds.
+  Forest<T> Of(Index lane, Index n_used) const {
+    return {splits[lane], children[lane], values[lane], n_used, n_outputs, n_nodes + 1};
+  }
+};
+
+// How many of the rows, the columns and the rounds are not padding.
+struct Counts {
+  Index n, p, n_rounds;
+
+  Counts(const int32_t* counts, Index most_rows, Index most_columns, Index most_rounds)
+      : n(std::clamp<Index>(counts[0], 0, most_rows)),
+        p(std::clamp<Index>(counts[1], 0, most_columns)),
+        n_rounds(std::clamp<Index>(counts[2], 0, most_rounds)) {}
+};
+
 template <class Arrays, class T>
 void HandlePrediction(Call& call) {
   const Arrays bins(call);
-  const Index n_rounds = call.NextArgumentSize(0), n_outputs = call.NextArgumentSize(1);
-  const Index n_nodes = call.NextArgumentSize(2), n = bins.n;
-  Require(n_nodes > 0, "a tree has no root");
-  const auto splits = SplitArrays::Arguments(call, n_rounds, n_outputs, n_nodes);
-  const auto children = call.Argument<int32_t>({n_rounds, n_outputs, n_nodes, 2});
-  const auto values = call.Argument<T>({n_rounds, n_outputs, n_nodes + 1});
-  const auto sums = call.Result<T>({n_outputs, n});
-  call.ForLanes(2 * n * n_rounds * n_outputs, [&](Index i, Threads threads) {
-    const Forest<T> forest{splits[i], children[i], values[i], n_rounds, n_outputs, n_nodes + 1};
-    Predictor<T>(forest, bins.p, bins.n_bins).Predict(threads, bins[i], sums[i]);
+  const ForestArrays<T> trees(call);
+  const auto sums = call.Result<T>({trees.n_outputs, bins.n});
+  call.ForLanes(2 * bins.n * trees.n_rounds * trees.n_outputs, [&](Index i, Threads threads) {
+    Predict(threads, trees.Of(i, trees.n_rounds), bins[i], sums[i], bins.n);
+  });
+}
+
+template <class T, class Value>
+void HandlePredictValuesOf(Call& call) {
+  const Index n = call.ArgumentSize(0, 0), p = call.ArgumentSize(0, 1);
+  const int n_bins = call.Attribute("n_bins", 2, kMaxBins);
+  const auto values = call.Argument<Value>({n, p});
+  const auto centres = call.Argument<T>({p}), edges = call.Argument<T>({p, n_bins - 1});
+  const bool has_levels = call.Attribute("has_levels", 0, 1);
+  const auto flags = has_levels ? std::optional(call.Argument<Flag>({p})) : std::nullopt;
+  const ForestArrays<T> trees(call);
+  const auto counts = call.Argument<int32_t>({3});
+  const auto sums = call.Result<T>({trees.n_outputs, n});
+  call.ForLanes(2 * n * (p + trees.n_rounds * trees.n_outputs), [&](Index i, Threads threads) {
+    const Counts used(counts[i], n, p, trees.n_rounds);
+    const Binner<T> binner(edges[i], used.n, used.p, n_bins - 1);
+    const uint8_t* is_categorical = flags ? (*flags)[i] : nullptr;
+    const Unbinned<T, Value> table{values[i], centres[i], is_categorical, binner,
+                                   p,         used.n,     used.p,         n_bins};
+    Predict(threads, trees.Of(i, used.n_rounds), table, sums[i], n);
+  });
+}
+
+// The values may be in float64 even if the model is not.
+template <class Value>
+void HandlePredictValues(Call& call) {
+  if (call.Attribute("is_float32", 0, 1)) return HandlePredictValuesOf<float, Value>(call);
+  HandlePredictValuesOf<double, double>(call);
+}
+
+template <class>
+void HandleShapValues(Call& call) {
+  const DenseArrays<false, true> bins(call);
+  const ForestArrays<double> trees(call);
+  const auto weights = call.Argument<double>({trees.n_rounds, trees.n_outputs, trees.n_nodes + 1});
+  const Index n_points = call.NextArgumentSize(1);
+  const auto rule = call.Argument<double>({2, n_points});
+  const auto counts = call.Argument<int32_t>({3});
+  const auto values = call.Result<double>({trees.n_outputs, bins.p, bins.n});
+  call.ForLanes(bins.n * trees.n_rounds * trees.n_nodes, [&](Index i, Threads threads) {
+    const Counts used(counts[i], bins.n, bins.p, trees.n_rounds);
+    ShapValues(threads, trees.Of(i, used.n_rounds), weights[i], {rule[i], n_points}, bins[i],
+               used.n, used.p, values[i]);
   });
 }
 
@@ -386,6 +457,8 @@ JAXFIT_KERNEL(jaxfit_partition, 1, HandlePartition)
 JAXFIT_KERNEL(jaxfit_predict, 2, HandlePredict)
 JAXFIT_KERNEL(jaxfit_predict_of_rows, 2, HandlePredictOfRows)
 JAXFIT_KERNEL(jaxfit_predict_of_entries, 2, HandlePredictOfEntries)
+JAXFIT_KERNEL(jaxfit_predict_values, 2, HandlePredictValues)
+JAXFIT_KERNEL(jaxfit_shap_values, 3, HandleShapValues)
 JAXFIT_KERNEL(jaxfit_combine_columns, 1, HandleCombineColumns)
 JAXFIT_KERNEL(jaxfit_combine_rows, 1, HandleCombineRows)
 JAXFIT_KERNEL(jaxfit_gram, 2, HandleGram)

@@ -1,140 +1,171 @@
-// Adding up the leaves that binned rows reach.
+// Adding up the leaves that rows reach. Rounds are added in order, so that a row's bits do not
+// depend on the rows beside it.
 #pragma once
 
-#include <stdexcept>
-
-#include "splits.h"
-#include "tables.h"
+#include "masks.h"
 
 namespace jaxfit {
 
-// `(n_rounds, n_outputs)` trees, each with room for `n_leaves - 1` nodes.
-template <class T>
-struct Forest {
-  SplitTable splits;
-  const int32_t* children;
-  const T* values;
-  Index n_rounds, n_outputs, n_leaves;
+// A dense table of `n` rows that lie `stride` apart, which is binned a block at a time.
+template <class T, class Value>
+struct Unbinned {
+  const Value* values;
+  const T* centres;
+  const uint8_t* is_categorical;  // Null if no column is.
+  const Binner<T>& binner;
+  Index stride, n, p;
+  int n_bins;
+
+  // As `Bins::Copy`.
+  void Copy(const UsedFeatures& used, Index first, Index size, Index width, uint8_t* out) const {
+    for (Index done = 0; done < size; done += binner.kBlock) {
+      const int part = std::min<Index>(binner.kBlock, size - done);
+      for (const Index j : used.features) {
+        binner.Bin(j, values + (first + done) * stride + j, stride, part, centres[j],
+                   is_categorical && is_categorical[j], out + used.places[j] * width + done);
+      }
+    }
+    for (const Index j : used.features) {
+      std::fill_n(out + used.places[j] * width + size, width - size, 0);
+    }
+  }
 };
 
+// Adds some trees to the sums of 8 rows. A tree's `leaves` lie `kMaskRows` after those of the last,
+// and its `values` lie `stride` after.
 template <class T>
-class Predictor {
- public:
-  Predictor(Forest<T> forest, Index p, int n_bins)
-      : forest_(forest), p_(p), n_bins_(n_bins), used_(p) {
-    for (Index t = 0; t < forest.n_rounds * forest.n_outputs; ++t) trees_.push_back(Check(t));
-  }
-
-  // From a table's bins to `(n_outputs, n)` sums. Rounds are added in order, so that a row's bits
-  // do not depend on the rows beside it.
-  template <class Table>
-  void Predict(Threads threads, const Table& table, T* sums) const {
-    const Index n = table.n;
-    threads.Worth(2 * n * trees_.size()).ForBlocks(n, kBlock, [&](Index, Index first, int size) {
-      const int width = CeilDiv(size, kVector) * kVector;
-      const Scratch<uint8_t> block(used_.features.size() * width);
-      table.Copy(used_, first, size, width, block.data());
-      for (Index k = 0; k < forest_.n_outputs; ++k) {
-        T* own = sums + k * n + first;
-        std::fill_n(own, size, 0);
-        for (size_t t = k; t < trees_.size(); t += forest_.n_outputs) {
-          const bool compares = trees_[t].fits_bytes && size > 8;
-          compares ? CompareAll(trees_[t], block.data(), width, size, own)
-                   : Descend(trees_[t], block.data(), width, size, own);
-        }
-      }
-    });
-  }
-
- private:
-  static constexpr int kBlock = 1024, kVector = 64;
-
-  struct Tree {
-    Index first_node, n_nodes;
-    const T* values;
-    bool fits_bytes;  // Whether it has no set of levels, and a byte can name any node or leaf.
-  };
-
-  // A child comes after its parent, so every descent ends.
-  Tree Check(Index t) {
-    const Index room = forest_.n_leaves - 1;
-    Tree tree{t * room, 1, forest_.values + t * forest_.n_leaves, forest_.n_leaves <= 128};
-    for (Index i = 0; i < tree.n_nodes; ++i) {
-      const Index node = tree.first_node + i, feature = forest_.splits.feature[node];
-      const Index cut = forest_.splits.cut[node];
-      bool is_sound = 0 <= feature && feature < p_ && -1 <= cut && cut < kMaxBins;
-      for (const Index child : {forest_.children[2 * node], forest_.children[2 * node + 1]}) {
-        is_sound &= ((i < child) & (child < room)) | ((child < 0) & (~child < forest_.n_leaves));
-        tree.n_nodes = std::max(tree.n_nodes, child + 1);
-      }
-      if (!is_sound) throw std::invalid_argument("a node points outside its tree or the table");
-      tree.fits_bytes &= cut >= 0;
-      used_.Add(feature);
+JAXFIT_INLINE inline void AddLeaves(const uint8_t* leaves, const T* values, Index stride,
+                                    Index n_trees, T* totals) {
+  static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+  T sums[8];
+#pragma GCC unroll 8
+  for (int r = 0; r < 8; ++r) sums[r] = totals[r];
+  for (; n_trees--; leaves += kMaskRows, values += stride) {
+    // Loads are the bottleneck, so the leaves come in one. As vectors, the lookups would be slower.
+    uint64_t bytes;
+    std::memcpy(&bytes, leaves, 8);
+#pragma GCC unroll 4
+    for (int r = 0; r < 8; r += 2, bytes >>= 16) {
+      asm("" : "+r"(bytes));
+      sums[r] += values[bytes & 255], sums[r + 1] += values[bytes >> 8 & 255];
     }
-    return tree;
   }
+  // Plain stores would lead the compiler to keep the sums in one vector.
+#pragma GCC unroll 8
+  for (int r = 0; r < 8; ++r) const_cast<volatile T*>(totals)[r] = sums[r];
+}
 
-  // Makes every split for every row, which needs no lookup and so takes a vector of rows at a time.
-  void CompareAll(const Tree& tree, const uint8_t* block, int width, int size, T* sums) const {
-    Vectorised([=, splits = forest_.splits, children = forest_.children, n_bins = n_bins_,
-                places = used_.places.data()]() JAXFIT_INLINE {
-      alignas(64) uint8_t at[kBlock];
-      std::memset(at, 0, width);
-      for (Index i = 0; i < tree.n_nodes; ++i) {
-        const Index node = tree.first_node + i;
-        const uint8_t* __restrict bins = block + places[splits.feature[node]] * Index{width};
-        const uint8_t here = i, left = children[2 * node], right = children[2 * node + 1];
-        // The shift wraps the bin of the missing values round to zero.
-        const uint8_t shift = splits.missing_left[node] ? kMaxBins + 1 - n_bins : 0;
-        const uint8_t cut = std::min(splits.cut[node], n_bins - 2) + shift;
-        for (int first = 0; first < width; first += kVector) {
-#pragma GCC unroll 1
-          for (int r = first; r < first + kVector; ++r) {
-            const uint8_t next = uint8_t(bins[r] + shift) > cut ? right : left;
-            at[r] = at[r] == here ? next : at[r];
+// Visits every node for a block of rows at once, and looks up only the leaves row by row.
+template <class T, class Table>
+void PredictByMasks(Threads threads, const Forest<T>& forest, const Table& table, T* sums,
+                    Index stride) {
+  UsedFeatures used(table.p);
+  const MaskedForest<T> masked(forest, table.n_bins, used);
+  threads.ForBlocks(table.n, kMaskRows, [&](Index, Index first, int size) {
+    const Scratch<Mask> block(8 * used.features.size()), above(masked.n_masks());
+    table.Copy(used, first, size, kMaskRows, reinterpret_cast<uint8_t*>(block.data()));
+    masked.Compare(reinterpret_cast<uint8_t*>(block.data()), above.data());
+    Vectorised([=, &masked, above = above.data()]() JAXFIT_INLINE {
+      // This many trees are added to a row's sum while it is in a register.
+      constexpr Index kGroup = 8;
+      Mask reached[MaskedForest<T>::kWorkingMasks], leaves[kGroup][8];
+      for (Index k = 0; k < forest.n_outputs; ++k) {
+        T totals[kMaskRows] = {};
+        for (Index round = 0; round < forest.n_rounds; round += kGroup) {
+          const Index tree = round * forest.n_outputs + k;
+          const Index n_trees = std::min(kGroup, forest.n_rounds - round);
+          for (Index g = 0; g < n_trees; ++g) {
+            masked.FindLeaves(tree + g * forest.n_outputs, above, reached, leaves[g]);
+          }
+          for (Index r = 0; r < size; r += 8) {
+            AddLeaves(reinterpret_cast<uint8_t*>(leaves) + r,
+                      forest.values + tree * forest.n_leaves, forest.n_outputs * forest.n_leaves,
+                      n_trees, totals + r);
           }
         }
-      }
-      T* __restrict out = sums;
-      for (int r = 0; r < width; ++r) at[r] = ~at[r];
-#pragma GCC unroll 8
-      for (int r = 0; r < size; ++r) {
-        size_t leaf = at[r];
-        asm("" : "+r"(leaf));  // As vectors, these lookups would be slower.
-        out[r] += tree.values[leaf];
+        std::copy_n(totals, size, sums + k * stride + first);
       }
     });
-  }
+  });
+}
 
-  // Takes all rows down a level at a time, so that their lookups overlap.
-  void Descend(const Tree& tree, const uint8_t* block, int width, int size, T* sums) const {
-    const SplitTable splits = forest_.splits;
-    const int32_t* places = used_.places.data();
-    int32_t at[kBlock], rows[kBlock];
-    std::fill_n(at, size, 0);
-    std::iota(rows, rows + size, 0);
-    for (int n = size, n_left = 0; n; n = std::exchange(n_left, 0)) {
-      for (int k = 0; k < n; ++k) {
-        const Index row = rows[k], node = tree.first_node + at[row];
-        const int bin = block[places[splits.feature[node]] * Index{width} + row];
-        bool left = bin <= splits.cut[node];
-        if (bin / 32 < splits.n_words) {
-          left |= splits.left_levels[node * splits.n_words + bin / 32] >> bin % 32 & 1;
+// Takes each row down each tree. A few such walks advance together, so that their lookups overlap.
+// A walk checks the nodes that it meets, and a few rows never touch the others.
+template <class T, class Table>
+void PredictByWalks(Threads threads, const Forest<T>& forest, const Table& table, T* sums,
+                    Index stride) {
+  constexpr int kWalks = 64;
+  UsedFeatures used(table.p);
+  // Finding out which columns are used may take longer than reading them all.
+  const bool reads_all = table.n * table.p < forest.n_trees() * forest.n_leaves;
+  for (Index j = 0; reads_all && j < table.p; ++j) used.Add(j);
+  for (Index tree = 0; !reads_all && tree < forest.n_trees(); ++tree) {
+    const int32_t* features = forest.splits.feature + forest.Root(tree);
+    for (Index i = forest.CheckedSize(tree, table.p); i--;) used.Add(features[i]);
+  }
+  const Index block_rows = std::clamp<Index>(CeilDiv(table.n, threads.count()), 1, 1024);
+  std::vector<Index> column_starts(table.p);
+  for (const Index j : used.features) column_starts[j] = used.places[j] * block_rows;
+  threads.ForBlocks(table.n, block_rows, [&](Index, Index first, int size) {
+    const Scratch<uint8_t> block(used.features.size() * block_rows);
+    table.Copy(used, first, size, block_rows, block.data());
+    const Forest<T> trees = forest;  // No store can change a copy, so it stays in registers.
+    const Index* starts = column_starts.data();
+    const uint64_t p = table.p, n_nodes = trees.n_leaves - 1;
+    const int missing = table.n_bins - 1;
+    for (Index tree = 0, row = 0, output = 0; tree < trees.n_trees();) {
+      struct Walk {
+        Index root, at;
+        const uint8_t* row;
+        const T* values;
+        T* sum;
+      } walks[kWalks], *going[kWalks];
+      int n = 0;
+      for (; n < kWalks && tree < trees.n_trees(); ++n) {
+        walks[n] = {trees.Root(tree), 0, &block[row], trees.values + tree * trees.n_leaves,
+                    sums + output * stride + first + row};
+        going[n] = &walks[n];
+        if (++row < size) continue;
+        trees.Prefetch(tree);
+        row = 0, ++tree, output = output + 1 == trees.n_outputs ? 0 : output + 1;
+      }
+      Walk** end = going + n;
+      for (uint64_t depth = 0; end > going; ++depth) {
+        trees.RequireSound(depth < n_nodes);
+        for (Walk **next = going, **last = std::exchange(end, going); next < last; ++next) {
+          Walk& walk = **next;
+          trees.RequireSound(uint64_t(walk.at) < n_nodes);
+          const Index node = walk.root + walk.at;
+          const uint64_t feature = trees.splits.feature[node];
+          trees.RequireSound(feature < p);
+          const int bin = walk.row[starts[feature]], cut = trees.splits.cut[node];
+          Index side = bin > cut;
+          if (__builtin_expect(cut < 0 || bin == missing, 0)) {
+            side = !trees.GoesLeft(node, bin, missing + 1);
+          }
+          walk.at = trees.children[2 * node + side];
+          *end = &walk, end += walk.at >= 0;
         }
-        const bool is_missing = bin == n_bins_ - 1;
-        left = (left & !is_missing) | (is_missing & (splits.missing_left[node] != 0));
-        at[row] = forest_.children[2 * node + !left];
-        rows[n_left] = row, n_left += at[row] >= 0;
+      }
+      for (const Walk* walk = walks; walk < walks + n; ++walk) {
+        trees.RequireSound(~walk->at < trees.n_leaves);
+        *walk->sum += walk->values[~walk->at];
       }
     }
-    for (int r = 0; r < size; ++r) sums[r] += tree.values[~at[r]];
-  }
+  });
+}
 
-  Forest<T> forest_;
-  Index p_;
-  int n_bins_;
-  UsedFeatures used_;
-  std::vector<Tree> trees_;
-};
+// From a table of `n` rows to the first `n` of `(n_outputs, stride)` sums.
+template <class T, class Table>
+void Predict(Threads threads, const Forest<T>& forest, const Table& table, T* sums, Index stride) {
+  // Turning the trees into steps on masks takes as long as the walks of about this many rows.
+  constexpr Index kFewRows = 24;
+  if (table.n > kFewRows && forest.n_leaves <= MaskedForest<T>::kMostLeaves) {
+    threads = threads.Worth(table.n * (forest.n_trees() + table.p));
+    return PredictByMasks(threads, forest, table, sums, stride);
+  }
+  for (Index k = 0; k < forest.n_outputs; ++k) std::fill_n(sums + k * stride, table.n, 0);
+  PredictByWalks(threads.Worth(10 * table.n * forest.n_trees()), forest, table, sums, stride);
+}
 
 }  // namespace jaxfit
