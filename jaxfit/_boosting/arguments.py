@@ -23,6 +23,7 @@ from jaxfit._data.precision import Data, float_dtype
 from jaxfit._data.targets import Targets
 from jaxfit._parallel.hosts import pooled, require_agreement
 from jaxfit._parallel.mesh import as_mesh, outside_mesh, retyped, typed_mesh
+from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced
 from jaxfit.losses import Loss
 from jaxfit.losses._user import as_loss, as_split_loss
@@ -136,10 +137,15 @@ def read_task(arguments: Arguments) -> Task:
 def as_seed(key: object, config: BoostingConfig, init: Ensemble | None) -> Data:
     """`Task.seed`, from the first of these three that has one."""
     if key is not None:
-        return jax.random.bits(as_key(key), (2,), jnp.uint32)
+        return _drawn_seed(as_key(key))
     if config.seed is None and init is not None:
         return init._seed
     return seed_words(config.seed or 0)
+
+
+@program()
+def _drawn_seed(key: Array) -> Array:
+    return jax.random.bits(key, (2,), jnp.uint32)
 
 
 @contextlib.contextmanager

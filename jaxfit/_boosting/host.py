@@ -14,9 +14,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit._data.precision import Data
+from jaxfit._data.rows import SMALL_ROWS
 from jaxfit._parallel.devices import eagerly
 from jaxfit._parallel.programs import in_standard_modes, program
-from jaxfit._trees.padded import SMALL_ROWS, PaddedStage, aligned_empty
+from jaxfit._trees.padded import PaddedStage, aligned_empty
 from jaxfit.losses import Loss
 
 _LINK_ROWS = 64

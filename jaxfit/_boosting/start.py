@@ -35,7 +35,7 @@ from jaxfit._boosting.survival import event_times
 from jaxfit._data.bins import Binning
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import Data, FloatPair, float_dtype
-from jaxfit._data.rows import SMALL_ROWS, Rows
+from jaxfit._data.rows import SMALL_ROWS, Rows, is_small
 from jaxfit._parallel.hosts import local_row_numbers, pooled
 from jaxfit._parallel.mesh import WHOLE, over_rows, place_rows
 from jaxfit._parallel.programs import program
@@ -74,16 +74,17 @@ def begin(task: Task) -> Fit:
     binning = tables.begin_binning(table, rows, categorical, config.max_bins, cardinality)
     first = _first_constants(init) if init else StartingPoint(Origin(centre_of(rows, loss), None))
 
-    is_small = mesh is None and not under_transform and tables.is_small(table) and not is_tracing()
-    rows = _placed(rows, data, task, under_transform, is_small)
+    is_on_host = isinstance(table, np.ndarray) and mesh is None and not under_transform
+    is_shared = is_on_host and is_small(*table.shape) and not is_tracing()
+    rows = _placed(rows, data, task, under_transform, is_shared)
     training, validation = tables.Source(table, rows.sizes), None
     if task.validation is not None and held_out is not None:
-        held_out = _placed(held_out, task.validation, task, under_transform, is_small)
+        held_out = _placed(held_out, task.validation, task, under_transform, is_shared)
         validation = tables.Source(task.validation.X, held_out.weights)
 
     # These options name or count the columns, and are part of the program.
     names_columns = config._signs.any() or config.interactions is not None
-    pads_columns = is_small and not names_columns and bool(config.colsample == 1)
+    pads_columns = is_shared and not names_columns and bool(config.colsample == 1)
 
     def bin_tables(binning: Binning) -> tuple[Tables, Binning, list[Array]]:
         return tables.bin_tables(
@@ -128,15 +129,15 @@ def _validation_rows(task: Task, categorical: tuple[int, ...]) -> tuple[Rows | N
     return rows, as_metric(task.metric, task.loss, labels, data.sample_weight is not None)
 
 
-def _placed(rows: Rows, data: Dataset, task: Task, under_transform: bool, is_small: bool) -> Rows:
-    """`rows` padded, and on the devices. `is_small` is said of the training table."""
+def _placed(rows: Rows, data: Dataset, task: Task, under_transform: bool, is_shared: bool) -> Rows:
+    """`rows` padded, and on the devices. `is_shared` asks for the size of all small tables."""
     loss = task.loss
     n_rows = data.padded_size(loss, under_transform)
     # A loss of several outputs, or of rows that interact, would spend too long on so much padding.
-    if is_small and not (loss.is_users or loss.output_shape or loss.rows_interact):
+    if is_shared and loss._takes_padding and not (loss.output_shape or loss.rows_interact):
         n_rows = max(n_rows, SMALL_ROWS)
     rows = rows.placed(task.mesh, n_rows)
-    if is_small and isinstance(rows.targets, FloatPair):
+    if is_shared and isinstance(rows.targets, FloatPair):
         rows = rows._replace(targets=rows.targets.with_low())
     if under_transform or task.mesh is not None:
         return rows

@@ -36,7 +36,7 @@ from jaxfit._data.bins import (
     require_codes,
 )
 from jaxfit._data.precision import Data, choose_centres, float_dtype
-from jaxfit._data.rows import SMALL_COLUMNS, SMALL_ROWS, Rows
+from jaxfit._data.rows import Rows
 from jaxfit._data.sparse import is_sparse
 from jaxfit._kernels import RowBins, n_words
 from jaxfit._parallel.devices import device_bytes
@@ -106,16 +106,6 @@ def require_values(table: AnyTable, categorical: tuple[int, ...], weights: Data 
         require_codes(table, categorical, weights)
 
 
-def is_small(table: AnyTable) -> bool:
-    """Whether a table on the host can be padded to the one size that small tables share.
-
-    Only the native kernels pass over padding at no cost.
-    """
-    if not isinstance(table, np.ndarray):
-        return False
-    return len(table) <= SMALL_ROWS and table.shape[1] <= SMALL_COLUMNS and _is_native_cpu()
-
-
 def begin_binning(
     table: AnyTable,
     rows: Rows,
@@ -149,7 +139,7 @@ def bin_tables(
     `pads_columns` asks for the columns that small tables share.
     """
     p = training.table.shape[1]
-    pads_columns &= not (binning.high_cardinality or isinstance(binning.edges, Ragged))
+    pads_columns &= binning.is_plain
 
     def bins_of(source: Source, binning: Binning) -> tuple[Array | None, Binned, Binning, Any]:
         table, n_rows = source.table, len(source.counts)

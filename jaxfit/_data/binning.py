@@ -22,6 +22,7 @@ from jaxfit._data.bins import (
     are_codes,
     heaviest_levels,
     heaviest_levels_on_host,
+    index_among,
     level_edges,
     level_places,
     take_columns,
@@ -138,9 +139,7 @@ def bin_small(table: np.ndarray, weights: Array, columns: Binning, max_bins: int
             levels[i, : len(present)] = present
         else:
             levels[i] = columns.levels[i]
-        index = np.searchsorted(levels[i], codes)
-        is_listed = (levels[i].take(index, mode="clip") == codes) & np.isfinite(codes)
-        high[:n, j], low[:n, j] = np.where(is_listed, index, np.nan), 0
+        high[:n, j], low[:n, j] = index_among(codes, levels[i], np), 0
 
     def padded(by_column: Array) -> np.ndarray:
         return np.pad(by_column, [(0, SMALL_COLUMNS - p), *[(0, 0)] * (by_column.ndim - 1)])

@@ -114,7 +114,7 @@ class Binning(Pytree):
         if not self.categorical:
             return table
         codes = take_columns(table, self.categorical)
-        indices = jax.vmap(_index_among, (1, 0), 1)(codes, self.levels)
+        indices = jax.vmap(index_among, (1, 0), 1)(codes, self.levels)
         return table.at[:, np.array(self.categorical)].set(indices)
 
     def for_kernel(self, xp: ModuleType = jnp) -> ColumnBins:
@@ -130,14 +130,14 @@ class Binning(Pytree):
         with np.errstate(over="ignore", invalid="ignore"):
             table = np.subtract(X.high, self.centres) + (0 if X.low is None else X.low)
         for j, levels in zip(self.categorical, self.levels, strict=True):
-            table[:, j] = _index_among(table[:, j], levels, np)
+            table[:, j] = index_among(table[:, j], levels, np)
         by_column = np.empty(table.shape[::-1], np.uint8)
         for j, values in enumerate(table.T):
             bins = np.searchsorted(self.edges[j], _kernels.flush_subnormals(values, np))
             by_column[j] = np.where(np.isnan(values), self.max_bins - 1, bins)
         places = np.empty((len(self.high_cardinality), len(X.high)), np.int32)
         for i, (j, levels) in enumerate(zip(self.high_cardinality, self.all_levels, strict=True)):
-            places[i] = np.fmin(_index_among(X.high[:, j], levels, np), len(levels))
+            places[i] = np.fmin(index_among(X.high[:, j], levels, np), len(levels))
         arrays: dict[str, Any] = {"by_column": by_column, "places": places}
         return Binned(**arrays, high_cardinality=self.high_cardinality, max_bins=self.max_bins)
 
@@ -205,7 +205,11 @@ class Binned(Pytree):
         bins = jnp.take_along_axis(level_bins, self.places, 1, "fill", self.max_bins - 1)
         if isinstance(self.by_column, Compact):
             return self.by_column.with_columns(jnp.array(self.high_cardinality), bins)
-        return self.by_column.at[np.array(self.high_cardinality)].set(bins)
+        by_column = self.by_column
+        # A scatter would move a byte at a time.
+        for j, column in zip(self.high_cardinality, bins, strict=True):
+            by_column = lax.dynamic_update_index_in_dim(by_column, column, j, axis=0)
+        return by_column
 
 
 class Ragged(Pytree):
@@ -417,11 +421,11 @@ def level_places(codes: Array, all_levels: Array) -> Array:
     """`Binned.places` for `(n, h)` codes and `(h, L)` levels."""
     if not len(all_levels):
         return jnp.zeros((0, codes.shape[0]), jnp.int32)
-    indices = jax.vmap(_index_among, (1, 0))(codes, all_levels)
+    indices = jax.vmap(index_among, (1, 0))(codes, all_levels)
     return jnp.where(jnp.isnan(indices), all_levels.shape[1], indices).astype(jnp.int32)
 
 
-def _index_among(codes: Data, levels: Data, xp: ModuleType = jnp) -> Array:
+def index_among(codes: Data, levels: Data, xp: ModuleType = jnp) -> Array:
     """The index of each of `(n,)` codes in the sorted `levels`, as a float, or else NaN."""
     index = xp.searchsorted(levels, codes)
     is_listed = (levels.take(index, mode="clip") == codes) & xp.isfinite(codes)

@@ -179,9 +179,8 @@ class Dataset(NamedTuple):
 
     def padded_size(self, loss: "Loss", is_traced: bool) -> int:
         """How many rows to fit, so that tables of nearly one size share their compiled programs."""
-        # Under a transform or on a device the shapes are the caller's. And a user's loss may hold
-        # an array with an entry for each row.
-        is_exact = is_traced or isinstance(self.X, jax.Array) or loss.is_users
+        # Under a transform or on a device the shapes are the caller's.
+        is_exact = is_traced or isinstance(self.X, jax.Array) or not loss._takes_padding
         return self.n_rows if is_exact else padded_size(self.n_rows)
 
     def on_host(self) -> Self:

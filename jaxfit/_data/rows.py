@@ -17,7 +17,7 @@ from scipy import sparse
 
 from jaxfit._data.precision import Data, FloatPair, as_float_pair
 from jaxfit._data.sparse import Matrix, entry_rows, is_sparse
-from jaxfit._kernels import Pattern
+from jaxfit._kernels import Pattern, skips_padding
 from jaxfit._parallel.devices import has_accelerator, is_hidden
 from jaxfit._parallel.mesh import place_rows
 from jaxfit._parallel.pytree import Pytree
@@ -30,7 +30,8 @@ _Table = TypeVar("_Table")
 
 SMALL_ROWS, SMALL_COLUMNS = 8192, 32
 """A table up to this size is small. All small tables are padded to it, and so share their programs,
-which take far longer to compile than to run."""
+which take far longer to compile than to run. The native kernels skip the padding. In a linear fit a
+column of zeros has no penalty and adds nothing to the rank, and the host drops its coefficient."""
 _BLOCK_CELLS = 2**21
 """The most cells in a block of `in_blocks` on a CPU."""
 _ACCELERATOR_BLOCK_CELLS = 2**24
@@ -91,6 +92,18 @@ class Rows(NamedTuple, Generic[_Targets]):
         """The `(K, n)` raw predictions of a model that is just `(K,)` constants, plus offsets."""
         raw = jnp.broadcast_to(constants[:, None], (len(constants), len(self.weights)))
         return raw if self.offsets is None else raw + self.offsets.T
+
+
+def is_small(n_rows: int, n_columns: int) -> bool:
+    """Whether a dense table of this size fits in the shared shape, and would cost little there."""
+    return n_rows <= SMALL_ROWS and n_columns <= SMALL_COLUMNS and skips_padding()
+
+
+def widened(values: Data, n_columns: int) -> np.ndarray:
+    """Pad the last axis of concrete `values` with zeros, to `n_columns`."""
+    padded = np.zeros((*values.shape[:-1], n_columns), values.dtype)
+    padded[..., : values.shape[-1]] = values
+    return padded
 
 
 def padded_size(n: int) -> int:

@@ -21,6 +21,7 @@ from jaxfit._data import checks
 from jaxfit._data.arrays import as_vector
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import Data, float_dtype, has_lost_digits
+from jaxfit._data.rowwise import is_rowwise, with_rows_repeated
 from jaxfit._kernels import NORMAL_MAD, select_median
 from jaxfit._linear.arguments import (
     MOST_COLUMNS,
@@ -68,7 +69,6 @@ from jaxfit._linear.results import (
     statistics_at,
     unscaled_coefficients,
 )
-from jaxfit._linear.rowwise import is_rowwise, with_rows_repeated
 from jaxfit._linear.solver import (
     Solution,
     is_running,

@@ -24,14 +24,13 @@ from jaxfit._data import checks
 from jaxfit._data.binned_table import BinnedTable
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import Data, centred, choose_centres, float_dtype
-from jaxfit._data.rows import SMALL_COLUMNS, SMALL_ROWS, Rows, aligned_zeros
+from jaxfit._data.rows import SMALL_COLUMNS, SMALL_ROWS, Rows, aligned_zeros, is_small
 from jaxfit._data.sparse import entry_rows, is_sparse
 from jaxfit._data.targets import is_structure
 from jaxfit._kernels import centre_columns
 from jaxfit._kernels.rows import from_each, is_split, max_rows
 from jaxfit._linear.arguments import MOST_COLUMNS, Settings
 from jaxfit._linear.labels import Clusters, as_clusters
-from jaxfit._linear.small import is_small
 from jaxfit._linear.sparse import SparseColumns, less_medians
 from jaxfit._parallel.devices import (
     crosses_whole,
@@ -211,15 +210,11 @@ def placed(
 
 def _can_share_shape(data: LinearData, settings: Settings) -> bool:
     """Whether a fit may take the shape of all small tables."""
-    # A user's loss may hold an array of rows. Sums by cluster are no kernels, and so would work
-    # through all of the padding.
-    if (
-        settings.loss.is_users
-        or data.clusters is not None
-        or not is_small(*cast(Data, data.X).shape)
-    ):
+    # Sums by cluster are no kernels, and so would work through all of the padding.
+    if data.clusters is not None or not settings.loss._takes_padding:
         return False
-    return not (is_hidden((data, settings)))
+    is_concrete = not (is_hidden((data, settings)) or settings.loss.holds_tracers)
+    return is_concrete and is_small(*cast(Data, data.X).shape)
 
 
 def placed_unscaled(

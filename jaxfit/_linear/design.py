@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit._data.checks import NON_NEGATIVE, NON_NEGATIVE_FINITE, POSITIVE_FINITE
+from jaxfit._data.rows import widened
 from jaxfit._data.weights import in_typical_weights, relative_weights
 from jaxfit._kernels import (
     NORMAL_MAD,
@@ -32,7 +33,6 @@ from jaxfit._kernels import (
 from jaxfit._kernels.rows import all_rows, max_rows, min_rows, sum_rows
 from jaxfit._linear.arguments import MOST_COLUMNS, Lasso, LinearPenalty, Settings, SolverStopping
 from jaxfit._linear.data import LinearData, ScaledTable, scale_on_device
-from jaxfit._linear.small import widened
 from jaxfit._linear.sparse import SparseColumns
 from jaxfit._parallel.devices import has_accelerator
 from jaxfit._parallel.programs import program

@@ -13,12 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit._data.rows import SMALL_COLUMNS, SMALL_ROWS
+from jaxfit._data.rows import SMALL_COLUMNS, SMALL_ROWS, is_small, widened
 from jaxfit._kernels import NORMAL_MAD
 from jaxfit._linear.arguments import SolverStopping
 from jaxfit._linear.design import Design, Standardisation
 from jaxfit._linear.objective import median_scale, weighted_quantile
-from jaxfit._linear.small import is_small, widened
 from jaxfit._linear.solver import (
     Solution,
     Start,

@@ -26,13 +26,12 @@ from jaxfit._data.precision import (
     is_blurred,
     narrow,
 )
-from jaxfit._data.rows import SMALL_COLUMNS, aligned_zeros, in_blocks, on_host
+from jaxfit._data.rows import SMALL_COLUMNS, aligned_zeros, in_blocks, is_small, on_host, widened
 from jaxfit._data.sparse import is_sparse
 from jaxfit._data.weights import read_weights
 from jaxfit._linear.arguments import MOST_COLUMNS
 from jaxfit._linear.diagnostics import Diagnostics, robust_distances
 from jaxfit._linear.labels import Labels
-from jaxfit._linear.small import is_small, widened
 from jaxfit._linear.sparse import SparseRows, filled_columns, in_one_block
 from jaxfit._linear.summary import LINEAR_ADVICE, Estimate, require_single_fit, summary_text
 from jaxfit._model import at_own_precision, column_labels

@@ -32,7 +32,8 @@ def fingerprint(traced: ClosedJaxpr) -> object:
     # The addresses of functions, such as callbacks, follow the digest and do not enter it, so that
     # the digest is the same in another run.
     addresses = re.findall(ADDRESS, text)
-    kind = HOLDS_ARRAYS if constants or addresses else PLAIN_FORMULA
+    holds_arrays = any(getattr(constant, "size", 1) > 1 for constant in constants)
+    kind = HOLDS_ARRAYS if holds_arrays or addresses else PLAIN_FORMULA
     return kind + digest(re.sub(ADDRESS, "", text), *constants) + "".join(addresses)
 
 

@@ -1,7 +1,9 @@
 """`Pytree`, the base class of jaxfit's immutable objects, and the tests for being traced."""
 
 import dataclasses
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
+from types import FunctionType
 from typing import Any, Self, dataclass_transform
 
 import jax
@@ -10,6 +12,23 @@ import jax
 def static(*, default: Any = dataclasses.MISSING) -> Any:
     """Declare a field that decides a shape or a code path, and so is no leaf of the pytree."""
     return dataclasses.field(default=default, metadata={"static": True})
+
+
+@dataclasses.dataclass(frozen=True)
+class SameCode:
+    """A function that equals any other with its source, whatever variables the two close over.
+
+    It must stand beside a `fingerprint`, which tells them apart by those.
+    """
+
+    code: object
+    function: Callable = dataclasses.field(compare=False)
+
+    @classmethod
+    def of(cls, value: Any) -> Any:
+        """Wrap a Python function or a `partial` of one, and leave any other value as it is."""
+        inner = value.func if isinstance(value, functools.partial) else value
+        return cls(inner.__code__, value) if isinstance(inner, FunctionType) else value
 
 
 @dataclass_transform(
@@ -32,14 +51,19 @@ class Pytree:
             children = [
                 (jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in leaf_names
             ]
-            return children, tuple(getattr(node, name) for name in static_names)
+            return children, node._compared(tuple(getattr(node, name) for name in static_names))
 
         def unflatten(constants: Iterable[Any], children: Iterable[Any]) -> Pytree:
+            values = (c.function if type(c) is SameCode else c for c in constants)
             return cls._unchecked(
-                dict(zip(static_names + leaf_names, (*constants, *children), strict=True))
+                dict(zip(static_names + leaf_names, (*values, *children), strict=True))
             )
 
         jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+    def _compared(self, constants: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The static fields as `jit` is to compare them. A function may become a `SameCode`."""
+        return constants
 
     @classmethod
     def _unchecked(cls, fields: dict[str, Any]) -> Self:

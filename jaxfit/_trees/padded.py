@@ -17,13 +17,12 @@ from jax.typing import DTypeLike
 from jaxfit import _kernels
 from jaxfit._data.bins import MAX_BINS, Binning
 from jaxfit._data.precision import Data
+from jaxfit._data.rows import SMALL_COLUMNS, SMALL_ROWS
 from jaxfit._kernels import ColumnBins, Splits, TreeCapacity
 from jaxfit._parallel.devices import eagerly
 from jaxfit._parallel.programs import partial_program, program
 from jaxfit._trees.table import Trees
 
-SMALL_ROWS, _SMALL_COLUMNS = 8192, 32
-"""Tables up to this size are all padded to it."""
 _BLOCK_CELLS = 2**21
 """A larger table goes in blocks of about this many cells."""
 _TREE_LEAVES, _MODEL_LEAVES = 2**7, 2**19
@@ -99,8 +98,8 @@ class PaddedStage:
 
 def block_shape(n: int, p: int) -> tuple[int, int]:
     """The numbers of rows and columns in each padded block of an `(n, p)` table."""
-    if n <= SMALL_ROWS and p <= _SMALL_COLUMNS:
-        return SMALL_ROWS, _SMALL_COLUMNS
+    if n <= SMALL_ROWS and p <= SMALL_COLUMNS:
+        return SMALL_ROWS, SMALL_COLUMNS
     return max(_BLOCK_CELLS // p, 256), p
 
 

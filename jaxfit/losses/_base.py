@@ -23,7 +23,7 @@ from jaxfit._data.samples import select_quantile
 from jaxfit._data.targets import is_range, is_structure, narrowed, read_structure
 from jaxfit._kernels.rows import all_rows
 from jaxfit._numerics import scrambled
-from jaxfit._parallel.pytree import Pytree, is_traced
+from jaxfit._parallel.pytree import Pytree, SameCode, is_traced
 from jaxfit._status import describe
 
 LossTargets: TypeAlias = Any
@@ -88,9 +88,10 @@ class Loss(Pytree):
     default_score_metric: ClassVar[str | None] = None
     # The constants of a built-in loss, with the values that each may take.
     _constants: ClassVar[dict[str, Range]] = {}
-    # These five are fields, so that `as_loss` can record what it finds out about a user's loss.
+    # These six are fields, so that `as_loss` can record what it finds out about a user's loss.
     _fingerprint: object = dataclasses.field(default=None, init=False, metadata={"static": True})
     _is_smooth: bool = dataclasses.field(default=False, init=False, metadata={"static": True})
+    _is_rowwise: bool = dataclasses.field(default=False, init=False, metadata={"static": True})
     is_kinked: bool = dataclasses.field(default=False, init=False, metadata={"static": True})
     rows_interact: bool = dataclasses.field(default=False, init=False, metadata={"static": True})
     outputs_interact: bool = dataclasses.field(default=False, init=False, metadata={"static": True})
@@ -112,6 +113,11 @@ class Loss(Pytree):
             # Python numbers start no backend and adopt the precision of the data.
             is_number = value.ndim == 0 and not is_traced(value)
             object.__setattr__(self, name, float(value) if is_number else copy_if_numpy(value))
+
+    def _compared(self, constants: tuple[Any, ...]) -> tuple[Any, ...]:
+        # A lambda that is written inside a loop or a function is a new object at every fit.
+        is_known = isinstance(self._fingerprint, str)
+        return tuple(map(SameCode.of, constants)) if is_known else constants
 
     def __repr__(self) -> str:
         arguments = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.init}
@@ -425,6 +431,11 @@ class Loss(Pytree):
     def column_loss(self) -> "Loss":
         """The loss of one column of `y`, which is this loss itself unless it `is_per_column`."""
         return self
+
+    @property
+    def _takes_padding(self) -> bool:
+        """Whether rows of weight zero can be added without its noticing."""
+        return not self.is_users or self.column_loss._is_rowwise
 
     @property
     def is_users(self) -> bool:

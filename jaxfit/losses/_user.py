@@ -20,6 +20,7 @@ from jax.typing import ArrayLike
 from jaxfit._data.arrays import as_numbers, as_size
 from jaxfit._data.checks import FINITE, Range, class_codes
 from jaxfit._data.precision import Data, copy_if_numpy, float_dtype, rounding_level
+from jaxfit._data.rowwise import is_rowwise
 from jaxfit._data.targets import is_range, is_structure, is_vector, with_ranges, working_dtype
 from jaxfit._numerics import scrambled
 from jaxfit._parallel.hashes import fingerprint
@@ -31,6 +32,8 @@ from jaxfit.losses._columns import PerColumn
 
 _MOST_JOINT_OUTPUTS = 32
 """A joint step costs as much as `K` gradients, so a loss of more outputs must ask for it."""
+_ANY_ROWS = 61
+"""The number of rows with which a loss is traced and probed, if it treats each row by itself."""
 _SMOOTH_OPERATIONS = {
     *("add", "sub", "mul", "div", "neg", "square", "integer_pow", "dot_general", "reduce_sum"),
     *("exp", "expm1", "log", "log1p", "logistic", "tanh", "cosh", "erf", "lgamma", "digamma"),
@@ -214,6 +217,11 @@ def as_loss(
     leaves = (leaf for leaf in fields(loss) if not leaf.metadata.get("static"))
     loss = loss._replace(**{leaf.name: _read_constant(loss, leaf) for leaf in leaves})
     loss = loss._for_fit(abstract)
+    loss = loss._replace(_is_rowwise=_is_rowwise(loss, targets))
+    if loss._is_rowwise:
+        # What is found out about it then holds for any number of rows, which share its programs.
+        n_rows = n_probed = _ANY_ROWS
+        abstract = _abstract_targets(targets, n_rows)
     try:
         loss = loss._replace(_fingerprint=_fingerprint(loss, abstract))
     except (TypeError, ValueError, IndexError):
@@ -225,6 +233,20 @@ def as_loss(
     if not (minds_rows or _takes(loss, (), abstract)):
         _refuse_undeclared_outputs(loss, abstract)
     return _with_probed_facts(loss, _abstract_targets(targets, n_probed or n_rows))
+
+
+def _is_rowwise(loss: Loss, targets: LossTargets) -> bool:
+    """Whether a row's loss and derivatives depend on no other row, nor on how many there are."""
+    if loss.takes_weights or type(loss).rows_interact:
+        return False
+
+    def by_row(loss: Loss, rows: tuple[Array, LossTargets]) -> Array:
+        methods = ["formula", *(name for name in ("gradient", "hessian") if overrides(loss, name))]
+        values = [getattr(loss.with_scale(1.0), name)(*rows) for name in methods]
+        return sum(value.sum(axis=tuple(range(1, value.ndim))) for value in values)
+
+    abstract = _abstract_targets(targets, _ANY_ROWS)
+    return is_rowwise(by_row, loss, (_abstract_inputs(loss, abstract)[0], abstract), _ANY_ROWS)
 
 
 def _refuse_undeclared_outputs(loss: Loss, targets: LossTargets) -> None:

@@ -13,7 +13,7 @@ from scipy import optimize
 
 import jaxfit
 from jaxfit import ConvergenceWarning, Status, fit_curve, fit_linear, losses
-from jaxfit._linear.rowwise import is_rowwise
+from jaxfit._data.rowwise import is_rowwise
 
 slow = pytest.mark.slow
 TIMES = np.linspace(0, 5, 60)

@@ -17,7 +17,7 @@ template <int kQuantities, class T>
 void SegmentSum(Threads threads, const uint16_t* segments, const T* weights,
                 std::array<const T*, kMostQuantities> quantities, Index n, Index n_segments,
                 std::array<T*, kMostQuantities + 1> sums) {
-  n = WithoutLastAbsent(weights, n);
+  n = UsedLength(weights, n);
   constexpr int kWidth = kQuantities < 2 ? 2 : 4;
   typedef double Cell __attribute__((vector_size(8 * kWidth)));
   // Neighbouring rows add to different copies, or each would wait for the one before.

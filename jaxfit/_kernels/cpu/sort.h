@@ -115,15 +115,6 @@ void Sort(Scratch<Weighted<T>>& items, Index n) {
   n > 4096 ? SortByDigits<11>(items, n) : SortByDigits<8>(items, n);
 }
 
-// A number of rows, up to `n`, after which every weight is zero. It spares a kernel the padding.
-template <class T>
-Index WithoutLastAbsent(const T* weights, Index n) {
-  static constexpr T kZeros[64] = {};
-  constexpr Index kRun = std::size(kZeros);
-  while (n > kRun && !std::memcmp(weights + n - kRun, kZeros, sizeof kZeros)) n -= kRun;
-  return n;
-}
-
 template <class T>
 double TotalWeight(const Weighted<T>* items, Index n) {
   double total = 0;

@@ -1,8 +1,8 @@
-"""Whether a user's curve treats each row by itself, so that its rows can be padded.
+"""Whether a user's curve or loss treats each row by itself, so that its rows can be padded.
 
-Trying the curve on some numbers would prove nothing, since a parameter of zero can hide a mean over
-the rows. So it is traced with a symbolic number of rows, and every operation on that axis must be
-one that is known to keep the rows apart. Where in doubt the answer is no, which costs only a
+Trying the function on some numbers would prove nothing, since a parameter of zero can hide a mean
+over the rows. So it is traced with a symbolic number of rows, and every operation on that axis must
+be one that is known to keep the rows apart. Where in doubt the answer is no, which costs only a
 compilation for each number of rows.
 """
 
