@@ -63,6 +63,12 @@ def test_a_program_is_compiled_once_and_keeps_its_bits(folder, in_new_process, d
     assert jax.config.values == settings
 
 
+def test_the_results_of_a_loaded_program_have_ordinary_types(folder):
+    compiled, loaded = (program()(cubes)(VALUES) for _ in range(2))
+    assert jax.typeof(loaded) == jax.typeof(compiled)
+    assert (loaded.sharding, loaded.committed) == (compiled.sharding, compiled.committed)
+
+
 def test_a_program_that_jaxs_own_cache_holds_is_stored_whole(folder, in_new_process, monkeypatch):
     """The tests run with that cache on. What JAX reads from it loses its code if serialised."""
     assert jax.config.jax_compilation_cache_dir
@@ -116,7 +122,7 @@ def test_another_loss_of_the_same_name_gets_its_own_program(folder, in_new_proce
         result, was_compiled = in_new_process(row_losses, of_power(power), VALUES)
         np.testing.assert_array_equal(result, VALUES**power)
         assert was_compiled == is_new
-    for loss, expected in (losses.Squared(), VALUES**2 / 2), (losses.Absolute(), VALUES):
+    for loss, expected in (losses.Squared(), VALUES**2), (losses.Absolute(), VALUES):
         np.testing.assert_array_equal(in_new_process(row_losses, loss, VALUES)[0], expected)
 
 

@@ -10,6 +10,7 @@ every process, and its text joins the key. It is not stored if that function hol
 """
 
 import contextlib
+import copyreg
 import dataclasses
 import enum
 import functools
@@ -50,6 +51,12 @@ _settings_of = operator.itemgetter(
 )
 _UNKNOWN = "<not jaxfit's>"
 """Stands in a key for an object whose meaning may differ in another process."""
+
+# JAX 0.12.2 compares an array's default layout by identity, and pickles it by value. The results of
+# a loaded program would then have types unlike any other array's, so it is pickled by its name.
+_layout = getattr(jax.core.ShapedArray((), np.float32), "layout", None)
+if repr(_layout) == "AutoLayout":
+    copyreg.pickle(type(_layout), repr)
 
 
 class _Call(NamedTuple):

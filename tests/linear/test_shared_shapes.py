@@ -6,7 +6,7 @@ import pytest
 from linear_tools import assert_close, coefficients, errors, least_pinball_total, pinball_total
 
 from jaxfit import Status, fit_groups, fit_linear, fit_mm, losses
-from jaxfit._linear.small import is_small
+from jaxfit._data.rows import is_small
 
 needs_shared_shape = pytest.mark.skipif(not is_small(1, 1), reason="needs the native CPU kernels")
 
