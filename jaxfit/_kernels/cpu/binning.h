@@ -258,9 +258,12 @@ class Binner {
   // A value with more digits than `T` is centred as a `FloatPair` is, which keeps them.
   template <class Value>
   JAXFIT_INLINE static T Centred(Value value, T centre) {
-    const T high = value;
-    if (std::is_same_v<Value, T>) return high - centre;
-    const T low = value - high;
+    if (std::is_same_v<Value, T>) return value - centre;
+    // NumPy rounds these values up to the least normal number, but XLA's threads would flush them.
+    constexpr Value kLeast = std::numeric_limits<T>::min();
+    constexpr Value kRoundsUp = kLeast * (1 - Value{std::numeric_limits<T>::epsilon()} / 2);
+    const bool rounds_up = (std::abs(value) >= kRoundsUp) & (std::abs(value) < kLeast);
+    const T high = rounds_up ? std::copysign(kLeast, value) : value, low = value - high;
     return (high - centre) + (std::abs(high) <= kLargest ? low : 0);
   }
 
