@@ -32,6 +32,7 @@ nav:
       - reference/linear.md
       - reference/descent.md
       - reference/large.md
+      - reference/programs.md
       - reference/onnx.md
       - reference/limits.md
       - reference/peers.md
