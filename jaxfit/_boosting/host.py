@@ -74,7 +74,7 @@ def _predictions(loss: Loss, raw: np.ndarray) -> np.ndarray:
 
 
 @program()
-def _inverse_link(loss: Loss, raw: Array, n: Array) -> Array:
+def _inverse_link(loss: Loss, raw: Data, n: Any) -> Array:
     """The predictions for the first `n` rows of `raw`. It spends no time on the others."""
 
     def convert(i: Array, results: Array) -> Array:

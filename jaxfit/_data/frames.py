@@ -218,7 +218,7 @@ class Table:
         """`cells` for pandas' categories and text, which narwhals reads far more slowly."""
         name, dtype = self.names[place], self._dtypes[place]
         is_declared = dtype.name == "category"
-        order = dtype.categories if is_declared else ()
+        order: Any = dtype.categories if is_declared else ()
         # As objects, dates would lose their nanoseconds.
         if self._objects is not None and not (is_declared and order.dtype.kind in "Mm"):
             present = np.fromiter(map(_is_present, self._objects[:, place]), bool)

@@ -63,11 +63,9 @@ class PaddedStage:
     def __init__(self, columns: Binning, trees: Trees) -> None:
         """From NumPy arrays."""
         centres, edges, is_categorical = columns.for_kernel(np)
-        self._columns = ColumnBins(
-            centres=centres,
-            edges=np.pad(edges, ((0, 0), (0, MAX_BINS - columns.max_bins)), constant_values=np.inf),
-            is_categorical=np.zeros(len(edges), bool) if is_categorical is None else is_categorical,
-        )
+        widened = np.pad(edges, ((0, 0), (0, MAX_BINS - columns.max_bins)), constant_values=np.inf)
+        flags = np.zeros(len(edges), bool) if is_categorical is None else is_categorical
+        self._columns = ColumnBins._make([centres, widened, flags])
         self._trees, self._n_rounds = jax.device_put(PaddedTrees.of(trees)), len(trees.value)
         self._programs: dict[tuple[int, int, bool], Callable[..., Array]] = {}
 

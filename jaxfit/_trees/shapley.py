@@ -5,6 +5,7 @@ quadrature gives exactly. `_kernels/reference/shapley.py` has the formula.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -21,7 +22,7 @@ _DEPTH_STEP = 8
 """The depth is rounded up to a multiple of this, so that models share a compiled program."""
 _REFERENCE_CELLS = 2**22
 """The reference kernel holds about this many pairs of a row and a split on a branch at once."""
-_shap_values = program("n_bins", "depth")(_kernels.shap_values)
+_shap_values: Callable[..., jax.Array] = program("n_bins", "depth")(_kernels.shap_values)
 
 
 def expected_values(trees: Trees) -> np.ndarray:
@@ -40,7 +41,7 @@ def contributions(trees: Trees, rows: Binned) -> np.ndarray:
         """With the missing values in the last of all bins, so that models share a program."""
         return np.where(bins == rows.max_bins - 1, np.uint8(MAX_BINS - 1), bins)
 
-    bins = widened(rows.by_column)
+    bins, places = widened(rows.by_column), np.asarray(rows.places)
     with jax.enable_x64(True), jax.default_device(_host_device()), jax.core.eval_context():
         if not rows.high_cardinality:
             return _of_bins(trees, bins)
@@ -50,7 +51,7 @@ def contributions(trees: Trees, rows: Binned) -> np.ndarray:
             level_bins = np.pad(
                 widened(trees.level_bins[i, k]), ((0, 0), (0, 1)), constant_values=MAX_BINS - 1
             )
-            bins[list(rows.high_cardinality)] = np.take_along_axis(level_bins, rows.places, 1)
+            bins[list(rows.high_cardinality)] = np.take_along_axis(level_bins, places, 1)
             values[k] += _of_bins(some_trees(trees, np.s_[i : i + 1, k : k + 1]), bins)[0]
         return values
 
