@@ -74,7 +74,7 @@ def begin(task: Task) -> Fit:
     binning = tables.begin_binning(table, rows, categorical, config.max_bins, cardinality)
     first = _first_constants(init) if init else StartingPoint(Origin(centre_of(rows, loss), None))
 
-    is_on_host = isinstance(table, np.ndarray) and mesh is None and not under_transform
+    is_on_host = not isinstance(table, Array) and mesh is None and not under_transform
     is_shared = is_on_host and is_small(*table.shape) and not is_tracing()
     rows = _placed(rows, data, task, under_transform, is_shared)
     training, validation = tables.Source(table, rows.sizes), None

@@ -4,7 +4,7 @@ It also refuses a fit that its device could not hold, before anything is allocat
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -199,6 +199,9 @@ def _placed(
     if mesh is not None:
         by_row, places = place_rows(by_row, mesh, n_rows), place_rows(places.T, mesh, n_rows).T
     elif not is_traced(table):
+        if n_more := n_rows - len(by_row):
+            by_row = cast(Array, np.pad(by_row, ((0, n_more), (0, 0))))
+            places = cast(Array, np.pad(places, ((0, 0), (0, n_more))))
         with jax.core.eval_context():
             by_row, places = jax.device_put((by_row, places), may_alias=True)
     if _stays_by_row(table, mesh):

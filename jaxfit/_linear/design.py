@@ -263,7 +263,7 @@ def prepare(data: LinearData, settings: Settings) -> tuple[Design, Standardisati
         fit_intercept=fit_intercept,
     )
     if data.sigma is not None and columns is not None:
-        columns = _times_rows(columns, cast(Array, design.ones))
+        columns = _times_rows(cast(Array, columns), cast(Array, design.ones))
     design = design._replace(
         columns=cast(Array, columns),
         weights=weighting.weights,
@@ -280,7 +280,7 @@ def _is_plain(data: LinearData) -> bool:
         return False
     if not all(isinstance(part, np.ndarray) for part in (rows.targets, rows.weights, units)):
         return False
-    are_finite = np.isfinite(rows.targets).all() and np.isfinite(units).all()
+    are_finite = np.isfinite(rows.targets).all() and np.isfinite(np.asarray(units)).all()
     return bool(are_finite and (rows.weights == (rows.weights > 0)).all())
 
 

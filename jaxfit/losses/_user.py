@@ -5,6 +5,7 @@ a user's loss by tracing it, and finds out by evaluating it whether it has a kin
 rows or its outputs interact.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import KW_ONLY, Field, field, fields
@@ -243,7 +244,7 @@ def _is_rowwise(loss: Loss, targets: LossTargets) -> bool:
     def by_row(loss: Loss, rows: tuple[Array, LossTargets]) -> Array:
         methods = ["formula", *(name for name in ("gradient", "hessian") if overrides(loss, name))]
         values = [getattr(loss.with_scale(1.0), name)(*rows) for name in methods]
-        return sum(value.sum(axis=tuple(range(1, value.ndim))) for value in values)
+        return functools.reduce(jnp.add, [v.sum(axis=tuple(range(1, v.ndim))) for v in values])
 
     abstract = _abstract_targets(targets, _ANY_ROWS)
     return is_rowwise(by_row, loss, (_abstract_inputs(loss, abstract)[0], abstract), _ANY_ROWS)
