@@ -14,6 +14,7 @@ import pytest
 import stand_in
 
 import jaxfit
+from jaxfit._boosting import start
 from jaxfit._kernels.choice import cuda_on_cpu
 from jaxfit._parallel import cache_folder
 from jaxfit._parallel.programs import _MOST_MAPPINGS, _n_mappings
@@ -66,6 +67,8 @@ def pytest_configure(config):
     set_in_all_processes("jax_disable_most_optimizations", not config.getoption("optimize"))
     if not config.getoption("optimize"):
         use_quick_code_generator()
+        # Without optimisations, a round on a tiny table would spend nearly all its time on padding.
+        start.SMALL_ROWS = 1024
     share_compiled_programs(config)
     # Tracing makes millions of objects that live long, and each full collection visits them all.
     gc.set_threshold(100_000, 20, 100)

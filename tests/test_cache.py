@@ -1,5 +1,6 @@
 """Compiled programs on disk: found again, never stale, and costing at most a compilation."""
 
+import dataclasses
 import json
 import os
 import stat
@@ -10,8 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
+import jaxfit
 from jaxfit import losses
 from jaxfit._parallel import cache, cache_folder
 from jaxfit._parallel.programs import program
@@ -136,6 +139,45 @@ def test_a_loss_that_holds_an_array_is_not_stored(folder, in_new_process):
     assert not list(folder.glob("*"))
 
 
+def test_the_users_text_is_not_stored_but_comes_back(folder):
+    def doubled(table):
+        return {name: 2 * values for name, values in table.items()}
+
+    for _ in range(2):
+        assert list(program()(doubled)({"confidential": VALUES})) == ["confidential"]
+    (entry,) = folder.iterdir()
+    assert b"confidential" not in entry.read_bytes()
+
+
+def test_a_loss_may_be_an_object_with_slots(folder, in_new_process):
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class Power:
+        power: int
+
+        def __call__(self, predictions, targets):
+            return (targets - predictions) ** self.power
+
+    result, _ = in_new_process(row_losses, as_loss(Power(4), 5), VALUES)
+    np.testing.assert_array_equal(result, VALUES**4)
+
+
+def test_callbacks_that_print_alike_share_no_program():
+    @dataclasses.dataclass(frozen=True)
+    class Constant:
+        value: float = dataclasses.field(repr=False)
+
+        def __call__(self):
+            return np.float32(self.value)
+
+    def minimum(value):
+        def objective(x):
+            return (x - jax.pure_callback(Constant(value), jax.ShapeDtypeStruct((), "f4"))) ** 2
+
+        return float(jaxfit.descend(objective, np.float32(0), optax.sgd(0.25), max_steps=99).params)
+
+    assert [minimum(1), minimum(3)] == pytest.approx([1, 3], abs=1e-3)
+
+
 @pytest.mark.parametrize(
     "damage",
     [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b[:-99] + bytes([b[-99] ^ 1]) + b[-98:]],
@@ -220,6 +262,7 @@ X.iloc[:, -1] = rng.integers(0, 5, n).astype(dtype)
 trees = jaxfit.fit_boosting(X, y, n_trees=p, categorical=[p - 1] if n > 1000 else [])
 predictions = [np.asarray(model.predict(X)).tolist() for model in (trees, jaxfit.fit_linear(X, y))]
 print(json.dumps([compiled, predictions]))
+jaxfit.Booster(X, n_trees=2).init(y)
 """
 
 

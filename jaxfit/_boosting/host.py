@@ -66,7 +66,8 @@ class HostModel(NamedTuple):
 def _predictions(loss: Loss, raw: np.ndarray) -> np.ndarray:
     """The loss's `inverse_link`, at the precision of `raw`."""
     block, parts = aligned_empty((SMALL_ROWS, *raw.shape[1:]), raw.dtype), []
-    with jax.enable_x64(raw.dtype == np.float64):
+    # The rows are the host's, so a mesh that the caller has set has no part in them.
+    with jax.enable_x64(raw.dtype == np.float64), jax.set_mesh(None):
         for first in range(0, max(len(raw), 1), SMALL_ROWS):
             n = min(SMALL_ROWS, len(raw) - first)
             block[:n], block[n : n + _LINK_ROWS] = raw[first : first + n], 0

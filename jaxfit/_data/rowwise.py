@@ -16,17 +16,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.export import is_symbolic_dim, symbolic_shape
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxfit._data.precision import Data
 from jaxfit._parallel.hashes import inner_jaxprs
 
 _ELEMENTWISE = """
-    abs acos acosh add and asin asinh atan atan2 atanh bessel_i0e bessel_i1e bitcast_convert_type
-    cbrt ceil clamp complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc
-    exp exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite le le_to lgamma log log1p
-    log2 logistic lt lt_to max min mul ne neg not or polygamma polynomial pow real
-    regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
+    bitcast_convert_type cbrt ceil clamp complex conj convert_element_type copy cos cosh digamma div
+    eq erf erf_inv erfc exp exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite le
+    le_to lgamma log log1p log2 logistic lt lt_to max min mul ne neg not or polygamma polynomial pow
+    real regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic
     shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor zeta
 """
 _ALONG_OTHER_AXES = """
@@ -53,9 +53,12 @@ def is_rowwise(model: Callable[[Any, Any], Array], params: Any, X: Any, n_rows: 
 
     try:
         trace = jax.make_jaxpr(lambda *arguments: jnp.asarray(model(*arguments)))
-        traced = trace(params, jax.tree.map(with_any_rows, X))
+        traced, as_given = trace(params, jax.tree.map(with_any_rows, X)), trace(params, X)
     except Exception:
         # The function holds an array of rows, or needs their number. It may raise anything.
+        return False
+    # Python may branch on the number of rows, and a symbol equals no number.
+    if _arithmetic(traced.jaxpr) != _arithmetic(as_given.jaxpr):
         return False
     return traced.out_avals[0].shape == (_any_rows(),) and _keeps_rows_apart(traced.jaxpr)
 
@@ -75,6 +78,25 @@ def with_rows_repeated(X: Any, n_rows: int, n_padded: int) -> Any:
 def _any_rows() -> Any:
     """One symbol serves all calls, so that JAX reuses its traces of `jnp` functions."""
     return symbolic_shape("rows")[0]
+
+
+def _arithmetic(jaxpr: Jaxpr) -> list[object]:
+    """The elementwise operations on floats, with the numbers and the arrays that they are given.
+
+    Indexing is left out, since JAX traces it in another way for a symbolic size.
+    """
+    steps: list[object] = [v.aval for v in jaxpr.constvars if _is_float(v)]
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in _ELEMENTWISE.split() and _is_float(equation.outvars[0]):
+            numbers = [str(value.val) for value in equation.invars if isinstance(value, Literal)]
+            steps.append((equation.primitive.name, numbers))
+        for inner in inner_jaxprs(equation):
+            steps += _arithmetic(getattr(inner, "jaxpr", inner))
+    return steps
+
+
+def _is_float(variable: Any) -> bool:
+    return jnp.issubdtype(variable.aval.dtype, jnp.floating)
 
 
 def _keeps_rows_apart(jaxpr: Jaxpr) -> bool:

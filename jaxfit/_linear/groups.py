@@ -226,6 +226,9 @@ def _fit_batch_by_batch(
         longest = int(sizes[members[0]])
         width = padded_size(longest) if longest > 32 else max(8, 1 << (longest - 1).bit_length())
         n_lanes = max(min(_BATCH_ROWS, _BATCH_PRODUCTS // (n_columns + 1) ** 2) // width, 1)
+        # A second, smaller size spares a few groups the work of a whole batch.
+        if len(members) <= n_lanes // 16:
+            n_lanes //= 16
         positions[members] = n_placed + np.arange(len(members))
         # The last group is repeated to fill the batches.
         batches = np.pad(members, (0, -len(members) % n_lanes), "edge").reshape(-1, n_lanes)

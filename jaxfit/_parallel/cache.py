@@ -15,6 +15,7 @@ import dataclasses
 import enum
 import functools
 import inspect
+import io
 import operator
 import os
 import pickle
@@ -30,6 +31,7 @@ from typing import Any, NamedTuple
 import jax
 import jaxlib
 import numpy as np
+import optax
 from jax.experimental import serialize_executable
 from jax.extend.backend import register_backend_cache
 from jax.extend.core import get_opaque_trace_state
@@ -41,14 +43,16 @@ from jaxfit._parallel import cache_folder
 from jaxfit._parallel.hashes import HOLDS_ARRAYS, PLAIN_FORMULA, digest
 
 # Read at import, since an upgrade may replace the files under a process that is running.
-_SOURCE = digest(
-    *(path.read_text("utf-8") for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-)
+_FILES = sorted(Path(__file__).parents[1].rglob("*.py"))
+_SOURCE = digest(*(path.read_text("utf-8") for path in _FILES)) if _FILES else None
+"""None in an install without its source, such as a frozen one, which then has no cache."""
 _ONLY_REPORTS = re.compile("_log_|logging|cache|dump|traceback|guard|debug|check|no_tracing|pprint")
 """Matches the names of JAX's settings that change no program."""
 _settings_of = operator.itemgetter(
     *sorted(name for name in jax.config.values if not _ONLY_REPORTS.search(name))
 )
+_TEXT = "text "
+"""Precedes a string in a key, so that it differs from a number or a name that is spelled alike."""
 _UNKNOWN = "<not jaxfit's>"
 """Stands in a key for an object whose meaning may differ in another process."""
 
@@ -107,7 +111,7 @@ class CachedProgram:
     def find(self, *args: object, **kwargs: object) -> tuple[_Executable, list[object]] | None:
         """The executable for a call and the leaves that it takes, or None if `jit` must run it."""
         folder = cache_folder.location()
-        if folder is None or not _runs_at_once():
+        if folder is None or _SOURCE is None or not _runs_at_once():
             return None
         arguments = dict(zip(self._names, args, strict=False), **kwargs)
         static = tuple((name, arguments.pop(name)) for name in self._static if name in arguments)
@@ -143,7 +147,7 @@ class CachedProgram:
             if is_users:
                 lowered, results = lower()
                 key = digest(key, lowered.as_text().replace(suffix, ""))
-            if stored := _load(cache_folder.read(folder, key), len(leaves), results):
+            if stored := _load(cache_folder.read(folder, key), words, len(leaves), results):
                 return stored
 
         lowered, results = lower()
@@ -153,8 +157,9 @@ class CachedProgram:
         # JAX cannot serialise every executable, and says so with errors of several kinds.
         with contextlib.suppress(Exception):
             code, _, outputs = serialize_executable.serialize(executable.run)
-            entry = code, outputs, None if is_users else results
-            cache_folder.write(folder, key, pickle.dumps(entry))
+            entry = io.BytesIO()
+            _Pickler(entry, words).dump((code, outputs, None if is_users else results))
+            cache_folder.write(folder, key, entry.getvalue())
         return executable
 
     def _lower(self, call: _Call, leaves: list[object], suffix: str) -> tuple[Lowered, PyTreeDef]:
@@ -174,12 +179,37 @@ class CachedProgram:
         return lowered, structures[0]
 
 
-def _load(entry: bytes | None, n_leaves: int, results: PyTreeDef | None) -> _Executable | None:
+class _Pickler(pickle.Pickler):
+    """Writes each string of a call as its place among the call's `words`, and not as itself.
+
+    The structure of the results may repeat the user's text, such as the names of columns.
+    """
+
+    def __init__(self, file: io.BytesIO, words: list[str]) -> None:
+        super().__init__(file)
+        self._places = {word: place for place, word in enumerate(words)}
+
+    def persistent_id(self, value: object) -> int | None:
+        return self._places.get(_TEXT + value) if isinstance(value, str) else None
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, entry: bytes, words: list[str]) -> None:
+        super().__init__(io.BytesIO(entry))
+        self._words = words
+
+    def persistent_load(self, place: int) -> str:
+        return self._words[place].removeprefix(_TEXT)
+
+
+def _load(
+    entry: bytes | None, words: list[str], n_leaves: int, results: PyTreeDef | None
+) -> _Executable | None:
     """The executable in an entry of the folder, or None if there is none that JAX can load."""
     if entry is None:
         return None
     try:
-        code, outputs, stored_results = pickle.loads(entry)
+        code, outputs, stored_results = _Unpickler(entry, words).load()
         inputs, device = jax.tree.structure(((0,) * n_leaves, {})), _kernels.default_device()
         run = serialize_executable.deserialize_and_load(
             code, inputs, outputs, device.client, [device]
@@ -222,9 +252,12 @@ def _in_words(value: Any) -> Iterator[str]:
     elif isinstance(value, enum.Enum):
         yield from _in_words((type(value), value.name))
     elif dataclasses.is_dataclass(value):
-        yield from _in_words((type(value), *vars(value).values()))
+        fields = (getattr(value, field.name, None) for field in dataclasses.fields(value))
+        yield from _in_words((type(value), *fields))
+    elif isinstance(value, str):
+        yield _TEXT + value
     else:
-        is_plain = value is None or isinstance(value, str | int | float | np.generic | np.dtype)
+        is_plain = value is None or isinstance(value, int | float | np.generic | np.dtype)
         yield repr(value) if is_plain else _UNKNOWN
 
 
@@ -237,7 +270,7 @@ def _has_only_plain_formulas(words: list[str]) -> bool:
 def _machine() -> str:
     """What a program depends on besides its call: the software, the processor and the kernels."""
     device = _kernels.default_device()
-    versions = jax.__version__, jaxlib.__version__, np.__version__, sys.version
+    versions = jax.__version__, jaxlib.__version__, optax.__version__, np.__version__, sys.version
     backend = repr(device), device.device_kind, device.client.platform_version
     # A program for a GPU holds only those kernels that passed their checks when it was compiled.
     kernels = _kernels.cuda_faults(on_all_devices=False)

@@ -2,7 +2,9 @@
 
 import hashlib
 import re
+import secrets
 from collections.abc import Iterator
+from types import FunctionType
 
 import jax
 import numpy as np
@@ -32,6 +34,8 @@ def fingerprint(traced: ClosedJaxpr) -> object:
     # The addresses of functions, such as callbacks, follow the digest and do not enter it, so that
     # the digest is the same in another run.
     addresses = re.findall(ADDRESS, text)
+    if not all(map(_is_known_by_address, _callbacks(traced))):
+        addresses.append(f" at 0x{secrets.token_hex(8)}")
     holds_arrays = any(getattr(constant, "size", 1) > 1 for constant in constants)
     kind = HOLDS_ARRAYS if holds_arrays or addresses else PLAIN_FORMULA
     return kind + digest(re.sub(ADDRESS, "", text), *constants) + "".join(addresses)
@@ -44,6 +48,20 @@ def _constants(traced: ClosedJaxpr) -> list[object]:
         for inner in inner_jaxprs(equation):
             constants += _constants(inner)
     return constants
+
+
+def _callbacks(traced: ClosedJaxpr) -> Iterator[object]:
+    """The Python objects that a jaxpr calls as it runs."""
+    for equation in traced.eqns:
+        if (callback := equation.params.get("callback")) is not None:
+            yield getattr(callback, "callback_func", callback)
+        for inner in inner_jaxprs(equation):
+            yield from _callbacks(inner)
+
+
+def _is_known_by_address(callback: object) -> bool:
+    """A method or a closure may print as another does, or take the address of one that is gone."""
+    return isinstance(callback, FunctionType) and "<" not in callback.__qualname__
 
 
 def inner_jaxprs(equation: JaxprEqn) -> Iterator[ClosedJaxpr]:

@@ -129,7 +129,7 @@ def partial_program(
     fixed = [None if i in places else leaf for i, leaf in enumerate(leaves)]
 
     def call_executable(*arrays: np.ndarray) -> jax.Array:
-        if jax.config.jax_debug_nans or jax.config.jax_debug_infs:
+        if jax.config.jax_debug_nans or jax.config.jax_debug_infs or jax.config.jax_disable_jit:
             return call(*arrays)
         arguments = fixed.copy()
         for place, array in zip(places, arrays, strict=True):

@@ -439,7 +439,7 @@ class Loss(Pytree):
 
     @property
     def is_users(self) -> bool:
-        """Whether the formula is the user's. A fit then does not pad the rows."""
+        """Whether the formula is the user's."""
         return not type(self).__module__.startswith("jaxfit.losses.")
 
     @property

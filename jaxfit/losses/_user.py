@@ -178,9 +178,7 @@ def required_arguments(function: Callable) -> int:
     return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
 
 
-def as_loss(
-    loss: object, n_rows: int, targets: LossTargets = None, n_probed: int | None = None
-) -> Loss:
+def as_loss(loss: object, n_rows: int, targets: LossTargets = None, is_split: bool = False) -> Loss:
     """Read a fitter's `loss` argument as a checked `Loss`, with constants of the working dtype.
 
     Args:
@@ -189,11 +187,11 @@ def as_loss(
         targets: the fit's targets, of which only the form and the dtypes are used. With `(n, K)`
             targets, a loss of one output is applied to each column. None stands for a linear fit,
             which takes nothing but a vector.
-        n_probed: the number of rows with which a user's loss is evaluated, if not `n_rows`.
+        is_split: whether it must also take other numbers of rows: see `as_split_loss`.
     """
     loss = as_loss_object(loss)
     if isinstance(loss, PerColumn):
-        return _as_per_column(loss, n_rows, targets, n_probed)
+        return _as_per_column(loss, n_rows, targets, is_split)
     if loss.is_users:
         _require_consistent_facts(loss)
     if targets is None and (loss.takes_weights or not isinstance(loss.valid_targets, Range)):
@@ -206,19 +204,21 @@ def as_loss(
         if not (is_structure(targets) or is_vector(targets)):
             if not loss.output_shape:
                 per_column = PerColumn(each=loss, n_columns=targets.shape[1])
-                return _as_per_column(per_column, n_rows, targets, n_probed)
+                return _as_per_column(per_column, n_rows, targets, is_split)
             if not loss.is_users or loss.shifts_with_targets.any():
                 raise ValueError(
                     f"y has {targets.shape[1]} columns, but {loss!r} has several outputs for one "
                     "target. Pass y of shape (n,), or use a loss of one output for each column."
                 )
+    as_given = _abstract_targets(targets, n_rows)
+    n_rows, n_probed = (n_rows + 1, 12) if is_split else (n_rows, n_rows)
     abstract = _abstract_targets(targets, n_rows)
     if not loss.is_users:
         return loss._for_fit(abstract)
     leaves = (leaf for leaf in fields(loss) if not leaf.metadata.get("static"))
     loss = loss._replace(**{leaf.name: _read_constant(loss, leaf) for leaf in leaves})
     loss = loss._for_fit(abstract)
-    loss = loss._replace(_is_rowwise=_is_rowwise(loss, targets))
+    loss = loss._replace(_is_rowwise=_is_rowwise(loss, as_given))
     if loss._is_rowwise:
         # What is found out about it then holds for any number of rows, which share its programs.
         n_rows = n_probed = _ANY_ROWS
@@ -233,7 +233,7 @@ def as_loss(
     minds_rows = loss.takes_weights or not _takes(loss, (n_rows + 1,), abstract)
     if not (minds_rows or _takes(loss, (), abstract)):
         _refuse_undeclared_outputs(loss, abstract)
-    return _with_probed_facts(loss, _abstract_targets(targets, n_probed or n_rows))
+    return _with_probed_facts(loss, _abstract_targets(targets, n_probed))
 
 
 def _is_rowwise(loss: Loss, targets: LossTargets) -> bool:
@@ -242,12 +242,14 @@ def _is_rowwise(loss: Loss, targets: LossTargets) -> bool:
         return False
 
     def by_row(loss: Loss, rows: tuple[Array, LossTargets]) -> Array:
-        methods = ["formula", *(name for name in ("gradient", "hessian") if overrides(loss, name))]
-        values = [getattr(loss.with_scale(1.0), name)(*rows) for name in methods]
+        (raw, targets), loss = rows, loss.with_scale(1.0)
+        # A rule for the derivative may close over arrays that the formula does not.
+        values = [*jax.jvp(lambda raw: loss.formula(raw, targets), (raw,), (raw,))]
+        values += [getattr(loss, m)(*rows) for m in ("gradient", "hessian") if overrides(loss, m)]
         return functools.reduce(jnp.add, [v.sum(axis=tuple(range(1, v.ndim))) for v in values])
 
-    abstract = _abstract_targets(targets, _ANY_ROWS)
-    return is_rowwise(by_row, loss, (_abstract_inputs(loss, abstract)[0], abstract), _ANY_ROWS)
+    raw, _ = _abstract_inputs(loss, targets)
+    return is_rowwise(by_row, loss, (raw, targets), raw.shape[0])
 
 
 def _refuse_undeclared_outputs(loss: Loss, targets: LossTargets) -> None:
@@ -285,7 +287,7 @@ def as_split_loss(loss: object, n_rows: int, targets: LossTargets = None) -> Los
     A loss that works only for exactly `n_rows` rows is refused.
     """
     try:
-        return as_loss(loss, n_rows + 1, targets, n_probed=12)
+        return as_loss(loss, n_rows, targets, is_split=True)
     except (TypeError, ValueError, IndexError, AssertionError) as error:
         cause = error
     # If the number of rows was not the cause, this raises the real error.
@@ -318,14 +320,12 @@ def as_loss_object(loss: object) -> Loss:
     return Custom(loss)
 
 
-def _as_per_column(
-    loss: PerColumn, n_rows: int, targets: LossTargets, n_probed: int | None
-) -> Loss:
+def _as_per_column(loss: PerColumn, n_rows: int, targets: LossTargets, is_split: bool) -> Loss:
     """`as_loss` for the loss of each column."""
     if targets is not None and getattr(targets, "shape", ())[1:] != loss.output_shape:
         raise ValueError(f"The loss is {loss!r}, so y must have shape (n, {loss.n_columns}).")
     try:
-        each = as_loss(loss.each, n_rows, _abstract_targets(None, n_rows), n_probed)
+        each = as_loss(loss.each, n_rows, _abstract_targets(None, n_rows), is_split)
     except (TypeError, ValueError, IndexError) as error:
         error.add_note(
             "A loss of one output gets each column of y by itself. To have it take them together, "

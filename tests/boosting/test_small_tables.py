@@ -1,6 +1,7 @@
 """Small tables, and losses that the user writes anew, share their compiled programs."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,15 @@ import pytest
 
 import jaxfit
 from jaxfit import losses
-from jaxfit._data.rows import is_small
+from jaxfit._data.rows import SMALL_ROWS, is_small
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU pads so far.")
+
+
+@pytest.fixture(autouse=True)
+def _padding_as_users_get_it():
+    with mock.patch("jaxfit._boosting.start.SMALL_ROWS", SMALL_ROWS):
+        yield
 
 
 def table(n, p):
@@ -69,7 +76,9 @@ def test_a_users_loss_compiles_once_for_what_it_computes(compilations, make):
 
 
 @pytest.mark.parametrize(
-    "unit", [lambda targets: targets.mean(), lambda targets: len(targets)], ids=["mean", "length"]
+    "unit",
+    [lambda t: t.mean(), len, lambda t: 2.0 if t.shape == (100,) else 1.0],
+    ids=["mean", "length", "branch"],
 )
 def test_a_loss_that_reads_other_rows_sees_no_padding(unit):
     X, y = table(100, 2)
@@ -77,3 +86,25 @@ def test_a_loss_that_reads_other_rows_sees_no_padding(unit):
     model = jaxfit.fit_boosting(X, y, lambda p, t: (p - t) ** 2 / unit(t), n_trees=1)
     expected = np.mean((np.asarray(model.predict(X)) - y) ** 2) / unit(y)
     assert float(model.train_loss[0]) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_derivative_rule_may_hold_an_array_of_rows():
+    y, factors = np.arange(100) % 2.0, np.float32(1 + 2 * (np.arange(100) % 2))
+
+    @jax.custom_jvp
+    def tilted(residuals):
+        return residuals**2
+
+    tilted.defjvps(lambda tangent, _, residuals: 2 * factors * residuals * tangent)
+    model = jaxfit.fit_boosting(np.ones(100), y, lambda p, t: tilted(p - t), n_trees=1)
+    assert float(model.params["base"]) == pytest.approx(0.75, abs=1e-4)
+
+
+def test_a_link_is_applied_with_devices_set_and_without_jit():
+    X, y = table(100, 2)
+    model = jaxfit.fit_boosting(X, y > 0, losses.Logistic(), n_trees=2)
+    expected = np.asarray(model.predict(X))
+    with jax.set_mesh(jax.make_mesh((1,), ("rows",))):
+        np.testing.assert_array_equal(model.predict(X), expected)
+    with jax.disable_jit():
+        np.testing.assert_allclose(model.predict(X), expected, rtol=1e-6)

@@ -83,7 +83,7 @@ def test_a_long_table_reaches_the_least_pinball_loss(dtype, digits):
     assert_close(found, least, 0, 1e-5)
 
 
-def test_groups_of_any_number_share_a_program(compilations):
+def test_groups_of_any_number_share_two_programs(compilations):
     def fit(n_groups, size):
         X, y = table(n_groups * size, 2)
         fits = fit_groups(X, y, np.arange(len(y)) % n_groups, losses.Squared())
@@ -91,9 +91,9 @@ def test_groups_of_any_number_share_a_program(compilations):
         exact = np.linalg.lstsq(np.c_[np.ones(size), X[last]], y[last])[0]
         assert_close(np.asarray(fits.coef)[-1], exact[1:])
 
-    fit(3, 70)
+    fit(3, 70), fit(100, 70)
     compilations.clear()
-    fit(700, 90)
+    fit(5, 80), fit(700, 90)
     assert not compilations
 
 
