@@ -14,10 +14,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit._data.precision import Data
-from jaxfit._data.rows import SMALL_ROWS
+from jaxfit._data.rows import SMALL_ROWS, aligned
 from jaxfit._parallel.devices import eagerly
 from jaxfit._parallel.programs import in_standard_modes, program
-from jaxfit._trees.padded import PaddedStage, aligned_empty
+from jaxfit._trees.padded import PaddedStage
 from jaxfit.losses import Loss
 
 _LINK_ROWS = 64
@@ -65,7 +65,7 @@ class HostModel(NamedTuple):
 @in_standard_modes
 def _predictions(loss: Loss, raw: np.ndarray) -> np.ndarray:
     """The loss's `inverse_link`, at the precision of `raw`."""
-    block, parts = aligned_empty((SMALL_ROWS, *raw.shape[1:]), raw.dtype), []
+    block, parts = aligned((SMALL_ROWS, *raw.shape[1:]), raw.dtype, np.empty), []
     # The rows are the host's, so a mesh that the caller has set has no part in them.
     with jax.enable_x64(raw.dtype == np.float64), jax.set_mesh(None):
         for first in range(0, max(len(raw), 1), SMALL_ROWS):

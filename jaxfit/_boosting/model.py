@@ -362,10 +362,11 @@ class Ensemble(Model):
             )
             return row_by_row(method, essentials(self), (X, narrow(offsets)), *options, axis=axis)
 
-        is_plain = method is not _predict_stages and options[0] is None
+        # The programs that all small tables share give the last predictions, with no smoothing.
+        is_plain = method in (_predict, _predict_raw) and all(option is None for option in options)
         is_on_host = isinstance(table, np.ndarray) and not isinstance(offsets, Array)
         is_padded = is_plain and is_on_host and _kernels.skips_padding()
-        if not (is_padded and self._on_host()):
+        if not is_padded or self._on_host() is None:
             if is_traced((self, table, offsets, options)):
                 with _kernels.portable(True):
                     return at_once()
@@ -373,7 +374,7 @@ class Ensemble(Model):
                 return on_mesh_of(X, at_once())
 
         def by_block(model: Self, offsets: Data | None) -> Array:
-            if is_padded and (host := model._on_host()):
+            if is_padded and (host := model._on_host()) is not None:
                 results = host.predict(table, narrow(offsets), is_raw=method is _predict_raw)
                 return eagerly(jax.device_put)(results)
             model = essentials(model)

@@ -30,7 +30,7 @@ from jaxfit._data.bins import (
     require_codes,
 )
 from jaxfit._data.precision import Data, FloatPair, as_float_pair, choose_centres, float_dtype
-from jaxfit._data.rows import aligned_zeros, padded_size
+from jaxfit._data.rows import aligned, padded_size
 from jaxfit._data.sparse import Matrix, is_sparse
 from jaxfit._data.weights import as_weights
 from jaxfit._kernels import Bins
@@ -420,7 +420,7 @@ def _second_pass(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Bin all `n` rows. Return `BinnedTable._by_row` and `BinnedTable._places`."""
     n_padded, p = padded_size(n), len(binning.centres)
-    by_row = aligned_zeros((n_padded, p + -p % 8), np.dtype(np.uint8))
+    by_row = aligned((n_padded, p + -p % 8), np.dtype(np.uint8))
     places = np.zeros((len(binning.high_cardinality), n_padded), np.int32)
     first = 0
     for slab in slabs:

@@ -35,7 +35,14 @@ from jaxfit._data.precision import (
     float_dtype,
     loses_digits,
 )
-from jaxfit._data.rows import SMALL_COLUMNS, Entries, padded_size, place_pair, with_full_columns
+from jaxfit._data.rows import (
+    SMALL_COLUMNS,
+    Entries,
+    padded_size,
+    padded_to,
+    place_pair,
+    with_full_columns,
+)
 from jaxfit._kernels import Bins, SparseBins
 from jaxfit._kernels.rows import all_rows
 from jaxfit._parallel.devices import crosses_whole
@@ -142,7 +149,7 @@ def bin_small(table: np.ndarray, weights: Array, columns: Binning, max_bins: int
         high[:n, j], low[:n, j] = index_among(codes, levels[i], np), 0
 
     def padded(by_column: Array) -> np.ndarray:
-        return np.pad(by_column, [(0, SMALL_COLUMNS - p), *[(0, 0)] * (by_column.ndim - 1)])
+        return padded_to(by_column, (SMALL_COLUMNS, *by_column.shape[1:]))
 
     numeric = columns._replace(levels=None, all_levels=None, categorical=())
     values = FloatPair(high=cast(Array, high), low=cast(Array, low))

@@ -5,6 +5,7 @@ A fit pads with rows of weight zero (`Rows`, `padded_size`). A prediction runs b
 (`in_blocks`). A sparse table has its entries padded too (`Entries`).
 """
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Generic, NamedTuple, Self, TypeVar, cast
 
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 from scipy import sparse
 
 from jaxfit._data.precision import Data, FloatPair, as_float_pair
@@ -101,9 +103,7 @@ def is_small(n_rows: int, n_columns: int) -> bool:
 
 def widened(values: Data, n_columns: int) -> np.ndarray:
     """Pad the last axis of concrete `values` with zeros, to `n_columns`."""
-    padded = np.zeros((*values.shape[:-1], n_columns), values.dtype)
-    padded[..., : values.shape[-1]] = values
-    return padded
+    return padded_to(values, (*values.shape[:-1], n_columns))
 
 
 def padded_size(n: int) -> int:
@@ -127,10 +127,17 @@ def on_host(values: _Table) -> _Table | np.ndarray:
     return np.asarray(values) if isinstance(values, Array) and not is_hidden(values) else values
 
 
-def aligned_zeros(shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
-    """Zeros whose memory begins at a cache line, so that JAX on a CPU takes them without a copy."""
-    memory = np.zeros(shape[0] * shape[1] * dtype.itemsize + 64, np.uint8)
+def aligned(shape: tuple[int, ...], dtype: DTypeLike, allocate: Callable = np.zeros) -> np.ndarray:
+    """An array that begins at a cache line, so that JAX on a CPU takes it without a copy."""
+    memory = allocate(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
+
+
+def padded_to(values: Data, shape: tuple[int, ...]) -> np.ndarray:
+    """An `aligned` copy of concrete `values`, in the corner of zeros of this `shape`."""
+    padded = aligned(shape, values.dtype)
+    padded[tuple(map(slice, values.shape))] = values
+    return padded
 
 
 class Entries(Pytree):

@@ -117,10 +117,7 @@ def skips_padding() -> bool:
 
 
 def plain_jax() -> contextlib.AbstractContextManager:
-    """A context in which only the reference kernels are traced.
-
-    Unlike the native ones, they can be exported.
-    """
+    """A context in which only the reference kernels are traced, to compare others with them."""
     return reference_of(reference_of.value or "any")
 
 

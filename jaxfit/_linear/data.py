@@ -6,7 +6,6 @@ and moves them to the devices. The table ends as a `ScaledTable`: centred, scale
 """
 
 import functools
-import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +23,7 @@ from jaxfit._data import checks
 from jaxfit._data.binned_table import BinnedTable
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import Data, centred, choose_centres, float_dtype
-from jaxfit._data.rows import SMALL_COLUMNS, SMALL_ROWS, Rows, aligned_zeros, is_small
+from jaxfit._data.rows import SMALL_COLUMNS, SMALL_ROWS, Rows, aligned, is_small, padded_to
 from jaxfit._data.sparse import entry_rows, is_sparse
 from jaxfit._data.targets import is_structure
 from jaxfit._kernels import centre_columns
@@ -235,10 +234,7 @@ def _with_rows_placed(data: LinearData, n_rows: int, mesh: Mesh | None) -> Linea
         if mesh is not None or not isinstance(values, np.ndarray) or has_accelerator():
             return place_rows(values, mesh, n_rows)
         # JAX takes this copy as it is, and would copy one from `np.pad` again.
-        padded = aligned_zeros((n_rows, math.prod(values.shape[1:])), values.dtype)
-        padded = padded.reshape(n_rows, *values.shape[1:])
-        padded[: len(values)] = values
-        return padded
+        return padded_to(values, (n_rows, *values.shape[1:]))
 
     rows, clusters, sigma = jax.tree.map(place, (data.rows, data.clusters, data.sigma))
     return data._replace(rows=rows, clusters=clusters, sigma=sigma)
@@ -322,7 +318,7 @@ def _scale_on_host(
     centres[0, :p] = x_centres
     if fit_intercept:
         centres[1, :p] = _ninther(np, centred(X[_sample_rows(np, weights)], x_centres))
-    values = aligned_zeros((n_columns + 1, n_rows), dtype)
+    values = aligned((n_columns + 1, n_rows), dtype)
     block_rows = max(_BLOCK_CELLS // p, 64)
     blocks = [slice(start, min(start + block_rows, n)) for start in range(0, n, block_rows)]
 

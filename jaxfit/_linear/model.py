@@ -26,7 +26,7 @@ from jaxfit._data.precision import (
     is_blurred,
     narrow,
 )
-from jaxfit._data.rows import SMALL_COLUMNS, aligned_zeros, in_blocks, is_small, on_host, widened
+from jaxfit._data.rows import SMALL_COLUMNS, in_blocks, is_small, on_host, padded_to, widened
 from jaxfit._data.sparse import is_sparse
 from jaxfit._data.weights import read_weights
 from jaxfit._linear.arguments import MOST_COLUMNS
@@ -367,11 +367,7 @@ def _in_parts(
 def _small_block(values: Data, first: int) -> np.ndarray:
     """The `_SMALL_BLOCK_ROWS` rows from `first` on of a vector, or of a table and its padding."""
     given = np.asarray(values)[first : first + _SMALL_BLOCK_ROWS]
-    is_table = given.ndim == 2
-    block = aligned_zeros((_SMALL_BLOCK_ROWS, SMALL_COLUMNS if is_table else 1), given.dtype)
-    block = block if is_table else block[:, 0]
-    block[tuple(map(slice, given.shape))] = given
-    return block
+    return padded_to(given, (_SMALL_BLOCK_ROWS, SMALL_COLUMNS)[: given.ndim])
 
 
 def _as_table(table: Data | sparse.csr_array) -> _Table:

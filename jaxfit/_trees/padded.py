@@ -12,12 +12,11 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 
 from jaxfit import _kernels
 from jaxfit._data.bins import MAX_BINS, Binning
 from jaxfit._data.precision import Data
-from jaxfit._data.rows import SMALL_COLUMNS, SMALL_ROWS
+from jaxfit._data.rows import SMALL_COLUMNS, SMALL_ROWS, aligned
 from jaxfit._kernels import ColumnBins, Splits, TreeCapacity
 from jaxfit._parallel.devices import eagerly
 from jaxfit._parallel.programs import partial_program, program
@@ -74,7 +73,7 @@ class PaddedStage:
         size, width = block_shape(n, p)
         # Small tables all go in float64, so that their dtype does not decide the program either.
         is_narrow = n > SMALL_ROWS and X.dtype == self._columns.edges.dtype
-        block, totals = aligned_empty((size, width), X.dtype if is_narrow else np.float64), []
+        block, totals = aligned((size, width), X.dtype if is_narrow else np.float64, np.empty), []
         with jax.enable_x64(True):
             run = self._programs.get((size, width, is_narrow))
             if run is None:
@@ -110,12 +109,6 @@ def padded(array: Data, shape: tuple[int, ...]) -> Any:
     result = np.ndarray(shape, array.dtype, pages)
     result[tuple(map(slice, array.shape))] = array
     return result
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """An empty array that begins at a cache line, so that JAX on a CPU takes it without a copy."""
-    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
 
 
 @program()

@@ -13,9 +13,10 @@ import numpy as np
 
 from jaxfit import _kernels
 from jaxfit._data.bins import MAX_BINS, Binned
+from jaxfit._data.rows import aligned
 from jaxfit._parallel.programs import program
 from jaxfit._trees.nodes import Nodes, one_axis, some_trees
-from jaxfit._trees.padded import PaddedTrees, aligned_empty, block_shape, padded
+from jaxfit._trees.padded import PaddedTrees, block_shape, padded
 from jaxfit._trees.table import Trees
 
 _DEPTH_STEP = 8
@@ -68,7 +69,7 @@ def _of_bins(trees: Trees, bins: np.ndarray) -> np.ndarray:
     size, width = block_shape(n, p)
     if not _kernels.skips_padding():
         size = min(1 << n.bit_length(), max(_REFERENCE_CELLS // (weights.shape[-1] * depth), 1))
-    block, values = aligned_empty((width, size), np.uint8), np.empty((n_outputs, p, n))
+    block, values = aligned((width, size), np.uint8, np.empty), np.empty((n_outputs, p, n))
     for first in range(0, n, size):
         n_rows = min(size, n - first)
         block[:p, :n_rows] = bins[:, first : first + size]
