@@ -108,11 +108,14 @@ def as_objective(loss: Loss, design: Design) -> Objective:
         function: Callable[[Array, Array], Array], fitted: Array, shift: Array, scale: Array
     ) -> Array:
         if loss.needs_scale:
-            return function(jnp.zeros_like(shift), in_scales((targets - fitted) - shift, scale))
-        if loss.is_residual:
-            return function(shift, targets - fitted)
-        raw = design.raw(fitted) + shift
-        return jnp.where(weights > 0, function(raw, design.original_targets), 0)
+            values = function(jnp.zeros_like(shift), in_scales((targets - fitted) - shift, scale))
+        elif loss.is_residual:
+            values = function(shift, targets - fitted)
+        else:
+            values = function(design.raw(fitted) + shift, design.original_targets)
+        # An absent row has a residual of zero, where a user's curvature may be infinite.
+        is_finite = loss.is_residual and not loss.is_users
+        return values if is_finite else jnp.where(weights > 0, values, 0)
 
     def psi(fitted: Array, shift: Array, scale: Array) -> Array:
         gradients = evaluate(unit_loss.gradient, fitted, shift, scale)
@@ -301,6 +304,12 @@ def update_scale(
         search = search._replace(multiplier=jnp.minimum(multiplier, limit))
     lowest = jnp.maximum(jnp.minimum(residual_scale, scale / 10), floor)
     remaining = jnp.abs(gap) * jnp.maximum(search.multiplier, 1)
+    # One unit of rounding in a coefficient can throw the median residual from one side of the scale
+    # to the other for ever. The root then lies between two scales whose fits were both finished.
+    are_finished = jnp.maximum(search.distance, last.distance) <= convergence.tolerance
+    has_crossed_again = n_sign_changes > jnp.maximum(last.n_sign_changes, _FREE_SIGN_CHANGES)
+    bracket = jnp.where(are_finished & has_crossed_again, jnp.abs(scale - last.scale), jnp.inf)
+    remaining = jnp.minimum(remaining, bracket)
     is_part_of_loss = objective.scale_role is not ScaleRole.UNIT
     return ScaleUpdate(
         scale=jnp.maximum(scale + search.multiplier * gap, lowest),

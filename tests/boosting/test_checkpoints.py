@@ -126,6 +126,7 @@ def test_a_killed_fit_resumes_in_another_process(path, request):
     is_rough = jax.config.read("jax_disable_most_optimizations")
     dying = textwrap.dedent(f"""
         jax.config.update("jax_disable_most_optimizations", {is_rough})
+        jaxfit._boosting.start.SMALL_ROWS = {jaxfit._boosting.start.SMALL_ROWS}
         jaxfit._boosting.checkpoints._REST = -1
         die = lambda model: model.n_trees == 50 and signal.raise_signal(signal.SIGKILL)
         run(callback=die, checkpoint=sys.argv[1])

@@ -262,5 +262,5 @@ def test_a_loss_function_is_compiled_again_just_when_what_it_reads_changes(rng, 
         shift = hold(value)
         compilations.clear()
         model = fit_boosting(X, y, shifted, n_trees=0)
-        assert ("jit(_set_up)" in compilations) == is_new
+        assert bool(compilations) == is_new
         np.testing.assert_allclose(model.predict(X), y.mean() + value, rtol=1e-5)

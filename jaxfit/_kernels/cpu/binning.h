@@ -212,7 +212,8 @@ class Binner {
       }
       for (int i = 0; is_categorical && i < size; ++i) {
         const T level = edges[std::min<int>(found[i], n_edges - 1)];
-        found[i] = (level == column[i]) & std::isfinite(level) ? found[i] : n_edges;
+        const bool is_finite = std::isfinite(level), is_listed = (level == column[i]) & is_finite;
+        found[i] = is_listed ? found[i] : n_edges;
       }
       for (int i = 0; i < size; ++i) out[i] = column[i] != column[i] ? n_edges : found[i];
     });
@@ -262,7 +263,8 @@ class Binner {
     // NumPy rounds these values up to the least normal number, but XLA's threads would flush them.
     constexpr Value kLeast = std::numeric_limits<T>::min();
     constexpr Value kRoundsUp = kLeast * (1 - Value{std::numeric_limits<T>::epsilon()} / 2);
-    const bool rounds_up = (std::abs(value) >= kRoundsUp) & (std::abs(value) < kLeast);
+    const auto size = std::abs(value);
+    const bool rounds_up = (size >= kRoundsUp) & (size < kLeast);
     const T high = rounds_up ? std::copysign(kLeast, value) : value, low = value - high;
     return (high - centre) + (std::abs(high) <= kLargest ? low : 0);
   }
