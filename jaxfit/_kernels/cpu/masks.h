@@ -145,7 +145,7 @@ class MaskedForest {
 #pragma GCC unroll 4
       for (int bit = 0; bit < 4; ++bit) {
 #pragma GCC unroll 8
-        for (int k = 0; k < 1 << bit; ++k) {
+        for (int k = 0, n = 1 << bit; k < n; ++k) {
           sets[k + (1 << bit)] = sets[k] & bits[bit].words[w];
           sets[k] |= bits[bit].words[w];
         }
