@@ -123,7 +123,7 @@ class Tables(Pytree):
     n_bins: Data | None
     """`(p,)`: how many bins each column has for its values, if `cuts_per_tree` needs to know."""
     is_column: Data
-    """`(p,)`: false for the columns that pad a small table."""
+    """`(p,)` floats: 1, or 0 for the columns that pad a small table."""
     is_categorical: Data
     """`(p,)`."""
     n_words: int = static()

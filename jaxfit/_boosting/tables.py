@@ -170,7 +170,7 @@ def bin_tables(
         training=fitted,
         validation=held_out,
         n_bins=n_bins,
-        is_column=columns < p,
+        is_column=(columns < p).astype(float_dtype()),
         is_categorical=np.isin(columns, binning.categorical),
         n_words=n_words(config.max_bins) if pads_columns or binning.categorical else 0,
         level_shape=(len(cardinality.columns), cardinality.n_levels),

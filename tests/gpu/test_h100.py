@@ -95,7 +95,7 @@ def test_predictions(cards, is_traced):
 def test_a_step_of_a_linear_fit(cards):
     program = h100.compiled(lambda X, y: jaxfit.fit_linear(X, y, mesh=cards.mesh), cards.X, cards.y)
     loops = [loop for loop in h100.loops_of(program.steps) if "_minimise" in loop.scope]
-    cards.check("A linear step", program, loops[-1].parts["body"], (4, 56, 2), (20, 68, 2))
+    cards.check("A linear step", program, loops[-1].parts["body"], (4, 58, 2), (20, 70, 2))
 
 
 def test_a_step_of_the_line():
