@@ -5,17 +5,16 @@
 
 namespace jaxfit {
 
-template <int kLanes, class T>
+template <class Sums, class T>
 class DenseFinder {
  public:
   using Table = Bins;
-  using Histogram = Scratch<Cell<kLanes>>;
+  using Histogram = Scratch<Sums>;
   using Node = jaxfit::Node<Histogram>;
   using Pair = jaxfit::Pair<Node>;
   static constexpr bool kIsReentrant = true;
 
-  DenseFinder(Threads, Bins bins, Gradients<T> rows, FixedPoint point,
-              SplitSearch<kLanes, T>& search)
+  DenseFinder(Threads, Bins bins, Gradients<T> rows, FixedPoint point, SplitSearch<Sums, T>& search)
       : bins_(bins),
         rows_(rows),
         point_(point),
@@ -33,7 +32,7 @@ class DenseFinder {
   // Whether a leaf keeps its histogram until its turn. Leaves share no rows, so few can be this
   // large. The children of the others are both summed.
   bool MayWait(const Node& node) const {
-    const Index bytes = bins_.p * kColumnCells * sizeof(Cell<kLanes>);
+    const Index bytes = bins_.p * kColumnCells * sizeof(Sums);
     return node.Size() * std::max(kHeldHistograms, kHeldBytes / bytes) >= bins_.n;
   }
 
@@ -52,7 +51,7 @@ class DenseFinder {
     Index n_rows = 1;
     for (const Pair& pair : pairs) n_rows += pair.summed->Size();
     for (Index i = 0; i < Index(pairs.size()); ++i) {
-      pairs[i].summed->histogram = Scratch<Cell<kLanes>>(bins_.p * kColumnCells);
+      pairs[i].summed->histogram = Scratch<Sums>(bins_.p * kColumnCells);
       const Index wanted =
           4 * (threads.count() - 1) * pairs[i].summed->Size() / (n_rows * n_slabs_);
       const Index n_pieces = std::min(wanted + 1, pairs[i].summed->n_shards());
@@ -64,12 +63,12 @@ class DenseFinder {
       const auto [i, slab, piece, n_pieces] = tasks[t];
       const Index first = slab * kSlabColumns, end = std::min(first + kSlabColumns, bins_.p);
       const UsedCells used{&search_.n_used[first], end - first, bins_.n_bins};
-      Cell<kLanes>* sums = &pairs[i].summed->histogram[first * kColumnCells];
+      Sums* sums = &pairs[i].summed->histogram[first * kColumnCells];
       const Index n_shards = pairs[i].summed->n_shards();
       if (n_pieces == 1) {
         SumShards(*pairs[i].summed, slab, 0, n_shards, sums, used);
       } else {
-        const Scratch<Cell<kLanes>> own(used.size());
+        const Scratch<Sums> own(used.size());
         SumShards(*pairs[i].summed, slab, n_shards * piece / n_pieces,
                   n_shards * (piece + 1) / n_pieces, own.data(), used);
         Slab& shared = slabs[i * n_slabs_ + slab];
@@ -93,19 +92,12 @@ class DenseFinder {
   // Leaves that wait for their turn may hold this many histograms, or as many as fill these bytes.
   static constexpr Index kHeldHistograms = 64, kHeldBytes = 64 << 20;
 
-  void SumShards(const Node& node, Index slab, Index first, Index end, Cell<kLanes>* sums,
+  void SumShards(const Node& node, Index slab, Index first, Index end, Sums* sums,
                  UsedCells used) const {
     used.Clear(sums);
     std::vector<Rows> lists;
     for (Index s = first; s < end; ++s) lists.push_back(node.Shard(s));
-    Index n_rows = 0;
-    for (const Rows& list : lists) n_rows += list.n;
-    // Packed cells are quicker to add to, but few rows do not repay emptying them.
-    if (kMayPack<T> && point_.is_packed && n_rows > 4 * bins_.n_bins) {
-      HistogramBuilder<kLanes, T, kMayPack<T>>(bins_, rows_, point_, slab, used, sums).Add(lists);
-    } else {
-      HistogramBuilder<kLanes, T, false>(bins_, rows_, point_, slab, used, sums).Add(lists);
-    }
+    HistogramBuilder<Sums, T>(bins_, rows_, point_, slab, sums).Add(lists);
   }
 
   // Writes the merits of feature `j` for a pair of nodes, which are `p` apart.
@@ -125,7 +117,7 @@ class DenseFinder {
   Bins bins_;
   Gradients<T> rows_;
   FixedPoint point_;
-  SplitSearch<kLanes, T>& search_;
+  SplitSearch<Sums, T>& search_;
   Index n_slabs_;
 };
 

@@ -1,4 +1,7 @@
 // The integers in which one tree's gradients are summed.
+//
+// Sums of integers do not depend on the order of the rows or on the number of threads, and a node's
+// histogram less one child's is exactly the other's.
 #pragma once
 
 #include "sort.h"
@@ -11,76 +14,155 @@ struct Gradients {
   const T *gradients, *hessians, *weights;
 };
 
-template <class T>
-constexpr bool kMayPack = std::is_same_v<T, float>;
+// In a packed cell, the weight takes this many low bits of the gradient's word.
+constexpr int kWeightBits = 24;
 
-// What a cell's integers stand for. The totals fill 60 bits, unless they are packed.
+// The sums of weight times gradient, of weight, and of weight times hessian. Without hessians each
+// is 1. Adding a row is one instruction.
+template <bool kWithHessians, bool kPacked>
+struct alignas((kWithHessians ? 16 : 8) * (kPacked ? 1 : 2)) Cell {
+  static constexpr bool kHasHessians = kWithHessians, kIsPacked = kPacked;
+  static constexpr int kLanes = (kHasHessians ? 2 : 1) * (kIsPacked ? 1 : 2);
+
+  int64_t lanes[kLanes];
+
+  JAXFIT_INLINE static Cell Of(int64_t gradient, int64_t weight, int64_t hessian) {
+    Cell cell = {};
+    cell.lanes[0] = kIsPacked ? gradient * (1 << kWeightBits) + weight : gradient;
+    if constexpr (!kIsPacked) cell.lanes[1] = weight;
+    if constexpr (kHasHessians) cell.lanes[kLanes / 2] = hessian;
+    return cell;
+  }
+
+  JAXFIT_INLINE int64_t weight() const {
+    return kIsPacked ? lanes[0] & ((1 << kWeightBits) - 1) : lanes[!kIsPacked];
+  }
+
+  JAXFIT_INLINE RowSums sums() const {
+    const auto to_double = [](int64_t x)
+                               JAXFIT_INLINE { return kIsPacked ? FromLowBits(x) : FromHalves(x); };
+    // AVX2 cannot shift a signed word, so the sign bit is turned into an offset.
+    const uint64_t offset = (uint64_t(lanes[0]) ^ uint64_t{1} << 63) >> kWeightBits;
+    const double gradient =
+        kIsPacked ? FromLowBits(offset, 0x1p63 / (1 << kWeightBits)) : FromHalves(lanes[0]);
+    return {gradient, to_double(weight()), to_double(kHasHessians ? lanes[kLanes / 2] : weight())};
+  }
+
+  JAXFIT_INLINE void operator+=(const Cell& other) {
+    // A cell that is not in use may hold anything, and so may overflow.
+    if constexpr (kLanes == 1) {
+      lanes[0] = uint64_t(lanes[0]) + other.lanes[0];
+    } else {
+      typedef uint64_t Vector __attribute__((vector_size(8 * kLanes), may_alias));
+      *reinterpret_cast<Vector*>(lanes) += *reinterpret_cast<const Vector*>(other.lanes);
+    }
+  }
+  JAXFIT_INLINE void operator-=(const Cell& other) {
+    for (int k = 0; k < kLanes; ++k) lanes[k] = uint64_t(lanes[k]) - other.lanes[k];
+  }
+
+ private:
+  // AVX2 cannot convert a 64-bit integer, so a loop with `double(x)` would not vectorise. These
+  // write its bits into the digits of a large power of two, which they then subtract.
+  JAXFIT_INLINE static double FromLowBits(uint64_t x, double offset = 0) {
+    return BitCast<double>(x | 0x4330000000000000) - (0x1p52 + offset);
+  }
+  JAXFIT_INLINE static double FromHalves(uint64_t x) {
+    const double high = BitCast<double>((x >> 32) ^ 0x4530000080000000);
+    const double low = BitCast<double>((x & 0xffffffff) | 0x4330000000000000);
+    return (high - (0x1p84 + 0x1p63 + 0x1p52)) + low;
+  }
+};
+
+// What a cell's integers stand for.
 struct FixedPoint {
-  static constexpr int64_t kPackedUnit = 1 << 30;
-
   bool is_packed = false;
   double largest_gradient = 0;
-  double per_weight = 0, per_hessian = 0;  // Powers of two, so that whole weights stay exact.
-  double weight = 0;                       // The total.
-  double common_weight = -1;               // That of every row that counts, if they share one.
-  double squares = 0;  // The sum of weight * (gradient / largest_gradient)**2 / hessian.
+  // The integers for a weight of 1 times the largest gradient, times 1, and times a hessian of 1.
+  double per_gradient = 0, per_weight = 0, per_hessian = 0;
+  double weight = 0;          // The total.
+  double common_weight = -1;  // That of every row that counts, if they share one.
+  double squares = 0;         // The sum of weight * (gradient / largest_gradient)**2 / hessian.
 
-  // Rows of one weight need only be counted, and the count fits beside a gradient of 31 bits. That
-  // is enough for float32, in which a tree ignores gains below 2**-34 of the sum of squares.
-  void PackIfEven(bool has_hessians) {
-    is_packed = common_weight > 0;
-    if (is_packed) per_weight = kPackedUnit / common_weight;
-    if (!has_hessians) per_hessian = per_weight;
+  // The cell of one row of positive weight.
+  template <class Sums>
+  JAXFIT_INLINE Sums Quantised(double row_weight, double gradient, double hessian) const {
+    const auto whole = [](double x) JAXFIT_INLINE {
+      // Adding this leaves the nearest integer in the low bits, which unlike a cast vectorises.
+      constexpr double kShift = 0x1.8p52;
+      return Sums::kIsPacked ? BitCast<int64_t>(x + kShift) - BitCast<int64_t>(kShift) : int64_t(x);
+    };
+    return Sums::Of(whole(row_weight * per_gradient * (gradient * (1 / largest_gradient))),
+                    whole(row_weight * per_weight),
+                    Sums::kHasHessians ? whole(row_weight * per_hessian * hessian) : 0);
   }
+  template <class Sums, class T>
+  JAXFIT_INLINE Sums Quantised(Gradients<T> rows, Index i) const {
+    return Quantised<Sums>(rows.weights[i], rows.gradients[i],
+                           Sums::kHasHessians ? rows.hessians[i] : 1);
+  }
+
   // The square root of a gain, in the units of the gradients.
   double RootGain(double gain) const {
-    return std::sqrt(gain) * (std::sqrt(per_hessian) / per_weight) * largest_gradient;
+    return std::sqrt(gain) * (std::sqrt(per_hessian) / per_gradient) * largest_gradient;
   }
   bool IsUsable() const {
-    return std::isnormal(per_weight) && std::isnormal(per_hessian) &&
+    return std::isnormal(per_gradient) && std::isnormal(per_weight) && std::isnormal(per_hessian) &&
            std::isnormal(largest_gradient);
   }
 };
 
+// The totals fill 60 bits, in units that are powers of two, so that whole weights stay exact.
+//
+// If `may_pack`, weights that are all equal or all whole are only counted, and the count fits
+// beside gradients whose sizes total 39 bits. That is enough for float32, in which a tree ignores
+// gains below 2**-34 of the sum of squares.
 template <class T>
-FixedPoint ChooseFixedPoint(Threads threads, Gradients<T> rows, Index n) {
+FixedPoint ChooseFixedPoint(Threads threads, Gradients<T> rows, Index n, bool may_pack) {
   constexpr int kBlock = 2048;
   struct Part {
     T largest, common_weight;
-    double weight, hessian, squares;
+    bool are_whole;
+    double weight, hessian, sizes, squares;
   };
   std::vector<Part> parts(CeilDiv(n, kBlock));
   threads.Worth(n).ForBlocks(n, kBlock, [&](Index block, Index first, int size) {
     Vectorised([=, part = &parts[block]]() JAXFIT_INLINE {
       T w[kBlock], g[kBlock];
       // Sizes compare as their bits do, and NaN is then the largest.
-      Bits<T> largest = 0, lightest = -1, heaviest = 0;
+      Bits<T> largest = 0, lightest = -1, heaviest = 0, fractions = 0;
       for (int i = 0; i < size; ++i) {
-        const T weight = rows.weights[first + i], magnitude = std::abs(rows.gradients[first + i]);
-        w[i] = weight > 0 ? weight : 0;
-        g[i] = weight > 0 ? magnitude : 0;
+        const T weight = rows.weights[first + i];
+        // With a mask, where a condition would keep the loop from vectorising.
+        const Bits<T> counts = -Bits<T>(weight > 0);
+        w[i] = BitCast<T>(counts & BitCast<Bits<T>>(weight));
+        g[i] = BitCast<T>(counts & BitCast<Bits<T>>(std::abs(rows.gradients[first + i])));
         largest = std::max(largest, BitCast<Bits<T>>(g[i]));
         // Less one, a weight of zero wraps round to the top.
         lightest = std::min(lightest, BitCast<Bits<T>>(w[i]) - 1);
         heaviest = std::max(heaviest, BitCast<Bits<T>>(w[i]));
+        fractions |= BitCast<Bits<T>>(w[i] - std::floor(w[i]));
       }
-      part->largest = BitCast<T>(largest);
+      part->largest = BitCast<T>(largest), part->are_whole = !fractions;
       part->common_weight = lightest + 1 == heaviest ? BitCast<T>(heaviest) : -1;
       const T inverse = 1 / std::max(part->largest, std::numeric_limits<T>::min());
-      part->weight = part->hessian = Sum<T>(size, [&](int i) JAXFIT_INLINE { return w[i]; });
-      for (int i = 0; i < size; ++i) g[i] = w[i] * (g[i] * inverse) * (g[i] * inverse);
+      const auto weights = [&](int i) JAXFIT_INLINE { return w[i]; };
+      const auto sizes = [&](int i) JAXFIT_INLINE { return w[i] * (g[i] * inverse); };
+      part->weight = part->hessian = Sum<T>(size, weights), part->sizes = Sum<T>(size, sizes);
+      for (int i = 0; i < size; ++i) g[i] = sizes(i) * (g[i] * inverse);
       if (rows.hessians) {
         for (int i = 0; i < size; ++i) {
           const T given = std::abs(rows.hessians[first + i]), hessian = w[i] > 0 ? given : 1;
           g[i] /= hessian, w[i] *= hessian;
         }
-        part->hessian = Sum<T>(size, [&](int i) JAXFIT_INLINE { return w[i]; });
+        part->hessian = Sum<T>(size, weights);
       }
       part->squares = Sum<T>(size, [&](int i) JAXFIT_INLINE { return g[i]; });
     });
   });
   FixedPoint point;
-  double hessian = 0;
+  double hessian = 0, sizes = 0;
+  bool are_whole = true;
   for (const Part& part : parts) {
     if (!std::isfinite(part.largest)) return {};
     point.largest_gradient = std::max<double>(point.largest_gradient, part.largest);
@@ -88,16 +170,24 @@ FixedPoint ChooseFixedPoint(Threads threads, Gradients<T> rows, Index n) {
       const bool agrees = point.weight == 0 || point.common_weight == part.common_weight;
       point.common_weight = agrees ? part.common_weight : -1;
     }
-    point.weight += part.weight, hessian += part.hessian;
+    point.weight += part.weight, hessian += part.hessian, are_whole &= part.are_whole;
   }
   // Gradients that are all zero still leave weights to sum.
   point.largest_gradient = std::max<double>(point.largest_gradient, std::numeric_limits<T>::min());
   for (const Part& part : parts) {
     const double share = part.largest / point.largest_gradient;
-    point.squares += part.squares * share * share;
+    sizes += part.sizes * share, point.squares += part.squares * share * share;
   }
-  point.per_weight = PerUnit(point.weight);
+  point.per_gradient = point.per_weight = PerUnit(point.weight);
   point.per_hessian = PerUnit(hessian);
+
+  const double unit = point.common_weight > 0 ? point.common_weight : are_whole;
+  point.is_packed = may_pack && point.weight < 0.999 * (1 << kWeightBits) * unit;
+  if (point.is_packed) {
+    point.per_gradient = PerUnit(sizes) / (1 << (kWeightBits - 2));
+    point.per_weight = 1 / unit;
+    point.per_hessian = rows.hessians ? point.per_hessian / (1 << 10) : point.per_weight;
+  }
   return point;
 }
 

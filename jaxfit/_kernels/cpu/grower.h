@@ -34,14 +34,14 @@ struct Room {
 };
 
 // A `Finder` sums the histograms of one kind of table, and finds the nodes' splits in them.
-template <class Finder, int kLanes, class T>
+template <class Finder, class Sums, class T>
 class Grower {
  public:
   using Table = typename Finder::Table;
   static constexpr bool kReadsRows = true;
 
-  Grower(Threads threads, Table bins, Gradients<T> rows, Features<T> features, T min_leaf_weight,
-         Room room)
+  Grower(Threads threads, Table bins, Gradients<T> rows, FixedPoint point, Features<T> features,
+         T min_leaf_weight, Room room)
       : all_threads_(threads),
         threads_(threads.Worth(bins.size() / 2)),
         bins_(bins),
@@ -49,7 +49,7 @@ class Grower {
         room_(room),
         n_shards_(threads_.count() > 1 ? std::clamp<Index>(bins.n / 4096, 1, 2 * threads_.count())
                                        : 1),
-        point_(Packed(ChooseFixedPoint(threads_, rows, bins.n))),
+        point_(point),
         search_{features, LimitsOf(point_, min_leaf_weight), bins.n_bins},
         finder_(threads_, bins, rows, point_, search_),
         order_(bins.n) {
@@ -87,11 +87,6 @@ class Grower {
 
  private:
   using Node = jaxfit::Node<typename Finder::Histogram>;
-
-  static FixedPoint Packed(FixedPoint point) {
-    if (kMayPack<T>) point.PackIfEven(kLanes > 2);
-    return point;
-  }
 
   bool CanSplit(const Node& parent, int side) const {
     return parent.branch.level() + 1 < room_.max_depth &&
@@ -303,7 +298,7 @@ class Grower {
   Room room_;
   Index n_shards_;
   FixedPoint point_;
-  SplitSearch<kLanes, T> search_;
+  SplitSearch<Sums, T> search_;
   Finder finder_;
   Scratch<uint32_t> order_;
 };

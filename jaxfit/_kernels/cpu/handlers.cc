@@ -187,12 +187,12 @@ void HandleSegmentSum(Call& call) {
   });
 }
 
-template <int kLanes, class T>
-using DenseGrower = Grower<DenseFinder<kLanes, T>, kLanes, T>;
-template <int kLanes, class T>
-using SparseGrower = Grower<SparseFinder<kLanes, T>, kLanes, T>;
+template <class Sums, class T>
+using DenseGrower = Grower<DenseFinder<Sums, T>, Sums, T>;
+template <class Sums, class T>
+using SparseGrower = Grower<SparseFinder<Sums, T>, Sums, T>;
 
-template <class Arrays, template <int, class> class Grower, class T>
+template <class Arrays, template <class, class> class Grower, class T>
 void HandleGrowth(Call& call) {
   const Arrays bins(call);
   std::optional<Array<uint16_t>> kept, phase;
@@ -220,14 +220,20 @@ void HandleGrowth(Call& call) {
       table = WithoutPadding(table, rows.weights[i], used);
       used.p = table.p;
       if (kept) {
-        thinned.emplace(threads, table, (*kept)[i], (*phase)[i], Grower<2, T>::kReadsRows);
+        thinned.emplace(threads, table, (*kept)[i], (*phase)[i], Grower<WideCell, T>::kReadsRows);
         table = thinned->bins();
       }
     }
-    if (has_hessians) {
-      Grower<4, T>(threads, table, rows[i], used, *min_leaf_weight[i], room).Grow(tree);
+    constexpr bool kMayPack = std::is_same_v<T, float>;
+    const FixedPoint point = ChooseFixedPoint(threads, rows[i], table.n, kMayPack);
+    const auto grow = [&](auto cell) {
+      Grower<decltype(cell), T>(threads, table, rows[i], point, used, *min_leaf_weight[i], room)
+          .Grow(tree);
+    };
+    if (point.is_packed) {
+      has_hessians ? grow(Cell<true, kMayPack>{}) : grow(Cell<false, kMayPack>{});
     } else {
-      Grower<2, T>(threads, table, rows[i], used, *min_leaf_weight[i], room).Grow(tree);
+      has_hessians ? grow(Cell<true, false>{}) : grow(Cell<false, false>{});
     }
     if (table.n < bins.n)
       std::fill(leaves[i] + table.n, leaves[i] + bins.n, leaves[i][table.n - 1]);

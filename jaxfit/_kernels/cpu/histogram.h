@@ -1,7 +1,4 @@
 // Sums of gradients by column and bin: where a fit spends most of its time.
-//
-// They are integers, so they do not depend on the order of the rows or on the number of threads,
-// and a node's histogram less one child's is exactly the other's.
 #pragma once
 
 #include "binning.h"
@@ -9,30 +6,6 @@
 #include "tables.h"
 
 namespace jaxfit {
-
-// The sums of weight times gradient, of weight and, if there are four lanes, of weight times
-// hessian. With two lanes every hessian is 1. Adding a row is one vector instruction.
-template <int kLanes>
-struct alignas(8 * kLanes) Cell {
-  int64_t lanes[kLanes];
-
-  JAXFIT_INLINE int64_t gradient() const { return lanes[0]; }
-  JAXFIT_INLINE int64_t weight() const { return lanes[1]; }
-  JAXFIT_INLINE int64_t hessian() const { return lanes[kLanes / 2]; }
-
-  JAXFIT_INLINE void operator+=(const Cell& other) {
-    // A cell that is not in use may hold anything, and so may overflow.
-    if constexpr (kLanes == 1) {
-      lanes[0] = uint64_t(lanes[0]) + other.lanes[0];
-    } else {
-      typedef uint64_t Vector __attribute__((vector_size(8 * kLanes), may_alias));
-      *reinterpret_cast<Vector*>(lanes) += *reinterpret_cast<const Vector*>(other.lanes);
-    }
-  }
-  JAXFIT_INLINE void operator-=(const Cell& other) {
-    for (int k = 0; k < kLanes; ++k) lanes[k] -= other.lanes[k];
-  }
-};
 
 // Cells from one column to the next. Any byte is a bin in bounds, and the spare cells keep equal
 // bins of different columns out of one cache set.
@@ -85,56 +58,34 @@ struct Rows {
 //
 // Their bins are first copied into a block. It is then read once for each group of columns whose
 // histograms fit the fastest cache, while the next block's rows are fetched from memory.
-//
-// Packed rows go to cells of half the width, with their count in the gradient's low bits. Those
-// cells are emptied into the histogram before a count can overflow.
-template <int kLanes, class T, bool kIsPacked>
+template <class Sums, class T>
 class HistogramBuilder {
  public:
-  HistogramBuilder(Bins bins, Gradients<T> rows, FixedPoint point, Index slab, UsedCells used,
-                   Cell<kLanes>* cells)
+  HistogramBuilder(Bins bins, Gradients<T> rows, FixedPoint point, Index slab, Sums* cells)
       : table_(bins.by_row + slab * kSlabColumns),
         stride_(bins.row_stride),
         n_columns_(std::min(kSlabColumns, bins.p - slab * kSlabColumns)),
         rows_(rows),
         point_(point),
-        used_(used),
         histogram_(cells),
         words_(CeilDiv(n_columns_, kWordColumns) * kWordStride),
-        terms_(kBlock),
-        packed_(kIsPacked ? n_columns_ * kColumnCells : 0) {}
+        terms_(kBlock) {}
 
   void Add(const std::vector<Rows>& lists) const {
-    if (kIsPacked) used_.Clear(packed_.data());
     Rows waiting = {};
-    Index n_packed = 0;
     for (const auto [numbers, n] : lists) {
       const Index size = CeilDiv(n, std::max<Index>(1, CeilDiv(n, kBlock)));
       for (Index first = 0; first < n; first += size) {
         const Rows next{numbers + first, std::min(size, n - first)};
         AddBlock(std::exchange(waiting, next), next);
-        if ((n_packed += next.n) > kMostCount) Unpack(), n_packed = next.n;
       }
     }
     AddBlock(waiting, {});
-    Unpack();
   }
 
  private:
-  static constexpr int kBlock = 2048, kWordStride = kBlock + 8,
-                       kGroup = kLanes > 2 && !kIsPacked ? 4 : 8, kRun = 8;
-  static constexpr int64_t kMostCount = 65535;
-  using Term = Cell<kIsPacked ? kLanes / 2 : kLanes>;
-
-  void Unpack() const {
-    if (!kIsPacked) return;
-    used_.ForEach([from = packed_.data(), to = histogram_](Index c) JAXFIT_INLINE {
-      to[c].lanes[0] += from[c].lanes[0] >> 16;
-      to[c].lanes[1] += (from[c].lanes[0] & kMostCount) * FixedPoint::kPackedUnit;
-      if constexpr (kLanes > 2) to[c].lanes[2] += from[c].lanes[1];
-      from[c] = {};
-    });
-  }
+  static constexpr int kBlock = 1024, kWordStride = kBlock + 8, kGroup = Sums::kLanes > 1 ? 4 : 8,
+                       kRun = 8;
 
   void AddBlock(Rows block, Rows next) const {
     if (block.n == 0) return;
@@ -162,19 +113,20 @@ class HistogramBuilder {
 
   void Quantise(Rows block) const {
     Vectorised([=, point = point_, rows = rows_, terms = terms_.data()]() JAXFIT_INLINE {
-      const double inverse = 1 / point.largest_gradient;
-      for (Index i = 0; i < block.n; ++i) {
-        const Index row = block.numbers[i];
-        const bool is_counted = kIsPacked || point.is_packed;
-        const double weight = is_counted ? point.common_weight : rows.weights[row];
-        const int64_t unit =
-            is_counted ? FixedPoint::kPackedUnit : int64_t(weight * point.per_weight);
-        const int64_t gradient = weight * point.per_weight * (rows.gradients[row] * inverse);
-        const int64_t hessian = kLanes > 2 ? weight * point.per_hessian * rows.hessians[row] : 0;
-        const int64_t packed[] = {gradient * (kIsPacked ? kMostCount + 1 : 0) + 1, hessian};
-        const int64_t plain[] = {gradient, unit, hessian, 0};
-        std::copy_n(kIsPacked ? packed : plain, sizeof(Term) / 8, terms[i].lanes);
+      T weights[kBlock], gradients[kBlock], hessians[kBlock];
+      const auto gather = [&](const T* from, T* to) JAXFIT_INLINE {
+#pragma GCC unroll 4
+        for (Index i = 0; i < block.n; ++i) to[i] = from[block.numbers[i]];
+      };
+      gather(rows.gradients, gradients);
+      if (Sums::kHasHessians) gather(rows.hessians, hessians);
+      if (point.common_weight > 0) {
+        std::fill_n(weights, block.n, point.common_weight);
+      } else {
+        gather(rows.weights, weights);
       }
+      for (Index i = 0; i < block.n; ++i)
+        terms[i] = point.Quantised<Sums>(Gradients<T>{gradients, hessians, weights}, i);
     });
   }
 
@@ -183,28 +135,28 @@ class HistogramBuilder {
     if constexpr (kColumns > 1) {
       if (column + kColumns > n_columns_) return AddGroup<kColumns - 1>(column, n, next);
     }
-    const auto* bins = reinterpret_cast<uint8_t*>(&words_[column / kWordColumns * kWordStride]) +
-                       column % kWordColumns;
+    const auto* words = reinterpret_cast<uint8_t*>(&words_[column / kWordColumns * kWordStride]) +
+                        column % kWordColumns;
     // A slab of a row may lie across two cache lines.
     const Index last = 64 % stride_ != 0 && stride_ % 64 != 0 ? n_columns_ - 1 : 0;
+    const bool is_uneven = !(point_.common_weight > 0);
     Vectorised([=, table = table_, stride = stride_, rows = rows_, terms = terms_.data(),
-                sums = sums() + column * kColumnCells]() JAXFIT_INLINE {
+                sums = histogram_ + column * kColumnCells]() JAXFIT_INLINE {
       const auto fetch = [&](Index row) JAXFIT_INLINE {
         __builtin_prefetch(table + row * stride, 0, 2);
         if (last) __builtin_prefetch(table + row * stride + last, 0, 2);
         __builtin_prefetch(rows.gradients + row, 0, 2);
-        if (!kIsPacked) __builtin_prefetch(rows.weights + row, 0, 2);
-        if (kLanes > 2) __builtin_prefetch(rows.hessians + row, 0, 2);
+        if (is_uneven) __builtin_prefetch(rows.weights + row, 0, 2);
+        if (Sums::kHasHessians) __builtin_prefetch(rows.hessians + row, 0, 2);
       };
       const auto add = [&](Index i) JAXFIT_INLINE {
-        const Term term = terms[i];
+        const Sums term = terms[i];
+        // One load and some shifts are quicker than a load for each bin.
+        static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+        std::conditional_t<kGroup == 8, uint64_t, uint32_t> bins;
+        std::memcpy(&bins, words + i * kWordColumns, sizeof bins);
 #pragma GCC unroll 8
-        for (int j = 0; j < kColumns; ++j) {
-          // Left to itself, the compiler adds the column's offset first, at two more instructions.
-          Term* bin = sums + bins[i * kWordColumns + j];
-          asm("" : "+r"(bin));
-          bin[j * kColumnCells] += term;
-        }
+        for (int j = 0; j < kColumns; ++j) (sums + j * kColumnCells)[bins >> 8 * j & 255] += term;
       };
       const Index pace = CeilDiv(kRun * next.n, n);
       Index i = 0;
@@ -219,22 +171,13 @@ class HistogramBuilder {
     });
   }
 
-  Term* sums() const {
-    if constexpr (kIsPacked) {
-      return packed_.data();
-    } else {
-      return histogram_;
-    }
-  }
-
   const uint8_t* table_;
   Index stride_, n_columns_;
   Gradients<T> rows_;
   FixedPoint point_;
-  UsedCells used_;
-  Cell<kLanes>* histogram_;
+  Sums* histogram_;
   Scratch<uint64_t> words_;
-  Scratch<Term> terms_, packed_;
+  Scratch<Sums> terms_;
 };
 
 }  // namespace jaxfit

@@ -9,10 +9,8 @@
 
 namespace jaxfit {
 
-template <int kLanes, class T>
+template <class Sums, class T>
 class SparseFinder {
-  using Sums = Cell<kLanes>;
-
   struct Feature {
     int32_t number, n_cells;
     double merit;
@@ -36,7 +34,7 @@ class SparseFinder {
   static constexpr bool kIsReentrant = false;  // All nodes share `sums_`.
 
   SparseFinder(Threads threads, SparseBins bins, Gradients<T> rows, FixedPoint point,
-               const SplitSearch<kLanes, T>& search)
+               const SplitSearch<Sums, T>& search)
       : bins_(bins), rows_(rows), point_(point), search_(search), first_cells_(bins.p + 1) {
     for (Index j = 0; j < bins.p; ++j) first_cells_[j + 1] = first_cells_[j] + NumUsed(j) + 1;
     sums_ = Scratch<Sums>(first_cells_.back());
@@ -131,7 +129,7 @@ class SparseFinder {
         const Rows rows = node.Shard(s);
         for (Index i = 0; i < rows.n; ++i) {
           const Index row = rows.numbers[i];
-          const Sums term = Quantised(row);
+          const Sums term = point_.Quantised<Sums>(rows_, row);
           total += term;
           const Index stop = end < bins.p ? bins.FirstFrom(row, end) : bins.row_starts[row + 1];
           for (Index k = first ? bins.FirstFrom(row, first) : bins.row_starts[row]; k < stop; ++k) {
@@ -149,15 +147,6 @@ class SparseFinder {
     const Index room = std::min(n_entries, most_cells) + 1;
     part.cells = Scratch<Sums>(room), part.places = Scratch<uint8_t>(room);
     return part;
-  }
-
-  JAXFIT_INLINE Sums Quantised(Index row) const {
-    const double weight = rows_.weights[row], units = weight * point_.per_weight;
-    Sums term = {};
-    term.lanes[0] = units * (rows_.gradients[row] * (1 / point_.largest_gradient));
-    term.lanes[1] = point_.is_packed ? FixedPoint::kPackedUnit : int64_t(units);
-    if constexpr (kLanes > 2) term.lanes[2] = weight * point_.per_hessian * rows_.hessians[row];
-    return term;
   }
 
   // Lists those of `n` places and cells that have weight, if feature `j` can split the node.
@@ -185,17 +174,19 @@ class SparseFinder {
 
   // No split gains more than a leaf for every cell would. That rules most features out cheaply.
   static double MostGain(const Sums* cells, int n, const Sums& stored, const Sums& total) {
-    const double mean = double(total.gradient()) / total.hessian();
+    const RowSums all = total.sums();
+    const double mean = all.gradient / all.hessian;
     double squares = 0;
     for (int k = 0; k < n; ++k) {
-      const double hessian = cells[k].hessian(), excess = cells[k].gradient() - mean * hessian;
-      squares += excess * excess / hessian;
+      const RowSums cell = cells[k].sums();
+      const double excess = cell.gradient - mean * cell.hessian;
+      squares += excess * excess / cell.hessian;
     }
-    return squares * total.hessian() / (total.hessian() - stored.hessian());
+    return squares * all.hessian / (all.hessian - stored.sums().hessian);
   }
 
-  Cuts<kLanes> CutsOf(Feature feature, const Sums* cells, const uint8_t* places,
-                      const Sums& total) const {
+  Cuts<Sums> CutsOf(Feature feature, const Sums* cells, const uint8_t* places,
+                    const Sums& total) const {
     const int j = feature.number, n_used = NumUsed(j), missing = bins_.n_bins - 1;
     const auto bin = [=](int place) { return place < n_used ? place : missing; };
     Sums column[kMaxBins], rest = total;
@@ -228,7 +219,7 @@ class SparseFinder {
   SparseBins bins_;
   Gradients<T> rows_;
   FixedPoint point_;
-  const SplitSearch<kLanes, T>& search_;
+  const SplitSearch<Sums, T>& search_;
   std::vector<Index> first_cells_;    // Of each column, in `sums_`.
   std::vector<int32_t> slabs_ = {0};  // The first column of each, and then `p`.
   Scratch<Sums> sums_;

@@ -9,12 +9,14 @@
 
 namespace jaxfit {
 
+using WideCell = Cell<true, false>;
+
 // Writes the `(n_slots, p, n_bins, 3)` weighted sums of the gradients, of ones and of the hessians.
 template <class T>
 void Histograms(Threads threads, Bins bins, Gradients<T> rows, const int32_t* slots, Index n_slots,
                 T* sums) {
   threads = threads.Worth(bins.n * bins.p / 2);
-  const FixedPoint point = ChooseFixedPoint(threads, rows, bins.n);
+  const FixedPoint point = ChooseFixedPoint(threads, rows, bins.n, false);
   std::fill_n(sums, n_slots * bins.p * bins.n_bins * 3, 0);
   if (!point.IsUsable()) return;
   std::vector<std::vector<uint32_t>> members(n_slots);
@@ -27,18 +29,18 @@ void Histograms(Threads threads, Bins bins, Gradients<T> rows, const int32_t* sl
     const Index slot = task / n_slabs, first = task % n_slabs * kSlabColumns;
     const Index n_columns = std::min(kSlabColumns, bins.p - first);
     if (members[slot].empty()) return;
-    const Scratch<Cell<4>> cells(n_columns * kColumnCells);
+    const Scratch<WideCell> cells(n_columns * kColumnCells);
     const UsedCells used{n_used.data(), n_columns, bins.n_bins};
     used.Clear(cells.data());
-    HistogramBuilder<4, T, false>(bins, rows, point, task % n_slabs, used, cells.data())
+    HistogramBuilder<WideCell, T>(bins, rows, point, task % n_slabs, cells.data())
         .Add({{members[slot].data(), Index(members[slot].size())}});
     T* out = sums + (slot * bins.p + first) * bins.n_bins * 3;
     for (Index j = 0; j < n_columns; ++j) {
       for (int bin = 0; bin < bins.n_bins; ++bin) {
-        const Cell<4>& cell = cells[j * kColumnCells + bin];
-        *out++ = cell.gradient() / point.per_weight * point.largest_gradient;
-        *out++ = cell.weight() / point.per_weight;
-        *out++ = cell.hessian() / point.per_hessian;
+        const RowSums cell = cells[j * kColumnCells + bin].sums();
+        *out++ = cell.gradient / point.per_gradient * point.largest_gradient;
+        *out++ = cell.weight / point.per_weight;
+        *out++ = cell.hessian / point.per_hessian;
       }
     }
   });
@@ -59,17 +61,17 @@ Choice BestSplit(const T* sums, int n_bins, Features<T> features, Index slot, Li
     }
     if (!std::isnormal(per_unit[lane] = PerUnit(largest))) return {};
   }
-  const Scratch<Cell<4>> cells(p * kColumnCells);
+  const Scratch<WideCell> cells(p * kColumnCells);
   for (Index j = 0; j < p; ++j) {
     for (int bin = 0; bin < n_bins; ++bin) {
-      Cell<4>& cell = cells[j * kColumnCells + bin] = {};
+      WideCell& cell = cells[j * kColumnCells + bin] = {};
       for (int lane = 0; lane < 3; ++lane) cell.lanes[lane] = *sums++ * per_unit[lane];
     }
   }
   const double per_gain = per_unit[0] * (per_unit[0] / per_unit[2]);
   limits = {limits.leaf_weight * (1 - limits.rounding) * per_unit[1], limits.gain * per_gain,
             limits.noise * per_gain, limits.rounding, per_unit[1]};
-  const SplitSearch<4, T> search{features, limits, n_bins};
+  const SplitSearch<WideCell, T> search{features, limits, n_bins};
   std::vector<double> merits(p);
   for (Index j = 0; j < p; ++j)
     merits[j] = search.Merit(cells.data(), j, features.GainFactors(slot)[j]);

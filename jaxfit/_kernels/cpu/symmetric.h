@@ -8,20 +8,20 @@
 
 namespace jaxfit {
 
-template <int kLanes, class T>
+template <class Sums, class T>
 class SymmetricGrower {
  public:
   static constexpr bool kReadsRows = false;
 
-  SymmetricGrower(Threads threads, Bins bins, Gradients<T> rows, Features<T> features,
-                  T min_leaf_weight, Room room)
+  SymmetricGrower(Threads threads, Bins bins, Gradients<T> rows, FixedPoint point,
+                  Features<T> features, T min_leaf_weight, Room room)
       : threads_(threads),
         bins_(bins),
         rows_(rows),
         features_(features),
         room_(room),
         depth_(std::clamp(room.max_depth, 0, std::ilogb(room.n_leaves))),
-        point_(ChooseFixedPoint(threads, rows, bins.n)),
+        point_(point),
         limits_(LimitsOf<T>(point_, min_leaf_weight)),
         slots_(bins.n),
         moved_(bins.n),
@@ -41,7 +41,6 @@ class SymmetricGrower {
   }
 
  private:
-  using Sums = Cell<kLanes>;
   // One column's additions wait for each other when rows share a cell, and several overlap.
   static constexpr int kGroup = 4;
 
@@ -59,7 +58,7 @@ class SymmetricGrower {
   }
   const uint8_t* Column(Index j) const { return bins_.by_column + j * bins_.column_stride; }
   bool CanSplit(const Leaf& leaf) const { return leaf.weight >= 2 * limits_.leaf_weight; }
-  Cuts<kLanes> CutsOf(Index j, Index slot) const {
+  Cuts<Sums> CutsOf(Index j, Index slot) const {
     return {Histogram(j, slot),    Width(j), Width(j) - 1, features_.is_categorical[j] != 0,
             features_.monotone[j], limits_};
   }
@@ -69,14 +68,9 @@ class SymmetricGrower {
       starts_.push_back(starts_[j] + BinsInUse(Column(j), bins_.n, bins_.n_bins) + 1);
     }
     histograms_ = Scratch<Sums>(starts_.back() << (depth_ - 1));
-    const double inverse = 1 / point_.largest_gradient;
     for (Index i = 0; i < bins_.n; ++i) {
-      const double weight = rows_.weights[i];
-      if (!(weight > 0)) continue;
-      Sums& term = terms_[i] = {};
-      term.lanes[0] = weight * point_.per_weight * (rows_.gradients[i] * inverse);
-      term.lanes[1] = weight * point_.per_weight;
-      if constexpr (kLanes > 2) term.lanes[2] = weight * point_.per_hessian * rows_.hessians[i];
+      if (!(rows_.weights[i] > 0)) continue;
+      terms_[i] = point_.Quantised<Sums>(rows_, i);
       moved_[n_moved_++] = i;
     }
   }
@@ -143,7 +137,7 @@ class SymmetricGrower {
     std::fill_n(gains, n, 0);
     for (size_t slot = 0; slot < leaves_.size(); ++slot) {
       if (!CanSplit(leaves_[slot])) continue;
-      const Cuts<kLanes> own = CutsOf(j, slot);
+      const Cuts<Sums> own = CutsOf(j, slot);
       if (features_.is_categorical[j]) {
         gains[0] += std::max(own.Merit(), 0.0);
       } else {
@@ -187,7 +181,7 @@ class SymmetricGrower {
   }
 
   Choice ChoiceOf(Index j, Index slot, int cut) const {
-    const Cuts<kLanes> own = CutsOf(j, slot);
+    const Cuts<Sums> own = CutsOf(j, slot);
     if (!features_.is_categorical[j]) return own.At(j, cut);
     return own.Merit() > limits_.gain ? own.Choose(j) : Choice{};
   }
