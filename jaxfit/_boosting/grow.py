@@ -30,8 +30,8 @@ from jaxfit._kernels import (
     n_words,
     segment_sum,
 )
-from jaxfit._kernels.rows import max_rows, sum_rows
-from jaxfit._numerics import norm, scrambled
+from jaxfit._kernels.rows import max_rows
+from jaxfit._numerics import scrambled
 from jaxfit._trees.options import as_interactions, memberships
 from jaxfit._trees.table import has_stopped_short
 
@@ -213,19 +213,20 @@ def _retry(
     """
     curvatures = jnp.ones_like(weights) if curvatures is None else curvatures
 
-    def weighted_sum(values: Array) -> Array:
-        return sum_rows(jnp.where(weights > 0, weights * values, 0))
-
     def try_again(carry: tuple[Grown, Array]) -> tuple[Grown, Array]:
         old, is_wanted = carry
         # XLA would move out of the loop whatever does not depend on its carry.
         wanted = gradients * is_wanted
-        hessian_sum = weighted_sum(curvatures)
-        size = _PERTURBATION * weighted_sum(jnp.abs(wanted)) / hessian_sum
+        terms = [jnp.where(weights > 0, term, 0) for term in (jnp.abs(wanted), curvatures)]
+        # A kernel's sums cost nothing to compile.
+        (sizes,), (hessian_sum,), _ = segment_sum(jnp.zeros_like(old.leaves), weights, terms, 1)
+        size = _PERTURBATION * sizes / hessian_sum
         new = fit(wanted + curvatures * random_steps(size))
         gain_of_steps = 4 * size * jnp.sqrt(hessian_sum * depth)
-        new_gain, old_gain = jax.vmap(norm)(jnp.stack([new.root_gain, old.root_gain]))
-        better = lax.cond(new_gain > old_gain + gain_of_steps, lambda: new, lambda: old)
+        # In that unit, no square overflows.
+        ratios = jnp.stack([new.root_gain, old.root_gain]) / gain_of_steps
+        new_gain, old_gain = jnp.sqrt(jnp.square(ratios).sum(axis=1))
+        better = lax.cond(new_gain > old_gain + 1, lambda: new, lambda: old)
         return better, jnp.bool(False)
 
     # Under vmap a `cond` would run for every fit, and a loop runs only if one needs it.

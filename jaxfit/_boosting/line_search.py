@@ -15,6 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxfit._boosting.output import Leaves
 from jaxfit._data.precision import rounding_level
 from jaxfit._data.weights import relative_weights
+from jaxfit._kernels import segment_sum
 from jaxfit._kernels.rows import sum_rows
 from jaxfit._numerics import Probe, find_minimum, known, with_value
 
@@ -25,6 +26,8 @@ _FAR_STEP = 5
 _HEAVY_LEAF = 10
 """Chance gives outliers no majority in a leaf of this many times the guard's rows. Leaving such
 leaves out saves a large table a pass over its rows."""
+_ROWS_PER_CELL = 16
+"""With fewer rows than this to a cell, a pass of `_select_kinks` spends its time on the cells."""
 _LEAST_CURVATURE = 0.01
 """The floor on a leaf's mean curvature if rows interact, in units of the typical one. A flat leaf
 would otherwise set the length of every other's step."""
@@ -145,10 +148,54 @@ def _independent_steps(
 
     # On a self-concordant loss, a Newton step misses by at most half its square.
     sure_step = rounding**0.5 if loss.is_self_concordant else 0
-    distance = find_minimum(probe, *lax.stop_gradient((start, noise, unit)), sure_step)
+    if loss.is_kinked and loss.is_residual and not is_joint and _digit_bits(leaves) > 1:
+        distance = _select_kinks(leaves, start.slope, noise)
+    else:
+        distance = find_minimum(probe, *lax.stop_gradient((start, noise, unit)), sure_step)
     if is_traced:
         distance = _with_derivatives(lines, checkpoint_name(distance, SEARCHED), unit)
     return direction * distance
+
+
+def _select_kinks(leaves: Leaves, slope: Array, noise: Array) -> Array:
+    """What `find_minimum` would find for a piecewise linear loss of the residual, in fewer passes.
+
+    As a leaf moves downhill, its `(L,)` slope jumps at each residual that it reaches. So its step is
+    a weighted quantile of those residuals. Radix selection finds that exactly, with one digit of its
+    bits from each pass over the rows, where bisection would gain a single bit.
+    """
+    output, slope, noise = lax.stop_gradient((leaves.output, slope, noise))
+    downhill, n_bits = -jnp.sign(slope), _digit_bits(leaves)
+    radix = 2**n_bits
+    signs, keys = leaves.by_row(downhill), jnp.abs(output.targets).view(f"uint{8 * slope.dtype.itemsize}")
+    beyond_kink = output._replace(targets=jnp.zeros_like(signs)).gradients(signs)
+    jumps = lax.stop_gradient(signs * (beyond_kink - output.gradients(jnp.zeros_like(signs))))
+    digits = jnp.arange(radix, dtype=keys.dtype)[None]
+
+    def settle(known: tuple[Array, Array], shift: Array) -> tuple[tuple[Array, Array], None]:
+        prefixes, shortfall = known
+        is_candidate = keys >> shift >> n_bits == leaves.by_row(prefixes)
+        cells = (leaves.of_rows << n_bits) + ((keys >> shift) % radix).astype(jnp.uint16)
+        weights = jnp.where(is_candidate, output.weights * jumps, 0)
+        rises = segment_sum(cells, weights, [], leaves.size * radix)[0].reshape(-1, radix)
+        before = jnp.cumsum(rises, axis=1) - rises
+        is_reached = (rises > 0) & (before < shortfall[:, None])
+        digit = jnp.where(is_reached, digits, 0).max(axis=1)
+        shortfall -= jnp.where(is_reached, before, 0).max(axis=1)
+        return ((prefixes << n_bits) + digit, shortfall), None
+
+    # The sign's bit is 0 in every key.
+    shifts = jnp.arange(0, 8 * keys.dtype.itemsize - 1, n_bits, dtype=keys.dtype)
+    start = jnp.zeros(leaves.size, keys.dtype), jnp.abs(slope) - noise
+    (bits, _), _ = lax.scan(settle, start, shifts, reverse=True)
+    return jnp.where(jnp.isfinite(slope), downhill * bits.view(slope.dtype), jnp.nan)
+
+
+def _digit_bits(leaves: Leaves) -> int:
+    """The size of a digit in `_select_kinks`. Its table has few cells for each row, and uint16
+    numbers them."""
+    n_cells = min(len(leaves.of_rows) // _ROWS_PER_CELL, 2**16)
+    return min((n_cells // leaves.size).bit_length() - 1, 8)
 
 
 def _normalised(direction: Array) -> Array:

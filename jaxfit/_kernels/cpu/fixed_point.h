@@ -77,6 +77,7 @@ struct alignas((kWithHessians ? 16 : 8) * (kPacked ? 1 : 2)) Cell {
 // What a cell's integers stand for.
 struct FixedPoint {
   bool is_packed = false;
+  bool has_hessians = false;  // Whether any row's is other than 1.
   double largest_gradient = 0;
   // The integers for a weight of 1 times the largest gradient, times 1, and times a hessian of 1.
   double per_gradient = 0, per_weight = 0, per_hessian = 0;
@@ -122,7 +123,7 @@ FixedPoint ChooseFixedPoint(Threads threads, Gradients<T> rows, Index n, bool ma
   constexpr int kBlock = 2048;
   struct Part {
     T largest, common_weight;
-    bool are_whole;
+    bool are_whole, has_hessians = false;
     double weight, hessian, sizes, squares;
   };
   std::vector<Part> parts(CeilDiv(n, kBlock));
@@ -151,10 +152,13 @@ FixedPoint ChooseFixedPoint(Threads threads, Gradients<T> rows, Index n, bool ma
       part->weight = part->hessian = Sum<T>(size, weights), part->sizes = Sum<T>(size, sizes);
       for (int i = 0; i < size; ++i) g[i] = sizes(i) * (g[i] * inverse);
       if (rows.hessians) {
+        int n_others = 0;
         for (int i = 0; i < size; ++i) {
-          const T given = std::abs(rows.hessians[first + i]), hessian = w[i] > 0 ? given : 1;
-          g[i] /= hessian, w[i] *= hessian;
+          const Bits<T> counts = -Bits<T>(w[i] > 0), given = BitCast<Bits<T>>(rows.hessians[first + i]);
+          const T hessian = std::abs(BitCast<T>((counts & given) | (~counts & BitCast<Bits<T>>(T{1}))));
+          g[i] /= hessian, w[i] *= hessian, n_others += hessian != 1;
         }
+        part->has_hessians = n_others > 0;
         part->hessian = Sum<T>(size, weights);
       }
       part->squares = Sum<T>(size, [&](int i) JAXFIT_INLINE { return g[i]; });
@@ -171,6 +175,7 @@ FixedPoint ChooseFixedPoint(Threads threads, Gradients<T> rows, Index n, bool ma
       point.common_weight = agrees ? part.common_weight : -1;
     }
     point.weight += part.weight, hessian += part.hessian, are_whole &= part.are_whole;
+    point.has_hessians |= part.has_hessians;
   }
   // Gradients that are all zero still leave weights to sum.
   point.largest_gradient = std::max<double>(point.largest_gradient, std::numeric_limits<T>::min());
@@ -186,7 +191,7 @@ FixedPoint ChooseFixedPoint(Threads threads, Gradients<T> rows, Index n, bool ma
   if (point.is_packed) {
     point.per_gradient = PerUnit(sizes) / (1 << (kWeightBits - 2));
     point.per_weight = 1 / unit;
-    point.per_hessian = rows.hessians ? point.per_hessian / (1 << 10) : point.per_weight;
+    point.per_hessian = point.has_hessians ? point.per_hessian / (1 << 10) : point.per_weight;
   }
   return point;
 }

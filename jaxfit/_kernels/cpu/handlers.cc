@@ -199,8 +199,7 @@ void HandleGrowth(Call& call) {
   if (call.Attribute("is_thinned", 0, std::is_same_v<Arrays, BinArrays>)) {
     kept = call.Argument<uint16_t>({bins.p}), phase = call.Argument<uint16_t>({bins.p});
   }
-  const bool has_hessians = call.Attribute("has_hessians", 0, 1);
-  const GradientArrays<T> rows(call, bins.n, has_hessians);
+  const GradientArrays<T> rows(call, bins.n, call.Attribute("has_hessians", 0, 1));
   const FeatureArrays<T> features(call, bins.p, call.Attribute("has_groups", 0, 1));
   const auto min_leaf_weight = call.Argument<T>({});
   const auto max_depth = call.Argument<int32_t>({});
@@ -231,9 +230,9 @@ void HandleGrowth(Call& call) {
           .Grow(tree);
     };
     if (point.is_packed) {
-      has_hessians ? grow(Cell<true, kMayPack>{}) : grow(Cell<false, kMayPack>{});
+      point.has_hessians ? grow(Cell<true, kMayPack>{}) : grow(Cell<false, kMayPack>{});
     } else {
-      has_hessians ? grow(Cell<true, false>{}) : grow(Cell<false, false>{});
+      point.has_hessians ? grow(Cell<true, false>{}) : grow(Cell<false, false>{});
     }
     if (table.n < bins.n)
       std::fill(leaves[i] + table.n, leaves[i] + bins.n, leaves[i][table.n - 1]);

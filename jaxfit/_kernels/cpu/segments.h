@@ -22,7 +22,7 @@ void SegmentSum(Threads threads, const uint16_t* segments, const T* weights,
   typedef double Cell __attribute__((vector_size(8 * kWidth)));
   // Neighbouring rows add to different copies, or each would wait for the one before.
   const Index copies = n_segments <= 256 && n > 32 * n_segments ? 4 : 1;
-  const Index block_rows = std::max<Index>(32768, 64 * n_segments),
+  const Index block_rows = std::max<Index>({8192, 8 * n_segments, n / 256}),
               n_blocks = CeilDiv(n, block_rows);
   const Index table_size = (n_segments + 1) * copies * kWidth;
   const Index copy_size = copies > 1 ? n_segments + 1 : 0;
