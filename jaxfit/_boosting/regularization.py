@@ -5,6 +5,7 @@ Each is a field of `BoostingConfig`, whose docstring has its formula and its rea
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import jax
@@ -16,6 +17,7 @@ from jaxfit._boosting.output import Leaves, Output, has_target_per_prediction
 from jaxfit._boosting.state import Problem, State, Tables
 from jaxfit._data.precision import rounding_level
 from jaxfit._data.rows import Rows
+from jaxfit._kernels import segment_sum
 from jaxfit._kernels.rows import sum_rows
 from jaxfit._trees.table import Trees
 from jaxfit.losses import Loss, Softmax
@@ -248,15 +250,20 @@ def correct_total(
     """
     if problem.outputs.mean_link is None:
         return tree.value
-    steps, share = leaves.by_row(tree.value), jnp.asarray(problem.config.total_correction)
+    share = jnp.asarray(problem.config.total_correction)
+
+    def totals(*values: Array) -> list[Array]:
+        # Unlike XLA's sums, the kernel's need only one pass for all the values.
+        sums = segment_sum(leaves.of_rows, problem.training.weights, values, leaves.size)
+        return list(jnp.stack(sums).sum(axis=1))
 
     def shift_under(link: str) -> Array:
         link, raw, targets = _against_the_rest(link, leaves.output, predictions, index)
-        return _restoring_shift(link, raw + steps, targets, problem.training.weights)
+        return _restoring_shift(link, raw + leaves.by_row(tree.value), targets, totals)
 
     branches = [functools.partial(shift_under, link) for link in candidate_links(problem.loss)]
     shift = lax.switch(
-        problem.outputs.mean_link[index] + 1, [lambda: jnp.zeros((), steps.dtype), *branches]
+        problem.outputs.mean_link[index] + 1, [lambda: jnp.zeros((), tree.value.dtype), *branches]
     )
     return tree.value + jnp.where((share == 0) | (tree.weight == 0), 0, share * shift)
 
@@ -326,15 +333,21 @@ def _against_the_rest(
     return "logit", log_odds, flags
 
 
-def _restoring_shift(link: str, raw: Array, targets: Array, weights: Array) -> Array:
-    """The constant to add to `(n,)` raw predictions, for their total to be that of the targets."""
+def _restoring_shift(
+    link: str, raw: Array, targets: Array, totals: Callable[..., list[Array]]
+) -> Array:
+    """The constant to add to `(n,)` raw predictions, for their total to be that of the targets.
+
+    `totals` gives the weighted sum of each of its `(n,)` arguments, and last the total weight.
+    """
     if link == "identity":
-        return sum_rows(weights * (targets - raw)) / sum_rows(weights)
+        shortfall, weight = totals(targets - raw)
+        return shortfall / weight
     if link == "log":
-        wanted, predicted = sum_rows(weights * targets), sum_rows(weights * jnp.exp(raw))
+        wanted, predicted, _ = totals(targets, jnp.exp(raw))
         return jnp.log(jnp.where(wanted > 0, wanted / predicted, 1))
     # One Newton step is enough, since the next round takes another. The 1 in the curvature keeps
     # it short once the classes have come apart.
     probabilities = jax.nn.sigmoid(raw)
-    curvature = sum_rows(weights * probabilities * (1 - probabilities)) + 1
-    return jnp.clip(sum_rows(weights * (targets - probabilities)) / curvature, -1, 1)
+    shortfall, curvature, _ = totals(targets - probabilities, probabilities * (1 - probabilities))
+    return jnp.clip(shortfall / (curvature + 1), -1, 1)

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax import ShapeDtypeStruct as Shape
 
 from jaxfit._kernels.tables import (
@@ -49,7 +49,11 @@ def select_median(values: Array, weights: Array) -> tuple[Array, Array]:
 
 def segment_sum(segments: Array, weights: Array, values: list[Array], *, n: int) -> list[Array]:
     sums = [Shape((n,), weights.dtype)] * (len(values) + 1)
-    return _call("segment_sum", sums, segments, weights, values)
+    # XLA writes one array from each loop, and stores whatever two loops share. As the parts of a
+    # complex number, a gradient and a curvature come from a single pass.
+    if len(values) > 1:
+        values = [lax.complex(*values[:2]), *values[2:]]
+    return _call("segment_sum", sums, segments, weights, values, n_quantities=len(sums) - 1)
 
 
 def _grow(

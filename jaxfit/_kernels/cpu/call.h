@@ -1,6 +1,7 @@
 // One call from XLA: its buffers, each checked as it is taken, and the lanes of any vmap.
 #pragma once
 
+#include <complex>
 #include <initializer_list>
 #include <stdexcept>
 #include <string>
@@ -36,6 +37,10 @@ template <>
 inline constexpr auto kDataType<float> = ffi::DataType::F32;
 template <>
 inline constexpr auto kDataType<double> = ffi::DataType::F64;
+template <>
+inline constexpr auto kDataType<std::complex<float>> = ffi::DataType::C64;
+template <>
+inline constexpr auto kDataType<std::complex<double>> = ffi::DataType::C128;
 
 // Under vmap every buffer has leading axes, of length 1 where the lanes share it.
 class Lanes {

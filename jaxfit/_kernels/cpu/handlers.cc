@@ -169,17 +169,19 @@ void HandleSelectMedian(Call& call) {
 template <class T>
 void HandleSegmentSum(Call& call) {
   const Index n = call.ArgumentSize(0, 0), n_segments = call.ResultSize(0, 0);
-  const Index n_quantities = call.n_arguments() - 2;
-  Require(n_quantities <= kMostQuantities && n_segments <= 65536, "too many sums are asked for");
+  const Index n_quantities = call.Attribute("n_quantities", 0, kMostQuantities);
+  Require(n_segments <= 65536, "too many sums are asked for");
   const auto segments = call.Argument<uint16_t>({n});
   const auto weights = call.Argument<T>({n});
-  std::vector<Array<T>> quantities, sums;
-  for (Index q = 0; q < n_quantities; ++q) quantities.push_back(call.Argument<T>({n}));
+  std::optional<Array<std::complex<T>>> pairs;
+  std::optional<Array<T>> singles;
+  if (n_quantities > 1) pairs = call.Argument<std::complex<T>>({n});
+  if (n_quantities % 2) singles = call.Argument<T>({n});
+  std::vector<Array<T>> sums;
   for (Index q = 0; q <= n_quantities; ++q) sums.push_back(call.Result<T>({n_segments}));
   call.ForLanes(2 * n, [&](Index i, Threads threads) {
-    std::array<const T*, kMostQuantities> own = {};
+    const Quantities<T> own{pairs ? (*pairs)[i] : nullptr, singles ? (*singles)[i] : nullptr};
     std::array<T*, kMostQuantities + 1> own_sums = {};
-    for (Index q = 0; q < n_quantities; ++q) own[q] = quantities[q][i];
     for (Index q = 0; q <= n_quantities; ++q) own_sums[q] = sums[q][i];
     const std::array kernels{SegmentSum<0, T>, SegmentSum<1, T>, SegmentSum<2, T>,
                              SegmentSum<3, T>};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <complex>
 #include <cstring>
 
 #include "sort.h"
@@ -11,11 +12,18 @@ namespace jaxfit {
 // With the weights, three quantities fill one vector, so a row costs one addition.
 constexpr int kMostQuantities = 3;
 
+// The first two of several, and the last of an odd number.
+template <class T>
+struct Quantities {
+  const std::complex<T>* pairs;
+  const T* singles;
+};
+
 // Writes the `(n_segments,)` sums of each `weights * quantity`, and last of the weights.
 // A row whose segment is `n_segments` or more is left out.
 template <int kQuantities, class T>
 void SegmentSum(Threads threads, const uint16_t* segments, const T* weights,
-                std::array<const T*, kMostQuantities> quantities, Index n, Index n_segments,
+                Quantities<T> quantities, Index n, Index n_segments,
                 std::array<T*, kMostQuantities + 1> sums) {
   n = UsedLength(weights, n);
   constexpr int kWidth = kQuantities < 2 ? 2 : 4;
@@ -35,11 +43,11 @@ void SegmentSum(Threads threads, const uint16_t* segments, const T* weights,
       const auto add = [&](Index i, Index copy) JAXFIT_INLINE {
         Cell term, cell;
         if constexpr (kWidth == 2) {
-          term = Cell{kQuantities ? quantities[0][i] : 1, 1};
+          term = Cell{kQuantities ? quantities.singles[i] : 1, 1};
         } else {
           typedef T Given __attribute__((vector_size(4 * sizeof(T))));
-          const Given given{quantities[0][i], quantities[1][i],
-                            kQuantities > 2 ? quantities[2][i] : 1, 1};
+          const Given given{quantities.pairs[i].real(), quantities.pairs[i].imag(),
+                            kQuantities > 2 ? quantities.singles[i] : 1, 1};
           term = __builtin_convertvector(given * weights[i], Cell);
         }
         if (kWidth == 2) term *= double{weights[i]};
