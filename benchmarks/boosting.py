@@ -198,12 +198,12 @@ def _binning(size: Size) -> Iterator[Contest]:
 _row = partial(at_sizes, "Boosting")
 _squared = partial(_synthetic, "Squared", Job())
 _huber = partial(_synthetic, "Huber", Job(loss="huber"))
+_beside_the_common = partial(_synthetic, rivals=("LightGBM", "XGBoost"))
 _own_loss = partial(
-    _synthetic,
+    _beside_the_common,
     "A user's own loss",
     Job(loss="own"),
     names=("hessboost", "LightGBM", "XGBoost"),
-    rivals=("LightGBM", "XGBoost"),
 )
 
 ROWS = {
@@ -217,10 +217,15 @@ ROWS = {
         partial(_synthetic, f"The {QUANTILE} quantile", Job(loss="quantile")),
         {SMALL: 1, LARGE: 2.5},
     ),
-    "logistic": _row(partial(_synthetic, "Logistic", Job(n_classes=2)), {SMALL: 1, LARGE: 2}),
-    "poisson": _row(partial(_synthetic, "Poisson", Job(loss="poisson")), {SMALL: 1, LARGE: 2}),
+    "logistic": _row(
+        partial(_beside_the_common, "Logistic", Job(n_classes=2)), {SMALL: 1, LARGE: 2}
+    ),
+    "poisson": _row(
+        partial(_beside_the_common, "Poisson", Job(loss="poisson")), {SMALL: 1, LARGE: 2}
+    ),
     "leaves": _row(
-        partial(_synthetic, "255 leaves, 30 trees", Job(30, leaves=255)), {SMALL: 1, LARGE: 2}
+        partial(_beside_the_common, "255 leaves, 30 trees", Job(30, leaves=255)),
+        {SMALL: 1, LARGE: 2},
     ),
     "own-loss": _row(_own_loss, {SMALL: 1, LARGE: 2}),
     "classes": _row(

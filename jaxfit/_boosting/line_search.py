@@ -160,14 +160,17 @@ def _independent_steps(
 def _select_kinks(leaves: Leaves, slope: Array, noise: Array) -> Array:
     """What `find_minimum` would find for a piecewise linear loss of the residual, in fewer passes.
 
-    As a leaf moves downhill, its `(L,)` slope jumps at each residual that it reaches. So its step is
-    a weighted quantile of those residuals. Radix selection finds that exactly, with one digit of its
-    bits from each pass over the rows, where bisection would gain a single bit.
+    As a leaf moves downhill, its `(L,)` slope jumps at each residual that it reaches. So its step
+    is a weighted quantile of those residuals. Radix selection finds that exactly. Each pass over
+    the rows settles one digit of its bits, where bisection would gain a single bit.
     """
     output, slope, noise = lax.stop_gradient((leaves.output, slope, noise))
     downhill, n_bits = -jnp.sign(slope), _digit_bits(leaves)
     radix = 2**n_bits
-    signs, keys = leaves.by_row(downhill), jnp.abs(output.targets).view(f"uint{8 * slope.dtype.itemsize}")
+    signs, keys = (
+        leaves.by_row(downhill),
+        jnp.abs(output.targets).view(f"uint{8 * slope.dtype.itemsize}"),
+    )
     beyond_kink = output._replace(targets=jnp.zeros_like(signs)).gradients(signs)
     jumps = lax.stop_gradient(signs * (beyond_kink - output.gradients(jnp.zeros_like(signs))))
     digits = jnp.arange(radix, dtype=keys.dtype)[None]
@@ -192,8 +195,7 @@ def _select_kinks(leaves: Leaves, slope: Array, noise: Array) -> Array:
 
 
 def _digit_bits(leaves: Leaves) -> int:
-    """The size of a digit in `_select_kinks`. Its table has few cells for each row, and uint16
-    numbers them."""
+    """How many bits one pass of `_select_kinks` can settle. It numbers its cells in uint16."""
     n_cells = min(len(leaves.of_rows) // _ROWS_PER_CELL, 2**16)
     return min((n_cells // leaves.size).bit_length() - 1, 8)
 

@@ -129,3 +129,23 @@ def test_l2_shrinks_a_squared_loss_leaf_by_its_weight(float64, rng, l2, line_sea
     steps = full_steps * W / (W + l2)
     expected = mean + steps - np.average(steps, weights=W)
     np.testing.assert_allclose(model.staged_predict(X)[0], expected[group], rtol=1e-12)
+
+
+@pytest.mark.parametrize("q", [0.03, 0.5, 0.9])
+@pytest.mark.extended
+def test_each_leaf_steps_to_the_weighted_quantile_of_its_residuals(rng, dtype, q):
+    """The leaves' values span four orders of magnitude, and many are tied."""
+    groups, weights = rng.integers(0, 4, 1000), rng.uniform(0.5, 2, 1000)
+    y = np.round(rng.standard_t(2, 1000), 1) * 30.0**groups + (groups + 1) * 30.0**groups
+    y, options = dtype(y), {"n_trees": 1, "learning_rate": 1, "l2": 0, "leaf_guard": 0}
+    model = fit_boosting(
+        groups, y, losses.Quantile(q), sample_weight=weights, max_depth=3, **options
+    )
+    predictions = np.asarray(model.predict(groups))
+    # A prediction is the sum of the targets' centre, the best constant and a step.
+    start = np.abs(np.quantile(y, [0.5, q], weights=weights, method="inverted_cdf")).sum()
+    assert len(np.unique(predictions)) > 2
+    for value in np.unique(predictions):
+        rows = predictions == value
+        expected = np.quantile(y[rows], q, weights=weights[rows], method="inverted_cdf")
+        assert abs(value - expected) <= 4 * np.finfo(dtype).eps * (start + abs(expected))

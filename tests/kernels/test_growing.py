@@ -137,11 +137,28 @@ def test_trees_equal_the_reference(dtype, compiled, n, p, n_bins, depth, has_hes
 @pytest.mark.parametrize("has_hessians", [False, True])
 @for_seeds(8)
 def test_trees_equal_the_reference_when_threads_share_a_node(compiled, has_hessians, seed):
-    """One bin then also holds more rows than a packed cell can count."""
     rng = np.random.default_rng(seed)
     assert_same_tree(
         random_growth(rng, 600_000, 9, 8, np.float32, has_hessians), TreeCapacity(8), 8
     )
+
+
+@pytest.mark.parametrize("total", [2**24 * 0.99, 2**24 * 1.01, 2**30])
+@pytest.mark.parametrize("largest", [1e-30, 1, 3e38])
+def test_whole_weights_of_any_total_give_the_tree_of_their_ratios(on_cpu, rng, total, largest):
+    """A cell counts whole weights beside its gradients, but only while they fit."""
+    table, counts = rng.integers(0, 30, (300, 5)), rng.integers(1, 4, 300)
+    gradients = np.sin(table).sum(axis=1) + 5
+
+    def tree(gradients, weights):
+        rows = np.float32(gradients), None, np.float32(weights)
+        arguments = as_bins(table), *rows, plain_features(5, np.float32), np.float32(0), 4
+        return grow(arguments, TreeCapacity(16), 40).leaves
+
+    with plain_jax():
+        expected = tree(gradients, counts)
+    found = tree(gradients / gradients.max() * largest, counts * (total // counts.sum()))
+    np.testing.assert_array_equal(found, expected)
 
 
 @slow

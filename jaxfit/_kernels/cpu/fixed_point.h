@@ -14,6 +14,23 @@ struct Gradients {
   const T *gradients, *hessians, *weights;
 };
 
+// AVX2 cannot convert between doubles and 64-bit integers, so a loop with a cast would not
+// vectorise. A number of under 51 bits that is added to this one stands in its low bits.
+constexpr double kShift = 0x1.8p52;
+
+JAXFIT_INLINE inline int64_t SmallToInteger(double x) {
+  return BitCast<uint64_t>(x + kShift) - BitCast<uint64_t>(kShift);
+}
+JAXFIT_INLINE inline double SmallToDouble(uint64_t x) {
+  return BitCast<double>(x + BitCast<uint64_t>(kShift)) - kShift;
+}
+// Any integer, by the same means for each of its halves.
+JAXFIT_INLINE inline double LargeToDouble(uint64_t x) {
+  const double high = BitCast<double>((x >> 32) ^ 0x4530000080000000);
+  const double low = BitCast<double>((x & 0xffffffff) | 0x4330000000000000);
+  return (high - (0x1p84 + 0x1p63 + 0x1p52)) + low;
+}
+
 // In a packed cell, the weight takes this many low bits of the gradient's word.
 constexpr int kWeightBits = 24;
 
@@ -28,7 +45,7 @@ struct alignas((kWithHessians ? 16 : 8) * (kPacked ? 1 : 2)) Cell {
 
   JAXFIT_INLINE static Cell Of(int64_t gradient, int64_t weight, int64_t hessian) {
     Cell cell = {};
-    cell.lanes[0] = kIsPacked ? gradient * (1 << kWeightBits) + weight : gradient;
+    cell.lanes[0] = kIsPacked ? (uint64_t(gradient) << kWeightBits) + weight : gradient;
     if constexpr (!kIsPacked) cell.lanes[1] = weight;
     if constexpr (kHasHessians) cell.lanes[kLanes / 2] = hessian;
     return cell;
@@ -39,13 +56,15 @@ struct alignas((kWithHessians ? 16 : 8) * (kPacked ? 1 : 2)) Cell {
   }
 
   JAXFIT_INLINE RowSums sums() const {
-    const auto to_double = [](int64_t x)
-                               JAXFIT_INLINE { return kIsPacked ? FromLowBits(x) : FromHalves(x); };
-    // AVX2 cannot shift a signed word, so the sign bit is turned into an offset.
-    const uint64_t offset = (uint64_t(lanes[0]) ^ uint64_t{1} << 63) >> kWeightBits;
-    const double gradient =
-        kIsPacked ? FromLowBits(offset, 0x1p63 / (1 << kWeightBits)) : FromHalves(lanes[0]);
-    return {gradient, to_double(weight()), to_double(kHasHessians ? lanes[kLanes / 2] : weight())};
+    const auto to_double = [](int64_t x) JAXFIT_INLINE {
+      return kIsPacked ? SmallToDouble(x) : LargeToDouble(x);
+    };
+    // Nor can AVX2 shift a signed word, so the sign bit is turned into an offset and back.
+    constexpr uint64_t kSign = uint64_t{1} << 63;
+    const int64_t gradient =
+        kIsPacked ? ((lanes[0] ^ kSign) >> kWeightBits) - (kSign >> kWeightBits) : lanes[0];
+    return {to_double(gradient), to_double(weight()),
+            to_double(kHasHessians ? lanes[kLanes / 2] : weight())};
   }
 
   JAXFIT_INLINE void operator+=(const Cell& other) {
@@ -60,18 +79,6 @@ struct alignas((kWithHessians ? 16 : 8) * (kPacked ? 1 : 2)) Cell {
   JAXFIT_INLINE void operator-=(const Cell& other) {
     for (int k = 0; k < kLanes; ++k) lanes[k] = uint64_t(lanes[k]) - other.lanes[k];
   }
-
- private:
-  // AVX2 cannot convert a 64-bit integer, so a loop with `double(x)` would not vectorise. These
-  // write its bits into the digits of a large power of two, which they then subtract.
-  JAXFIT_INLINE static double FromLowBits(uint64_t x, double offset = 0) {
-    return BitCast<double>(x | 0x4330000000000000) - (0x1p52 + offset);
-  }
-  JAXFIT_INLINE static double FromHalves(uint64_t x) {
-    const double high = BitCast<double>((x >> 32) ^ 0x4530000080000000);
-    const double low = BitCast<double>((x & 0xffffffff) | 0x4330000000000000);
-    return (high - (0x1p84 + 0x1p63 + 0x1p52)) + low;
-  }
 };
 
 // What a cell's integers stand for.
@@ -85,22 +92,17 @@ struct FixedPoint {
   double common_weight = -1;  // That of every row that counts, if they share one.
   double squares = 0;         // The sum of weight * (gradient / largest_gradient)**2 / hessian.
 
-  // The cell of one row of positive weight.
-  template <class Sums>
-  JAXFIT_INLINE Sums Quantised(double row_weight, double gradient, double hessian) const {
-    const auto whole = [](double x) JAXFIT_INLINE {
-      // Adding this leaves the nearest integer in the low bits, which unlike a cast vectorises.
-      constexpr double kShift = 0x1.8p52;
-      return Sums::kIsPacked ? BitCast<int64_t>(x + kShift) - BitCast<int64_t>(kShift) : int64_t(x);
-    };
-    return Sums::Of(whole(row_weight * per_gradient * (gradient * (1 / largest_gradient))),
-                    whole(row_weight * per_weight),
-                    Sums::kHasHessians ? whole(row_weight * per_hessian * hessian) : 0);
-  }
+  // The cell of row `i`, which must have a positive weight.
   template <class Sums, class T>
   JAXFIT_INLINE Sums Quantised(Gradients<T> rows, Index i) const {
-    return Quantised<Sums>(rows.weights[i], rows.gradients[i],
-                           Sums::kHasHessians ? rows.hessians[i] : 1);
+    const auto whole = [row_weight = double{rows.weights[i]}](double per_unit, double value)
+                           JAXFIT_INLINE {
+                             const double term = row_weight * per_unit * value;
+                             return Sums::kIsPacked ? SmallToInteger(term) : int64_t(term);
+                           };
+    return Sums::Of(whole(per_gradient, rows.gradients[i] * (1 / largest_gradient)),
+                    whole(per_weight, 1),
+                    Sums::kHasHessians ? whole(per_hessian, rows.hessians[i]) : 0);
   }
 
   // The square root of a gain, in the units of the gradients.
@@ -113,16 +115,24 @@ struct FixedPoint {
   }
 };
 
+// A compiler moves the load of a value behind `?:`, and then cannot vectorise the loop.
+template <class T>
+JAXFIT_INLINE inline T Where(bool condition, T yes, T no) {
+  const Bits<T> mask = -Bits<T>(condition);
+  return BitCast<T>((mask & BitCast<Bits<T>>(yes)) | (~mask & BitCast<Bits<T>>(no)));
+}
+
 // The totals fill 60 bits, in units that are powers of two, so that whole weights stay exact.
 //
 // If `may_pack`, weights that are all equal or all whole are only counted, and the count fits
-// beside gradients whose sizes total 39 bits. That is enough for float32, in which a tree ignores
-// gains below 2**-34 of the sum of squares.
+// beside the gradients. That leaves them enough bits for float32, in which a tree ignores gains
+// below 2**-34 of the sum of squares.
 template <class T>
 FixedPoint ChooseFixedPoint(Threads threads, Gradients<T> rows, Index n, bool may_pack) {
   constexpr int kBlock = 2048;
   struct Part {
-    T largest, common_weight;
+    T largest, unit,
+        common_weight;  // The sums of gradients are in this `unit`, which has an inverse.
     bool are_whole, has_hessians = false;
     double weight, hessian, sizes, squares;
   };
@@ -134,10 +144,8 @@ FixedPoint ChooseFixedPoint(Threads threads, Gradients<T> rows, Index n, bool ma
       Bits<T> largest = 0, lightest = -1, heaviest = 0, fractions = 0;
       for (int i = 0; i < size; ++i) {
         const T weight = rows.weights[first + i];
-        // With a mask, where a condition would keep the loop from vectorising.
-        const Bits<T> counts = -Bits<T>(weight > 0);
-        w[i] = BitCast<T>(counts & BitCast<Bits<T>>(weight));
-        g[i] = BitCast<T>(counts & BitCast<Bits<T>>(std::abs(rows.gradients[first + i])));
+        w[i] = Where<T>(weight > 0, weight, 0);
+        g[i] = Where<T>(weight > 0, std::abs(rows.gradients[first + i]), 0);
         largest = std::max(largest, BitCast<Bits<T>>(g[i]));
         // Less one, a weight of zero wraps round to the top.
         lightest = std::min(lightest, BitCast<Bits<T>>(w[i]) - 1);
@@ -146,7 +154,9 @@ FixedPoint ChooseFixedPoint(Threads threads, Gradients<T> rows, Index n, bool ma
       }
       part->largest = BitCast<T>(largest), part->are_whole = !fractions;
       part->common_weight = lightest + 1 == heaviest ? BitCast<T>(heaviest) : -1;
-      const T inverse = 1 / std::max(part->largest, std::numeric_limits<T>::min());
+      constexpr T kLeast = std::numeric_limits<T>::min();
+      part->unit = std::clamp(part->largest, kLeast, 1 / kLeast);
+      const T inverse = 1 / part->unit;
       const auto weights = [&](int i) JAXFIT_INLINE { return w[i]; };
       const auto sizes = [&](int i) JAXFIT_INLINE { return w[i] * (g[i] * inverse); };
       part->weight = part->hessian = Sum<T>(size, weights), part->sizes = Sum<T>(size, sizes);
@@ -154,9 +164,8 @@ FixedPoint ChooseFixedPoint(Threads threads, Gradients<T> rows, Index n, bool ma
       if (rows.hessians) {
         int n_others = 0;
         for (int i = 0; i < size; ++i) {
-          const Bits<T> counts = -Bits<T>(w[i] > 0), given = BitCast<Bits<T>>(rows.hessians[first + i]);
-          const T hessian = std::abs(BitCast<T>((counts & given) | (~counts & BitCast<Bits<T>>(T{1}))));
-          g[i] /= hessian, w[i] *= hessian, n_others += hessian != 1;
+          const T given = rows.hessians[first + i], hessian = Where<T>(w[i] > 0, given, 1);
+          g[i] /= std::abs(hessian), w[i] *= std::abs(hessian), n_others += hessian != 1;
         }
         part->has_hessians = n_others > 0;
         part->hessian = Sum<T>(size, weights);
@@ -180,7 +189,7 @@ FixedPoint ChooseFixedPoint(Threads threads, Gradients<T> rows, Index n, bool ma
   // Gradients that are all zero still leave weights to sum.
   point.largest_gradient = std::max<double>(point.largest_gradient, std::numeric_limits<T>::min());
   for (const Part& part : parts) {
-    const double share = part.largest / point.largest_gradient;
+    const double share = part.unit / point.largest_gradient;
     sizes += part.sizes * share, point.squares += part.squares * share * share;
   }
   point.per_gradient = point.per_weight = PerUnit(point.weight);
@@ -189,6 +198,7 @@ FixedPoint ChooseFixedPoint(Threads threads, Gradients<T> rows, Index n, bool ma
   const double unit = point.common_weight > 0 ? point.common_weight : are_whole;
   point.is_packed = may_pack && point.weight < 0.999 * (1 << kWeightBits) * unit;
   if (point.is_packed) {
+    // The gradients' sizes then total under 2**38, and the hessians under 2**50.
     point.per_gradient = PerUnit(sizes) / (1 << (kWeightBits - 2));
     point.per_weight = 1 / unit;
     point.per_hessian = point.has_hessians ? point.per_hessian / (1 << 10) : point.per_weight;
