@@ -67,7 +67,8 @@ def pytest_configure(config):
     set_in_all_processes("jax_disable_most_optimizations", not config.getoption("optimize"))
     if not config.getoption("optimize"):
         use_quick_code_generator()
-        # Without optimisations, a round on a tiny table would spend nearly all its time on padding.
+    if not config.getoption("optimize") or os.environ.get("JAXFIT_KERNELS") == "jax":
+        # A round on a tiny table would spend nearly all its time on padding.
         start.SMALL_ROWS = 1024
     share_compiled_programs(config)
     # Tracing makes millions of objects that live long, and each full collection visits them all.

@@ -29,6 +29,7 @@ from jaxfit._kernels import (
     grow_tree,
     n_words,
     segment_sum,
+    weighted_sum,
 )
 from jaxfit._kernels.rows import max_rows
 from jaxfit._numerics import scrambled
@@ -217,9 +218,10 @@ def _retry(
         old, is_wanted = carry
         # XLA would move out of the loop whatever does not depend on its carry.
         wanted = gradients * is_wanted
-        terms = [jnp.where(weights > 0, term, 0) for term in (jnp.abs(wanted), curvatures)]
-        # A kernel's sums cost nothing to compile.
-        (sizes,), (hessian_sum,), _ = segment_sum(jnp.zeros_like(old.leaves), weights, terms, 1)
+        sizes, hessian_sum = (
+            weighted_sum(jnp.where(weights > 0, terms, 0), weights)
+            for terms in (jnp.abs(wanted), curvatures)
+        )
         size = _PERTURBATION * sizes / hessian_sum
         new = fit(wanted + curvatures * random_steps(size))
         gain_of_steps = 4 * size * jnp.sqrt(hessian_sum * depth)

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxfit._data.rows import Rows
 from jaxfit._data.targets import Targets, is_vector
-from jaxfit._kernels import NORMAL_MAD, segment_sum, select_median
+from jaxfit._kernels import NORMAL_MAD, segment_sum, select_median, weighted_sum
 from jaxfit._kernels.rows import sum_rows
 from jaxfit._numerics import with_value
 from jaxfit.losses import Logistic, Loss
@@ -124,7 +124,7 @@ class Output(NamedTuple):
     def mean_curvature(self) -> Array:
         """The weighted mean of the rows' curvatures."""
         _, curvatures = self.derivatives()
-        return sum_rows(self.weights * curvatures) / jnp.maximum(sum_rows(self.weights), 1)
+        return weighted_sum(curvatures, self.weights) / jnp.maximum(sum_rows(self.weights), 1)
 
 
 def scan_outputs(

@@ -5,7 +5,6 @@ Each is a field of `BoostingConfig`, whose docstring has its formula and its rea
 """
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import jax
@@ -17,7 +16,7 @@ from jaxfit._boosting.output import Leaves, Output, has_target_per_prediction
 from jaxfit._boosting.state import Problem, State, Tables
 from jaxfit._data.precision import rounding_level
 from jaxfit._data.rows import Rows
-from jaxfit._kernels import segment_sum
+from jaxfit._kernels import weighted_sum
 from jaxfit._kernels.rows import sum_rows
 from jaxfit._trees.table import Trees
 from jaxfit.losses import Loss, Softmax
@@ -252,14 +251,9 @@ def correct_total(
         return tree.value
     share = jnp.asarray(problem.config.total_correction)
 
-    def totals(*values: Array) -> list[Array]:
-        # Unlike XLA's sums, the kernel's need only one pass for all the values.
-        sums = segment_sum(leaves.of_rows, problem.training.weights, values, leaves.size)
-        return list(jnp.stack(sums).sum(axis=1))
-
     def shift_under(link: str) -> Array:
         link, raw, targets = _against_the_rest(link, leaves.output, predictions, index)
-        return _restoring_shift(link, raw + leaves.by_row(tree.value), targets, totals)
+        return _restoring_shift(link, raw + leaves.by_row(tree.value), targets, problem)
 
     branches = [functools.partial(shift_under, link) for link in candidate_links(problem.loss)]
     shift = lax.switch(
@@ -333,21 +327,16 @@ def _against_the_rest(
     return "logit", log_odds, flags
 
 
-def _restoring_shift(
-    link: str, raw: Array, targets: Array, totals: Callable[..., list[Array]]
-) -> Array:
-    """The constant to add to `(n,)` raw predictions, for their total to be that of the targets.
-
-    `totals` gives the weighted sum of each of its `(n,)` arguments, and last the total weight.
-    """
+def _restoring_shift(link: str, raw: Array, targets: Array, problem: Problem) -> Array:
+    """The constant to add to `(n,)` raw predictions, for their total to be that of the targets."""
+    weights = problem.training.weights
     if link == "identity":
-        shortfall, weight = totals(targets - raw)
-        return shortfall / weight
+        return weighted_sum(targets - raw, weights) / problem.total_weight
     if link == "log":
-        wanted, predicted, _ = totals(targets, jnp.exp(raw))
+        wanted, predicted = weighted_sum(targets, weights), weighted_sum(jnp.exp(raw), weights)
         return jnp.log(jnp.where(wanted > 0, wanted / predicted, 1))
     # One Newton step is enough, since the next round takes another. The 1 in the curvature keeps
     # it short once the classes have come apart.
     probabilities = jax.nn.sigmoid(raw)
-    shortfall, curvature, _ = totals(targets - probabilities, probabilities * (1 - probabilities))
-    return jnp.clip(shortfall / (curvature + 1), -1, 1)
+    curvature = weighted_sum(probabilities * (1 - probabilities), weights) + 1
+    return jnp.clip(weighted_sum(targets - probabilities, weights) / curvature, -1, 1)

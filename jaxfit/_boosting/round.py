@@ -24,7 +24,7 @@ from jaxfit._boosting.line_search import SEARCHED, LeafPenalty, find_steps
 from jaxfit._boosting.output import Leaves, Output, residual_scales, scan_outputs
 from jaxfit._boosting.state import Problem, Record, Snapshot, State, Tables
 from jaxfit._data.rows import Rows
-from jaxfit._kernels import computed_once
+from jaxfit._kernels import computed_once, weighted_sum
 from jaxfit._kernels.rows import row_numbers, sum_rows
 from jaxfit._trees.monotone import make_monotone
 from jaxfit._trees.predict import leaves_of, round_values
@@ -377,4 +377,4 @@ def _mean(losses: Array, weights: Array, total_weight: Array) -> Array:
     """The weighted mean of what `_row_losses` gave."""
     if not losses.ndim:
         return losses / total_weight
-    return sum_rows(weights * (jnp.where(weights > 0, losses, 0) / total_weight))
+    return weighted_sum(jnp.where(weights > 0, losses, 0) / total_weight, weights)

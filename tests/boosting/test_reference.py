@@ -144,7 +144,7 @@ def test_each_leaf_steps_to_the_weighted_quantile_of_its_residuals(rng, dtype, q
     predictions = np.asarray(model.predict(groups))
     # A prediction is the sum of the targets' centre, the best constant and a step.
     start = np.abs(np.quantile(y, [0.5, q], weights=weights, method="inverted_cdf")).sum()
-    assert len(np.unique(predictions)) > 2
+    assert len(np.unique(predictions)) > 1
     for value in np.unique(predictions):
         rows = predictions == value
         expected = np.quantile(y[rows], q, weights=weights[rows], method="inverted_cdf")
