@@ -42,7 +42,8 @@ inline int BinsInUse(const uint8_t* column, Index n, int n_bins) {
   uint8_t highest = 0;
   Vectorised([=, &highest, missing = uint8_t(n_bins - 1)]() JAXFIT_INLINE {
     uint8_t own = 0;
-    for (Index i = 0; i < n; ++i) own = std::max<uint8_t>(own, column[i] < missing ? column[i] : 0);
+    for (Index i = 0; i < n; ++i)
+      own = std::max<uint8_t>(own, column[i] & -uint8_t(column[i] < missing));
     highest = own;
   });
   return highest + 1;
