@@ -26,17 +26,22 @@ struct Limits {
   double rounding;    // The relative difference that is put down to rounding.
   double per_weight;  // The integer that stands for a weight of 1.
 
-  // The fall in the sum of squares from dividing rows whose hessians total `hessian`, or zero if
-  // that is not allowed. The right step less the left must not have the opposite sign of
-  // `direction`. Nothing branches, so that a loop over cuts can be vectorised.
+  // The fall in the sum of squares from dividing rows whose hessians total `hessian`. The right
+  // step less the left must not have the opposite sign of `direction`, and each side must fill a
+  // leaf, unless those limits are known to hold. Otherwise it is zero. Nothing branches, so that a
+  // loop over cuts can be vectorised.
+  template <bool kLimitsHold = false>
   __attribute__((always_inline)) double Gain(RowSums left, RowSums right, double hessian,
                                              double direction) const {
     // The right step less the left, times both hessians. This form of the gain subtracts two means,
     // where the usual one subtracts their squares.
     const double rise = left.gradient * right.hessian - right.gradient * left.hessian;
-    const bool is_allowed = (left.weight >= leaf_weight) & (right.weight >= leaf_weight) &
-                            (left.hessian > 0) & (right.hessian > 0) & (direction * rise >= 0);
-    const double fall = rise * rise / (left.hessian * right.hessian * hessian);
+    const double divisor = left.hessian * right.hessian * hessian;
+    const bool is_allowed = kLimitsHold ? divisor > 0
+                                        : (left.weight >= leaf_weight) &
+                                              (right.weight >= leaf_weight) & (left.hessian > 0) &
+                                              (right.hessian > 0) & (direction * rise >= 0);
+    const double fall = rise * rise / divisor;
     return is_allowed ? fall : 0;
   }
 

@@ -49,7 +49,12 @@ class Cuts {
     Sums total = left_[last_];
     total += missing_;
     total_ = total.sums();
-    Evaluate(first_, last_, {}, direction, gains_[0]);
+    if (is_categorical || direction || missing_.weight() > 0) {
+      Evaluate(first_, last_, {}, direction, gains_[0]);
+    } else {
+      // `AddUpBins` has left only cuts that fill both leaves.
+      Evaluate<true>(first_, last_, {}, 0, gains_[0]);
+    }
     gains_[0][last_] = gains_[1][last_] = 0;
     if (missing_.weight() <= 0) return;
     Evaluate(first_, last_, missing_, direction, gains_[1]);
@@ -113,7 +118,8 @@ class Cuts {
   // The bins at each end that are too light for a leaf, even with the missing values, act as one.
   // A cut after an empty bin repeats the one before it, and so is never the first to tie.
   void AddUpBins(const Sums* histogram, int n_used) {
-    const int64_t least = std::clamp(limits_.leaf_weight - missing_.weight(), 1.0, 0x1p62);
+    const int64_t least =
+        std::clamp(std::ceil(limits_.leaf_weight) - missing_.weight(), 1.0, 0x1p62);
     Vectorised([=]() JAXFIT_INLINE {
       Sums sum = {}, top = {};
       Index bin = 0, last = n_used;
@@ -141,6 +147,7 @@ class Cuts {
     }
   }
 
+  template <bool kLimitsHold = false>
   void Evaluate(int first, int end, Sums extra, double direction, double* gains) {
     Vectorised([=, limits = limits_, total = total_]() JAXFIT_INLINE {
       const Sums* __restrict cells = left_;
@@ -149,12 +156,12 @@ class Cuts {
       for (int k = first; k < end; ++k) {
         Sums cell;
         for (int lane = 0; lane < Sums::kLanes; ++lane)
-          cell.lanes[lane] = cells[k].lanes[lane] + extra.lanes[lane];
+          cell.lanes[lane] = cells[k].lanes[lane] + (kLimitsHold ? 0 : extra.lanes[lane]);
         const RowSums left = cell.sums();
         const double rest = total.weight - left.weight;
         const RowSums right{total.gradient - left.gradient, rest,
                             Sums::kHasHessians ? total.hessian - left.hessian : rest};
-        out[k] = limits.Gain(left, right, total.hessian, direction);
+        out[k] = limits.Gain<kLimitsHold>(left, right, total.hessian, direction);
         best = std::max(best, BitCast<int64_t>(out[k]));
       }
       best_ = BitCast<double>(best);
