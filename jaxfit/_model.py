@@ -84,8 +84,10 @@ def on_device(tree: _Tree) -> _Tree:
     # one gets the model on the host, and the error comes when it is used.
     if is_forked():
         return tree
+    leaves, structure = jax.tree.flatten(tree)
     with jax.enable_x64(True):
-        return jax.tree.map(lambda a: jax.device_put(a) if isinstance(a, np.ndarray) else a, tree)
+        placed = iter(jax.device_put([leaf for leaf in leaves if isinstance(leaf, np.ndarray)]))
+    return structure.unflatten(next(placed) if isinstance(a, np.ndarray) else a for a in leaves)
 
 
 def once_per_model(method: Callable[[_Model], _Result]) -> Callable[[_Model], _Result]:

@@ -6,6 +6,7 @@ import os
 import stat
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -94,7 +95,7 @@ def test_an_empty_variable_turns_it_off(tmp_path, monkeypatch, in_new_process):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda patch: patch.setattr(cache, "_SOURCE", "another jaxfit"),
+        lambda patch: patch.setattr(cache, "_source", lambda: "another jaxfit"),
         lambda patch: patch.setattr(jax, "__version__", "9.9"),
         lambda patch: patch.setattr("jaxlib.__version__", "9.9"),
         lambda patch: patch.setattr(cache, "_processor", lambda: "another processor"),
@@ -227,6 +228,51 @@ def test_a_read_only_folder_is_still_read(folder, in_new_process, monkeypatch):
     assert is_compiled(in_new_process)
     monkeypatch.setattr(os, "access", lambda *_: False)
     assert not is_compiled(in_new_process)
+
+
+def test_a_program_that_another_is_compiling_is_waited_for(folder):
+    traced, has_begun = [], threading.Event()
+
+    def slow_cubes(values):
+        traced.append(values)
+        has_begun.set()
+        threading.Event().wait(0.2)
+        return cubes(values)
+
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(program()(slow_cubes), VALUES)
+        has_begun.wait()
+        np.testing.assert_array_equal(program()(slow_cubes)(VALUES), first.result())
+    assert len(traced) == len(list(folder.iterdir())) == 1
+
+
+def test_a_suspended_process_costs_a_compilation(folder, in_new_process, monkeypatch):
+    monkeypatch.setattr(cache_folder, "_MOST_WAIT_SECONDS", 0.05)
+    assert is_compiled(in_new_process)
+    (entry,) = folder.iterdir()
+    entry.unlink()
+    with cache_folder.turn_to_write(str(folder), entry.stem):
+        assert [is_compiled(in_new_process) for _ in range(2)] == [True, False]
+
+
+def test_source_that_has_changed_since_the_import_turns_it_off(folder, in_new_process, monkeypatch):
+    monkeypatch.setattr(cache, "_IMPORT_TIME", 0)
+    monkeypatch.setattr(cache, "_source", cache._source.__wrapped__)
+    assert is_compiled(in_new_process)
+    assert not folder.exists()
+
+
+def test_a_program_in_memory_is_found_for_its_types_alone(folder, compilations, monkeypatch):
+    doubled = program()(lambda values: values * 2)
+    for values in VALUES, VALUES.astype(np.float64), jax.device_put(VALUES):
+        np.testing.assert_array_equal(doubled(values), 2 * VALUES)
+        monkeypatch.setenv("JAXFIT_CACHE_DIR", "")
+    assert len(compilations) == 1
+    for values in VALUES[:2], VALUES.astype(np.int32), 1.0, np.float32(1), 1, jnp.asarray(1.0):
+        assert jax.typeof(doubled(values)) == jax.typeof(jax.jit(lambda v: v * 2)(values))
+    assert doubled(jax.device_put(VALUES, jax.devices()[0])).committed
+    with jax.enable_x64(True):
+        assert doubled(VALUES.astype(np.float64)).dtype == np.float64
 
 
 def test_the_least_recently_used_entries_make_room(folder, monkeypatch):

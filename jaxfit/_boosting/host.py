@@ -1,6 +1,6 @@
-"""Predicting for rows on the host of a CPU, with programs that do not depend on the table.
+"""Predicting for rows on the host of a CPU, with no program that depends on the table or the trees.
 
-One program adds up the leaves, NumPy adds the constants and any offsets, and another program
+The native kernel adds up the leaves, NumPy adds the constants and any offsets, and a program
 inverts the link. The results have the bits that one program for all three steps gives.
 """
 
@@ -15,9 +15,9 @@ from jax import Array, lax
 
 from jaxfit._data.precision import Data
 from jaxfit._data.rows import SMALL_ROWS, aligned
+from jaxfit._kernels import HostForest
 from jaxfit._parallel.devices import eagerly
 from jaxfit._parallel.programs import in_standard_modes, program
-from jaxfit._trees.padded import PaddedStage
 from jaxfit.losses import Loss
 
 _LINK_ROWS = 64
@@ -48,7 +48,7 @@ class Start(NamedTuple):
 class HostModel(NamedTuple):
     """All that an `Ensemble` needs in order to predict."""
 
-    stages: list[PaddedStage]
+    stages: list[HostForest]
     start: Start
     loss: Loss | None
     """None if its link changes nothing."""

@@ -29,7 +29,6 @@ from jaxfit._parallel.programs import in_standard_modes, program, require_no_for
 from jaxfit._parallel.pytree import is_traced, static
 from jaxfit._status import describe
 from jaxfit._trees.nodes import some_trees
-from jaxfit._trees.padded import PaddedStage
 from jaxfit._trees.predict import round_values, smoothed_value, total_of_table, total_value
 from jaxfit._trees.table import Trees
 from jaxfit.losses import Loss
@@ -263,11 +262,14 @@ class Ensemble(Model):
     @at_own_precision
     @eagerly
     def _on_host(self) -> HostModel | None:
-        """The model as the programs that all small tables share take it, if they can."""
+        """The model as the native kernel takes it outside any program, if it can."""
         self._require_one_fit()
         if is_traced(self) or not all(stage.columns.is_plain for stage in self._stages):
             return None
-        stages = [PaddedStage(*stage) for stage in self._stages_on_host()]
+        stages = [
+            _kernels.HostForest(columns.for_kernel(np), trees.splits, trees.children, trees.value)
+            for columns, trees in self._stages_on_host()
+        ]
         start = Start.of(self.loss, self._base, self._origin.centre, np)
         return HostModel(stages, start, None if _is_identity(self.loss) else self.loss)
 
@@ -310,6 +312,16 @@ class Ensemble(Model):
         shifts = self.loss.shifts_with_targets.reshape(self.loss.output_shape)
         origin = self._origin._replace(centre=np.zeros_like(centre))
         return self._replace(_origin=origin), centre * shifts
+
+    @once_per_model
+    def _is_blurred(self) -> bool:
+        """Whether the predictions are so far from zero that float32 would blur them."""
+        return is_blurred(self._origin.centre, self._first_scale)
+
+    def _is_blurred_after(self, shift: Data) -> bool:
+        """The same, once each row's `shift` has been added."""
+        largest = np.fmax.reduce(np.abs(shift), initial=0).astype(self._dtype)
+        return is_blurred(np.abs(np.asarray(self._origin.centre)) + largest, self._first_scale)
 
     def _table(self, X: ArrayLike) -> Any:
         """`X` as checked `(n, p)` rows, with the columns in their fitted order."""
@@ -362,11 +374,11 @@ class Ensemble(Model):
             )
             return row_by_row(method, essentials(self), (X, narrow(offsets)), *options, axis=axis)
 
-        # The programs that all small tables share give the last predictions, with no smoothing.
+        # A `HostModel` gives only the last predictions, with no smoothing.
         is_plain = method in (_predict, _predict_raw) and all(option is None for option in options)
         is_on_host = isinstance(table, np.ndarray) and not isinstance(offsets, Array)
-        is_padded = is_plain and is_on_host and _kernels.skips_padding()
-        if not is_padded or self._on_host() is None:
+        is_direct = is_plain and is_on_host and _kernels.skips_padding()
+        if not is_direct or self._on_host() is None:
             if is_traced((self, table, offsets, options)):
                 with _kernels.portable(True):
                     return at_once()
@@ -374,19 +386,16 @@ class Ensemble(Model):
                 return on_mesh_of(X, at_once())
 
         def by_block(model: Self, offsets: Data | None) -> Array:
-            if is_padded and (host := model._on_host()) is not None:
+            if is_direct and (host := model._on_host()) is not None:
                 results = host.predict(table, narrow(offsets), is_raw=method is _predict_raw)
-                return eagerly(jax.device_put)(results)
+                return _as_jax_array(results)
             model = essentials(model)
             return in_blocks(
                 lambda *rows: method(model, rows, *options), table, narrow(offsets), axis=axis
             )
 
         shift, rest = self.loss._split_offsets(offsets)
-        size = np.abs(np.asarray(self._origin.centre))
-        if shift is not None:
-            size += np.fmax.reduce(np.abs(shift), initial=0).astype(self._dtype)
-        if not is_blurred(size, self._first_scale):
+        if not (self._is_blurred() if shift is None else self._is_blurred_after(shift)):
             return by_block(self, offsets)
         relative, centre = self._less_centre()
         if shift is not None:
@@ -396,6 +405,9 @@ class Ensemble(Model):
 
 _Rows = tuple[FloatPair | Entries, Array | None]
 """The `(n, p)` table, and any `(n, K)` offsets."""
+
+
+_as_jax_array = eagerly(jax.device_put)
 
 
 def _is_identity(loss: Loss) -> bool:

@@ -30,6 +30,7 @@ from jaxfit._kernels.choice import (
     skips_padding,
     warn_if_not_built,
 )
+from jaxfit._kernels.host_forest import HostForest
 from jaxfit._kernels.interface import (
     bin_edges,
     bin_values,

@@ -23,6 +23,7 @@ import platform
 import re
 import secrets
 import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FunctionType
@@ -34,23 +35,20 @@ import numpy as np
 import optax
 from jax.experimental import serialize_executable
 from jax.extend.backend import register_backend_cache
-from jax.extend.core import get_opaque_trace_state
 from jax.stages import Compiled, Lowered
 from jax.tree_util import PyTreeDef
 
 from jaxfit import _kernels
 from jaxfit._parallel import cache_folder
 from jaxfit._parallel.hashes import HOLDS_ARRAYS, PLAIN_FORMULA, digest
+from jaxfit._parallel.pytree import is_under_transform
 
-# Read at import, since an upgrade may replace the files under a process that is running.
-_FILES = sorted(Path(__file__).parents[1].rglob("*.py"))
-_SOURCE = digest(*(path.read_text("utf-8") for path in _FILES)) if _FILES else None
-"""None in an install without its source, such as a frozen one, which then has no cache."""
+_IMPORT_TIME = time.time()
 _ONLY_REPORTS = re.compile("_log_|logging|cache|dump|traceback|guard|debug|check|no_tracing|pprint")
 """Matches the names of JAX's settings that change no program."""
-_settings_of = operator.itemgetter(
-    *sorted(name for name in jax.config.values if not _ONLY_REPORTS.search(name))
-)
+_SETTINGS = sorted(name for name in jax.config.values if not _ONLY_REPORTS.search(name))
+_modes_of = operator.attrgetter(*(name for name in _SETTINGS if hasattr(jax.config, name)))
+"""Reads the settings that a `with` block can change. `jit` too ignores a change to the others."""
 _TEXT = "text "
 """Precedes a string in a key, so that it differs from a number or a name that is spelled alike."""
 _UNKNOWN = "<not jaxfit's>"
@@ -71,7 +69,7 @@ class _Call(NamedTuple):
     """Of the dict of the other arguments, by name."""
     types: tuple[object, ...]
     """The shape and dtype of each of their leaves."""
-    settings: tuple[object, ...]
+    modes: tuple[object, ...]
 
 
 class _Executable(NamedTuple):
@@ -99,68 +97,67 @@ class CachedProgram:
         self._static, self._donated = static, donated
         self._names = tuple(inspect.signature(function).parameters)
         self._executables: dict[_Call, _Executable] = {}
+        self._shortcuts: dict[tuple[object, ...], _Executable] = {}
+        """The same executables, by keys that are quicker to make. Several may lead to one."""
         register_backend_cache(self, function.__qualname__)
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
-        found = self.find(*args, **kwargs)
-        if found is None:
+        if not _runs_at_once():
             return self._jitted(*args, **kwargs)
-        executable, leaves = found
-        return jax.tree.unflatten(executable.results, executable.run(*leaves))
-
-    def find(self, *args: object, **kwargs: object) -> tuple[_Executable, list[object]] | None:
-        """The executable for a call and the leaves that it takes, or None if `jit` must run it."""
-        folder = cache_folder.location()
-        if folder is None or _SOURCE is None or not _runs_at_once():
-            return None
         arguments = dict(zip(self._names, args, strict=False), **kwargs)
-        static = tuple((name, arguments.pop(name)) for name in self._static if name in arguments)
+        static = tuple([(name, arguments.pop(name)) for name in self._static if name in arguments])
         leaves, structure = jax.tree.flatten(arguments)
-        if not all(map(_is_for_default_device, leaves)):
-            return None
-        settings = _settings_of(jax.config.values) + _kernels.settings()
-        call = _Call(static, structure, tuple(map(jax.typeof, leaves)), settings)
-        executable = self._executables.get(call)
+        modes = _modes_of(jax.config) + _kernels.settings()
+        shortcut = static, structure, modes, *[_describer(type(leaf))(leaf) for leaf in leaves]
+        executable = self._shortcuts.get(shortcut)
         if executable is None:
-            self._on_miss()
-            executable = self._executables[call] = self._load_or_compile(folder, call, leaves)
-        return executable, leaves
+            if not all(map(_is_for_default_device, leaves)):
+                return self._jitted(*args, **kwargs)
+            call = _Call(static, structure, tuple(map(jax.typeof, leaves)), modes)
+            if call not in self._executables:
+                self._on_miss()
+                self._executables[call] = self._load_or_compile(call, leaves)
+            executable = self._shortcuts[shortcut] = self._executables[call]
+        return executable.results.unflatten(executable.run(*leaves))
 
     def cache_clear(self) -> None:
         """Drop the executables from memory. `jax.clear_caches` calls this too."""
         self._executables.clear()
+        self._shortcuts.clear()
         self._jitted.clear_cache()
 
-    def _load_or_compile(self, folder: str, call: _Call, leaves: list[object]) -> _Executable:
-        words = list(_in_words((call.static, call.structure)))
-        name = f"{self._function.__module__}.{self._function.__qualname__}"
-        key = digest(_machine(), name, repr((words, call.types, call.settings)))
+    def _load_or_compile(self, call: _Call, leaves: list[object]) -> _Executable:
+        folder, words = cache_folder.location(), list(_in_words((call.static, call.structure)))
         is_users = _UNKNOWN in words
-        may_be_stored = not is_users or _has_only_plain_formulas(words)
-        is_written = may_be_stored and cache_folder.prepare(folder)
+        if folder is None or _source() is None or (is_users and not _has_plain_formulas(words)):
+            lowered, results = self._lower(call, leaves, "")
+            return _Executable(lowered.compile(), results)
+
+        name = f"{self._function.__module__}.{self._function.__qualname__}"
+        settings = operator.itemgetter(*_SETTINGS)(jax.config.values), _kernels.settings()
+        key = digest(_machine(), name, repr((words, call.types, settings)))
+        is_written = cache_folder.prepare(folder)
         # An executable that JAX has read from its own cache on disk is serialised without its
         # machine code, and then fails when it runs. That cache cannot know a new name.
         suffix = f"_{secrets.token_hex(8)}" if is_written else ""
-        lower = functools.cache(lambda: self._lower(call, leaves, suffix))
-        if may_be_stored:
-            results = None
-            if is_users:
-                lowered, results = lower()
-                key = digest(key, lowered.as_text().replace(suffix, ""))
-            if stored := _load(cache_folder.read(folder, key), words, len(leaves), results):
-                return stored
+        lower, users_results = functools.cache(lambda: self._lower(call, leaves, suffix)), None
+        if is_users:
+            lowered, users_results = lower()
+            key = digest(key, lowered.as_text().replace(suffix, ""))
 
-        lowered, results = lower()
-        executable = _Executable(lowered.compile(), results)
-        if not is_written:
+        def load() -> _Executable | None:
+            return _load(cache_folder.read(folder, key), words, len(leaves), users_results)
+
+        if stored := load():
+            return stored
+        with cache_folder.turn_to_write(folder, key) if is_written else contextlib.nullcontext():
+            if stored := load():
+                return stored
+            lowered, results = lower()
+            executable = _Executable(lowered.compile(), results)
+            if is_written and (entry := _entry(executable, words, is_users)):
+                cache_folder.write(folder, key, entry)
             return executable
-        # JAX cannot serialise every executable, and says so with errors of several kinds.
-        with contextlib.suppress(Exception):
-            code, _, outputs = serialize_executable.serialize(executable.run)
-            entry = io.BytesIO()
-            _Pickler(entry, words).dump((code, outputs, None if is_users else results))
-            cache_folder.write(folder, key, entry.getvalue())
-        return executable
 
     def _lower(self, call: _Call, leaves: list[object], suffix: str) -> tuple[Lowered, PyTreeDef]:
         """The program from leaves to leaves, and the structure of the function's results."""
@@ -202,6 +199,18 @@ class _Unpickler(pickle.Unpickler):
         return self._words[place].removeprefix(_TEXT)
 
 
+def _entry(executable: _Executable, words: list[str], is_users: bool) -> bytes | None:
+    """The bytes that `_load` reads, or None if JAX cannot serialise this executable."""
+    entry = io.BytesIO()
+    # JAX refuses with errors of several kinds.
+    try:
+        code, _, outputs = serialize_executable.serialize(executable.run)
+        _Pickler(entry, words).dump((code, outputs, None if is_users else executable.results))
+    except Exception:
+        return None
+    return entry.getvalue()
+
+
 def _load(
     entry: bytes | None, words: list[str], n_leaves: int, results: PyTreeDef | None
 ) -> _Executable | None:
@@ -221,9 +230,7 @@ def _load(
 
 def _runs_at_once() -> bool:
     """Whether `jit` would now compile a program and run it, under no transform and on no mesh."""
-    with jax.core.eval_context():
-        outside_transforms = get_opaque_trace_state()
-    if get_opaque_trace_state() != outside_transforms or jax.config.jax_disable_jit:
+    if is_under_transform() or jax.config.jax_disable_jit:
         return False
     return jax.sharding.get_abstract_mesh().empty
 
@@ -233,6 +240,18 @@ def _is_for_default_device(leaf: object) -> bool:
     if isinstance(leaf, jax.Array):
         return not isinstance(leaf, jax.core.Tracer) and not leaf.committed
     return isinstance(leaf, np.ndarray | np.generic | int | float)
+
+
+@functools.cache
+def _describer(kind: type) -> Callable[[Any], object]:
+    """For a class of leaves, a function that tells apart any two that need different programs."""
+    if kind is np.ndarray:
+        return operator.attrgetter("shape", "dtype")
+    if issubclass(kind, jax.core.Tracer) or kind in (bool, int, float, *np.sctypeDict.values()):
+        return type
+    if hasattr(kind, "weak_type") and hasattr(kind, "committed"):
+        return operator.attrgetter("shape", "dtype", "weak_type", "committed")
+    return lambda leaf: _is_for_default_device(leaf) and jax.typeof(leaf)
 
 
 def _in_words(value: Any) -> Iterator[str]:
@@ -261,7 +280,7 @@ def _in_words(value: Any) -> Iterator[str]:
         yield repr(value) if is_plain else _UNKNOWN
 
 
-def _has_only_plain_formulas(words: list[str]) -> bool:
+def _has_plain_formulas(words: list[str]) -> bool:
     """Whether the user's functions have fingerprints, which show that they hold no arrays."""
     text = " ".join(words)
     return PLAIN_FORMULA in text and HOLDS_ARRAYS not in text
@@ -275,7 +294,22 @@ def _machine() -> str:
     # A program for a GPU holds only those kernels that passed their checks when it was compiled.
     kernels = _kernels.cuda_faults(on_all_devices=False)
     flags = os.environ.get("XLA_FLAGS"), os.environ.get("PJRT_NPROC")
-    return repr((_SOURCE, versions, backend, kernels, flags, _processor()))
+    return repr((_source(), versions, backend, kernels, flags, _processor()))
+
+
+@functools.cache
+def _source() -> str | None:
+    """A hash of jaxfit's source, or None if that is not known, which turns the cache off.
+
+    A frozen install has no source, and an upgrade may replace it under a process that is running.
+    """
+    paths = sorted(Path(__file__).parents[1].rglob("*.py"))
+    try:
+        texts = [path.read_text("utf-8") for path in paths]
+        is_as_imported = all(path.stat().st_ctime < _IMPORT_TIME for path in paths)
+    except OSError:
+        return None
+    return digest(*texts) if texts and is_as_imported else None
 
 
 @functools.cache

@@ -10,12 +10,16 @@ import os
 import stat
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 MOST_BYTES = 450 * 10**6
 """The entries' total size. It leaves room under 500 MB for those that are being written."""
 _SUFFIX = ".jaxfit-program"
 """The folder may be one that holds other files too, and only those with this ending are deleted."""
+_MOST_WAIT_SECONDS = 20
+"""A process that has been suspended in the midst of compiling holds others up for this long."""
 
 
 def location() -> str | None:
@@ -56,6 +60,35 @@ def prepare(folder: str) -> bool:
         return _is_private(os.stat(folder)) and os.access(folder, os.W_OK)
     except OSError:
         return False
+
+
+@contextlib.contextmanager
+def turn_to_write(folder: str, key: str) -> Iterator[None]:
+    """Wait while another process is in this block, in which it makes the entry for `key`.
+
+    The workers of a grid search all need the same programs at the same moment. A lock ends with
+    its process, however that ends. Where there are no locks, each process compiles for itself.
+    """
+    import fcntl  # Windows lacks it, and has no cache.
+
+    path, deadline = Path(folder, f"lock-{key}{_SUFFIX}"), time.monotonic() + _MOST_WAIT_SECONDS
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+            stack.callback(os.close, descriptor)
+            stack.callback(_delete, path)
+            while time.monotonic() < deadline:
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    time.sleep(0.01)
+        yield
+
+
+def _delete(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
 
 
 def write(folder: str, key: str, contents: bytes) -> None:

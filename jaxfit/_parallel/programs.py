@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 import jax
-import numpy as np
 
 from jaxfit._parallel.cache import CachedProgram
 from jaxfit._parallel.per_device import call_per_device, tracks_varying_axes
@@ -102,41 +101,9 @@ def program(
                 return call_per_device(jitted, *args, **kwargs)
             return cached(*args, **kwargs)
 
-        vars(call)["cached"] = cached
         return call
 
     return decorate
-
-
-def partial_program(
-    function: Callable[..., jax.Array], first: object, *examples: np.ndarray
-) -> Callable[..., jax.Array]:
-    """`functools.partial` of a `program`, for arrays of the shapes and dtypes of the `examples`.
-
-    Finding the executable takes longer than a small program runs, so this does it only once. The
-    result is computed at once, even if a transform is tracing the caller, and `in_standard_modes`.
-    """
-
-    def call(*arrays: np.ndarray) -> jax.Array:
-        with jax.core.eval_context():
-            return in_standard_modes(function)(first, *arrays)
-
-    found = vars(function)["cached"].find(first, *examples)
-    if found is None:
-        return call
-    (run, _), leaves = found
-    places = [next(i for i, leaf in enumerate(leaves) if leaf is array) for array in examples]
-    fixed = [None if i in places else leaf for i, leaf in enumerate(leaves)]
-
-    def call_executable(*arrays: np.ndarray) -> jax.Array:
-        if jax.config.jax_debug_nans or jax.config.jax_debug_infs or jax.config.jax_disable_jit:
-            return call(*arrays)
-        arguments = fixed.copy()
-        for place, array in zip(places, arrays, strict=True):
-            arguments[place] = array
-        return run(*arguments)[0]
-
-    return call_executable
 
 
 def _note_growth() -> None:

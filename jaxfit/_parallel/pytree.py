@@ -7,6 +7,10 @@ from types import FunctionType
 from typing import Any, Self, dataclass_transform
 
 import jax
+from jax.extend.core import get_opaque_trace_state
+
+with jax.core.eval_context():
+    _OUTSIDE_TRANSFORMS = get_opaque_trace_state()
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
@@ -47,19 +51,21 @@ class Pytree:
         static_names = [field.name for field in fields if field.metadata.get("static")]
         leaf_names = [field.name for field in fields if field.name not in static_names]
 
-        def flatten(node: Pytree) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-            children = [
-                (jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in leaf_names
-            ]
-            return children, node._compared(tuple(getattr(node, name) for name in static_names))
+        names, keys = static_names + leaf_names, list(map(jax.tree_util.GetAttrKey, leaf_names))
+
+        def flatten(node: Pytree) -> tuple[list[Any], tuple[Any, ...]]:
+            constants = tuple([getattr(node, name) for name in static_names])
+            return [getattr(node, name) for name in leaf_names], node._compared(constants)
+
+        def flatten_with_keys(node: Pytree) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+            children, constants = flatten(node)
+            return list(zip(keys, children, strict=True)), constants
 
         def unflatten(constants: Iterable[Any], children: Iterable[Any]) -> Pytree:
-            values = (c.function if type(c) is SameCode else c for c in constants)
-            return cls._unchecked(
-                dict(zip(static_names + leaf_names, (*values, *children), strict=True))
-            )
+            values = [c.function if type(c) is SameCode else c for c in constants]
+            return cls._unchecked(dict(zip(names, (*values, *children), strict=True)))
 
-        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
     def _compared(self, constants: tuple[Any, ...]) -> tuple[Any, ...]:
         """The static fields as `jit` is to compare them. A function may become a `SameCode`."""
@@ -80,9 +86,14 @@ class Pytree:
 
 def is_traced(tree: object) -> bool:
     """Whether any leaf is a tracer, whose value a transform such as `jit` hides."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    return any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, jax.tree.leaves(tree))))
+
+
+def is_under_transform() -> bool:
+    """Whether the caller runs inside any of JAX's transforms, even one that computes at once."""
+    return get_opaque_trace_state() != _OUTSIDE_TRANSFORMS
 
 
 def is_tracing() -> bool:
     """Whether `jit` or the like is tracing the caller, even if all its arguments are concrete."""
-    return is_traced(jax.device_put(0))
+    return is_under_transform() and is_traced(jax.device_put(0))

@@ -1,4 +1,4 @@
-"""Trees and rows on the host, padded so that one compiled program serves all small tables.
+"""Trees and rows on the host, padded so that one compiled program explains all small tables.
 
 The native kernels are told how many rows, columns and rounds are not padding, and never touch the
 rest. So padding costs no time, and only address space.
@@ -6,20 +6,16 @@ rest. So padding costs no time, and only address space.
 
 import math
 import mmap
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
-import jax
 import numpy as np
 from jax import Array
 
 from jaxfit import _kernels
-from jaxfit._data.bins import MAX_BINS, Binning
+from jaxfit._data.bins import MAX_BINS
 from jaxfit._data.precision import Data
-from jaxfit._data.rows import SMALL_COLUMNS, SMALL_ROWS, aligned
-from jaxfit._kernels import ColumnBins, Splits, TreeCapacity
-from jaxfit._parallel.devices import eagerly
-from jaxfit._parallel.programs import partial_program, program
+from jaxfit._data.rows import SMALL_COLUMNS, SMALL_ROWS
+from jaxfit._kernels import Splits
 from jaxfit._trees.table import Trees
 
 _BLOCK_CELLS = 2**21
@@ -55,44 +51,6 @@ class PaddedTrees(NamedTuple):
         )
 
 
-class PaddedStage:
-    """Trees and their binning, which `is_plain`, ready to predict for rows on the host."""
-
-    def __init__(self, columns: Binning, trees: Trees) -> None:
-        """From NumPy arrays."""
-        centres, edges, is_categorical = columns.for_kernel(np)
-        widened = np.pad(edges, ((0, 0), (0, MAX_BINS - columns.max_bins)), constant_values=np.inf)
-        flags = np.zeros(len(edges), bool) if is_categorical is None else is_categorical
-        self._columns = ColumnBins._make([centres, widened, flags])
-        self._trees, self._n_rounds = jax.device_put(PaddedTrees.of(trees)), len(trees.value)
-        self._programs: dict[tuple[int, int, bool], Callable[..., Array]] = {}
-
-    def total_value(self, X: np.ndarray) -> np.ndarray:
-        """The `(K, n)` sums of the leaf values that `(n, p)` rows reach."""
-        n, p = X.shape
-        size, width = block_shape(n, p)
-        # Small tables all go in float64, so that their dtype does not decide the program either.
-        is_narrow = n > SMALL_ROWS and X.dtype == self._columns.edges.dtype
-        block, totals = aligned((size, width), X.dtype if is_narrow else np.float64, np.empty), []
-        with jax.enable_x64(True):
-            run = self._programs.get((size, width, is_narrow))
-            if run is None:
-                run = self._programs[size, width, is_narrow] = self._program(block)
-            for first in range(0, max(n, 1), size):
-                n_rows = min(size, n - first)
-                block[:n_rows, :p] = X[first : first + size]
-                sums = run(block, np.array([n_rows, p, self._n_rounds], np.int32))
-                totals.append(np.asarray(sums)[:, :n_rows])
-        return totals[0] if len(totals) == 1 else np.concatenate(totals, axis=1)
-
-    @eagerly
-    def _program(self, block: np.ndarray) -> Callable[..., Array]:
-        """`_total_value` of this model, for blocks like this one."""
-        columns = jax.tree.map(lambda a: padded(a, (block.shape[1], *a.shape[1:])), self._columns)
-        model = jax.device_put(columns), self._trees
-        return partial_program(_total_value, model, block, np.zeros(3, np.int32))
-
-
 def block_shape(n: int, p: int) -> tuple[int, int]:
     """The numbers of rows and columns in each padded block of an `(n, p)` table."""
     if n <= SMALL_ROWS and p <= SMALL_COLUMNS:
@@ -109,10 +67,3 @@ def padded(array: Data, shape: tuple[int, ...]) -> Any:
     result = np.ndarray(shape, array.dtype, pages)
     result[tuple(map(slice, array.shape))] = array
     return result
-
-
-@program()
-def _total_value(model: tuple[ColumnBins, PaddedTrees], values: Array, counts: Array) -> Array:
-    columns, trees = model
-    capacity = TreeCapacity(trees.value.shape[-1], best_first=True)
-    return _kernels.predict_values(values, columns, *trees, counts, capacity)

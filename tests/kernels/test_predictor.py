@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -16,8 +17,16 @@ from kernel_tools import (
     random_table,
 )
 
-from jaxfit._kernels import ColumnBins, Splits, TreeCapacity, predict, predict_values, shap_values
-from jaxfit._kernels.choice import reference_of
+from jaxfit._kernels import (
+    ColumnBins,
+    HostForest,
+    Splits,
+    TreeCapacity,
+    predict,
+    predict_values,
+    shap_values,
+)
+from jaxfit._kernels.choice import is_native, reference_of
 
 predicted = jax.jit(predict, static_argnums=4)
 
@@ -113,6 +122,47 @@ def test_values_are_centred_and_binned_with_all_their_digits(dtype, stages, rng,
         found = jax.jit(predict_values)(X, columns, *trees, counts, capacity)
     expected = predicted(bins.astype(np.uint8), *trees, 40, capacity)
     np.testing.assert_array_equal(np.asarray(found)[:, :-1], np.asarray(expected)[:, :-1])
+
+
+@pytest.fixture
+def model_on_host(dtype, rng):
+    """The arguments of a `HostForest` of four columns, the last of which is categorical."""
+    if not is_native():
+        pytest.skip("Needs the native kernels.")
+    splits, children, leaves = random_forest(rng, (30, 2), TreeCapacity(16), 4, 40)
+    edges = np.tile(np.arange(-19, 20, dtype=dtype), (4, 1))
+    columns = ColumnBins(np.zeros(4, dtype), edges, np.arange(4) == 3)
+    return columns, splits, children, leaves.astype(dtype)
+
+
+def test_numpys_rows_are_predicted_in_any_dtype_and_layout(model_on_host, dtype, rng):
+    X = rng.integers(-25, 25, (9000, 4))
+    bins = np.clip(X + 19, 0, 39)
+    bins[abs(X[:, 3]) > 19, 3] = 39
+    # Only the missing values may have the last bin.
+    X[:, :3], bins[:, :3] = X[:, :3].clip(max=19), bins[:, :3].clip(max=38)
+    trees = model_on_host[1:]
+    expected = np.asarray(predicted(bins.T.astype(np.uint8), *trees, 40, TreeCapacity(16)))
+    subnormal = np.where(X == 0, np.finfo(dtype).tiny / 4, X).astype(dtype)
+    unaligned = np.frombuffer(b"." + X.astype(dtype).tobytes(), dtype, offset=1).reshape(X.shape)
+    tables = [X, subnormal, unaligned, *(X.astype(kind, order="F") for kind in ("f4", "f8", ">f4"))]
+    forest = HostForest(*model_on_host)
+    for rows in slice(None), slice(None, None, -7), slice(3), slice(0):
+        with ThreadPoolExecutor(3) as pool:
+            for sums in pool.map(forest.total_value, [table[rows] for table in tables]):
+                np.testing.assert_array_equal(sums, expected[:, rows])
+
+
+def test_a_forest_on_the_host_refuses_bad_arrays(model_on_host):
+    columns, splits, children, leaves = model_on_host
+    with pytest.raises(ValueError, match="wrong shape"):
+        HostForest(columns, splits, children[1:], leaves)
+    with pytest.raises(ValueError, match="wrong shape"):
+        HostForest(*model_on_host).total_value(np.zeros((2, 3)))
+    unsound = HostForest(columns, splits, children + 99, leaves)
+    for n in 1, 100, 100:
+        with pytest.raises(ValueError, match="outside its tree"):
+            unsound.total_value(np.zeros((n, 4)))
 
 
 @pytest.mark.parametrize("capacity", [TreeCapacity(16), TreeCapacity(14, True)], ids=str)

@@ -12,8 +12,7 @@ from released import FRAME, GAPS, MODELS, opened
 
 import jaxfit
 from jaxfit import losses
-from jaxfit._kernels import plain_jax
-from jaxfit._trees import padded
+from jaxfit._kernels import host_forest, plain_jax
 
 ROWS = GAPS.astype(np.float32)
 
@@ -62,8 +61,7 @@ def test_the_host_gives_the_bits_of_the_reference(monkeypatch, name):
         expected = model.predict(X)
     np.testing.assert_array_equal(model.predict(X), expected)
     np.testing.assert_array_equal(model.predict(X[:1]), np.asarray(expected)[:1])
-    monkeypatch.setattr(padded, "SMALL_ROWS", 0)
-    monkeypatch.setattr(padded, "_BLOCK_CELLS", 0)
+    monkeypatch.setattr(host_forest, "_BLOCK_CELLS", 99)
     np.testing.assert_array_equal(model.predict(X), expected)
 
 

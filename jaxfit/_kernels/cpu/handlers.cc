@@ -7,6 +7,7 @@
 #include "centring.h"
 #include "dense_finder.h"
 #include "grower.h"
+#include "host_forest.h"
 #include "median.h"
 #include "predictor.h"
 #include "preparation.h"
@@ -336,7 +337,8 @@ void HandlePrediction(Call& call) {
   const ForestArrays<T> trees(call);
   const auto sums = call.Result<T>({trees.n_outputs, bins.n});
   call.ForLanes(2 * bins.n * trees.n_rounds * trees.n_outputs, [&](Index i, Threads threads) {
-    Predict(threads, trees.Of(i, trees.n_rounds), bins[i], sums[i], bins.n);
+    MaskSteps<T> steps;
+    Predict(threads, trees.Of(i, trees.n_rounds), bins[i], sums[i], bins.n, steps);
   });
 }
 
@@ -355,9 +357,10 @@ void HandlePredictValuesOf(Call& call) {
     const Counts used(counts[i], n, p, trees.n_rounds);
     const Binner<T> binner(edges[i], used.n, used.p, n_bins - 1);
     const uint8_t* is_categorical = flags ? (*flags)[i] : nullptr;
-    const Unbinned<T, Value> table{values[i], centres[i], is_categorical, binner,
-                                   p,         used.n,     used.p,         n_bins};
-    Predict(threads, trees.Of(i, used.n_rounds), table, sums[i], n);
+    const Unbinned<T, Value> table{values[i], centres[i], is_categorical, binner, p,
+                                   1,         used.n,     used.p,         n_bins};
+    MaskSteps<T> steps;
+    Predict(threads, trees.Of(i, used.n_rounds), table, sums[i], n, steps);
   });
 }
 
@@ -489,6 +492,30 @@ JAXFIT_EXPORT void jaxfit_centre_columns(const void* table, const void* weights,
     table_size == 4 ? centre(float{}, rounded) : centre(double{}, rounded);
   };
   result_size == 4 ? round_to(float{}) : round_to(double{});
+}
+
+// `_kernels/host_forest.py` checks the buffers of these three. Null means no memory.
+JAXFIT_EXPORT jaxfit::HostForest* jaxfit_keep_forest(const jaxfit::HostArrays* arrays) try {
+  const jaxfit::FlushingSubnormals flushing;
+  if (arrays->float_size == 4) return new jaxfit::HostForestOf<float>(*arrays);
+  return new jaxfit::HostForestOf<double>(*arrays);
+} catch (const std::bad_alloc&) {
+  return nullptr;
+}
+
+JAXFIT_EXPORT void jaxfit_drop_forest(jaxfit::HostForest* forest) { delete forest; }
+
+// The rows' strides are in bytes. It gives 0, or 1 for an unsound tree, or 2 for no memory.
+JAXFIT_EXPORT int jaxfit_sum_leaves(jaxfit::HostForest* forest, const void* values, int64_t n,
+                                    int64_t row_stride, int64_t column_stride, int64_t size,
+                                    int64_t n_threads, void* sums, int64_t stride) try {
+  const jaxfit::FlushingSubnormals flushing;
+  forest->Sum({values, n, row_stride / size, column_stride / size, size}, n_threads, sums, stride);
+  return 0;
+} catch (const std::bad_alloc&) {
+  return 2;
+} catch (const std::exception&) {
+  return 1;
 }
 
 JAXFIT_EXPORT int jaxfit_vector_bits() { return jaxfit::VectorBits(); }

@@ -2,18 +2,21 @@
 // depend on the rows beside it.
 #pragma once
 
+#include <mutex>
+#include <optional>
+
 #include "masks.h"
 
 namespace jaxfit {
 
-// A dense table of `n` rows that lie `stride` apart, which is binned a block at a time.
+// A dense table whose `n` rows lie `stride` apart, which is binned a block at a time.
 template <class T, class Value>
 struct Unbinned {
   const Value* values;
   const T* centres;
   const uint8_t* is_categorical;  // Null if no column is.
   const Binner<T>& binner;
-  Index stride, n, p;
+  Index stride, column_stride, n, p;
   int n_bins;
 
   // As `Bins::Copy`.
@@ -21,8 +24,9 @@ struct Unbinned {
     for (Index done = 0; done < size; done += binner.kBlock) {
       const int part = std::min<Index>(binner.kBlock, size - done);
       for (const Index j : used.features) {
-        binner.Bin(j, values + (first + done) * stride + j, stride, part, centres[j],
-                   is_categorical && is_categorical[j], out + used.places[j] * width + done);
+        binner.Bin(j, values + (first + done) * stride + j * column_stride, stride, part,
+                   centres[j], is_categorical && is_categorical[j],
+                   out + used.places[j] * width + done);
       }
     }
     for (const Index j : used.features) {
@@ -55,12 +59,33 @@ JAXFIT_INLINE inline void AddLeaves(const uint8_t* leaves, const T* values, Inde
   for (int r = 0; r < 8; ++r) const_cast<volatile T*>(totals)[r] = sums[r];
 }
 
+// A forest as steps on masks, which are found when they are first needed.
+template <class T>
+class MaskSteps {
+ public:
+  struct Found {
+    UsedFeatures used;
+    MaskedForest<T> masked;
+    Found(const Forest<T>& forest, Index p, int n_bins) : used(p), masked(forest, n_bins, used) {}
+  };
+
+  const Found& Of(const Forest<T>& forest, Index p, int n_bins) {
+    const std::lock_guard lock(mutex_);
+    return found_ ? *found_ : found_.emplace(forest, p, n_bins);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::optional<Found> found_;
+};
+
 // Visits every node for a block of rows at once, and looks up only the leaves row by row.
 template <class T, class Table>
 void PredictByMasks(Threads threads, const Forest<T>& forest, const Table& table, T* sums,
-                    Index stride) {
-  UsedFeatures used(table.p);
-  const MaskedForest<T> masked(forest, table.n_bins, used);
+                    Index stride, MaskSteps<T>& steps) {
+  const auto& found = steps.Of(forest, table.p, table.n_bins);
+  const UsedFeatures& used = found.used;
+  const MaskedForest<T>& masked = found.masked;
   threads.ForBlocks(table.n, kMaskRows, [&](Index, Index first, int size) {
     const Scratch<Mask> block(8 * used.features.size()), above(masked.n_masks());
     table.Copy(used, first, size, kMaskRows, reinterpret_cast<uint8_t*>(block.data()));
@@ -157,12 +182,13 @@ void PredictByWalks(Threads threads, const Forest<T>& forest, const Table& table
 
 // From a table of `n` rows to the first `n` of `(n_outputs, stride)` sums.
 template <class T, class Table>
-void Predict(Threads threads, const Forest<T>& forest, const Table& table, T* sums, Index stride) {
+void Predict(Threads threads, const Forest<T>& forest, const Table& table, T* sums, Index stride,
+             MaskSteps<T>& steps) {
   // Turning the trees into steps on masks takes as long as the walks of about this many rows.
   constexpr Index kFewRows = 24;
   if (table.n > kFewRows && forest.n_leaves <= MaskedForest<T>::kMostLeaves) {
     threads = threads.Worth(table.n * (forest.n_trees() + table.p));
-    return PredictByMasks(threads, forest, table, sums, stride);
+    return PredictByMasks(threads, forest, table, sums, stride, steps);
   }
   for (Index k = 0; k < forest.n_outputs; ++k) std::fill_n(sums + k * stride, table.n, 0);
   PredictByWalks(threads.Worth(10 * table.n * forest.n_trees()), forest, table, sums, stride);
