@@ -4,6 +4,7 @@
 `migrations.py` converts what an earlier release wrote.
 """
 
+import functools
 import io
 import json
 import math
@@ -21,7 +22,7 @@ import numpy as np
 from jaxfit._io import models
 from jaxfit._io.migrations import migrate
 from jaxfit._io.values import Arrays, ArraysAndObjects, Metadata
-from jaxfit._model import is_estimator
+from jaxfit._model import is_estimator, on_device
 from jaxfit._parallel.hashes import digest
 from jaxfit._parallel.pytree import is_traced
 
@@ -34,6 +35,10 @@ FILE_FAULTS = (
 )
 """All that a bad file can make the readers of zip, .npy and JSON raise, or the code after them."""
 _BLOCK_BYTES = 2**20
+_FEW_BYTES = 256
+"""Compressing a smaller array would save next to nothing."""
+_N_HEADERS = 256
+"""Many arrays of a model share their header, and NumPy is slow to write or parse one."""
 
 
 class _Refusal(ValueError):
@@ -138,8 +143,8 @@ def encode(model: Any, arrays: Arrays) -> Metadata:
     return metadata
 
 
-def decode(metadata: Metadata, arrays: Arrays) -> object:
-    """The inverse of `encode`, for the current format version."""
+def decode(metadata: Metadata, arrays: Arrays) -> Any:
+    """The inverse of `encode`, for the current format version. Its models hold NumPy arrays."""
     if metadata["kind"] in models.KINDS:
         return models.decode(metadata, arrays)
     from jaxfit._io import estimators
@@ -164,9 +169,15 @@ def read_model(
         if pickled_objects is not None:
             arrays = ArraysAndObjects(arrays, pickled_objects)
         migrate(metadata, arrays)
-        return decode(metadata, arrays)
+        model = decode(metadata, arrays)
     except FILE_FAULTS as error:
         raise ValueError(f"{name} {cause(error)}.") from error
+    if not is_estimator(model):
+        return on_device(model)
+    model.model_ = on_device(model.model_)
+    if calibration := getattr(model, "_calibration", None):
+        model._calibration = calibration._replace(spread=on_device(calibration.spread))
+    return model
 
 
 def cause(error: Exception) -> str:
@@ -195,7 +206,7 @@ def write_archive(path: Path, metadata: Metadata, arrays: Arrays) -> None:
         with draft.open("xb") as file:
             if path.exists():
                 shutil.copymode(path, draft)
-            np.savez_compressed(file, **_members(metadata, arrays))
+            _write_members(file, metadata, arrays, compress=True)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -206,13 +217,34 @@ def write_archive(path: Path, metadata: Metadata, arrays: Arrays) -> None:
 def archive_bytes(metadata: Metadata, arrays: Arrays, compress: bool = True) -> bytes:
     """The contents of the file that `write_archive` would write."""
     contents = io.BytesIO()
-    (np.savez_compressed if compress else np.savez)(contents, **_members(metadata, arrays))
+    _write_members(contents, metadata, arrays, compress)
     return contents.getvalue()
 
 
-def _members(metadata: Metadata, arrays: Arrays) -> dict[str, Any]:
+def _write_members(file: BinaryIO, metadata: Metadata, arrays: Arrays, compress: bool) -> None:
+    """Write what `np.savez_compressed` would, but at the quickest level of compression."""
     text = json.dumps({"format": FORMAT, "version": VERSION} | metadata, allow_nan=False)
-    return {"metadata": np.array(text)} | arrays
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, values in ({"metadata": np.array(text)} | arrays).items():
+            array = np.asarray(values)
+            if array.dtype.hasobject:
+                raise TypeError(f"{name} holds Python objects, which a model file cannot.")
+            is_deflated = compress and array.nbytes >= _FEW_BYTES
+            archive.writestr(
+                zipfile.ZipInfo(f"{name}.npy"),
+                _header(array.shape, array.dtype) + array.tobytes(),
+                zipfile.ZIP_DEFLATED if is_deflated else zipfile.ZIP_STORED,
+                compresslevel=1,
+            )
+
+
+@functools.lru_cache(_N_HEADERS)
+def _header(shape: tuple[int, ...], dtype: np.dtype) -> bytes:
+    """The bytes that precede the values in an `.npy` file."""
+    header, description = io.BytesIO(), np.lib.format.dtype_to_descr(dtype)
+    fields = {"descr": description, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(header, fields)
+    return header.getvalue()
 
 
 def read_archive(file: BinaryIO, max_bytes: int) -> tuple[Metadata, Arrays]:
@@ -248,13 +280,22 @@ def read_archive(file: BinaryIO, max_bytes: int) -> tuple[Metadata, Arrays]:
 
 def _read_array(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> np.ndarray:
     with archive.open(info) as member:
-        # The header is checked first, since NumPy allocates whatever it asks for.
-        np.lib.format.read_magic(member)
-        shape, _, dtype = np.lib.format.read_array_header_1_0(member)
-        if dtype.hasobject:
-            raise ValueError(f"{info.filename} holds pickled objects, which jaxfit never opens")
-        if member.tell() + math.prod(shape) * dtype.itemsize != info.file_size:
-            raise ValueError(f"{info.filename} does not hold the {shape} values that it declares")
-        member.seek(0)
-        array = np.lib.format.read_array(member, allow_pickle=False)
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
+        # With no size, a member that understates its own would be inflated whole.
+        contents = member.read(info.file_size)
+    # The magic string takes 8 bytes, and the length of the rest of the header 2.
+    start = 10 + int.from_bytes(contents[8:10], "little")
+    shape, is_fortran, dtype = _parsed_header(contents[:start])
+    if dtype.hasobject:
+        raise ValueError(f"{info.filename} holds pickled objects, which jaxfit never opens")
+    if start + math.prod(shape) * dtype.itemsize != len(contents) or min(shape, default=0) < 0:
+        raise ValueError(f"{info.filename} does not hold the {shape} values that it declares")
+    array = np.ndarray(shape, dtype, contents, start, order="F" if is_fortran else "C")
+    return array.astype(dtype.newbyteorder("="))
+
+
+@functools.lru_cache(_N_HEADERS)
+def _parsed_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape of an `.npy` file's values, whether they are in Fortran's order, and the dtype."""
+    stream = io.BytesIO(header)
+    np.lib.format.read_magic(stream)
+    return np.lib.format.read_array_header_1_0(stream)

@@ -23,7 +23,7 @@ from jaxfit._linear.curve_model import CurveFit
 from jaxfit._linear.inference import Method
 from jaxfit._linear.labels import Labels
 from jaxfit._linear.model import LinearFit
-from jaxfit._model import on_device, on_host
+from jaxfit._model import on_host
 from jaxfit._status import Status, is_converged
 from jaxfit._trees.table import Trees
 from jaxfit.losses import Loss
@@ -280,7 +280,7 @@ class _Contents(NamedTuple):
 
 
 def decode(metadata: Metadata, arrays: Arrays, prefix: str = "") -> SavedModel:
-    """The inverse of `encode`. All is checked here, so that a damaged file never predicts."""
+    """The inverse of `encode`, in NumPy arrays. It checks all, so a damaged file never predicts."""
     kind, facts = KINDS[metadata["kind"]], values.decode_each(metadata, arrays)
     absent = {*facts["absent"], *(name for name in _UNLISTED_ARRAYS if prefix + name not in arrays)}
     may_be_absent = {name for names in _OPTIONAL_ARRAYS if names <= absent for name in names}
@@ -299,10 +299,10 @@ def decode(metadata: Metadata, arrays: Arrays, prefix: str = "") -> SavedModel:
             {name: arrays[f"{prefix}stage{i}.{name}"] for name in _stage_layout(is_ragged)}
             for i, is_ragged in enumerate(facts["ragged"][:-1])
         ]
-        return on_device(_ensemble(contents, earlier_stages))
+        return _ensemble(contents, earlier_stages)
     if kind is Line:
-        return on_device(_line(contents))
-    return on_device(_linear_fit(contents) if kind is LinearFit else _curve_fit(contents))
+        return _line(contents)
+    return _linear_fit(contents) if kind is LinearFit else _curve_fit(contents)
 
 
 def _checked_sizes(arrays: Arrays, layout: _Layout) -> dict[str, int]:

@@ -166,7 +166,7 @@ def test_a_full_disk_costs_neither_the_fit_nor_the_last_checkpoint(X, y, path, m
     with pytest.raises(FitInterrupted):
         fit(X, y, callback=interrupting(20), checkpoint=path)
     monkeypatch.setattr(checkpoints, "_REST", -1)
-    monkeypatch.setattr(np, "savez_compressed", fill_disk)
+    monkeypatch.setattr("zipfile.ZipFile.writestr", fill_disk)
     monkeypatch.setattr(tempfile, "TemporaryFile", fill_disk)
     for callback, n_saved in (None, 20), (free_disk, 100):
         with pytest.warns(UserWarning, match="No space.*goes on.*from round 20") as warned:
