@@ -30,7 +30,7 @@ from jaxfit._data.bins import (
     require_codes,
 )
 from jaxfit._data.precision import Data, FloatPair, as_float_pair, choose_centres, float_dtype
-from jaxfit._data.rows import aligned, padded_size
+from jaxfit._data.rows import aligned, padded_size, padded_to
 from jaxfit._data.sparse import Matrix, is_sparse
 from jaxfit._data.weights import as_weights
 from jaxfit._kernels import Bins
@@ -278,7 +278,7 @@ def _regroup(blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
             parts.append(block.copy())
             n_held += len(block)
     if parts:
-        yield np.concatenate(parts)
+        yield np.concatenate(parts) if len(parts) > 1 else parts[0]
 
 
 def _slab_rows(p: int) -> int:
@@ -303,8 +303,8 @@ class _Record(NamedTuple):
             if end > self.n_rows:
                 raise ValueError(f"{rule}, but it gave {self.n_rows:,} rows and then more.")
             is_inside = (first <= self.indices) & (self.indices < end)
-            rows = slab[self.indices[is_inside] - first]
-            if not np.array_equal(rows, self.rows[is_inside], equal_nan=True):
+            rows, before = slab.take(self.indices[is_inside] - first, 0), self.rows[is_inside]
+            if not ((rows == before) | (rows != rows) & (before != before)).all():
                 raise ValueError(f"{rule}, but the rows from {first:,} to {end - 1:,} differ.")
             yield slab
         if end < self.n_rows:
@@ -350,13 +350,18 @@ class _Reservoir:
         self._sample = self._sample.astype(np.result_type(self._sample, rows), copy=False)
         if n_kept > len(self._indices):
             # Growing by one slab at a time would copy the sample for each slab.
-            capacity = min(4 * n_kept, self._size)
+            capacity = min(max(n_kept, 4 * len(self._indices)), self._size)
             self._sample = _pad_rows(self._sample, capacity)
             self._indices = _pad_rows(self._indices, capacity)
-        # Of the rows that drew the same slot, the last one wins.
-        chosen = np.flatnonzero(slots < n_kept)[::-1]
-        slots, winners = np.unique(slots[chosen], return_index=True)
-        self._sample[slots], self._indices[slots] = rows[chosen[winners]], indices[chosen[winners]]
+        if self.n_rows <= self._size:
+            filled = slice(self.n_rows - len(rows), self.n_rows)
+            self._sample[filled], self._indices[filled] = rows, indices
+        else:
+            # Of the rows that drew the same slot, the last one wins.
+            chosen = np.flatnonzero(slots < n_kept)[::-1]
+            slots, winners = np.unique(slots[chosen], return_index=True)
+            chosen = chosen[winners]
+            self._sample[slots], self._indices[slots] = rows[chosen], indices[chosen]
 
         for j, counts in self._level_counts.items():
             column = rows[:, j]
@@ -378,13 +383,12 @@ class _Reservoir:
         checks.require_no_underflow(sample, "X")
         centres = choose_centres(sample, np.ones(len(sample)))
         centres[list(categorical)] = 0
-        padding = 0, padded_size(len(sample)) - len(sample)
-        weights = np.pad(np.ones(len(sample), float_dtype()), padding)
+        weights = _pad_rows(np.ones(len(sample), float_dtype()), padded_size(len(sample)))
         # A few columns at a time, so that the kernel's copies stay small beside the sample.
         width, parts = max(1, _SAMPLE_CELLS // 8 // len(weights)), []
         for first in range(0, len(centres), width):
             span = slice(first, first + width)
-            values = as_float_pair(np.pad(sample[:, span], (padding, (0, 0))))
+            values = as_float_pair(_pad_rows(sample[:, span], len(weights)))
             parts.append(jax.device_get(_edges(values, centres[span], weights, max_bins)))
         edges, spreads = map(np.concatenate, zip(*parts, strict=True))
 
@@ -406,8 +410,7 @@ class _Reservoir:
 
 def _pad_rows(values: np.ndarray, n: int) -> np.ndarray:
     """Append rows of zeros, if there are fewer than `n` rows."""
-    padding = ((0, n - len(values)), *[(0, 0)] * (values.ndim - 1))
-    return np.pad(values, padding) if n > len(values) else values
+    return padded_to(values, (n, *values.shape[1:])) if n > len(values) else values
 
 
 @program("max_bins")

@@ -390,6 +390,8 @@ def _seconds(times: np.ndarray) -> np.ndarray:
 
 def _as_level(value: object) -> int | float | str | None:
     """Convert a category to a Python number or text, which a model file can hold. NaN is None."""
+    if type(value) is str:
+        return value
     if isinstance(value, numbers.Integral | np.bool):
         return value if type(value) is bool else int(value)
     if isinstance(value, _NUMBER):
