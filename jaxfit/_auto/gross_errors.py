@@ -7,7 +7,8 @@ may have a real second population beyond a gap, though, such as a shop's few tra
 
 For each column of targets, `screen_targets` takes four steps.
 
-1. It fits a short Huber booster, which follows the bulk of the rows and not the errors.
+1. It fits a short Huber booster, which follows the bulk of the rows and not the errors. A
+   `rough_fit` comes first, and takes its place if it shows no error.
 2. It flags the residuals that are separated by a gap, or that form a scattered second population,
    unless they are the large amounts of a skewed target.
 3. It keeps flagged rows that `X` can pick out, since those are a real group.
@@ -17,11 +18,14 @@ For each column of targets, `screen_targets` takes four steps.
 The test for a gap comes last in this file. `leverage.py` applies it to the columns of `X`.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxfit._auto.predictions import point_predictions
+from jaxfit._auto.rough_fit import rough_fit
+from jaxfit._boosting.config import BoostingConfig
 from jaxfit._boosting.fit import fit_boosting
 from jaxfit._boosting.model import Ensemble
 from jaxfit._data.binned_table import BinnedTable
@@ -33,11 +37,12 @@ from jaxfit._kernels import NORMAL_MAD
 from jaxfit._status import warn
 from jaxfit.losses import Huber, Loss, Squared
 
-# The screening fit ignores the user's own rounds and rate. These learn the bulk of the rows, and
-# stop before they learn the errors.
-_SCREEN_ROUNDS = 40
-_SCREEN_LEARNING_RATE = 0.3
-
+_SCREEN = BoostingConfig(n_trees=40, learning_rate=0.3)
+"""The screening fit ignores the user's own rounds and rate. These learn the bulk of the rows, and
+stop before they learn the errors."""
+_ROUGH_STRICTNESS = 0.7
+"""The rough fit's residuals differ a little from the booster's, so this share of the evidence
+against a row is enough to call for the booster."""
 _MAX_ERROR_SHARE = 0.3
 """A population of errors may hold at most this share of the rows."""
 MIN_POPULATION = 5
@@ -134,39 +139,36 @@ def _screen_column(
 ) -> _ColumnScreening:
     """Take the module's four steps for `(n,)` targets."""
 
-    def screened_by(fitted: Dataset) -> tuple[Ensemble, np.ndarray, np.ndarray]:
-        model = fit_boosting(
-            fitted.X,
-            fitted.y,
-            Huber(),
-            n_trees=_SCREEN_ROUNDS,
-            learning_rate=_SCREEN_LEARNING_RATE,
-            progress=False,
-            **fitted.weighting,
-            **options,
-        )
+    def flags_by(model: Ensemble, strictness: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The training rows' predictions, their errors, and the validation rows' errors."""
         predicted = point_predictions(model, rows.X)
-        return model, predicted, _flag_errors(rows.y, predicted, rows.counts)
-
-    # A fit of a sample is enough to show that a long table has no errors. It may miss a small real
-    # group, though, so no row is set aside on its word.
-    sample = _sample_to_fit(rows)
-    model, predicted, errors = screened_by(sample or rows)
-    if sample and errors.any():
-        model, predicted, errors = screened_by(rows)
-    group_tree = _fit_group_tree(rows, errors, options)
-    is_in_group = _lies_in_group(group_tree, rows.X)
-    errors &= ~is_in_group
-
-    validation_errors = np.zeros(0, bool)
-    if validation is not None:
+        errors = _flag_errors(rows.y, predicted, rows.counts, strictness)
+        if validation is None:
+            return predicted, errors, np.zeros(0, bool)
         # The validation rows may be too few to show a gap, so they join the training rows.
         joint_errors = _flag_errors(
             np.append(rows.y, validation.y),
             np.append(predicted, point_predictions(model, validation.X)),
             np.append(rows.counts, validation.counts),
+            strictness,
         )
-        validation_errors = joint_errors[rows.n_rows :] & ~_lies_in_group(group_tree, validation.X)
+        return predicted, errors, joint_errors[rows.n_rows :]
+
+    # A rough fit of a sample is enough to show that a table has no errors. It may miss a small real
+    # group, though, so no row is set aside on its word.
+    rough = rough_fit(_sample_to_fit(rows), options["categorical"], options["max_bins"])
+    if rough is not None:
+        predicted, errors, validation_errors = flags_by(rough, _ROUGH_STRICTNESS)
+    if rough is None or errors.any() or validation_errors.any():
+        model = fit_boosting(
+            rows.X, rows.y, Huber(), config=_SCREEN, progress=False, **rows.weighting, **options
+        )
+        predicted, errors, validation_errors = flags_by(model, 1)
+    group_tree = _fit_group_tree(rows, errors, options)
+    is_in_group = _lies_in_group(group_tree, rows.X)
+    errors &= ~is_in_group
+    if validation is not None:
+        validation_errors &= ~_lies_in_group(group_tree, validation.X)
     # Huber's loss would treat a real group as the outliers that it first appeared to be.
     suits_huber = not is_in_group.any() and _suits_huber(rows.without(errors), predicted)
     return _ColumnScreening(
@@ -174,12 +176,12 @@ def _screen_column(
     )
 
 
-def _sample_to_fit(rows: Dataset) -> Dataset | None:
-    """A `Sample` of a long binned table, in which each row counts once. None for any other."""
-    if not isinstance(rows.X, BinnedTable) or (sample := Sample.of(rows.counts)).is_whole:
-        return None
-    weights = None if rows.sample_weight is None else rows.relative_weights[sample.rows]
-    return Dataset(X=rows.X._take(sample.rows), y=rows.y[sample.rows], sample_weight=weights)
+def _sample_to_fit(rows: Dataset) -> Dataset:
+    """A `Sample` of a long table, in which each row counts once. A short table is kept whole."""
+    if (sample := Sample.of(rows.counts)).is_whole:
+        return rows
+    X = rows.X._take(sample.rows) if isinstance(rows.X, BinnedTable) else rows.X[sample.rows]
+    return Dataset(X=X, y=rows.y[sample.rows])
 
 
 # Step 2: flagging the errors.
@@ -199,11 +201,16 @@ _MIN_AMOUNT_SPREAD = 1.5
 _MAX_AMOUNT_RATIO = 1000
 
 
-def _flag_errors(targets: np.ndarray, predicted: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """`(n,)` flags for the residuals beyond a gap and `_scattered_errors`, less `_real_amounts`."""
-    errors = separated_by_gap(targets, predicted, counts, is_final=True)
+def _flag_errors(
+    targets: np.ndarray, predicted: np.ndarray, counts: np.ndarray, strictness: float = 1
+) -> np.ndarray:
+    """`(n,)` flags for the residuals beyond a gap and `_scattered_errors`, less `_real_amounts`.
+
+    `strictness` multiplies the least logarithmic width of a gap, and the fewest scattered errors.
+    """
+    errors = separated_by_gap(targets, predicted, counts, is_final=True, strictness=strictness)
     remaining = counts * ~errors if errors.any() else counts
-    scattered = _scattered_errors(targets, predicted, remaining)
+    scattered = _scattered_errors(targets, predicted, remaining, strictness)
     is_far = errors if scattered is None else errors | scattered
     real = _real_amounts(targets, predicted, counts, is_far)
     return is_far if real is None else errors & ~real
@@ -272,7 +279,7 @@ def _skew(values: np.ndarray, counts: np.ndarray) -> float:
 
 
 def _scattered_errors(
-    targets: np.ndarray, predicted: np.ndarray, counts: np.ndarray
+    targets: np.ndarray, predicted: np.ndarray, counts: np.ndarray, strictness: float
 ) -> np.ndarray | None:
     """`(n,)` flags for a second population that is scattered widely around the first, or None.
 
@@ -299,7 +306,7 @@ def _scattered_errors(
     scale = quantile(sizes, repeats, 0.5) / NORMAL_MAD
     far = repeats * (sizes > _FAR_SCALES * scale)
     far_or_tail = repeats * (sizes > _TAIL_SCALES * scale)
-    explained_by_tail = _FAR_PER_TAIL_ROW * (far_or_tail - far).sum() + _MIN_FAR_ROWS
+    explained_by_tail = strictness * (_FAR_PER_TAIL_ROW * (far_or_tail - far).sum() + _MIN_FAR_ROWS)
     if scale == 0 or not explained_by_tail < far.sum() <= _MAX_ERROR_SHARE * repeats.sum():
         return None
 
@@ -471,7 +478,12 @@ _MIN_DEVIATIONS = 25
 
 
 def separated_by_gap(
-    values: np.ndarray, expected: np.ndarray, counts: np.ndarray, *, is_final: bool
+    values: np.ndarray,
+    expected: np.ndarray,
+    counts: np.ndarray,
+    *,
+    is_final: bool,
+    strictness: float = 1,
 ) -> np.ndarray:
     """`(n,)` flags for the values whose distance `|value - expected|` lies beyond a gap.
 
@@ -485,6 +497,7 @@ def separated_by_gap(
         counts: shape `(n,)`, how many rows each stands for. A row of count 0 is never flagged.
         is_final: whether flagged rows are dropped without a further test. A gap then needs more
             evidence, and may cut off 30% of the rows in place of 40%.
+        strictness: a factor on the least logarithmic width of a gap.
     """
     max_share = _MAX_ERROR_SHARE if is_final else _MAX_PRELIMINARY_SHARE
     evidence = _FINAL_EVIDENCE if is_final else _PRELIMINARY_EVIDENCE
@@ -497,7 +510,8 @@ def separated_by_gap(
     kept = np.flatnonzero(sizes > 0)
     kept = kept[np.argsort(-sizes[kept])]
     gap, max_rows = None, max_share * repeats.sum()
-    while n_far := _n_above_gap(np.log(sizes[kept]), repeats[kept].cumsum(), max_rows, evidence):
+    n_above_gap = functools.partial(_n_above_gap, evidence=evidence, strictness=strictness)
+    while n_far := n_above_gap(np.log(sizes[kept]), repeats[kept].cumsum(), max_rows):
         far, kept = kept[:n_far], kept[n_far:]
         if is_final and resolution.has_majority_value:
             far_quantiles = quantile(distances[sample.rows[far]], repeats[far], [0.1, 0.5, 0.9])
@@ -508,7 +522,9 @@ def separated_by_gap(
     return np.zeros(len(values), bool) if gap is None else _rows_beyond(gap, distances, counts)
 
 
-def _n_above_gap(log_sizes: np.ndarray, ranks: np.ndarray, max_rows: float, evidence: float) -> int:
+def _n_above_gap(
+    log_sizes: np.ndarray, ranks: np.ndarray, max_rows: float, evidence: float, strictness: float
+) -> int:
     """How many of the sorted sizes lie above the widest gap, or 0 if there is no gap.
 
     Write `L(k)` for the logarithm of the `k`-th largest size. In a power-law tail of index `g`,
@@ -525,6 +541,7 @@ def _n_above_gap(log_sizes: np.ndarray, ranks: np.ndarray, max_rows: float, evid
         ranks: shape `(m,)`, how many rows are at least as large as each.
         max_rows: how many rows may lie above the gap.
         evidence: minus the log of the chance of a false gap.
+        strictness: a factor on the right side.
     """
     k = ranks[:-1][ranks[:-1] <= max_rows]
     if not len(k):
@@ -541,7 +558,8 @@ def _n_above_gap(log_sizes: np.ndarray, ranks: np.ndarray, max_rows: float, evid
     tail_index = (n_tail * slope + _TAIL_INDEX_PRIOR_ROWS) / (n_tail + _TAIL_INDEX_PRIOR_ROWS)
     by_chance = np.minimum(evidence * tail_index / k, np.log(_SURE_GAP_RATIO))
     by_chance += tail_index * np.log(below / (k + 1))
-    is_gap = log_size_at(k) - log_size_at(below) > np.maximum(by_chance, np.log(_MIN_GAP_RATIO))
+    least_width = strictness * np.maximum(by_chance, np.log(_MIN_GAP_RATIO))
+    is_gap = log_size_at(k) - log_size_at(below) > least_width
     steps = np.where(is_gap, -np.diff(log_sizes[: len(k) + 1]), 0)
     return int(steps.argmax()) + 1 if steps.any() else 0
 

@@ -6,7 +6,7 @@ model, it replays that model's rounds to recover the training predictions.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -48,8 +48,41 @@ _LARGE_FIT = 10**7
 """In cells times rounds: from here on the reference kernels cost seconds on a CPU."""
 
 
+class Placed(NamedTuple):
+    """The rows of a task, checked, padded and binned on the devices."""
+
+    inputs: SetUpInputs
+    bins: Tables
+    binning: Binning
+    bins_under: Callable[[Binning], Tables]
+    """Gives the bins of the same tables under the binning of an earlier model."""
+    metric: Metric | None
+    under_transform: bool
+
+
 def begin(task: Task) -> Fit:
     """Everything that the rounds of `task` need, on the devices."""
+    data, init, mesh = task.data, task.init, task.mesh
+    inputs, bins, binning, bins_under, metric, under_transform = place(task)
+    ready = set_up(inputs, mesh, under_transform)
+    problem, state, start = initial_state(
+        ready, binning, bins, data, task.seed, init, mesh, under_transform
+    )
+    if (
+        problem.config.subsample is not None
+        and (numbers := local_row_numbers(data.n_rows)) is not None
+    ):
+        problem = problem._replace(row_numbers=place_rows(numbers - 1, mesh))
+    if init is not None:
+        state = _after_rounds_of(init, problem, state, bins_under)
+    if metric is not None:
+        problem, state = _with_metric(problem, state, metric)
+    times = event_times(task.loss, data.y, len(inputs.training.weights))
+    return Fit(problem, bins, state, start, times)
+
+
+def place(task: Task) -> Placed:
+    """Check the values of `task`, and put its rows and their bins on the devices."""
     data, loss, init, mesh, config = (
         task.data,
         task.loss,
@@ -92,26 +125,14 @@ def begin(task: Task) -> Fit:
         )
 
     bins, binning, has_codes = bin_tables(binning)
-    ready = set_up(
-        SetUpInputs(rows, held_out, weight_factor, loss, config, first, has_codes),
-        mesh,
-        under_transform,
+    return Placed(
+        inputs=SetUpInputs(rows, held_out, weight_factor, loss, config, first, has_codes),
+        bins=bins,
+        binning=binning,
+        bins_under=lambda old: bins if old.equals(binning) else bin_tables(old)[0],
+        metric=metric,
+        under_transform=under_transform,
     )
-    problem, state, start = initial_state(
-        ready, binning, bins, data, task.seed, init, mesh, under_transform
-    )
-    if (
-        problem.config.subsample is not None
-        and (numbers := local_row_numbers(data.n_rows)) is not None
-    ):
-        problem = problem._replace(row_numbers=place_rows(numbers - 1, mesh))
-    if init is not None:
-        state = _after_rounds_of(
-            init, problem, state, lambda old: bins if old.equals(binning) else bin_tables(old)[0]
-        )
-    if metric is not None:
-        problem, state = _with_metric(problem, state, metric)
-    return Fit(problem, bins, state, start, event_times(loss, data.y, len(rows.weights)))
 
 
 def _validation_rows(task: Task, categorical: tuple[int, ...]) -> tuple[Rows | None, Metric | None]:

@@ -38,6 +38,7 @@ from jaxfit._data.precision import (
 from jaxfit._data.rows import (
     SMALL_COLUMNS,
     Entries,
+    aligned,
     padded_size,
     padded_to,
     place_pair,
@@ -136,7 +137,7 @@ def bin_small(table: np.ndarray, weights: Array, columns: Binning, max_bins: int
     none of which may have high cardinality, and those are then binned like numbers.
     """
     (n, p), columns = table.shape, jax.device_get(columns)
-    high, low = np.zeros((2, len(weights), SMALL_COLUMNS), float_dtype())
+    high, low = aligned((2, len(weights), SMALL_COLUMNS), float_dtype())
     high[:n, :p], low[:n, :p] = as_float_pair(table).with_low()
     levels = np.full((len(columns.categorical), max_bins - 1), np.inf, high.dtype)
     for i, j in enumerate(columns.categorical):
@@ -153,8 +154,11 @@ def bin_small(table: np.ndarray, weights: Array, columns: Binning, max_bins: int
 
     numeric = columns._replace(levels=None, all_levels=None, categorical=())
     values = FloatPair(high=cast(Array, high), low=cast(Array, low))
-    slab = _bin_slab(values, weights, jax.tree.map(padded, numeric), max_bins, None)
-    bins, found, is_valid = _join([slab], (), None)
+    by_column, found, is_valid = _bin_slab(
+        values, weights, jax.tree.map(padded, numeric), max_bins, None
+    )
+    # NumPy transposes so few bins sooner than XLA compiles a program for it.
+    by_row = jax.device_put(padded_to(np.asarray(by_column).T, high.shape))
     binning = columns._replace(
         levels=levels,
         edges=np.asarray(found.edges)[:p],
@@ -162,8 +166,8 @@ def bin_small(table: np.ndarray, weights: Array, columns: Binning, max_bins: int
         all_levels=np.zeros((0, 0), high.dtype),
     )
     places = cast(Array, np.zeros((0, len(weights)), np.int32))
-    binned = Binned(by_column=bins.by_column, places=places, high_cardinality=(), max_bins=max_bins)
-    return DenseBins(by_row=bins.by_row, binned=binned, binning=binning, is_valid=is_valid)
+    binned = Binned(by_column=by_column, places=places, high_cardinality=(), max_bins=max_bins)
+    return DenseBins(by_row=by_row, binned=binned, binning=binning, is_valid=is_valid)
 
 
 def _slice_columns(binning: Binning, span: slice) -> Binning:
