@@ -1,5 +1,6 @@
 // The kernels as XLA calls them. A handler checks its buffers, and hands each lane to an algorithm.
 // `_kernels/native.py` passes the buffers in the order in which they are taken here.
+#include <cstdlib>
 #include <optional>
 
 #include "algebra.h"
@@ -402,6 +403,15 @@ void HandlePredictOfEntries(Call& call) {
   HandlePrediction<SparseArrays, T>(call);
 }
 
+// joblib sets OMP_NUM_THREADS in its workers, whose threads would otherwise compete for the cores.
+Index AllowedThreads(Index count) {
+  static const Index most = [] {
+    const char* text = std::getenv("PJRT_NPROC") ? nullptr : std::getenv("OMP_NUM_THREADS");
+    return text ? std::strtoll(text, nullptr, 10) : 0;
+  }();
+  return most > 0 ? std::min(count, most) : count;
+}
+
 struct Kernel {
   const char* name;
   size_t result_rank;
@@ -415,7 +425,8 @@ struct Kernel {
       const Threads::Schedule schedule = [&](std::function<void()> task) {
         pool.Schedule(std::move(task));
       };
-      Call call({pool.num_threads(), &schedule}, arguments, results, attributes, result_rank);
+      Call call({AllowedThreads(pool.num_threads()), &schedule}, arguments, results, attributes,
+                result_rank);
       (call.HasFloat64() ? in_float64 : in_float32)(call);
       return ffi::Error::Success();
     } catch (const std::bad_alloc&) {
@@ -510,7 +521,8 @@ JAXFIT_EXPORT int jaxfit_sum_leaves(jaxfit::HostForest* forest, const void* valu
                                     int64_t row_stride, int64_t column_stride, int64_t size,
                                     int64_t n_threads, void* sums, int64_t stride) try {
   const jaxfit::FlushingSubnormals flushing;
-  forest->Sum({values, n, row_stride / size, column_stride / size, size}, n_threads, sums, stride);
+  forest->Sum({values, n, row_stride / size, column_stride / size, size},
+              jaxfit::AllowedThreads(n_threads), sums, stride);
   return 0;
 } catch (const std::bad_alloc&) {
   return 2;
