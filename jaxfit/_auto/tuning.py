@@ -136,7 +136,9 @@ def fit_tuned(arguments: Arguments, folding: Folding, watchers: Watchers) -> Ens
     with on_own_mesh(arguments) as (arguments, _):
         tuner = _Tuner(read_task(arguments), folding, watchers.progress)
         fit = tuner.chosen_fit()
-        model = run_in_chunks(fit._replace(state=fit.state.copy()), watchers)
+        # The folds that calibrate begin from the same state, whose memory the fit takes over.
+        state = fit.state.copy() if tuner.calibrates else fit.state
+        model = run_in_chunks(fit._replace(state=state), watchers)
         with interrupted_with(model):
             model = tuner.calibrated(model, fit.problem, int(model.n_trees))
     warn_on_failure(model.status, "fit_boosting")

@@ -5,7 +5,7 @@ goes through `sparse_binning` on the host and then `bin_sparse`, and gets the bi
 form would get. `bins` defines the results and the letters in their shapes.
 """
 
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,6 @@ from jaxfit._data.bins import (
     are_codes,
     heaviest_levels,
     heaviest_levels_on_host,
-    index_among,
     level_edges,
     level_places,
     take_columns,
@@ -38,13 +37,12 @@ from jaxfit._data.precision import (
 from jaxfit._data.rows import (
     SMALL_COLUMNS,
     Entries,
-    aligned,
     padded_size,
     padded_to,
     place_pair,
     with_full_columns,
 )
-from jaxfit._kernels import Bins, SparseBins
+from jaxfit._kernels import Bins, ColumnBins, SparseBins
 from jaxfit._kernels.rows import all_rows
 from jaxfit._parallel.devices import crosses_whole
 from jaxfit._parallel.mesh import ROWS, ROWS_SECOND, WHOLE, over_rows
@@ -133,41 +131,44 @@ def bin_dense(
 def bin_small(table: np.ndarray, weights: Array, columns: Binning, max_bins: int) -> DenseBins:
     """`bin_dense` in the one program that small tables share, whatever their columns hold.
 
-    The bins are padded to `SMALL_COLUMNS`. The host numbers the levels of the categorical columns,
-    none of which may have high cardinality, and those are then binned like numbers.
+    The bins are padded to `SMALL_COLUMNS`. The host centres the values, and lists the levels of the
+    categorical columns, none of which may have high cardinality.
     """
-    (n, p), columns = table.shape, jax.device_get(columns)
-    high, low = aligned((2, len(weights), SMALL_COLUMNS), float_dtype())
-    high[:n, :p], low[:n, :p] = as_float_pair(table).with_low()
-    levels = np.full((len(columns.categorical), max_bins - 1), np.inf, high.dtype)
-    for i, j in enumerate(columns.categorical):
-        codes = high[:n, j]
-        if columns.edges is None:
+    (n, p), columns, dtype = table.shape, jax.device_get(columns), float_dtype()
+    values, finds_edges = columns.centred_on_host(as_float_pair(table)), columns.edges is None
+    if finds_edges:
+        levels = np.full((len(columns.categorical), max_bins - 1), np.inf, dtype)
+        for listed, codes in zip(levels, take_columns(values, columns.categorical).T, strict=True):
             present = np.unique(codes[(np.asarray(weights)[:n] > 0) & ~np.isnan(codes)])
-            levels[i, : len(present)] = present
-        else:
-            levels[i] = columns.levels[i]
-        high[:n, j], low[:n, j] = index_among(codes, levels[i], np), 0
+            listed[: len(present)] = present
+        edges, no_levels = np.zeros((p, max_bins - 1), dtype), np.zeros((0, 0), dtype)
+        columns = columns._replace(levels=levels, edges=edges, all_levels=no_levels)
 
-    def padded(by_column: Array) -> np.ndarray:
-        return padded_to(by_column, (SMALL_COLUMNS, *by_column.shape[1:]))
-
-    numeric = columns._replace(levels=None, all_levels=None, categorical=())
-    values = FloatPair(high=cast(Array, high), low=cast(Array, low))
-    by_column, found, is_valid = _bin_slab(
-        values, weights, jax.tree.map(padded, numeric), max_bins, None
-    )
+    known = columns.for_kernel(np)._replace(is_categorical=np.isin(range(p), columns.categorical))
+    known = jax.tree.map(lambda array: padded_to(array, (SMALL_COLUMNS, *array.shape[1:])), known)
+    values = padded_to(values, (len(weights), SMALL_COLUMNS))
+    by_column, found = _bin_padded(values, weights, known, finds_edges)
+    if found is not None:
+        edges, spreads = (np.array(array)[:p] for array in found)
+        edges[list(columns.categorical)] = level_edges(columns.levels)
+        columns = columns._replace(edges=edges, spreads=spreads)
     # NumPy transposes so few bins sooner than XLA compiles a program for it.
-    by_row = jax.device_put(padded_to(np.asarray(by_column).T, high.shape))
-    binning = columns._replace(
-        levels=levels,
-        edges=np.asarray(found.edges)[:p],
-        spreads=np.asarray(found.spreads)[:p],
-        all_levels=np.zeros((0, 0), high.dtype),
-    )
+    by_row = jax.device_put(padded_to(np.asarray(by_column).T, values.shape))
     places = cast(Array, np.zeros((0, len(weights)), np.int32))
     binned = Binned(by_column=by_column, places=places, high_cardinality=(), max_bins=max_bins)
-    return DenseBins(by_row=by_row, binned=binned, binning=binning, is_valid=is_valid)
+    return DenseBins(by_row=by_row, binned=binned, binning=columns, is_valid=cast(Array, np.True_))
+
+
+@program("finds_edges")
+def _bin_padded(
+    values: Any, weights: Array, known: ColumnBins, finds_edges: bool
+) -> tuple[Array, tuple[Array, Array] | None]:
+    """The `(p, n)` bins of centred values, and if it `finds_edges`, those and the spreads."""
+    edges, is_categorical, found = known.edges, cast(Array, known.is_categorical), None
+    if finds_edges:
+        found = _kernels.bin_edges(values, weights, edges.shape[1] + 1)
+        edges = jnp.where(is_categorical[:, None], edges, found[0])
+    return _kernels.bin_values(values, edges, is_categorical), found
 
 
 def _slice_columns(binning: Binning, span: slice) -> Binning:
@@ -191,17 +192,15 @@ def _bin_slab(
     slab: FloatPair, weights: Array, binning: Binning, max_bins: int, mesh: Mesh | None
 ) -> _Slab:
     def on_shard(slab: FloatPair, weights: Array, binning: Binning) -> _Slab:
-        codes = take_columns(slab.minus(binning.centres), binning.categorical)
-        is_unfitted = binning.edges is None
-        if is_unfitted:
+        values = slab.minus(binning.centres)
+        codes = take_columns(values, binning.categorical)
+        if binning.edges is None:
             levels = jnp.zeros((0, max_bins - 1), weights.dtype)
+            edges, spreads = _kernels.bin_edges(values, weights, max_bins)
             if binning.categorical:
                 levels = _levels_by_column(codes, weights, max_bins - 1)
-            binning = binning._replace(levels=levels)
-        values = binning.read(slab)
-        if is_unfitted:
-            edges, spreads = _kernels.bin_edges(values, weights, max_bins)
-            binning = binning._replace(edges=edges, spreads=spreads)
+                edges = edges.at[np.array(binning.categorical)].set(level_edges(levels, jnp))
+            binning = binning._replace(levels=levels, edges=edges, spreads=spreads)
         is_valid = all_rows(are_codes(codes) | (weights == 0)[:, None])
         return _Slab(by_column=binning.bins_of(values), binning=binning, is_valid=is_valid)
 

@@ -90,7 +90,7 @@ class Binning(Pytree):
         """Bin `(n, p)` rows. Sparse ones need `with_full_columns` for `high_cardinality`."""
         by_column: Array | SparseBins
         if isinstance(X, FloatPair):
-            by_column = self.bins_of(self.read(X))
+            by_column = self.bins_of(X.minus(self.centres))
             codes = take_columns(X.high, self.high_cardinality)
         else:
             by_column = self._sparse_bins(X)
@@ -105,36 +105,34 @@ class Binning(Pytree):
             max_bins=self.max_bins,
         )
 
-    def read(self, X: FloatPair) -> Array:
-        """The `(n, p)` values that are compared with the edges.
-
-        Numbers are centred. A category's code becomes its index in `levels`, or else NaN.
-        """
-        table = X.minus(self.centres)
-        if not self.categorical:
-            return table
-        codes = take_columns(table, self.categorical)
-        indices = jax.vmap(index_among, (1, 0), 1)(codes, self.levels)
-        return table.at[:, np.array(self.categorical)].set(indices)
-
     def for_kernel(self, xp: ModuleType = jnp) -> ColumnBins:
-        """A binning that `is_plain` as the kernels take it, in arrays of the module `xp`."""
+        """A binning without `Ragged` edges as the kernels take it, in arrays of the module `xp`."""
         edges, flags = cast(Array, self.edges), None
         if self.categorical:
             flags = np.isin(np.arange(len(edges)), self.categorical)
             edges = xp.where(flags[:, None], xp.asarray(self.levels)[flags.cumsum() - 1], edges)
         return ColumnBins(centres=self.centres, edges=edges, is_categorical=cast(Array, flags))
 
+    @np.errstate(over="ignore", invalid="ignore")
+    def centred_on_host(self, X: FloatPair) -> Any:
+        """`X.minus(centres)` for NumPy arrays."""
+        values = np.subtract(X.high, self.centres)
+        return values if X.low is None else values + X.low
+
     def bins_on_host(self, X: FloatPair) -> "Binned":
         """`bins` for NumPy arrays, which compiles nothing."""
-        with np.errstate(over="ignore", invalid="ignore"):
-            table = np.subtract(X.high, self.centres) + (0 if X.low is None else X.low)
-        for j, levels in zip(self.categorical, self.levels, strict=True):
-            table[:, j] = index_among(table[:, j], levels, np)
+        table = self.centred_on_host(X)
         by_column = np.empty(table.shape[::-1], np.uint8)
-        for j, values in enumerate(table.T):
-            bins = np.searchsorted(self.edges[j], _kernels.flush_subnormals(values, np))
+        levels_of, listed = (
+            dict(zip(self.categorical, self.levels, strict=True)),
+            [*self.categorical],
+        )
+        for j, values in enumerate(_kernels.flush_subnormals(table, np).T):
+            bins = np.searchsorted(levels_of[j] if j in levels_of else self.edges[j], values)
             by_column[j] = np.where(np.isnan(values), self.max_bins - 1, bins)
+        by_column[listed] = _kernels.with_unlisted_missing(
+            by_column[listed], table[:, listed], self.levels, np.ones(len(listed), bool), np
+        )
         places = np.empty((len(self.high_cardinality), len(X.high)), np.int32)
         for i, (j, levels) in enumerate(zip(self.high_cardinality, self.all_levels, strict=True)):
             places[i] = np.fmin(index_among(X.high[:, j], levels, np), len(levels))
@@ -142,10 +140,11 @@ class Binning(Pytree):
         return Binned(**arrays, high_cardinality=self.high_cardinality, max_bins=self.max_bins)
 
     def bins_of(self, values: Array) -> Array:
-        """The `(p, n)` bins of the values that `read` gave."""
-        if not isinstance(self.edges, Ragged):
-            return _kernels.bin_values(values, self.edges)
-        return self._search_edges(jnp.indices(values.shape[::-1], jnp.int32)[0], values.T)
+        """The `(p, n)` bins of `(n, p)` centred values."""
+        if isinstance(self.edges, Ragged):
+            return self._search(jnp.indices(values.shape[::-1], jnp.int32)[0], values.T)
+        _, edges, is_categorical = self.for_kernel()
+        return _kernels.bin_values(values, edges, is_categorical)
 
     def equals(self, other: "Binning") -> bool:
         """Whether both are known to give every row the same bins. Traced arrays are not known."""
@@ -156,26 +155,25 @@ class Binning(Pytree):
             return False
         return all(map(np.array_equal, jax.tree.leaves(self), jax.tree.leaves(other)))
 
-    def _search_edges(self, columns: Array, values: Array) -> Array:
-        """The bin of each of `values`, in the column that `columns` gives for it."""
+    def _search(self, columns: Array, values: Array) -> Array:
+        """The bin of each of the centred `values`, in the column that `columns` gives for it."""
+        if self.categorical:
+            # Each column's row in `levels`, or -1 for a numeric column.
+            level_rows = np.full(len(self.centres), -1, np.int32)
+            level_rows[list(self.categorical)] = range(len(self.categorical))
+            levels, rows = Ragged.of(self.levels), jnp.asarray(level_rows)[columns]
+            index = levels.count_below(rows.clip(0), values)
+            is_listed = (levels[rows.clip(0), index] == values) & jnp.isfinite(values)
+            values = jnp.where(rows < 0, values, jnp.where(is_listed, index, jnp.nan))
         bins = Ragged.of(self.edges).count_below(columns, _kernels.flush_subnormals(values))
         return jnp.where(jnp.isnan(values), self.max_bins - 1, bins).astype(jnp.uint8)
 
     def _sparse_bins(self, X: Entries) -> SparseBins:
         """Bin each entry of a sparse table, and the zero that its absent entries stand for."""
         centres, all_columns = jnp.asarray(self.centres), jnp.arange(len(self.centres))
-        # Each column's row in `levels`, or -1 for a numeric column.
-        level_rows = np.full(len(centres), -1, np.int32)
-        level_rows[list(self.categorical)] = range(len(self.categorical))
 
         def bin_cells(columns: Array, cells: FloatPair) -> Array:
-            values = cells.minus(centres[columns])
-            if self.categorical:
-                levels, rows = Ragged.of(self.levels), jnp.asarray(level_rows)[columns]
-                index = levels.count_below(rows.clip(0), values)
-                is_listed = (levels[rows.clip(0), index] == values) & jnp.isfinite(values)
-                values = jnp.where(rows < 0, values, jnp.where(is_listed, index, jnp.nan))
-            return self._search_edges(columns, values)
+            return self._search(columns, cells.minus(centres[columns]))
 
         n_used = jnp.asarray(Ragged.of(self.edges).lengths + 1)
         # A tree may put the levels of a high-cardinality column in any bin.
@@ -410,11 +408,10 @@ def heaviest_levels_on_host(totals: np.ndarray, n_levels: int) -> np.ndarray:
     return np.append(kept, np.full(n_levels - len(kept), np.inf))
 
 
-def level_edges(levels: np.ndarray) -> np.ndarray:
+def level_edges(levels: Data, xp: ModuleType = np) -> Any:
     """The edges 0.5, 1.5 and so on, which put the `i`-th of a column's `levels` in bin `i`."""
-    edges = np.full_like(levels, np.inf)
-    edges[:, :-1] = np.where(levels[:, 1:] < np.inf, np.arange(levels.shape[1] - 1) + 0.5, np.inf)
-    return edges
+    has_next = xp.pad(levels[:, 1:] < np.inf, ((0, 0), (0, 1)))
+    return xp.where(has_next, np.arange(0.5, levels.shape[1], dtype=levels.dtype)[None], np.inf)
 
 
 def level_places(codes: Array, all_levels: Array) -> Array:

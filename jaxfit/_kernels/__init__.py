@@ -63,4 +63,5 @@ from jaxfit._kernels.tables import (
     n_words,
     rounding_level,
     sum_coefficients,
+    with_unlisted_missing,
 )

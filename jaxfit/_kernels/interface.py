@@ -29,6 +29,7 @@ from jaxfit._kernels.tables import (
     Thinning,
     TreeCapacity,
     computed_once,
+    with_unlisted_missing,
 )
 
 
@@ -44,6 +45,16 @@ def _merging_first(grow: Callable[..., Grown]) -> Callable[..., Grown]:
     return thinned
 
 
+def _checking_levels(search: Callable[[Array, Array], Array]) -> Callable[..., Array]:
+    """`search`, with `is_categorical` as a last argument, which the native kernel takes too."""
+
+    @functools.wraps(search)
+    def checked(values: Array, edges: Array, is_categorical: Array | None) -> Array:
+        return with_unlisted_missing(search(values, edges), values, edges, is_categorical)
+
+    return checked
+
+
 _STAGES = grower.Stages(
     histogram=native.histogram, best_split=native.best_split, partition=native.partition
 )
@@ -53,7 +64,11 @@ _EDGES = Kernel(
     cuda=gpu_passes.bin_edges,
     cpu_on_mesh=quantiles.bin_edges,
 )
-_BINS = Kernel(reference=quantiles.bin_values, cpu=native.bin_values, cuda=gpu_passes.bin_values)
+_BINS = Kernel(
+    reference=_checking_levels(quantiles.bin_values),
+    cpu=native.bin_values,
+    cuda=_checking_levels(gpu_passes.bin_values),
+)
 _TREE = Kernel(
     reference=_merging_first(grower.grow_tree),
     cpu=native.grow_tree,
@@ -91,13 +106,13 @@ def bin_edges(values: Array, weights: Array, n_bins: int) -> tuple[Array, Array]
     return _EDGES(*lax.stop_gradient((values, weights)), n_bins=n_bins)
 
 
-def bin_values(values: Array, edges: Array) -> Array:
+def bin_values(values: Array, edges: Array, is_categorical: Array | None = None) -> Array:
     """The `(p, n)` bins of `(n, p)` values: how many of its column's `edges` lie below each.
 
     NaN goes to the last bin, which is one past the last edge. Here and in `bin_edges`, a subnormal
-    value counts as zero.
+    value counts as zero. The `(p,)` flags are those of `ColumnBins`.
     """
-    return _BINS(*lax.stop_gradient((values, edges)))
+    return _BINS(*lax.stop_gradient((values, edges, is_categorical)))
 
 
 def grow_tree(
@@ -209,11 +224,7 @@ def _bin_and_predict(
     if values.dtype != high.dtype:
         low = jnp.where(jnp.isfinite(high), values - high, 0).astype(high.dtype)
         centred = lax.optimization_barrier(centred) + low
-    bins = bin_values(centred, edges)
-    if is_categorical is not None:
-        levels = jnp.take_along_axis(edges, bins, axis=1, mode="clip")
-        is_unknown = (levels != centred.T) | jnp.isinf(levels)
-        bins = jnp.where(is_categorical[:, None] & is_unknown, edges.shape[1], bins)
+    bins = bin_values(centred, edges, is_categorical)
     return predict(bins, splits, children, leaves, edges.shape[1] + 1, capacity)
 
 

@@ -37,9 +37,10 @@ def bin_edges(values: Array, weights: Array, *, n_bins: int) -> tuple[Array, Arr
     return _call("bin_edges", results, values, weights, n_bins=n_bins)
 
 
-def bin_values(values: Array, edges: Array) -> Array:
+def bin_values(values: Array, edges: Array, is_categorical: Array | None = None) -> Array:
     bins = Shape(values.shape[::-1], np.uint8)
-    return _call("bin_values", bins, values, edges, n_bins=edges.shape[1] + 1)
+    sizes = {"n_bins": edges.shape[1] + 1, "has_levels": is_categorical is not None}
+    return _call("bin_values", bins, values, edges, is_categorical, **sizes)
 
 
 def select_median(values: Array, weights: Array) -> tuple[Array, Array]:

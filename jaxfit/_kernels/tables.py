@@ -182,6 +182,18 @@ class ColumnBins(NamedTuple):
     other value is missing."""
 
 
+def with_unlisted_missing(
+    bins: Any, values: Any, edges: Any, is_categorical: Any, xp: ModuleType = jnp
+) -> Array:
+    """The `(p, n)` bins of `(n, p)` values, where a code that is no listed level is missing."""
+    if is_categorical is None:
+        return bins
+    n_edges = edges.shape[1]
+    levels = xp.take_along_axis(edges, xp.minimum(bins, n_edges - 1), axis=1)
+    is_unlisted = (levels != flush_subnormals(values, xp).T) | xp.isinf(levels)
+    return xp.where(is_categorical[:, None] & is_unlisted, np.uint8(n_edges), bins)
+
+
 class Splits(NamedTuple):
     """How nodes divide their rows. The leading axes are those of the nodes."""
 

@@ -88,7 +88,7 @@ def smoothed_value(trees: Trees, X: FloatPair, columns: Binning, widths: Array) 
     A row goes left in the share `sigmoid((threshold - x) / width)`, where `widths` is `(p,)`. A
     split stays hard if its width is zero or the value is missing.
     """
-    values, bins = columns.read(X), columns.bins(X)
+    values, bins = X.minus(columns.centres), columns.bins(X)
 
     def one_tree(tree: Trees, values: Array, bins: Binned) -> Array:
         feature, cut = tree.splits.feature, tree.splits.cut

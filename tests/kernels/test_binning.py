@@ -114,3 +114,14 @@ def test_subnormal_values_are_binned_as_zero(dtype, kernels):
     edges, _ = bin_edges(values, np.ones(8, dtype), 8)
     assert edges[0, :5].tolist() == [-0.5, -tiny, 0, 0.5, np.inf]
     assert bin_values(values, edges)[0].tolist() == [0, 1, 2, 2, 2, 2, 3, 4]
+
+
+def test_a_code_is_binned_by_its_place_among_the_levels_or_else_as_missing(dtype, kernels):
+    codes = np.array([0, 3, 7, 9, 1, 12, -1, 3.5, np.nan, np.inf], dtype)
+    edges = np.array([[0, 3, 7, 9], [0, 3, np.inf, np.inf], [0, 3, 7, 9]], dtype)
+    bins = jax.jit(bin_values)(np.tile(codes[:, None], 3), edges, np.array([True, True, False]))
+    assert bins.tolist() == [
+        [0, 1, 2, 3, 4, 4, 4, 4, 4, 4],
+        [0, 1, 4, 4, 4, 4, 4, 4, 4, 4],
+        [0, 1, 2, 3, 1, 4, 0, 2, 4, 4],
+    ]

@@ -274,14 +274,15 @@ class Binner {
   Scratch<Buckets> columns_;
 };
 
-// From `(n, p)` values to `(p, n)` bins.
+// From `(n, p)` values to `(p, n)` bins. `is_categorical` is null if no column is.
 template <class T>
-void BinValues(Threads threads, const T* values, const T* edges, Index n, Index p, int n_edges,
-               uint8_t* bins) {
+void BinValues(Threads threads, const T* values, const T* edges, const uint8_t* is_categorical,
+               Index n, Index p, int n_edges, uint8_t* bins) {
   const Binner<T> binner(edges, n, p, n_edges);
   threads.Worth(3 * n * p).ForBlocks(n, binner.kBlock, [&](Index, Index first, int size) {
     for (Index j = 0; j < p; ++j) {
-      binner.Bin(j, values + first * p + j, p, size, 0, false, bins + j * n + first);
+      binner.Bin(j, values + first * p + j, p, size, 0, is_categorical && is_categorical[j],
+                 bins + j * n + first);
     }
   });
 }

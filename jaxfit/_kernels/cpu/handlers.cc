@@ -151,9 +151,11 @@ void HandleBinValues(Call& call) {
   const Index n = call.ArgumentSize(0, 0), p = call.ArgumentSize(0, 1);
   const Index n_edges = call.Attribute("n_bins", 2, kMaxBins) - 1;
   const auto values = call.Argument<T>({n, p}), edges = call.Argument<T>({p, n_edges});
+  const bool has_levels = call.Attribute("has_levels", 0, 1);
+  const auto flags = has_levels ? std::optional(call.Argument<Flag>({p})) : std::nullopt;
   const auto bins = call.Result<uint8_t>({p, n});
   call.ForLanes(4 * n * p, [&](Index i, Threads threads) {
-    BinValues(threads, values[i], edges[i], n, p, n_edges, bins[i]);
+    BinValues(threads, values[i], edges[i], flags ? (*flags)[i] : nullptr, n, p, n_edges, bins[i]);
   });
 }
 
