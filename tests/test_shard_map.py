@@ -13,10 +13,10 @@ import pytest
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as Spec
+from reference_kernels import plain_jax
 
 import jaxfit
 from jaxfit import losses
-from jaxfit._kernels import plain_jax
 from jaxfit._parallel.programs import in_standard_modes, program
 
 X = np.random.default_rng(0).normal(size=(60, 2)).astype(np.float32)

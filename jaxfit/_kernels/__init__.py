@@ -25,7 +25,6 @@ from jaxfit._kernels.choice import (
     cuda_faults,
     is_native,
     kernels,
-    plain_jax,
     settings,
     skips_padding,
     warn_if_not_built,

@@ -1,6 +1,5 @@
 """Choosing the implementation of each kernel: C++, CUDA, or the reference in plain JAX."""
 
-import contextlib
 import ctypes
 import functools
 import os
@@ -114,11 +113,6 @@ def settings() -> tuple[object, ...]:
 def skips_padding() -> bool:
     """Whether the default device's kernels spend no time on the padding that `counts` leave out."""
     return is_native() and not cuda_on_cpu.value and default_device().platform == "cpu"
-
-
-def plain_jax() -> contextlib.AbstractContextManager:
-    """A context in which only the reference kernels are traced, to compare others with them."""
-    return reference_of(reference_of.value or "any")
 
 
 def cuda_faults(on_all_devices: bool) -> list[str | None]:

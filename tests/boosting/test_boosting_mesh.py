@@ -7,10 +7,10 @@ import pytest
 from boosting_tools import assert_close, error, signal
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as Spec
+from reference_kernels import plain_jax
 
 from jaxfit import Status, fit_boosting, losses
 from jaxfit._data import binning
-from jaxfit._kernels import plain_jax
 
 pytestmark = pytest.mark.slow
 

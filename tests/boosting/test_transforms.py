@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from reference_kernels import plain_jax
 
 from jaxfit import Status, fit_boosting, losses
-from jaxfit._kernels import plain_jax
 
 N, LANES = 120, 4
 SIZES = {"n_trees": 5, "max_depth": 3}

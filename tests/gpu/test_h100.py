@@ -5,13 +5,13 @@ import jax
 import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from reference_kernels import plain_jax
 
 import jaxfit
 from jaxfit._boosting.model import _predict
 from jaxfit._data.binning import bin_dense
 from jaxfit._data.bins import Binning
 from jaxfit._data.precision import as_float_pair
-from jaxfit._kernels import plain_jax
 from jaxfit._parallel.mesh import as_mesh
 
 pytestmark = pytest.mark.h100

@@ -4,8 +4,9 @@ import jax
 import numpy as np
 import pytest
 from kernel_tools import for_seeds, random_weights
+from reference_kernels import plain_jax
 
-from jaxfit._kernels import bin_edges, bin_values, plain_jax
+from jaxfit._kernels import bin_edges, bin_values
 from jaxfit._kernels.choice import reference_of
 
 

@@ -13,13 +13,13 @@ from kernel_tools import (
     spoiled,
     with_limits,
 )
+from reference_kernels import plain_jax
 
 from jaxfit import fit_boosting
 from jaxfit._kernels import (
     TreeCapacity,
     bin_edges,
     grow_tree,
-    plain_jax,
     segment_sum,
     select_median,
 )

@@ -16,8 +16,9 @@ from kernel_tools import (
     random_table,
     with_limits,
 )
+from reference_kernels import plain_jax
 
-from jaxfit._kernels import TreeCapacity, grow_tree, n_words, native, plain_jax, rounding_level
+from jaxfit._kernels import TreeCapacity, grow_tree, n_words, native, rounding_level
 from jaxfit._kernels.choice import is_native
 from jaxfit._kernels.reference import grower, search
 from jaxfit._kernels.tables import SplitLimits

@@ -5,9 +5,10 @@ import re
 import jax
 import numpy as np
 import pytest
+from reference_kernels import plain_jax
 
 from jaxfit import fit_boosting, fit_groups, fit_linear, fit_mm, losses, train_huber
-from jaxfit._kernels.choice import plain_jax, reference_of
+from jaxfit._kernels.choice import reference_of
 
 slow = pytest.mark.slow
 

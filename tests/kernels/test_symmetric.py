@@ -6,8 +6,9 @@ import jax
 import numpy as np
 import pytest
 from kernel_tools import as_bins, for_seeds, leaf_of, plain_features, random_growth, with_limits
+from reference_kernels import plain_jax
 
-from jaxfit._kernels import Thinning, TreeCapacity, grow_tree, n_words, plain_jax
+from jaxfit._kernels import Thinning, TreeCapacity, grow_tree, n_words
 from jaxfit._trees.table import Trees
 
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from linear_tools import N, assert_close, problem
+from reference_kernels import plain_jax
 
 from jaxfit import Status, fit_linear, fit_mm, losses
-from jaxfit._kernels import plain_jax
 
 slow = pytest.mark.slow
 X, Y = problem()

@@ -7,11 +7,12 @@ import matplotlib
 import numpy as np
 import pytest
 from matplotlib import pyplot
+from reference_kernels import plain_jax
 from released import FRAME, GAPS, MODELS, X, opened, y
 from scipy import sparse
 
 import jaxfit
-from jaxfit._kernels import Splits, plain_jax
+from jaxfit._kernels import Splits
 from jaxfit._trees import padded
 from jaxfit._trees.table import Trees
 

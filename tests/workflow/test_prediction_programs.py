@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
+from reference_kernels import plain_jax
 from released import FRAME, GAPS, MODELS, opened
 
 import jaxfit
 from jaxfit import losses
-from jaxfit._kernels import host_forest, plain_jax
+from jaxfit._kernels import host_forest
 
 ROWS = GAPS.astype(np.float32)
 
