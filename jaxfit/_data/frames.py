@@ -19,6 +19,7 @@ from jaxfit._data.arrays import as_numbers, require_dense
 from jaxfit._data.checks import require_representable
 from jaxfit._data.precision import Data
 from jaxfit._data.sparse import Matrix, as_sparse, is_sparse
+from jaxfit._data.spelling import near_misses
 from jaxfit._parallel.devices import array_module
 
 KINDS = {
@@ -67,7 +68,7 @@ def as_fitted_table(value: object, n_columns: int, names: tuple[Hashable, ...] |
             if absent:
                 raise ValueError(
                     f"X lacks the columns {absent}: it has {len(frame.names)} columns, "
-                    f"and the model was fitted on {n_columns}."
+                    f"and the model was fitted on {n_columns}.{near_misses(absent, frame.names)}"
                 )
             value = _read_numeric_columns(frame, [frame.places[name] for name in names], "X")
     table = as_any_table(value, "X")

@@ -85,6 +85,13 @@ def warn_about_case(holder: str, levels: Iterable[Hashable]) -> None:
         )
 
 
+def near_misses(absent: Sequence[Hashable], present: Iterable[Hashable]) -> str:
+    """A sentence on the `present` names that are `absent` ones but for spaces or case, or ""."""
+    groups = _group_ignoring_case(present)
+    alike = [name for wanted in absent for name in groups.get(_casefolded(wanted), [])]
+    return f" It has {alike}, with other spaces or another case. Rename them." if alike else ""
+
+
 def _group_ignoring_case(levels: Iterable[Hashable]) -> dict[Hashable, list[Hashable]]:
     groups = defaultdict(list)
     for level in levels:

@@ -313,7 +313,10 @@ class Encoding(NamedTuple):
         if self.is_named and table.is_frame:
             absent = [column.name for column in columns if column.name not in table.places]
             if absent:
-                raise ValueError(f"X lacks the columns {absent}, which {owner} was fitted on.")
+                hint = spelling.near_misses(absent, table.names)
+                raise ValueError(
+                    f"X lacks the columns {absent}, which {owner} was fitted on.{hint}"
+                )
             places = [table.places[column.name] for column in columns]
         elif len(places) != len(columns):
             raise ValueError(

@@ -241,6 +241,13 @@ def test_a_stray_space_makes_no_new_class_or_group(line):
     np.testing.assert_array_equal(*(fit.predict(table, own) for fit, own in fits))
 
 
+def test_a_column_that_is_named_with_other_spaces_or_case_is_pointed_out():
+    model, frame = opened("boosting_regressor"), FRAME.rename(columns={"size": " Size"})
+    for predict in model.predict, model.model_.predict:
+        with pytest.raises(ValueError, match=r"lacks the columns \['size'\].* It has \[' Size'\]"):
+            predict(frame)
+
+
 def test_a_pyarrow_table_is_matched_by_name(line):
     import pyarrow as pa
 
