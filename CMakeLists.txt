@@ -12,7 +12,8 @@ execute_process(
   OUTPUT_VARIABLE JAXLIB COMMAND_ERROR_IS_FATAL ANY)
 
 add_library(kernels MODULE jaxfit/_kernels/cpu/handlers.cc jaxfit/_kernels/gpu/launcher.cc)
-target_link_libraries(kernels PRIVATE ${CMAKE_DL_LIBS})
+find_package(Threads REQUIRED)
+target_link_libraries(kernels PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 set_target_properties(kernels PROPERTIES
   PREFIX "lib" OUTPUT_NAME "jaxfit" SUFFIX ".so" CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden)
 target_include_directories(kernels SYSTEM PRIVATE "${JAXLIB}/include")

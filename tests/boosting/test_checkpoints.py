@@ -154,7 +154,7 @@ def test_another_fit_is_refused_and_leaves_the_file_alone(X, y, path, monkeypatc
 
 
 def test_a_full_disk_costs_neither_the_fit_nor_the_last_checkpoint(X, y, path, monkeypatch):
-    def fill_disk(file=None, **_):
+    def fill_disk(file=None, *_, **__):
         if file:
             file.write(b"PK")
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -166,7 +166,7 @@ def test_a_full_disk_costs_neither_the_fit_nor_the_last_checkpoint(X, y, path, m
     with pytest.raises(FitInterrupted):
         fit(X, y, callback=interrupting(20), checkpoint=path)
     monkeypatch.setattr(checkpoints, "_REST", -1)
-    monkeypatch.setattr("zipfile.ZipFile.writestr", fill_disk)
+    monkeypatch.setattr("jaxfit._io.files._write_members", fill_disk)
     monkeypatch.setattr(tempfile, "TemporaryFile", fill_disk)
     for callback, n_saved in (None, 20), (free_disk, 100):
         with pytest.warns(UserWarning, match="No space.*goes on.*from round 20") as warned:
