@@ -321,8 +321,9 @@ def test_processes_share_the_programs_of_all_small_tables(folder):
         return json.loads(subprocess.check_output(command, env=environment))
 
     with ThreadPoolExecutor(2) as pool:
-        (compiled, first), (_, second) = pool.map(lambda _: fit(700, 5, "float64"), range(2))
-    assert compiled
+        (compiled, first), (also, second) = pool.map(lambda _: fit(700, 5, "float64"), range(2))
+    # Each program is compiled by whichever process needs it first.
+    assert compiled + also
     assert first == second
     compiled, other = fit(5000, 17, "float32")
     assert compiled == []
