@@ -25,11 +25,11 @@ from jaxfit._kernels.choice import (
     cuda_faults,
     is_native,
     kernels,
-    plain_jax,
     settings,
     skips_padding,
     warn_if_not_built,
 )
+from jaxfit._kernels.host_forest import HostForest
 from jaxfit._kernels.interface import (
     bin_edges,
     bin_values,
@@ -62,4 +62,5 @@ from jaxfit._kernels.tables import (
     n_words,
     rounding_level,
     sum_coefficients,
+    with_unlisted_missing,
 )

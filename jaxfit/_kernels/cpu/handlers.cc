@@ -1,5 +1,6 @@
 // The kernels as XLA calls them. A handler checks its buffers, and hands each lane to an algorithm.
 // `_kernels/native.py` passes the buffers in the order in which they are taken here.
+#include <cstdlib>
 #include <optional>
 
 #include "algebra.h"
@@ -7,6 +8,7 @@
 #include "centring.h"
 #include "dense_finder.h"
 #include "grower.h"
+#include "host_forest.h"
 #include "median.h"
 #include "predictor.h"
 #include "preparation.h"
@@ -149,9 +151,11 @@ void HandleBinValues(Call& call) {
   const Index n = call.ArgumentSize(0, 0), p = call.ArgumentSize(0, 1);
   const Index n_edges = call.Attribute("n_bins", 2, kMaxBins) - 1;
   const auto values = call.Argument<T>({n, p}), edges = call.Argument<T>({p, n_edges});
+  const bool has_levels = call.Attribute("has_levels", 0, 1);
+  const auto flags = has_levels ? std::optional(call.Argument<Flag>({p})) : std::nullopt;
   const auto bins = call.Result<uint8_t>({p, n});
   call.ForLanes(4 * n * p, [&](Index i, Threads threads) {
-    BinValues(threads, values[i], edges[i], n, p, n_edges, bins[i]);
+    BinValues(threads, values[i], edges[i], flags ? (*flags)[i] : nullptr, n, p, n_edges, bins[i]);
   });
 }
 
@@ -343,7 +347,8 @@ void HandlePrediction(Call& call) {
   const ForestArrays<T> trees(call);
   const auto sums = call.Result<T>({trees.n_outputs, bins.n});
   call.ForLanes(2 * bins.n * trees.n_rounds * trees.n_outputs, [&](Index i, Threads threads) {
-    Predict(threads, trees.Of(i, trees.n_rounds), bins[i], sums[i], bins.n);
+    MaskSteps<T> steps;
+    Predict(threads, trees.Of(i, trees.n_rounds), bins[i], sums[i], bins.n, steps);
   });
 }
 
@@ -362,9 +367,10 @@ void HandlePredictValuesOf(Call& call) {
     const Counts used(counts[i], n, p, trees.n_rounds);
     const Binner<T> binner(edges[i], used.n, used.p, n_bins - 1);
     const uint8_t* is_categorical = flags ? (*flags)[i] : nullptr;
-    const Unbinned<T, Value> table{values[i], centres[i], is_categorical, binner,
-                                   p,         used.n,     used.p,         n_bins};
-    Predict(threads, trees.Of(i, used.n_rounds), table, sums[i], n);
+    const Unbinned<T, Value> table{values[i], centres[i], is_categorical, binner, p,
+                                   1,         used.n,     used.p,         n_bins};
+    MaskSteps<T> steps;
+    Predict(threads, trees.Of(i, used.n_rounds), table, sums[i], n, steps);
   });
 }
 
@@ -406,6 +412,15 @@ void HandlePredictOfEntries(Call& call) {
   HandlePrediction<SparseArrays, T>(call);
 }
 
+// joblib sets OMP_NUM_THREADS in its workers, whose threads would otherwise compete for the cores.
+Index AllowedThreads(Index count) {
+  static const Index most = [] {
+    const char* text = std::getenv("PJRT_NPROC") ? nullptr : std::getenv("OMP_NUM_THREADS");
+    return text ? std::strtoll(text, nullptr, 10) : 0;
+  }();
+  return most > 0 ? std::min(count, most) : count;
+}
+
 struct Kernel {
   const char* name;
   size_t result_rank;
@@ -419,7 +434,8 @@ struct Kernel {
       const Threads::Schedule schedule = [&](std::function<void()> task) {
         pool.Schedule(std::move(task));
       };
-      Call call({pool.num_threads(), &schedule}, arguments, results, attributes, result_rank);
+      Call call({AllowedThreads(pool.num_threads()), &schedule}, arguments, results, attributes,
+                result_rank);
       (call.HasFloat64() ? in_float64 : in_float32)(call);
       return ffi::Error::Success();
     } catch (const std::bad_alloc&) {
@@ -496,6 +512,31 @@ JAXFIT_EXPORT void jaxfit_centre_columns(const void* table, const void* weights,
     table_size == 4 ? centre(float{}, rounded) : centre(double{}, rounded);
   };
   result_size == 4 ? round_to(float{}) : round_to(double{});
+}
+
+// `_kernels/host_forest.py` checks the buffers of these three. Null means no memory.
+JAXFIT_EXPORT jaxfit::HostForest* jaxfit_keep_forest(const jaxfit::HostArrays* arrays) try {
+  const jaxfit::FlushingSubnormals flushing;
+  if (arrays->float_size == 4) return new jaxfit::HostForestOf<float>(*arrays);
+  return new jaxfit::HostForestOf<double>(*arrays);
+} catch (const std::bad_alloc&) {
+  return nullptr;
+}
+
+JAXFIT_EXPORT void jaxfit_drop_forest(jaxfit::HostForest* forest) { delete forest; }
+
+// The rows' strides are in bytes. It gives 0, or 1 for an unsound tree, or 2 for no memory.
+JAXFIT_EXPORT int jaxfit_sum_leaves(jaxfit::HostForest* forest, const void* values, int64_t n,
+                                    int64_t row_stride, int64_t column_stride, int64_t size,
+                                    int64_t n_threads, void* sums, int64_t stride) try {
+  const jaxfit::FlushingSubnormals flushing;
+  forest->Sum({values, n, row_stride / size, column_stride / size, size},
+              jaxfit::AllowedThreads(n_threads), sums, stride);
+  return 0;
+} catch (const std::bad_alloc&) {
+  return 2;
+} catch (const std::exception&) {
+  return 1;
 }
 
 JAXFIT_EXPORT int jaxfit_vector_bits() { return jaxfit::VectorBits(); }
