@@ -28,6 +28,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # The idle threads of OpenMP and OpenBLAS spin, and so take the cores from the other workers.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The kernels would obey that too, and never be tested on several threads.
+os.environ.setdefault("PJRT_NPROC", str(os.cpu_count()))
 
 OPTIONAL_PACKAGES = {
     *("formulaic", "hypothesis", "matplotlib", "onnx", "onnxruntime", "polars", "pyarrow"),
