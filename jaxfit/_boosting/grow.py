@@ -27,11 +27,11 @@ from jaxfit._kernels import (
     SparseBins,
     Thinning,
     grow_tree,
+    maximum,
     n_words,
     segment_sum,
     weighted_sum,
 )
-from jaxfit._kernels.rows import max_rows
 from jaxfit._numerics import scrambled
 from jaxfit._trees.options import as_interactions, memberships
 from jaxfit._trees.table import has_stopped_short
@@ -268,7 +268,7 @@ def _random_steps(
     def add_column(column: Array, totals: Array) -> Array:
         step, place = step_and_place(column)
         values = jnp.where(weights > 0, by_column[column, :], 0).astype(totals.dtype)
-        return totals + step * (values > place * max_rows(values))
+        return totals + step * (values > place * maximum(values))
 
     return lax.fori_loop(0, by_column.shape[0], add_column, jnp.zeros_like(weights))
 
@@ -286,7 +286,7 @@ def _group_levels(
     weights, n_levels, n_bins = rows.weights, tables.level_shape[1], max_bins - 1
     gradients = jnp.where(weights > 0, gradients, 0)
     hessians = weights if curvatures is None else jnp.where(weights > 0, weights * curvatures, 0)
-    largest = max_rows(jnp.abs(gradients))
+    largest = maximum(jnp.abs(gradients))
     gradients = weights * (gradients / jnp.where(largest > 0, largest, 1))
 
     def of_column(levels: Array) -> Array:
@@ -297,7 +297,9 @@ def _group_levels(
         counts, hessian, gradient = by_level(rows.sizes, hessians, gradients)
         is_present = counts > 0
         n_common = jnp.where(is_present.sum() > n_bins, n_bins // 2, n_bins)
-        is_common = is_present & (_ranks(-counts) < n_common)
+        _, commonest = lax.top_k(counts, min(n_bins, n_levels))
+        is_kept = jnp.arange(len(commonest)) < n_common
+        is_common = is_present & jnp.zeros(n_levels, bool).at[commonest].set(is_kept)
         is_rare = is_present & ~is_common
         n_rare = jnp.maximum(is_rare.sum(), 1)
         mean = (is_rare * gradient).sum() / jnp.maximum((is_rare * hessian).sum(), 1e-30)
