@@ -40,7 +40,7 @@ from jaxfit.losses import Huber, Loss, Squared
 _SCREEN = BoostingConfig(n_trees=40, learning_rate=0.3)
 """The screening fit ignores the user's own rounds and rate. These learn the bulk of the rows, and
 stop before they learn the errors."""
-_ROUGH_STRICTNESS = 0.7
+_ROUGH_STRICTNESS = 0.4
 """The rough fit's residuals differ a little from the booster's, so this share of the evidence
 against a row is enough to call for the booster."""
 _MAX_ERROR_SHARE = 0.3
