@@ -194,9 +194,9 @@ def relative_weights(total: Data, counts: Data) -> Array:
     return cast(Array, total / jnp.where(counts > 0, counts, 1))
 
 
-def in_typical_weights(amount: ArrayLike, factor: Data) -> Array:
+def in_typical_weights(amount: ArrayLike, factor: Data, xp: ModuleType = jnp) -> Array:
     """Convert a penalty or a limit from the units of `sample_weight` to those of `Weights.total`.
 
     `factor` is `Weights.factor`. The result is capped, so that sums of it cannot overflow.
     """
-    return jnp.minimum(amount * factor, jnp.finfo(factor.dtype).max / 1e4)
+    return xp.minimum(amount * factor, xp.finfo(factor.dtype).max / 1e4)

@@ -177,7 +177,7 @@ def invert(matrix: Array) -> Array:
 
 def factorise(columns: Array, weights: Array, ridge: Array, tolerance: Array) -> InverseGramFactor:
     matrix, vector, scalar = (Shape(rank * ridge.shape, ridge.dtype) for rank in (2, 1, 0))
-    results = matrix, matrix, vector, scalar
+    results = matrix, matrix, vector, scalar, Shape((), np.int32)
     return InverseGramFactor(*_call("factorise", results, columns, weights, ridge, tolerance))
 
 

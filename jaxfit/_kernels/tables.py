@@ -326,15 +326,13 @@ class InverseGramFactor(NamedTuple):
     """`(k,)`, the weighted root mean square of each column."""
     weight: Array
     """The total of the weights."""
+    rank: Array
+    """As an int32."""
 
     @property
     def kept(self) -> Array:
         """`(k,)` flags of the columns of `root` that are not zero."""
         return (self.root[0] != 0) | self.root[1:].any(axis=0)
-
-    @property
-    def rank(self) -> Array:
-        return sum_coefficients(self.kept.astype("int32")).astype("int32")
 
 
 class FactoredStep(NamedTuple):

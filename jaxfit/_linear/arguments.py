@@ -97,7 +97,7 @@ class FitFlags(NamedTuple):
     """Whether `covariance="classical"`."""
     has_l1: bool
     is_matrix_free: bool
-    """Whether there are more than `MOST_COLUMNS` columns."""
+    """Whether the fit forms no Gram matrix. None of over `MOST_COLUMNS` columns does."""
 
     @property
     def is_factorised(self) -> bool:

@@ -1,8 +1,8 @@
 """From a `Dataset` to the rows and the table that a linear fit's compiled programs take.
 
-This stage runs on the host. `centred_data` checks the rows against the loss, and takes centres
-from 64-bit values before they are rounded to the working precision. `placed` then pads the rows
-and moves them to the devices. The table ends as a `ScaledTable`: centred, scaled and transposed.
+This stage runs on the host. `centred_data` checks the rows against the loss, and `placed` pads them
+and moves them to the devices. Both take centres from 64-bit values before those are rounded to the
+working precision. The table ends as a `ScaledTable`: centred, scaled and transposed.
 """
 
 import functools
@@ -22,7 +22,7 @@ from scipy import sparse
 from jaxfit._data import checks
 from jaxfit._data.binned_table import BinnedTable
 from jaxfit._data.dataset import Dataset
-from jaxfit._data.precision import Data, centred, choose_centres, float_dtype
+from jaxfit._data.precision import Data, centred, choose_centres, float_dtype, loses_digits
 from jaxfit._data.rows import SMALL_COLUMNS, SMALL_ROWS, Rows, aligned, is_small, padded_to
 from jaxfit._data.sparse import entry_rows, is_sparse
 from jaxfit._data.targets import is_structure
@@ -70,7 +70,7 @@ class LinearData(NamedTuple):
     """The training set of one linear fit."""
 
     X: Data | ScaledTable
-    """`(n, p)`. `placed` subtracts `x_centres` from it, and may scale it too."""
+    """`(n, p)`. `placed` chooses `x_centres` and subtracts them, and may scale it too."""
     rows: Rows
     """The `(n,)` targets less `y_centre`, with their weights and any `(n, 1)` offsets."""
     clusters: Clusters | None
@@ -156,13 +156,11 @@ def one_quantile(loss: Loss, level: Data | float) -> Loss:
 
 
 def centred_data(dataset: Dataset, settings: Settings) -> LinearData:
-    """Check the rows, choose the centres, and centre the targets. The table stays as it came."""
+    """Check the rows and centre the targets. The table stays as it came."""
     table, loss, fit_intercept = dataset.X, settings.loss, settings.flags.fit_intercept
     rows, weight_factor = checked_rows(dataset, loss, fit_intercept)
     clusters = as_clusters(dataset.groups, ("X", table), rows.weights)
     x_centres, y_centre = np.zeros(table.shape[1], float_dtype()), np.zeros(1, float_dtype())
-    if fit_intercept and not is_sparse(table):
-        x_centres = choose_centres(table, rows.weights)
     if fit_intercept and loss.is_residual:
         y_centre = choose_centres(rows.targets[:, None], rows.weights)
     return LinearData(
@@ -190,36 +188,39 @@ def placed(
     shape that all such tables share.
     """
     table, weights, fit_intercept = dataset.X, data.rows.weights, settings.flags.fit_intercept
-    n_rows = dataset.padded_size(settings.loss, is_hidden(data) or settings.loss.holds_tracers)
+    is_concrete = not (is_hidden(data) or settings.loss.holds_tracers)
+    n_rows = dataset.padded_size(settings.loss, not is_concrete)
     if is_sparse(table):
         require_finite_table(dataset, weights)
-        scaled, x_centres = scale_sparse(table, weights, fit_intercept, n_rows)
+        needs_gram = not settings.flags.is_matrix_free
+        scaled, x_centres = scale_sparse(table, weights, fit_intercept, n_rows, needs_gram)
         return _with_rows_placed(data, n_rows, None)._replace(X=scaled, x_centres=x_centres)
     is_for_host = mesh is None and isinstance(table, np.ndarray) and not crosses_whole(table)
-    if is_for_host and not (is_traced(weights) or is_spread(weights)):
-        x_centres, shape = np.asarray(data.x_centres), (n_rows, table.shape[1])
-        if may_widen and _can_share_shape(data, settings):
+    if is_for_host and (is_concrete or not (is_traced(weights) or is_spread(weights))):
+        shape = n_rows, table.shape[1]
+        if may_widen and is_concrete and _can_share_shape(data, settings):
             shape = SMALL_ROWS, SMALL_COLUMNS
-        scaled = _scale_on_host(table, np.asarray(weights), fit_intercept, x_centres, shape)
+        scaled, x_centres = _scale_on_host(table, np.asarray(weights), fit_intercept, shape)
         # A unit that is not finite reveals a bad value, which `placed_unscaled` then names.
         if np.isfinite(np.asarray(scaled.units)).all():
-            return _with_rows_placed(data, shape[0], None)._replace(X=scaled)
-    return placed_unscaled(data, dataset, n_rows, mesh)
+            return _with_rows_placed(data, shape[0], None)._replace(X=scaled, x_centres=x_centres)
+    return placed_unscaled(data, dataset, fit_intercept, n_rows, mesh)
 
 
 def _can_share_shape(data: LinearData, settings: Settings) -> bool:
-    """Whether a fit may take the shape of all small tables."""
+    """Whether a fit of rows on the host may take the shape of all small tables."""
     # Sums by cluster are no kernels, and so would work through all of the padding.
     if data.clusters is not None or not settings.loss._takes_padding:
         return False
-    is_concrete = not (is_hidden((data, settings)) or settings.loss.holds_tracers)
-    return is_concrete and is_small(*cast(Data, data.X).shape)
+    return is_small(*cast(Data, data.X).shape) and not is_hidden(settings)
 
 
 def placed_unscaled(
-    data: LinearData, dataset: Dataset, n_rows: int, mesh: Mesh | None
+    data: LinearData, dataset: Dataset, fit_intercept: bool, n_rows: int, mesh: Mesh | None
 ) -> LinearData:
     """As `placed`, for a dense table that stays `(n, p)` and is padded to `n_rows` or more."""
+    if fit_intercept:
+        data = data._replace(x_centres=choose_centres(dataset.X, data.rows.weights))
     table = place_rows(centred(dataset.X, np.asarray(data.x_centres)), mesh, n_rows)
     # An accelerator checks its copy in a fraction of the host's time. Only if that fails does the
     # host look at the original, to name the bad value.
@@ -230,8 +231,10 @@ def placed_unscaled(
 
 
 def _with_rows_placed(data: LinearData, n_rows: int, mesh: Mesh | None) -> LinearData:
+    is_for_host = mesh is None and not has_accelerator()
+
     def place(values: Data) -> Data:
-        if mesh is not None or not isinstance(values, np.ndarray) or has_accelerator():
+        if not (is_for_host and isinstance(values, np.ndarray)):
             return place_rows(values, mesh, n_rows)
         # JAX takes this copy as it is, and would copy one from `np.pad` again.
         return padded_to(values, (n_rows, *values.shape[1:]))
@@ -303,21 +306,21 @@ def scale_on_device(
 
 @np.errstate(over="ignore", invalid="ignore")
 def _scale_on_host(
-    X: np.ndarray,
-    weights: np.ndarray,
-    fit_intercept: bool,
-    x_centres: np.ndarray,
-    shape: tuple[int, int],
-) -> ScaledTable:
-    """`scale_on_device` for `X - x_centres` padded to `shape`, in a single copy of the table.
+    X: np.ndarray, weights: np.ndarray, fit_intercept: bool, shape: tuple[int, int]
+) -> tuple[ScaledTable, np.ndarray]:
+    """`scale_on_device` for `X` padded to `shape`, in a single copy of the table.
 
     The device would make three more copies, which on a million rows take as long as the fit.
+
+    Returns:
+        The table, and the `(p,)` `x_centres`. The table's own `centres` hold what they leave.
     """
     (n, p), (n_rows, n_columns), dtype = X.shape, shape, float_dtype()
     centres, units = np.zeros((2, n_columns), dtype), np.ones(n_columns, dtype)
-    centres[0, :p] = x_centres
     if fit_intercept:
-        centres[1, :p] = _ninther(np, centred(X[_sample_rows(np, weights)], x_centres))
+        typical = _ninther(np, X[_sample_rows(np, weights)])
+        centres[0, :p] = typical if loses_digits(X) else 0
+        centres[1, :p] = typical - centres[0, :p]
     values = aligned((n_columns + 1, n_rows), dtype)
     block_rows = max(_BLOCK_CELLS // p, 64)
     blocks = [slice(start, min(start + block_rows, n)) for start in range(0, n, block_rows)]
@@ -333,14 +336,14 @@ def _scale_on_host(
     largest = functools.reduce(np.maximum, _in_threads(centre, blocks))
     units[:p] = np.where(largest == 0, 1, largest)
     _in_threads(divide, blocks)
-    return ScaledTable(values=values, centres=centres[1], units=units)
+    return ScaledTable(values=values, centres=centres[1], units=units), centres[0, :p]
 
 
 def _in_threads(function: Callable[[slice], _Result], blocks: list[slice]) -> list[_Result]:
     """`function` of each block. A thread takes a run of blocks, and so has pages of its own."""
+    if len(blocks) == 1:
+        return [function(blocks[0])]
     n_threads = min(len(blocks), os.cpu_count() or 1, MOST_THREADS)
-    if n_threads == 1:
-        return [function(block) for block in blocks]
     size = -(-len(blocks) // n_threads)
     runs = [blocks[first : first + size] for first in range(0, len(blocks), size)]
     with ThreadPoolExecutor(n_threads) as pool:
@@ -349,7 +352,7 @@ def _in_threads(function: Callable[[slice], _Result], blocks: list[slice]) -> li
 
 
 def scale_sparse(
-    table: sparse.csr_array, weights: Data, fit_intercept: bool, n_rows: int
+    table: sparse.csr_array, weights: Data, fit_intercept: bool, n_rows: int, needs_gram: bool
 ) -> tuple[ScaledTable, np.ndarray]:
     """Scale a sparse table on the host, and pad it to `n_rows`.
 
@@ -360,12 +363,13 @@ def scale_sparse(
     (n, p), dtype = table.shape, float_dtype()
     is_present = np.ones(n, bool) if is_traced(weights) else np.asarray(weights) > 0
     scaled, centres = less_medians(table, is_present, fit_intercept)
-    largest = np.zeros(p)
-    np.maximum.at(largest, scaled.indices, np.abs(scaled.data))
+    largest, lengths = np.zeros(p), np.diff(scaled.indptr)
+    largest[lengths > 0] = np.maximum.reduceat(np.abs(scaled.data), scaled.indptr[:-1][lengths > 0])
     units: Data = np.where(largest == 0, 1, largest).astype(dtype)
-    scaled.data /= units[scaled.indices]
-    design = sparse.hstack([sparse.csr_array(np.ones((n, 1))), scaled], "csr", dtype)
-    design.data[design.indptr[:-1]] = fit_intercept
+    entries = np.concatenate([np.full(n, fit_intercept), scaled.data / units.repeat(lengths)])
+    rows = np.concatenate([np.arange(n, dtype=np.int32), scaled.indices])
+    starts = np.concatenate([[0, n], n + scaled.indptr[1:].astype(np.int64)])
+    design = sparse.csc_array((entries.astype(dtype), rows, starts), (n, p + 1))
 
     if is_traced(weights):
         # The host could not tell whether the rows with bad values count.
@@ -373,7 +377,7 @@ def scale_sparse(
         if bad_rows.size:
             units = jnp.where((weights[bad_rows] > 0).any(), jnp.inf, units)
     rounded = centres.astype(dtype)
-    values = SparseColumns.of(design, n_rows, needs_gram=p <= MOST_COLUMNS)
+    values = SparseColumns.of(design, n_rows, needs_gram)
     remainders = (centres - rounded).astype(dtype)
     return ScaledTable(values=values, centres=remainders, units=units), rounded
 

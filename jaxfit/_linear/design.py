@@ -5,6 +5,7 @@ penalties are in the same units, so that no step of the solver depends on the us
 `Standardisation` records the transformation, which `results.py` reverses.
 """
 
+import functools
 from types import ModuleType
 from typing import NamedTuple, Self, cast
 
@@ -14,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit._data.checks import NON_NEGATIVE, NON_NEGATIVE_FINITE, POSITIVE_FINITE
-from jaxfit._data.rows import widened
+from jaxfit._data.rows import SMALL_ROWS, widened
 from jaxfit._data.weights import in_typical_weights, relative_weights
 from jaxfit._kernels import (
     NORMAL_MAD,
@@ -79,7 +80,9 @@ class Design(NamedTuple):
 
     @property
     def is_matrix_free(self) -> bool:
-        """Whether there are too many columns to form a `(k, k)` matrix."""
+        """Whether the fit forms no `(k, k)` matrix."""
+        if isinstance(self.columns, SparseColumns):
+            return self.columns.block_pairs is None
         return len(self.ridge) > MOST_COLUMNS + 1
 
     @property
@@ -234,11 +237,14 @@ def prepare(data: LinearData, settings: Settings) -> tuple[Design, Standardisati
     if is_concrete and isinstance(table.units, np.ndarray):
         penalty = _for_each_column(penalty, len(data.x_centres), len(table.units))
         data = data._replace(x_centres=widened(data.x_centres, len(table.units)))
+    standardise = _standardise_on_device
     if is_concrete and not loss.is_users and _is_plain(data):
         ones = rows.weights
         # A CPU reads these arrays where they are, and a transfer would only take time.
-        if has_accelerator() or not isinstance(columns, np.ndarray):
+        if has_accelerator():
             columns, ones = jax.device_put((columns, ones))
+        elif len(ones) <= SMALL_ROWS:
+            standardise = functools.partial(_standardise, np)
         weighting = _Weighting(
             weights=ones,
             scale_weights=ones,
@@ -254,7 +260,7 @@ def prepare(data: LinearData, settings: Settings) -> tuple[Design, Standardisati
             )
         counted = data._replace(rows=rows._replace(counts=rows.sizes))
         weighting = _weigh(counted, is_valid, may_be_weighted=has_counts or not is_traced(data))
-    design, scaling = _standardise(
+    design, scaling = standardise(
         data._replace(rows=rows._replace(counts=None)),
         weighting,
         penalty,
@@ -339,7 +345,7 @@ def _weigh(data: LinearData, is_valid: Array, may_be_weighted: bool) -> _Weighti
 
 
 @program("has_identity_link", "fit_intercept")
-def _standardise(
+def _standardise_on_device(
     data: LinearData,
     weighting: _Weighting,
     penalty: LinearPenalty,
@@ -347,36 +353,49 @@ def _standardise(
     has_identity_link: bool,
     fit_intercept: bool,
 ) -> tuple[Design, Standardisation]:
-    """The rest of `prepare`. `can_shift` says whether the targets may be centred."""
+    return _standardise(jnp, data, weighting, penalty, can_shift, has_identity_link, fit_intercept)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _standardise(
+    xp: ModuleType,
+    data: LinearData,
+    weighting: _Weighting,
+    penalty: LinearPenalty,
+    can_shift: bool,
+    has_identity_link: bool,
+    fit_intercept: bool,
+) -> tuple[Design, Standardisation]:
+    """The rest of `prepare`. `can_shift` says whether the targets may be centred.
+
+    For a short table that `_is_plain`, `xp` is NumPy, which spares the compilation of a program.
+    """
     table, rows, is_valid = cast(ScaledTable, data.X), data.rows, weighting.is_valid
     scale_weights, weight_factor = weighting.scale_weights, weighting.weight_factor
-    offset = None if rows.offsets is None else rows.offsets[:, 0]
-    targets = rows.targets if offset is None else rows.targets - offset
     is_present = is_valid & (rows.weights > 0)
-    original_targets, targets, offset = jax.tree.map(
-        lambda values: jnp.where(is_present, values, 0), (rows.targets, targets, offset)
-    )
+    original_targets = xp.where(is_present, rows.targets, 0)
+    offset = None if rows.offsets is None else xp.where(is_present, rows.offsets[:, 0], 0)
+    targets = original_targets if offset is None else original_targets - offset
 
-    median, scale = jnp.zeros_like(weight_factor), jnp.ones_like(weight_factor)
+    median, scale = xp.zeros_like(weight_factor), xp.ones_like(weight_factor)
     if has_identity_link:
-        sample = lax.stop_gradient((targets, scale_weights))
-        median, scale = _median_and_scale(*sample, fit_intercept)
-    shift, units = jnp.where(can_shift, median, 0), jnp.where(is_valid, table.units, 1)
+        median, scale = _median_and_scale(xp, targets, scale_weights, fit_intercept)
+    shift, units = xp.where(can_shift, median, 0), xp.where(is_valid, table.units, 1)
     scaling = Standardisation(
-        x_centres=jnp.stack([data.x_centres, table.centres]),
+        x_centres=xp.array([data.x_centres, table.centres]),
         y_centre=cast(Array, data.y_centre),
         units=units,
         y_shift=shift,
         y_median=median - shift,
         y_scale=scale,
         is_valid=is_valid,
-        n_rows=weighted_sum(1, weighting.counts),
+        n_rows=weighting.counts.sum() if xp is np else weighted_sum(1, weighting.counts),
         weight_factor=weight_factor,
     )
     omitted = cast(Array, None)
     design = Design(
         columns=omitted,
-        targets=jnp.where(is_present, targets - shift, 0),
+        targets=xp.where(is_present, targets - shift, 0),
         original_targets=original_targets,
         weights=omitted,
         scale_weights=omitted,
@@ -387,9 +406,9 @@ def _standardise(
     if data.sigma is not None:
         sigma = jnp.where(is_present, data.sigma, jnp.inf)
         design, scaling = _in_sigmas(design, scaling, sigma, scale_weights)
-    l2 = jnp.where(is_valid, penalty.l2, 0) / scaling.units / scaling.units
-    ridge = jnp.pad(in_typical_weights(l2, weight_factor), (1, 0))
-    constraints = penalty.lasso and as_constraints(penalty.lasso, scaling, fit_intercept)
+    l2 = xp.where(is_valid, penalty.l2, 0) / scaling.units / scaling.units
+    ridge = _after(xp, 0, in_typical_weights(l2, weight_factor, xp))
+    constraints = penalty.lasso and as_constraints(xp, penalty.lasso, scaling, fit_intercept)
     return design._replace(ridge=ridge, constraints=constraints), scaling
 
 
@@ -404,8 +423,8 @@ def _in_sigmas(
     least = lax.stop_gradient(jnp.where(scaling.is_valid, min_rows(sigma), 1))
     least = jnp.ldexp(jnp.ones_like(least), jnp.frexp(least)[1] - 1)
     sigma = jnp.where(jnp.isinf(sigma), least, sigma)
-    deviations = lax.stop_gradient((design.targets - scaling.y_median) / sigma)
-    _, y_scale = _median_and_scale(deviations, lax.stop_gradient(scale_weights), False)
+    deviations = (design.targets - scaling.y_median) / sigma
+    _, y_scale = _median_and_scale(jnp, deviations, scale_weights, False)
     # The derivative of a division by `sigma` itself would square it, which can underflow.
     ones = 1 / (sigma / least)
     targets, original_targets, offset = jax.tree.map(
@@ -437,22 +456,29 @@ def _scale_weights(weights: Array, counts: Array) -> Array:
     return kept * weights + (1 - kept) * counts * (total / n_rows)
 
 
-def as_constraints(lasso: Lasso, scaling: Standardisation, fit_intercept: bool) -> Constraints:
+def as_constraints(
+    xp: ModuleType, lasso: Lasso, scaling: Standardisation, fit_intercept: bool
+) -> Constraints:
     """The L1 penalty and the bounds for the design's `(k,)` coefficients.
 
     The intercept is never penalised. In a fit without one, its bounds hold it at zero.
     """
 
     def scaled_bound(bound: Array, unbounded: float) -> Array:
-        slopes = jnp.where(scaling.is_valid, bound * scaling.units, unbounded)
-        return jnp.append(unbounded if fit_intercept else 0, slopes)
+        slopes = xp.where(scaling.is_valid, bound * scaling.units, unbounded)
+        return _after(xp, unbounded if fit_intercept else 0, slopes)
 
-    l1 = jnp.where(scaling.is_valid, lasso.l1 * lasso.l1_weights, 0) / scaling.units
+    l1 = xp.where(scaling.is_valid, lasso.l1 * lasso.l1_weights, 0) / scaling.units
     return Constraints(
-        l1=jnp.pad(in_typical_weights(l1, scaling.weight_factor), (1, 0)),
+        l1=_after(xp, 0, in_typical_weights(l1, scaling.weight_factor, xp)),
         lower=scaled_bound(cast(Array, lasso.lower), -np.inf),
         upper=scaled_bound(cast(Array, lasso.upper), np.inf),
     )
+
+
+def _after(xp: ModuleType, of_intercept: float, of_slopes: Array) -> Array:
+    """`(k,)` values from the intercept's and the `(p,)` slopes'."""
+    return xp.concatenate([xp.array([of_intercept], of_slopes.dtype), of_slopes])
 
 
 def _whole_weights(
@@ -485,15 +511,30 @@ def _common_divisor(weights: Array) -> Array:
     return least / jnp.where(n_parts <= _MOST_DIVISIONS, n_parts, 1)
 
 
-def _median_and_scale(targets: Array, weights: Array, is_centred: bool) -> tuple[Array, Array]:
+def _median_and_scale(
+    xp: ModuleType, targets: Array, weights: Array, is_centred: bool
+) -> tuple[Array, Array]:
     """The median of the targets, or zero unless `is_centred`, and a positive scale around it.
 
     The scale is the median absolute deviation over 0.6745. If ties make that zero, it is the least
-    deviation that is not.
+    deviation that is not. Neither has derivatives. NumPy takes only weights of 0 and 1.
     """
-    median = select_median(targets, weights) if is_centred else jnp.zeros((), targets.dtype)
-    deviations = jnp.abs(targets - median)
-    median_deviation = select_median(deviations, weights)
-    least = -maximum(jnp.where((deviations > 0) & (weights > 0), -deviations, -jnp.inf))
-    fallback = jnp.where(jnp.isinf(least), 1, least)
-    return median, jnp.where(median_deviation > 0, median_deviation / NORMAL_MAD, fallback)
+    if xp is np:
+        targets, weights = targets[weights > 0], weights[weights > 0]
+        median_of, largest = _plain_median, np.max
+    else:
+        targets, weights = lax.stop_gradient((targets, weights))
+        median_of, largest = functools.partial(select_median, weights=weights), maximum
+    median = median_of(targets) if is_centred else xp.zeros((), targets.dtype)
+    # XLA takes a subnormal number for zero.
+    deviations, tiny = xp.abs(targets - median), xp.finfo(targets.dtype).tiny
+    median_deviation = median_of(deviations)
+    least = -largest(xp.where((deviations >= tiny) & (weights > 0), -deviations, -xp.inf))
+    fallback = xp.where(xp.isinf(least), 1, least)
+    return median, xp.where(median_deviation >= tiny, median_deviation / NORMAL_MAD, fallback)
+
+
+def _plain_median(values: Array) -> Array:
+    """`np.median`, in a tenth of its time on a few rows."""
+    ordered, middle = np.sort(values), len(values) // 2
+    return ordered[middle] / 2 + ordered[~middle] / 2

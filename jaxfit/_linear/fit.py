@@ -28,6 +28,7 @@ from jaxfit._linear.data import (
     require_numeric_table,
 )
 from jaxfit._linear.design import prepare
+from jaxfit._linear.iterative import fit_iteratively
 from jaxfit._linear.long_tables import find_solution_of_any_length
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.results import fit_statistics, linear_model, without_padding
@@ -180,10 +181,11 @@ def _fit_linear(dataset: Dataset, options: Options, mesh: Mesh | None) -> Checke
     settings = read_settings(options, loss, n_columns, names, takes_quantiles=True)
     data = centred_data(dataset, settings)
     require_agreement(mesh, dataset.X, **settings.by_argument())
-    ready = placed(data, dataset, settings, mesh, may_widen=True)
-    fit = (
-        fit_one(ready, settings) if mesh is None else released(_fit_on_mesh(ready, settings, mesh))
-    )
+    fit = fit_iteratively(data, dataset, settings)
+    if fit is None and mesh is None:
+        fit = fit_one(placed(data, dataset, settings, None, may_widen=True), settings)
+    elif fit is None:
+        fit = released(_fit_on_mesh(placed(data, dataset, settings, mesh), settings, mesh))
     return check_fit(fit, data, settings, mesh, "fit_linear", LINEAR_ADVICE)
 
 

@@ -50,6 +50,7 @@ from jaxfit._linear.labels import Clusters
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.objective import Objective, ScaleRole, as_objective, in_scales
 from jaxfit._linear.results import (
+    Determined,
     FitStatistics,
     is_scale_collapsed,
     linear_model,
@@ -133,7 +134,7 @@ def _fit_mm(dataset: Dataset, options: Options, mesh: Mesh | None) -> CheckedFit
     data = centred_data(dataset, settings)
     require_agreement(mesh, dataset.X, key=key, **settings.by_argument())
     n_rows = dataset.padded_size(settings.loss, is_hidden(data)) if mesh is None else dataset.n_rows
-    ready = placed_unscaled(data, dataset, n_rows, mesh)
+    ready = placed_unscaled(data, dataset, settings.flags.fit_intercept, n_rows, mesh)
     if mesh is None:
         fit = _mm_estimate(ready, key, settings.stopping, settings.flags)
     else:
@@ -429,7 +430,8 @@ def _statistics(
     m_fit = m_fit._replace(scale=s_fit.scale, residual_scale=s_fit.residual_scale)
     at = _m_objective(design, m_fit.scale).at(m_fit.coef, design.fitted(m_fit.coef), m_fit.scale)
     return FitStatistics(
-        solution=m_fit,
+        solution=m_fit.without_matrices(),
+        determined=Determined.of(m_fit.factors),
         rank=m_fit.factors.gram.rank,
         covariance=_covariance(design, s_fit, m_fit, clusters, scaling, flags.is_classical),
         has_collapsed=is_scale_collapsed(design, at, m_fit),

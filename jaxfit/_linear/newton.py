@@ -110,7 +110,9 @@ def blank_hessian(design: Design) -> Hessian:
         return MatrixFreeHessian(weights=weights, diagonal=vector, sizes=vector, weight=zero)
     matrix = jnp.zeros(2 * vector.shape, vector.dtype)
     if design.constraints is None:
-        return InverseGramFactor(root=matrix, projector=matrix, sizes=vector, weight=zero)
+        return InverseGramFactor(
+            root=matrix, projector=matrix, sizes=vector, weight=zero, rank=jnp.int32(0)
+        )
     return DenseHessian(matrix=matrix, sizes=vector, weight=zero)
 
 
@@ -170,10 +172,13 @@ def line_search(
     """Follow `step` until the slope of the objective has fallen to a tenth, or for `longest`.
 
     Only slopes are compared, since one huge residual would hide any change in a sum of losses.
+    A quadratic objective takes the whole step.
 
     Returns:
         The new `(k,)` coefficients, and the length that was taken.
     """
+    if objective.is_quadratic:
+        return at.coef + step.length * step.direction if step.end is None else step.end, step.length
     fitted_change, ridge_change = design.fitted(step.direction), design.ridge * step.direction
     constraints, typical_length = design.constraints, jnp.minimum(step.length, 2 * at.scale)
     weighted_change = design.weights * fitted_change

@@ -18,6 +18,7 @@ from jax import Array, lax
 from jaxfit._kernels import NORMAL_MAD, select_median
 from jaxfit._kernels.rows import max_rows, min_rows, n_devices, sum_rows
 from jaxfit._linear.design import Design
+from jaxfit._numerics import known
 from jaxfit.losses import Loss
 
 LEAST_DAMPING = 1e-5
@@ -63,12 +64,15 @@ class Objective(NamedTuple):
     """Each row's loss, divided by the scale so that it cannot overflow."""
     residuals: Callable[[Array], Array]
     residual_scale: Callable[[Array], Array]
-    """From the residuals to their robust standard deviation."""
+    """From the residuals to their robust standard deviation, or in least squares mean size."""
     scale_role: ScaleRole
     is_residual: bool
     is_convex: bool
     aims_at_targets: Array | bool
     """Whether each row's loss is least at its target. If not, `residuals` are all zero."""
+    is_quadratic: bool = False
+    """Whether it is least squares. Its Hessian is the same everywhere, and Newton's step needs no
+    line search: the first reaches the minimum but for rounding, and later ones refine it."""
 
     def at(self, coef: Array, fitted: Array, scale: Array) -> Iterate:
         """The iterate with these coefficients, whose fitted values are `fitted`."""
@@ -129,6 +133,8 @@ def as_objective(loss: Loss, design: Design) -> Objective:
         one = jnp.ones((), residuals.dtype)
         if not loss.has_identity_link:
             return one
+        if loss.is_least_squares:
+            return design.for_scale().mean(jnp.abs(residuals))
         return jnp.where(aims_at_targets, median_scale(residuals, design.scale_weights), one)
 
     return Objective(
@@ -141,6 +147,7 @@ def as_objective(loss: Loss, design: Design) -> Objective:
         is_residual=loss.is_residual,
         is_convex=loss.is_convex,
         aims_at_targets=aims_at_targets,
+        is_quadratic=loss.is_least_squares,
     )
 
 
@@ -196,7 +203,8 @@ def in_scales(residuals: Array, scale: Array) -> Array:
     """`residuals / scale`, clipped so that its square and derivatives are finite in any units."""
     unit = lax.stop_gradient(scale)
     furthest = float(jnp.finfo(residuals.dtype).max) ** 0.45
-    return jnp.clip(residuals / unit, -furthest, furthest) / (scale / unit)
+    clipped = jnp.clip(residuals / unit, -furthest, furthest)
+    return known(clipped, clipped / (scale / unit))
 
 
 def weighted_quantile(values: Array, weights: Array, level: Array) -> Array:

@@ -175,7 +175,7 @@ def _walk_path(
 
     def fit_next(last: Solution, l1: Array) -> tuple[Solution, LinearFit]:
         next_lasso = lasso._replace(l1=l1)
-        constraints = as_constraints(next_lasso, scaling, flags.fit_intercept)
+        constraints = as_constraints(jnp, next_lasso, scaling, flags.fit_intercept)
         design = null_design._replace(constraints=constraints)
         # If the unpenalised columns have no minimum, no fit of the path has one.
         is_null = (l1 >= largest) | (null_fit.status == Status.UNBOUNDED)

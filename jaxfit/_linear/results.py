@@ -5,10 +5,9 @@
 unless they are traced, so that nothing is compiled for it.
 """
 
-import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import NamedTuple, TypedDict, TypeVar
+from typing import NamedTuple, Self, TypedDict, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,6 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit._data.precision import LEAST_RESOLUTION
-from jaxfit._kernels import InverseGramFactor
 from jaxfit._kernels.rows import sum_rows
 from jaxfit._linear.arguments import FitFlags, Lasso, LinearPenalty
 from jaxfit._linear.derivatives import with_derivatives
@@ -40,7 +38,7 @@ from jaxfit._linear.objective import (
     psi_beside_kink,
     weighted_quantile,
 )
-from jaxfit._linear.solver import Solution
+from jaxfit._linear.solver import Factors, Solution
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced
 from jaxfit._status import Status, is_converged
@@ -49,12 +47,32 @@ from jaxfit.losses import Loss
 _Model = TypeVar("_Model")
 
 
+class Determined(NamedTuple):
+    """Which directions of the coefficients a fit has determined, as in an `InverseGramFactor`."""
+
+    rank: Array
+    projector: Array
+
+    @classmethod
+    def of(cls, factors: Factors) -> Self:
+        """Those of the Gram matrix, or of the Hessian if that has a lower rank.
+
+        It has if a loss that ignores outliers is left with no rows for some column.
+        """
+        gram, hessian = factors.gram, factors.hessian
+        projector = jnp.where(hessian.rank < gram.rank, hessian.projector, gram.projector)
+        return cls(rank=jnp.minimum(hessian.rank, gram.rank), projector=projector)
+
+
 class FitStatistics(NamedTuple):
     """All that a fit has learned, still in the coefficients of the design."""
 
     solution: Solution
-    """It has `factors` if the fit `is_factorised`, and otherwise holds no matrices."""
+    """It holds no matrices."""
     rank: Array
+    """That of the Gram matrix, or else the number of coefficients that are free."""
+    determined: Determined | None
+    """None unless the fit `is_factorised`."""
     covariance: Covariance
     has_collapsed: Array
     """Whether the scale is 0 though there is noise, so that errors would measure only rounding."""
@@ -105,7 +123,6 @@ def statistics_at(
     else:
         assert design.constraints is not None
         rank = (~design.constraints.holds(at.coef)).sum(dtype=jnp.int32)
-        solution = solution._replace(gram_factor=None, hessian=None)
 
     if flags.is_factorised and method is not Method.INTERACTING:
         factors = solution.factors
@@ -123,8 +140,9 @@ def statistics_at(
         dispersion = jnp.where(scaling.n_rows > rank, dispersion / scaling.weight_factor, jnp.nan)
     return FitStatistics(
         dispersion=dispersion,
-        solution=solution,
+        solution=solution.without_matrices(),
         rank=rank,
+        determined=Determined.of(solution.factors) if flags.is_factorised else None,
         covariance=covariance,
         has_collapsed=has_collapsed,
         r_squared=_r_squared(loss, design, objective, at, solution, flags.fit_intercept),
@@ -273,28 +291,21 @@ def without_padding(
     """Keep the first `n_columns` columns of a table that was padded."""
     if len(scaling.units) == n_columns:
         return scaling, statistics
+    if not is_traced(statistics.solution.coef):
+        scaling, statistics = jax.tree.map(np.asarray, (scaling, statistics))
     k, solution, covariance = n_columns + 1, statistics.solution, statistics.covariance
-
-    xp: ModuleType = jnp if is_traced(solution.coef) else np
-
-    def corner(array: Array, *sizes: int | None) -> Array:
-        return xp.asarray(array)[tuple(map(slice, sizes))]
-
-    def narrowed(factor: InverseGramFactor) -> InverseGramFactor:
-        return factor._replace(
-            root=corner(factor.root, k), projector=corner(factor.projector, k, k)
-        )
-
-    solution = solution._replace(coef=corner(solution.coef, k))
-    if solution.gram_factor is not None:
-        gram, hessian = map(narrowed, solution.factors)
-        solution = solution._replace(gram_factor=gram, hessian=hessian)
+    if (determined := statistics.determined) is not None:
+        determined = determined._replace(projector=determined.projector[:k, :k])
     if covariance.root is not None:
-        covariance = covariance._replace(root=corner(covariance.root, k))
+        covariance = covariance._replace(root=covariance.root[:k])
     scaling = scaling._replace(
-        x_centres=corner(scaling.x_centres, None, n_columns), units=corner(scaling.units, n_columns)
+        x_centres=scaling.x_centres[:, :n_columns], units=scaling.units[:n_columns]
     )
-    return scaling, statistics._replace(solution=solution, covariance=covariance)
+    return scaling, statistics._replace(
+        solution=solution._replace(coef=solution.coef[:k]),
+        determined=determined,
+        covariance=covariance,
+    )
 
 
 @in_numpy_unless_traced
@@ -403,13 +414,13 @@ def estimate_fields(
     errors = xp.full(len(is_on_bound), xp.nan, solution.scale.dtype)
     correlation = xp.zeros((0, 0), errors.dtype)
     if to_user is not None:
-        # A loss that ignores outliers can be left with no rows for some column. The Hessian then
-        # has a lower rank than the Gram matrix.
-        gram, hessian = solution.factors.gram, solution.factors.hessian
-        weaker = jax.tree.map(functools.partial(xp.where, hessian.rank < rank), hessian, gram)
-        rank = weaker.rank
-        is_undetermined = _is_undetermined(xp, weaker, _stop_gradient(xp, to_user)) & ~is_absent
-        status = xp.where(is_minimum & (rank < (~is_absent).sum()), Status.RANK_DEFICIENT, status)
+        assert statistics.determined is not None
+        rank, projector = statistics.determined.rank, statistics.determined.projector
+        is_undetermined = is_deficient = rank < (~is_absent).sum()
+        if xp is not np or is_deficient:
+            is_undetermined = _is_undetermined(xp, projector, _stop_gradient(xp, to_user))
+            is_undetermined &= ~is_absent
+            status = xp.where(is_minimum & is_deficient, Status.RANK_DEFICIENT, status)
         if covariance.root is not None:
             errors, correlation = _errors_and_correlation(xp, covariance, to_user)
             has_errors = is_minimum & (covariance.dof > 0) & (scaling.n_rows > statistics.rank)
@@ -452,11 +463,11 @@ def _errors_and_correlation(
     return sizes * errors, matrix / xp.outer(errors, errors)
 
 
-def _is_undetermined(xp: ModuleType, factor: InverseGramFactor, to_user: Array) -> Array:
+def _is_undetermined(xp: ModuleType, projector: Array, to_user: Array) -> Array:
     """`(k,)` flags for the entries of `to_user @ coef` that can change without changing the fit."""
-    is_constant = xp.diag(factor.projector) == 0
+    is_constant = xp.diag(projector) == 0
     identity = xp.eye(len(is_constant), dtype=to_user.dtype)
-    null_space = (identity - factor.projector) * ~is_constant[None]
+    null_space = (identity - projector) * ~is_constant[None]
     shares = xp.abs(to_user @ null_space).max(axis=1) / xp.abs(to_user).max(axis=1)
     rounding = xp.finfo(shares.dtype).eps ** 0.5 * xp.maximum(xp.linalg.norm(null_space), 1)
     return (shares > rounding) | is_constant

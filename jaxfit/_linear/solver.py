@@ -3,12 +3,11 @@
 `find_solution` chooses a start, calls `solve`, and checks the result. `solve` is one
 `lax.while_loop`, in which each step updates the scale, takes a Newton step and searches along it.
 The damping blends in iteratively reweighted least squares (IRLS), which is slower but always
-descends. Least squares has a simpler loop of its own. Nothing here is differentiated: see
-`derivatives.py`.
+descends. Nothing here is differentiated: see `derivatives.py`.
 """
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -90,6 +89,9 @@ class Solution(NamedTuple):
         assert isinstance(self.hessian, InverseGramFactor)
         return Factors(gram=self.gram_factor, hessian=self.hessian)
 
+    def without_matrices(self) -> Self:
+        return self._replace(gram_factor=None, hessian=None)
+
 
 class Start(NamedTuple):
     """Coefficients and a scale to start from. A scale of zero or NaN means that they are no use."""
@@ -156,8 +158,7 @@ def start_and_minimise(
         coef = jnp.where(is_useful, huber_fit.coef, 0)
         scale, n_steps = jnp.where(is_useful, huber_fit.scale, 1), huber_fit.n_steps
     steps_left = jnp.where(scaling.is_valid, stopping.max_steps - n_steps, 0)
-    solver = _solve_least_squares if loss.is_least_squares and not design.constraints else solve
-    solution = solver(design, objective, coef, scale, stopping._replace(max_steps=steps_left))
+    solution = solve(design, objective, coef, scale, stopping._replace(max_steps=steps_left))
     solution = verify_kink(design, loss, objective, solution)
     can_saturate = not (loss.is_residual or loss.is_kinked)
     is_saturated = _saturated_rows(design, loss, coef, solution.coef) if can_saturate else None
@@ -278,7 +279,10 @@ def solve(
     determines. `gram_weights` replace the design's weights in it. A constrained fit can instead
     start from the `warm_hessian` of a similar fit.
     """
-    is_warm, blank = warm_hessian is not None, blank_hessian(design)
+    is_warm = warm_hessian is not None
+    gram_factor, hessian = None, warm_hessian
+    if not is_warm:
+        gram_factor, hessian = _first_factors(design, objective, scale, stopping)
     if design.constraints is not None:
         coef = jnp.clip(coef, design.constraints.lower, design.constraints.upper)
     first_weights = design.weights if gram_weights is None else gram_weights
@@ -291,10 +295,7 @@ def solve(
     )
     zero = jnp.zeros_like(scale)
     start = _NewtonState(
-        solution=starting_solution(coef, scale)._replace(
-            gram_factor=blank if isinstance(blank, InverseGramFactor) else None,
-            hessian=warm_hessian if is_warm else blank,
-        ),
+        solution=starting_solution(coef, scale)._replace(gram_factor=gram_factor, hessian=hessian),
         damping=zero + (1e-3 if is_warm else 1),
         scale_search=ScaleSearch.start(scale),
         is_slow=jnp.bool(not is_warm),
@@ -306,52 +307,22 @@ def solve(
     return stopped(end.solution)
 
 
-def _solve_least_squares(
-    design: Design, objective: Objective, coef: Array, scale: Array, stopping: SolverStopping
-) -> Solution:
-    """`solve` for squared loss without constraints, whose Hessian is the same everywhere.
+def _first_factors(
+    design: Design, objective: Objective, scale: Array, stopping: SolverStopping
+) -> tuple[InverseGramFactor | None, Hessian]:
+    """The `gram_factor` and the `hessian` with which the loop begins.
 
-    The first step reaches the minimum but for rounding, and any later ones are iterative
-    refinement. No step needs a line search, and the mean absolute residual serves as the scale.
+    They are blanks for the first step to fill, unless the Hessian is the same everywhere.
     """
-    objective = objective._replace(residual_scale=lambda r: design.for_scale().mean(jnp.abs(r)))
-    zeros, tol = jnp.zeros_like(design.targets), jnp.asarray(stopping.tol)
-    curvature = objective.hessian(zeros, zeros, scale)[0]
-    # A bad problem takes no step, and has rank zero.
-    hessian = design.factorise(design.weights * curvature * (stopping.max_steps > 0))
-    least_scale = jnp.finfo(scale.dtype).eps * scale
-
-    def refine(state: tuple[Solution, ScaleSearch]) -> tuple[Solution, ScaleSearch]:
-        old, search = state
-        at = objective.at(old.coef, design.fitted(old.coef), old.scale)
-        negative_gradient = design.negative_gradient(at.psi, at.coef)
-        abs_psi = design.sum(jnp.abs(at.psi))
-        step = newton_step(design, hessian, at.coef, negative_gradient, abs_psi)
-        is_slow = step.length > search.distance / 3
-        convergence = measure_convergence(
-            objective, at, hessian, step, abs_psi, abs_psi, is_slow, tol
-        )
-        update = update_scale(objective, at, convergence, search, least_scale, tol, jnp.bool(False))
-        coef = at.coef + step.length * dot(hessian.projector, step.direction)
-        is_stuck = _are_equal(coef, at.coef) & is_slow
-        status = status_after_step(
-            at, convergence, update, tol, jnp.bool(True), is_stuck, step.length
-        )
-        new = Solution(
-            coef=coef,
-            scale=update.scale,
-            residual_scale=update.residual_scale,
-            status=status,
-            n_steps=old.n_steps + 1,
-        )
-        return new, update.search
-
-    start = starting_solution(coef, scale), ScaleSearch.start(scale)
-    end, _ = lax.while_loop(lambda state: is_running(state[0], stopping), refine, start)
-    gram = hessian._replace(
-        root=hessian.root * jnp.sqrt(curvature), weight=hessian.weight / curvature
-    )
-    return stopped(end)._replace(gram_factor=gram, hessian=hessian)
+    hessian, curvature = blank_hessian(design), jnp.ones_like(scale)
+    if objective.is_quadratic:
+        curvature = objective.hessian(design.targets, design.targets, scale)[0]
+        # A bad problem takes no step, and has rank zero.
+        hessian = as_hessian(design, design.weights * curvature * (stopping.max_steps > 0))
+    if not isinstance(hessian, InverseGramFactor):
+        return None, hessian
+    root, weight = hessian.root * jnp.sqrt(curvature), hessian.weight / curvature
+    return hessian._replace(root=root, weight=weight), hessian
 
 
 def starting_solution(coef: Array, scale: Array) -> Solution:
@@ -376,9 +347,9 @@ def _step(problem: _NewtonProblem, state: _NewtonState) -> _NewtonState:
     at, is_first = objective.at(old.coef, design.fitted(old.coef), old.scale), old.n_steps == 0
     is_irls = should_use_irls(objective, state.scale_search, old.n_steps)
     hessian = _current_hessian(problem, state, objective.curvatures(at, state.damping, is_irls))
-    gram_factor = None
-    if old.gram_factor is not None:
-        gram_factor = jax.tree.map(functools.partial(jnp.where, is_first), hessian, old.gram_factor)
+    gram_factor = old.gram_factor
+    if gram_factor is not None and not objective.is_quadratic:
+        gram_factor = jax.tree.map(functools.partial(jnp.where, is_first), hessian, gram_factor)
 
     # Newton's step at the old scale measures the distance to the minimum.
     negative_gradient = design.negative_gradient(at.psi, at.coef)
@@ -407,7 +378,7 @@ def _step(problem: _NewtonProblem, state: _NewtonState) -> _NewtonState:
     has_lost_rank = jnp.bool(False)
     if gram_factor is not None and isinstance(hessian, InverseGramFactor):
         has_lost_rank = hessian.rank < gram_factor.rank
-    is_fully_damped = state.damping == 1
+    is_fully_damped = objective.is_quadratic or state.damping == 1
     is_stuck = _are_equal(coef, at.coef) & (update.scale == at.scale) & is_fully_damped & is_slow
     is_trusted = ~has_lost_rank | is_fully_damped
     status = status_after_step(at, convergence, update, tol, is_trusted, is_stuck, length)
@@ -455,6 +426,8 @@ def _current_hessian(problem: _NewtonProblem, state: _NewtonState, curvatures: A
     """The Hessian for these `(n,)` curvatures. A large table keeps the last one while it works."""
     design, objective, old = problem.design, problem.objective, state.solution.hessian
     assert old is not None
+    if objective.is_quadratic:
+        return old
     weights = design.weights * curvatures
     if problem.first_weights is not None:
         weights = jnp.where(state.solution.n_steps == 0, problem.first_weights, weights)

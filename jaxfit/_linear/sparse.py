@@ -14,7 +14,7 @@ from jax import Array, lax
 from scipy import sparse
 
 from jaxfit._data.precision import Data, FloatPair, as_float_pair
-from jaxfit._data.rows import padded_size
+from jaxfit._data.rows import aligned, padded_size, widened
 from jaxfit._data.sparse import entry_rows
 from jaxfit._kernels import by_platform, dot
 from jaxfit._numerics import known
@@ -68,20 +68,20 @@ class SparseColumns(Pytree):
     shape: tuple[int, int] = static()
 
     @classmethod
-    def of(cls, design: sparse.csr_array, n_rows: int, needs_gram: bool) -> Self:
+    def of(cls, design: sparse.csc_array, n_rows: int, needs_gram: bool) -> Self:
         """Lay out an `(n, k)` design matrix on the host, padded to `n_rows`."""
         k = design.shape[1]
-        by_column, chunks_per_column = _as_chunks(design.tocsc())
+        by_column, chunks_per_column = _as_chunks(design)
         n_runs = -(-chunks_per_column // _CHUNKS_PER_RUN)
         first_runs = np.repeat(n_runs.cumsum() - n_runs, chunks_per_column)
         runs = _concatenated_ranges(chunks_per_column) // _CHUNKS_PER_RUN + first_runs
         np.asarray(by_column.segments)[: len(runs)] = runs
         run_columns = np.repeat(np.arange(k, dtype=np.int32), n_runs)
-        run_columns = np.pad(run_columns, (0, padded_size(len(run_columns)) - len(run_columns)))
+        run_columns = widened(run_columns, padded_size(len(run_columns)))
         if needs_gram:
-            by_row, block_pairs, block_size = _rows_in_blocks(design)
+            by_row, block_pairs, block_size = _rows_in_blocks(design.tocsr())
         else:
-            by_row, block_pairs, block_size = _as_chunks(design)[0], None, 0
+            by_row, block_pairs, block_size = _as_chunks(design.tocsr())[0], None, 0
         return cls(
             by_row=by_row,
             by_column=by_column,
@@ -271,14 +271,20 @@ def _as_chunks(table: sparse.csr_array | sparse.csc_array) -> tuple[Chunks, np.n
     size = padded_size(int(counts.sum()))
     shifts = (counts.cumsum() - counts) * _CHUNK_SIZE - table.indptr[:-1]
     slots = np.arange(table.nnz) + np.repeat(shifts, lengths)
-    values = np.zeros(size * _CHUNK_SIZE, table.dtype)
-    indices = np.zeros(size * _CHUNK_SIZE, np.int32)
-    values[slots], indices[slots] = table.data, table.indices
-    segments = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+
+    def laid_out(entries: np.ndarray, dtype: np.dtype) -> Array:
+        by_chunk, by_slot = (
+            np.zeros((size, _CHUNK_SIZE), dtype),
+            aligned((_CHUNK_SIZE, size), dtype),
+        )
+        by_chunk.ravel()[slots] = entries
+        by_slot[:] = by_chunk.T
+        return cast(Array, by_slot)
+
     chunks = Chunks(
-        values=cast(Array, values.reshape(size, _CHUNK_SIZE).T.copy()),
-        indices=cast(Array, indices.reshape(size, _CHUNK_SIZE).T.copy()),
-        segments=cast(Array, np.pad(segments, (0, size - len(segments)))),
+        values=laid_out(table.data, table.dtype),
+        indices=laid_out(table.indices, np.dtype(np.int32)),
+        segments=cast(Array, widened(np.arange(len(counts), dtype=np.int32).repeat(counts), size)),
     )
     return chunks, counts
 
@@ -389,19 +395,22 @@ def in_one_block(
 
 def less_medians(
     table: sparse.csr_array, is_present: np.ndarray, is_centred: bool = True
-) -> tuple[sparse.csr_array, np.ndarray]:
+) -> tuple[sparse.csc_array, np.ndarray]:
     """The table in float64 less its columns' medians, with absent rows empty; and those medians.
 
     Only a column that is over half full has a median other than zero. Centring it, as a column of
     years needs, at most doubles its entries. Unless `is_centred`, the medians are taken as zero.
     """
-    table, centres = _present_entries(table, is_present), np.zeros(table.shape[1])
-    full_columns = np.flatnonzero(2 * _column_counts(table) > is_present.sum())
-    if not (is_centred and full_columns.size):
-        return table, centres
-    block = table[:, full_columns][is_present].toarray()
-    centres[full_columns] = np.quantile(block, 0.5, axis=0, method="lower")
-    return table - sparse.csr_array(is_present[:, None]) @ sparse.csr_array(centres[None]), centres
+    columns, centres = _present_entries(table, is_present).tocsc(), np.zeros(table.shape[1])
+    present = np.flatnonzero(is_present).astype(columns.indices.dtype)
+    is_full = 2 * np.diff(columns.indptr) > len(present)
+    if not (is_centred and is_full.any()):
+        return columns, centres
+    block = columns[:, np.flatnonzero(is_full)].toarray()[present]
+    centres[is_full] = np.sort(block.T)[:, (len(present) - 1) // 2]
+    entries = centres[is_full].repeat(len(present)), np.tile(present, is_full.sum())
+    starts = np.concatenate([[0], is_full.cumsum() * len(present)]).astype(present.dtype)
+    return columns - sparse.csc_array((*entries, starts), table.shape), centres
 
 
 def filled_columns(table: sparse.csr_array, weights: np.ndarray, share: float) -> np.ndarray:
@@ -420,7 +429,7 @@ def sparse_rank(table: sparse.csr_array, is_present: np.ndarray, fit_intercept: 
     centred, _ = less_medians(table, is_present, fit_intercept)
     # Each column is divided by its median size, and each row by its largest entry, so that one
     # extreme row cannot hide the others.
-    sizes = abs(centred).tocsc()
+    sizes = abs(centred)
     by_column = np.split(sizes.data, sizes.indptr[1:-1])
     units = np.array([np.median(column) if column.size else np.inf for column in by_column])
     intercept = sparse.csr_array(is_present[:, None] * float(fit_intercept))
@@ -443,8 +452,11 @@ def _column_counts(table: sparse.csr_array, weights: np.ndarray | None = None) -
 
 
 def _present_entries(table: sparse.csr_array, is_present: np.ndarray) -> sparse.csr_array:
-    """A float64 copy with only the finite entries of the present rows."""
+    """The table in float64, with only the finite entries of the present rows."""
+    is_finite = np.isfinite(table.data)
+    if is_present.all() and is_finite.all():
+        return table.astype(np.float64, copy=False)
     table = table.astype(np.float64)
-    table.data[~(is_present[entry_rows(table)] & np.isfinite(table.data))] = 0
+    table.data[~(is_present[entry_rows(table)] & is_finite)] = 0
     table.eliminate_zeros()
     return table

@@ -107,9 +107,9 @@ def test_a_factorisation_inverts_what_the_columns_determine(rng, stages, dtype):
     metrics = run(
         jax.vmap(_kernels.factorise, (0, None, None)), tables, weights, np.zeros(4, dtype)
     )
-    assert metrics.root.any(axis=1).sum(axis=1).tolist() == [4, 4, 3, 3]
+    assert metrics.root.any(axis=1).sum(axis=1).tolist() == metrics.rank.tolist() == [4, 4, 3, 3]
     slack = 10 * np.finfo(dtype).eps ** (2 / 3)
-    for X, root, projector, sizes, total in zip(tables.astype(float), *metrics, strict=True):
+    for X, root, projector, sizes, total, _ in zip(tables.astype(float), *metrics, strict=True):
         whitened = root.T @ X
         np.testing.assert_allclose(
             whitened * weights @ whitened.T, np.diag(root.any(axis=0)), atol=slack

@@ -71,11 +71,23 @@ def test_whole_factors_and_empty_columns_lose_their_errors_alone():
     assert_close(found[10:-1], full_rank.stderr[8:], 0, 1e-4)
 
 
+@pytest.mark.parametrize("l2", [1e-2, 1e3], ids=["too weak for iterations", "strong"])
+def test_a_ridge_on_many_rare_columns_and_some_that_nearly_cancel_is_exact(rng, dtype, l2):
+    n, p = 600, 200
+    dense = 1.0 * (rng.random((n, p)) < 0.03)
+    dense[:, :8] = (rng.uniform(1, 2, n) * (rng.random(n) < 0.4))[:, None] ** np.arange(1, 9)
+    y, centred = dense[:, 8:].sum(axis=1) + rng.normal(size=n), dense - dense.mean(axis=0)
+    exact = np.linalg.solve(centred.T @ centred + l2 / 2 * np.eye(p), centred.T @ y)
+    fit = fit_linear(sparse.csr_array(dense), y, SQUARED, l2=l2)
+    assert (fit.converged, fit.rank) == (True, p + 1)
+    assert_close(centred @ fit.coef, centred @ exact, 2e-4 if dtype == np.float32 else 1e-7)
+
+
 def test_products_keep_their_digits_in_a_basis_in_which_the_columns_cancel(rng):
     n = 5000
     dense = rng.normal(size=(n, 12)) * (rng.random((n, 12)) < rng.random((n, 1)) ** 3)
     dense[:, 1] = dense[:, 0] * (1 + 1e-3 * rng.normal(size=n))
-    found = scale_sparse(sparse.csr_array(dense), np.ones(n), True, n)[0]
+    found = scale_sparse(sparse.csr_array(dense), np.ones(n), True, n, needs_gram=True)[0]
     design = np.c_[np.ones(n), dense / found.units]
     basis = np.linalg.inv(np.linalg.qr(design, "r"))
     gram, lengths = jax.jit(

@@ -84,9 +84,10 @@ void HandleFactorise(Call& call) {
   const auto tolerance = call.Argument<T>({});
   const auto root = call.Result<T>({k, k}), projector = call.Result<T>({k, k});
   const auto sizes = call.Result<T>({k}), weight = call.Result<T>({});
+  const auto rank = call.Result<int32_t>({});
   call.ForLanes(1000 + k * k * n / 16, [&](Index i, Threads threads) {
     Factorise<T>(threads, columns[i], weights[i], ridge[i], *tolerance[i], root[i], projector[i],
-                 sizes[i], weight[i]);
+                 sizes[i], weight[i], rank[i]);
   });
 }
 

@@ -227,7 +227,7 @@ void PadSquare(T* matrix, Index k, Index width) {
 // are dropped.
 template <class T>
 void Factorise(Threads threads, Columns<T> columns, const T* weights, const T* ridge, T tolerance,
-               T* root, T* projector, T* sizes, T* weight) {
+               T* root, T* projector, T* sizes, T* weight, int32_t* rank) {
   const Index width = columns.k, n = UsedLength(weights, columns.n);
   const Index n_used = columns.Corner(width, n).WithoutLastZeroColumns().k;
   const Index k = std::max(n_used, UsedLength(ridge, width));
@@ -248,6 +248,12 @@ void Factorise(Threads threads, Columns<T> columns, const T* weights, const T* r
   }
   if (!RootIfEasy(matrix, root)) {
     RevealRank(threads, columns, weights, ridge, matrix, tolerance, root, projector);
+  }
+  *rank = 0;
+  for (Index j = 0; j < k; ++j) {
+    Index i = 0;
+    while (i < k && root[i * k + j] == 0) ++i;
+    *rank += i < k;
   }
   PadSquare(root, k, width);
   PadSquare(projector, k, width);

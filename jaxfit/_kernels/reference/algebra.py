@@ -115,7 +115,8 @@ def factorise(
     by_cholesky = unit[:, None] * inverse.T, identity * present[None]
     arguments = columns, weights, ridge, matrix, tolerance
     root, projector = _where_needed(~is_well_conditioned, reveal, arguments, otherwise=by_cholesky)
-    return InverseGramFactor(root=root, projector=projector, sizes=sizes, weight=total)
+    rank = root.any(axis=0).sum(dtype=jnp.int32)
+    return InverseGramFactor(root=root, projector=projector, sizes=sizes, weight=total, rank=rank)
 
 
 def _reveal_rank(in_basis: Callable, matrix: Array, tolerance: Array) -> tuple[Array, Array]:

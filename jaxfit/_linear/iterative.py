@@ -1,0 +1,77 @@
+"""Fitting a penalised sparse table by conjugate gradients, where a Gram matrix would take longer.
+
+Factorising that matrix takes about `p**3` operations, and an iteration about as many as the table
+has entries. A penalised fit needs the matrix for nothing else, since it has no standard errors. The
+iterations are only a first attempt, whose result is dropped if it could be inexact.
+"""
+
+from typing import cast
+
+import numpy as np
+
+from jaxfit._data.dataset import Dataset
+from jaxfit._data.precision import float_dtype
+from jaxfit._data.sparse import is_sparse
+from jaxfit._linear.arguments import Lasso, Settings
+from jaxfit._linear.data import LinearData, placed
+from jaxfit._linear.design import prepare
+from jaxfit._linear.model import LinearFit
+from jaxfit._linear.newton import MatrixFreeHessian
+from jaxfit._linear.results import fit_statistics, linear_model
+from jaxfit._linear.solver import find_solution
+from jaxfit._parallel.pytree import is_traced, is_tracing
+from jaxfit._status import is_converged
+
+_USUAL_PRODUCTS = 200
+"""A fit usually takes about this many products with the table."""
+_MOST_STEPS_PER_DIGIT = 2
+"""Each of Newton's steps should gain a digit. A fit that needs many more steps has columns that
+nearly cancel, and is better factorised."""
+
+
+def fit_iteratively(data: LinearData, dataset: Dataset, settings: Settings) -> LinearFit | None:
+    """The fit of `data`, which is not yet placed, or None if it needs its Gram matrix."""
+    if not _is_worth_trying(data, dataset, settings):
+        return None
+    settings = _matrix_free(settings, dataset.X.shape[1])
+    loss, flags = settings.loss, settings.flags
+    design, scaling = prepare(placed(data, dataset, settings, None), settings)
+    solution = find_solution(design, scaling, loss, settings.stopping)
+    statistics = fit_statistics(design, scaling, loss, solution, None, flags, False)
+    # The iterations can miss a direction in which columns nearly cancel, unless the ridge gives it
+    # a curvature well above rounding. A lasso has only the limit on its steps to reveal one.
+    diagonal = np.asarray(cast(MatrixFreeHessian, solution.hessian).diagonal)
+    least_share = (np.asarray(design.ridge) / diagonal)[1:].min()
+    is_resolved = flags.has_l1 or least_share > np.finfo(diagonal.dtype).eps ** (2 / 3)
+    if not (is_resolved and is_converged(int(solution.status))):
+        return None
+    return linear_model(scaling, settings.penalty, statistics, flags)
+
+
+def _is_worth_trying(data: LinearData, dataset: Dataset, settings: Settings) -> bool:
+    """Whether the table is sparse and wide enough, and every coefficient has a concrete penalty.
+
+    A kink slows the iterations down, and the minimum of a loss that is not convex depends on the
+    steps that lead to it.
+    """
+    table, loss, penalty = dataset.X, settings.loss, settings.penalty
+    if not is_sparse(table) or settings.flags.is_matrix_free or loss.is_kinked:
+        return False
+    if not loss.is_convex or loss.holds_tracers or is_traced((data, settings)) or is_tracing():
+        return False
+    l1 = np.zeros(()) if penalty.lasso is None else penalty.lasso.l1 * penalty.lasso.l1_weights
+    is_costly = table.shape[1] ** 3 > _USUAL_PRODUCTS * (table.nnz + sum(table.shape))
+    return is_costly and bool((l1 + penalty.l2 > 0).all())
+
+
+def _matrix_free(settings: Settings, n_columns: int) -> Settings:
+    """These settings for a short fit that forms no Gram matrix, and so must have a `Lasso`."""
+    ones = np.ones(n_columns, float_dtype())
+    idle = Lasso(l1=0 * ones[0], l1_weights=ones, lower=-np.inf * ones, upper=np.inf * ones)
+    most_steps = np.int32(_MOST_STEPS_PER_DIGIT * np.finfo(ones.dtype).precision)
+    max_steps = np.minimum(settings.stopping.max_steps, most_steps)
+    return settings._replace(
+        penalty=settings.penalty._replace(lasso=settings.penalty.lasso or idle),
+        stopping=settings.stopping._replace(max_steps=max_steps),
+        flags=settings.flags._replace(is_matrix_free=True),
+    )
