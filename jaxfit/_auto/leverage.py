@@ -174,7 +174,7 @@ def find_high_leverage(X: Data, counts: np.ndarray, sample: np.ndarray) -> Lever
     from which the medians and spreads are taken.
     """
     sampled, sample_counts = np.asarray(X[sample], np.float64), counts[sample]
-    medians = quantile(sampled, sample_counts, 0.5) + 0.0  # This turns -0.0 into 0.0.
+    medians = _medians(sampled, sample_counts) + 0.0  # This turns -0.0 into 0.0.
     sample_distances = np.abs(sampled - medians)
     spreads = _robust_spreads(sample_distances, sample_counts)
 
@@ -262,13 +262,20 @@ def _find_sparse_high_leverage(
     return Leverage(is_high=is_high, is_separated=is_separated, tails=tails)
 
 
+def _medians(table: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The lower median of each column of an `(m, p)` table. Equal counts need only a plain sort."""
+    if (counts == counts[0]).all():
+        return np.sort(np.ascontiguousarray(table.T))[:, (len(table) - 1) // 2]
+    return quantile(table, counts, 0.5)
+
+
 def _robust_spreads(distances: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Each column's robust standard deviation, from its `(m, p)` distances to the median.
 
     It is the median distance over 0.6745. That is zero if one value fills most of the rows, and
     the spread is then 3 times the 20% quantile of the distances that are not zero.
     """
-    spreads = quantile(distances, counts, 0.5) / NORMAL_MAD
+    spreads = _medians(distances, counts) / NORMAL_MAD
     for j in np.flatnonzero((spreads == 0) & distances.any(axis=0)):
         untied = counts * (distances[:, j] > 0)
         spreads[j] = _TIED_SPREAD_FACTOR * quantile(distances[:, j], untied, _TIED_SPREAD_QUANTILE)

@@ -15,7 +15,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from scipy import sparse
 
-from jaxfit._data.precision import Data, float_dtype, loses_digits, spaced_rows
+from jaxfit._data.precision import Data, float_dtype, host_median, loses_digits, spaced_rows
 from jaxfit._data.sparse import Matrix, entry_rows, is_sparse
 from jaxfit._parallel.devices import eagerly, is_resident, is_spread
 from jaxfit._parallel.hosts import pooled
@@ -79,11 +79,11 @@ def holds_everywhere(values: Data, allowed: Range, columns: tuple[int, ...] = ()
     if is_resident(values):
         with jax.core.eval_context():
             return bool(_holds_everywhere(values, allowed.holds, columns))
-    values = np.atleast_1d(values[:, columns] if columns else values)
+    values = values[:, columns] if columns else values
     n_blocks = 1 + values.size // _BLOCK_CELLS
     blocks = np.array_split(values, n_blocks) if n_blocks > 1 else [values]
     with np.errstate(invalid="ignore"):
-        return all(np.all(allowed.holds(block)) for block in blocks)
+        return all(np.asarray(allowed.holds(np.atleast_1d(block))).all() for block in blocks)
 
 
 @program("holds", "columns")
@@ -120,7 +120,8 @@ def require_representable(
         return
     numbers, largest = np.asarray(_stored(values)), float(np.finfo(dtype).max)
     # One pass clears a table without gaps, and two more nearly any, with no temporary array.
-    if numbers.ndim == 2 and np.einsum("ij,ij->", numbers, numbers) ** 0.5 <= largest:
+    axes = list(range(numbers.ndim))
+    if np.einsum(numbers, axes, numbers, axes, []) ** 0.5 <= largest:
         return
     if _largest_magnitude(numbers, None) > largest:
         is_bad = (np.abs(numbers) > largest) & np.isfinite(numbers)
@@ -135,12 +136,14 @@ def require_no_underflow(table: Matrix, name: str) -> None:
         return
     tiny = np.finfo(dtype).tiny
     if is_sparse(table):
+        if (np.abs(table.data) >= tiny).all():
+            return
         magnitudes = np.zeros(table.shape[1])
         np.fmax.at(magnitudes, table.indices, np.abs(table.data))
     else:
         table = np.asarray(table)
         # The first rows clear nearly every table.
-        if (_largest_magnitude(table[:64], 0) >= tiny).all():
+        if (np.abs(table[:64]) >= tiny).any(axis=0).all():
             return
         magnitudes = _largest_magnitude(table, 0)
     lost = np.flatnonzero((magnitudes > 0) & (magnitudes < tiny))
@@ -164,8 +167,8 @@ def require_resolved(targets: Data, weights: Data, name: str = "y") -> None:
         values = column[np.isfinite(column)]
         if not values.size:
             continue
-        rounding_error = np.median(np.abs(values - values.astype(float_dtype())))
-        spread = np.median(np.abs(values - np.median(values)))
+        rounding_error = host_median(np.abs(values - values.astype(float_dtype())))
+        spread = host_median(np.abs(values - host_median(values)))
         if rounding_error > spread / 1e3 > 0:
             raise ValueError(
                 f"{name} varies by about {spread:.3g} around {np.median(values):.3g}, which "

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxfit._kernels import rounding_level as rounding_level
-from jaxfit._parallel.devices import eagerly, is_resident, is_spread
+from jaxfit._parallel.devices import is_resident, is_spread
 from jaxfit._parallel.hosts import local_span, pooled
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced
@@ -67,10 +67,19 @@ def as_floating(values: object) -> Array:
 
 def loses_digits(values: Data) -> bool:
     """Whether `values` are concrete, and have a dtype that the working precision would round."""
+    return _exceeds_float32(values.dtype) and float_dtype() == np.float32 and not is_traced(values)
+
+
+@functools.cache
+def _exceeds_float32(dtype: np.dtype) -> bool:
     # float32 has 24 bits for digits, so it cannot hold every integer of its own size.
-    is_integer = jnp.issubdtype(values.dtype, jnp.integer)
-    has_more_bits = values.dtype.itemsize + is_integer > float_dtype().itemsize
-    return has_more_bits and float_dtype() == np.float32 and not is_traced(values)
+    return dtype.itemsize + jnp.issubdtype(dtype, jnp.integer) > 4
+
+
+def host_median(values: np.ndarray) -> np.ndarray:
+    """`np.median` along the first axis, for floats without NaN, in a fraction of its time."""
+    ordered, middle = np.sort(values.T).T, len(values) // 2
+    return ordered[middle] / 2 + ordered[~middle] / 2
 
 
 def combine_in_jax(*vectors: Data) -> bool:
@@ -221,19 +230,25 @@ def spaced_rows(table: Data, weights: Data, most: int) -> np.ndarray:
     return _fetch_rows(table, weights, lambda n: np.arange(0, n, -(-n // most) if n else 1))
 
 
-@eagerly
 def _fetch_rows(table: Data, weights: Data, choose: Callable[[int], np.ndarray]) -> np.ndarray:
     """Number the `m` rows of positive weight from 0, and fetch those that `choose(m)` lists.
 
     No other row leaves its device. Traced or sharded weights are all taken to be positive.
     """
-    if is_traced(weights) or is_spread(weights):
-        rows: Data = choose(len(table))
-    elif is_resident(weights):
-        ranks = jnp.cumsum(weights > 0)
-        rows = jnp.searchsorted(ranks, choose(int(ranks[-1])) + 1)
-    else:
-        n_present = int(np.count_nonzero(weights))
-        rows = choose(n_present)
-        rows = rows if n_present == len(table) else np.flatnonzero(weights)[rows]
-    return np.asarray((table if is_resident(table) else np.asarray(table))[np.asarray(rows)])
+    if isinstance(table, np.ndarray) and isinstance(weights, np.ndarray):
+        return np.asarray(table)[_chosen_on_host(weights, choose)]
+    with jax.core.eval_context():
+        if is_traced(weights) or is_spread(weights):
+            rows: Data = choose(len(table))
+        elif is_resident(weights):
+            ranks = jnp.cumsum(weights > 0)
+            rows = jnp.searchsorted(ranks, choose(int(ranks[-1])) + 1)
+        else:
+            rows = _chosen_on_host(np.asarray(weights), choose)
+        return np.asarray((table if is_resident(table) else np.asarray(table))[np.asarray(rows)])
+
+
+def _chosen_on_host(weights: np.ndarray, choose: Callable[[int], np.ndarray]) -> np.ndarray:
+    n_present = int(np.count_nonzero(weights))
+    rows = choose(n_present)
+    return rows if n_present == len(weights) else np.flatnonzero(weights)[rows]

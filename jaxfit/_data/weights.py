@@ -111,7 +111,9 @@ def ones_for_rows(table: Sized) -> Data:
     """`(n,)` ones for the rows of `table`: sharded like it, or else a view that takes no memory."""
     if isinstance(table, Array) and is_spread(table):
         return jnp.ones_like(table.reshape(len(table), -1)[:, 0], float_dtype())
-    return np.broadcast_to(np.ones((), float_dtype()), n_rows(table))
+    # This is `np.broadcast_to`, which is several times as slow. Bytes make the view read-only.
+    one = np.ones((), float_dtype())
+    return np.ndarray(n_rows(table), one.dtype, one.tobytes(), strides=(0,))
 
 
 def _read_one(value: object, name: str, allowed: Range, rows_of: RowsOf) -> Data:

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
 
 from jaxfit._data.precision import Data
-from jaxfit._parallel.hashes import fingerprint
+from jaxfit._parallel.hashes import fingerprint, inner_jaxprs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,12 +57,26 @@ class Problem:
         """All that a descent asks of the user's code.
 
         A custom rule for derivatives may read variables of its own, so those are traced too: the
-        first for the steps, and the second for the test of a minimum.
+        first for the steps, and the second for the test of a minimum. Without such a rule the
+        derivatives follow from the formula, and tracing them would outlast a small descent.
         """
         objective = self.objective(arrays)
-        (value, gradient), changes = jax.jvp(jax.value_and_grad(objective), (params,), (params,))
+        if _has_custom_rule(self.formula):
+            (value, gradient), changes = jax.jvp(
+                jax.value_and_grad(objective), (params,), (params,)
+            )
+        else:
+            value, gradient, changes = objective(params), lax.optimization_barrier(params), None
         optimizer = optax.with_extra_args_support(self.optimizer)
         # As in the loop, Python must not see the state. A count of 0 could hide a schedule.
         state = lax.optimization_barrier(optimizer.init(params))
         extras = {"value": value, "grad": gradient, "value_fn": objective}
         return value, changes, optimizer.update(gradient, state, params, **extras)
+
+
+def _has_custom_rule(jaxpr: ClosedJaxpr) -> bool:
+    return any(
+        equation.primitive.name.startswith("custom_")
+        or any(map(_has_custom_rule, inner_jaxprs(equation)))
+        for equation in jaxpr.eqns
+    )

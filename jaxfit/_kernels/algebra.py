@@ -64,10 +64,12 @@ def combine_rows(columns: Array, weights: Array) -> Array:
     return total(_combine_rows(columns, weights))
 
 
+@jax.jit
 def weighted_sum(values: Array | int, weights: Array) -> Array:
     """The sum of `values * weights` over the rows. It has derivatives.
 
-    XLA would compile four loops for such a sum, and has nothing to compile for a kernel.
+    XLA would compile four loops for such a sum, and has nothing to compile for a kernel. A fit
+    takes dozens of these sums, which `jit` traces once.
     """
     column = jnp.broadcast_to(values, (1, len(weights))).astype(weights.dtype)
     return combine_rows(column, weights)[0]

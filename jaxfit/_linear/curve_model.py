@@ -6,6 +6,7 @@ order of the tree's leaves.
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -20,7 +21,8 @@ from jax.typing import ArrayLike
 from jaxfit._data import arrays, checks, frames
 from jaxfit._data.arrays import as_numbers
 from jaxfit._data.dataset import as_new_offset
-from jaxfit._data.precision import Data, copy_if_numpy, float_dtype, narrow
+from jaxfit._data.precision import Data, copy_if_numpy, float_dtype, host_median, narrow
+from jaxfit._data.rowwise import is_rowwise, with_rows_repeated
 from jaxfit._linear.arguments import as_sides
 from jaxfit._linear.summary import Estimate, require_single_fit, summary_text
 from jaxfit._linear.tangent import with_sound_derivatives
@@ -162,12 +164,47 @@ class FlatCurve:
         """Whether the function closes over a value that a transform is tracing."""
         return type(self.fingerprint) is object
 
+    def padded(self, X: PyTree, n_rows: int, n_padded: int) -> "FlatCurve | None":
+        """This curve for `n_padded` rows, or None unless it treats each row of `X` by itself."""
+        leaves, structure = jax.tree.flatten(X)
+        types = tuple(jax.ShapeDtypeStruct(leaf.shape, jax.typeof(leaf).dtype) for leaf in leaves)
+        pad = _padded_curve.__wrapped__ if self.holds_tracers else _padded_curve
+        return pad(self, structure, types, n_rows, n_padded, float_dtype())
+
     def unravel(self, flat: Array) -> PyTree:
         """The `(k,)` vector as the user's pytree of parameters."""
+        if self.shapes == (flat.shape,):
+            return self.structure.unflatten([flat])
         return _unravel(flat, self.structure, self.shapes)
 
     def __call__(self, flat: Array, X: PyTree) -> Array:
         return jnp.asarray(self.model(self.unravel(flat), X), flat.dtype)
+
+
+@functools.lru_cache(maxsize=64)
+def _padded_curve(
+    curve: FlatCurve,
+    structure: Structure,
+    types: tuple[jax.ShapeDtypeStruct, ...],
+    n_rows: int,
+    n_padded: int,
+    dtype: np.dtype,
+) -> FlatCurve | None:
+    """`FlatCurve.padded`, which is remembered since its traces take longer than a small fit.
+
+    The result holds the traced formula and not the user's function, whose variables may change.
+    """
+    params = curve.structure.unflatten(np.zeros(shape, dtype) for shape in curve.shapes)
+    X = structure.unflatten(np.broadcast_to(np.zeros((), a.dtype), a.shape) for a in types)
+    if not is_rowwise(curve.model, params, X, n_rows):
+        return None
+    X = with_rows_repeated(X, n_rows, n_padded)
+    formula = jax.make_jaxpr(lambda *arguments: jnp.asarray(curve.model(*arguments)))(params, X)
+
+    def model(params: PyTree, X: PyTree) -> Array:
+        return jax.core.eval_jaxpr(formula.jaxpr, formula.consts, *jax.tree.leaves((params, X)))[0]
+
+    return dataclasses.replace(curve, model=model, fingerprint=fingerprint(formula))
 
 
 def ravel(leaves: Sequence[object]) -> Data:
@@ -301,8 +338,8 @@ def _require_digits(array: np.ndarray, name: str) -> None:
     values = values[np.isfinite(values).all(axis=1)]
     if not len(values):
         return
-    rounding = np.median(np.abs(values - values.astype(np.float32)), axis=0)
-    spread = np.median(np.abs(values - np.median(values, axis=0)), axis=0)
+    rounding = host_median(np.abs(values - values.astype(np.float32)))
+    spread = host_median(np.abs(values - host_median(values)))
     wraps = array.dtype.kind == "i" and np.abs(values).max() >= 2**31
     if wraps or ((rounding > spread / 1e3) & (spread > 0)).any():
         raise ValueError(

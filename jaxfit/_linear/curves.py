@@ -21,7 +21,7 @@ from jaxfit._data import checks
 from jaxfit._data.arrays import as_vector
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import Data, float_dtype, has_lost_digits
-from jaxfit._data.rowwise import is_rowwise, with_rows_repeated
+from jaxfit._data.rowwise import with_rows_repeated
 from jaxfit._kernels import NORMAL_MAD, select_median
 from jaxfit._linear.arguments import (
     MOST_COLUMNS,
@@ -44,7 +44,13 @@ from jaxfit._linear.curve_model import (
     parameter_names,
     ravel,
 )
-from jaxfit._linear.data import LinearData, ScaledTable, checked_rows, checked_sigma
+from jaxfit._linear.data import (
+    LinearData,
+    ScaledTable,
+    checked_rows,
+    checked_sigma,
+    with_rows_placed,
+)
 from jaxfit._linear.derivatives import Linearise, with_derivatives
 from jaxfit._linear.design import Design, Standardisation, prepare
 from jaxfit._linear.inference import root_sum_square
@@ -78,12 +84,10 @@ from jaxfit._linear.solver import (
     should_use_irls,
     starting_solution,
     status_after_step,
-    stopped,
 )
 from jaxfit._linear.tangent import TracedCurve
 from jaxfit._numerics import norm
 from jaxfit._parallel.devices import is_hidden
-from jaxfit._parallel.mesh import place_rows
 from jaxfit._parallel.programs import in_standard_modes, program
 from jaxfit._parallel.pytree import is_traced
 from jaxfit._status import ConvergenceWarning, Status, is_converged, warn, warn_on_failure
@@ -167,11 +171,12 @@ def fit_curve(
     )
     data = _curve_data(dataset, loss, len(start))
     n_rows = dataset.padded_size(loss, loss.holds_tracers or is_hidden((start, X, data, settings)))
-    if n_rows > len(targets) and is_rowwise(model, params, X, len(targets)):
-        X = with_rows_repeated(X, len(targets), n_rows)
+    curve = FlatCurve.of(model, params, X, len(targets))
+    if n_rows > len(targets) and (padded := curve.padded(X, len(targets), n_rows)):
+        curve, X = padded, with_rows_repeated(X, len(targets), n_rows)
     else:
         n_rows = len(targets)
-    curve, data = FlatCurve.of(model, params, X, n_rows), _padded(data, n_rows)
+    data = with_rows_placed(data, n_rows, None)
 
     holds_tracers = loss.holds_tracers or curve.holds_tracers
     is_differentiable = holds_tracers or is_traced((start, X, data, settings))
@@ -198,13 +203,6 @@ def _curve_data(dataset: Dataset, loss: Loss, n_params: int) -> LinearData:
         y_centre=np.zeros((), dtype),
         sigma=checked_sigma(dataset.sigma, loss, rows.weights),
     )
-
-
-def _padded(data: LinearData, n_rows: int) -> LinearData:
-    """With rows of weight zero, so that curves of nearly one length share their program."""
-    by_row = data.rows, data.clusters, data.sigma
-    rows, clusters, sigma = jax.tree.map(lambda values: place_rows(values, None, n_rows), by_row)
-    return data._replace(rows=rows, clusters=clusters, sigma=sigma)
 
 
 @program("curve", "is_differentiable")
@@ -396,7 +394,7 @@ def _levenberg_marquardt(
     tol = jnp.asarray(stopping.tol)
     step = functools.partial(_step, linearise, is_linear, objective, least_scale, tol)
     end = lax.while_loop(lambda state: is_running(state.solution, stopping), step, start)
-    return stopped(end.solution)
+    return end.solution
 
 
 def _step(

@@ -194,7 +194,7 @@ def placed(
         require_finite_table(dataset, weights)
         needs_gram = not settings.flags.is_matrix_free
         scaled, x_centres = scale_sparse(table, weights, fit_intercept, n_rows, needs_gram)
-        return _with_rows_placed(data, n_rows, None)._replace(X=scaled, x_centres=x_centres)
+        return with_rows_placed(data, n_rows, None)._replace(X=scaled, x_centres=x_centres)
     is_for_host = mesh is None and isinstance(table, np.ndarray) and not crosses_whole(table)
     if is_for_host and (is_concrete or not (is_traced(weights) or is_spread(weights))):
         shape = n_rows, table.shape[1]
@@ -203,7 +203,7 @@ def placed(
         scaled, x_centres = _scale_on_host(table, np.asarray(weights), fit_intercept, shape)
         # A unit that is not finite reveals a bad value, which `placed_unscaled` then names.
         if np.isfinite(np.asarray(scaled.units)).all():
-            return _with_rows_placed(data, shape[0], None)._replace(X=scaled, x_centres=x_centres)
+            return with_rows_placed(data, shape[0], None)._replace(X=scaled, x_centres=x_centres)
     return placed_unscaled(data, dataset, fit_intercept, n_rows, mesh)
 
 
@@ -227,10 +227,11 @@ def placed_unscaled(
     is_uploaded = mesh is None and crosses_whole(dataset.X)
     if not (is_uploaded and checks.holds_everywhere(table, checks.FINITE)):
         require_finite_table(dataset, data.rows.weights)
-    return _with_rows_placed(data, n_rows, mesh)._replace(X=table)
+    return with_rows_placed(data, n_rows, mesh)._replace(X=table)
 
 
-def _with_rows_placed(data: LinearData, n_rows: int, mesh: Mesh | None) -> LinearData:
+def with_rows_placed(data: LinearData, n_rows: int, mesh: Mesh | None) -> LinearData:
+    """Pad all but the table to `n_rows` with rows of weight zero, and share them over `mesh`."""
     is_for_host = mesh is None and not has_accelerator()
 
     def place(values: Data) -> Data:

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit._data.checks import NON_NEGATIVE, NON_NEGATIVE_FINITE, POSITIVE_FINITE
+from jaxfit._data.precision import host_median
 from jaxfit._data.rows import SMALL_ROWS, widened
 from jaxfit._data.weights import in_typical_weights, relative_weights
 from jaxfit._kernels import (
@@ -521,7 +522,7 @@ def _median_and_scale(
     """
     if xp is np:
         targets, weights = targets[weights > 0], weights[weights > 0]
-        median_of, largest = _plain_median, np.max
+        median_of, largest = host_median, np.max
     else:
         targets, weights = lax.stop_gradient((targets, weights))
         median_of, largest = functools.partial(select_median, weights=weights), maximum
@@ -532,9 +533,3 @@ def _median_and_scale(
     least = -largest(xp.where((deviations >= tiny) & (weights > 0), -deviations, -xp.inf))
     fallback = xp.where(xp.isinf(least), 1, least)
     return median, xp.where(median_deviation >= tiny, median_deviation / NORMAL_MAD, fallback)
-
-
-def _plain_median(values: Array) -> Array:
-    """`np.median`, in a tenth of its time on a few rows."""
-    ordered, middle = np.sort(values), len(values) // 2
-    return ordered[middle] / 2 + ordered[~middle] / 2

@@ -283,10 +283,10 @@ def check_fit(
     `data` is from before it was placed, so that its table has all its digits. `fitter` is the name
     that the user called.
     """
-    if is_traced(fit):
+    if is_traced(fit.status):
         return CheckedFit(fit=fit, warnings=[])
     warnings = [f"{fitter}: {advice.get(status, status.message)}" for status in failures(fit)]
-    if (np.asarray(fit.status) == Status.RANK_DEFICIENT).any():
+    if Status.RANK_DEFICIENT in np.asarray(fit.status).ravel().tolist():
         table, fitted_rank = cast(Data, data.X), np.asarray(fit.rank).min()
         rank = _table_rank(table, data.rows.weights, settings.flags.fit_intercept, mesh)
         # Columns that really depend on one another are no fault, and the status tells of them.

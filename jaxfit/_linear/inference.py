@@ -186,7 +186,7 @@ def estimate_covariance(
         scores = _as_scaled(psi * relative_weights(design.weights, design.counts))
         middle = _sandwich(design, scores.values, basis, bread)
         root, middle = scores.unit * basis.root, middle * scaling.n_rows / dof
-    root = jnp.where(design.mean(hessians) > 0, root, jnp.nan)
+    root = jnp.where(design.sum(hessians) > 0, root, jnp.nan)
     return Covariance(root=root, middle=middle, dof=dof, method=method, error_dofs=error_dofs)
 
 

@@ -107,6 +107,8 @@ def as_objective(loss: Loss, design: Design) -> Objective:
     targets, weights = design.targets, design.weights
     aims_at_targets = loss.aims_at_targets(design.original_targets, weights)
     unit_loss = loss.with_scale(1.0)
+    # A step needs these at several points, and `jit` differentiates the formula only once for all.
+    gradient, hessian = jax.jit(unit_loss.gradient), jax.jit(unit_loss.hessian)
 
     def evaluate(
         function: Callable[[Array, Array], Array], fitted: Array, shift: Array, scale: Array
@@ -122,7 +124,7 @@ def as_objective(loss: Loss, design: Design) -> Objective:
         return values if is_finite else jnp.where(weights > 0, values, 0)
 
     def psi(fitted: Array, shift: Array, scale: Array) -> Array:
-        gradients = evaluate(unit_loss.gradient, fitted, shift, scale)
+        gradients = evaluate(gradient, fitted, shift, scale)
         return gradients * (-scale if loss.needs_scale else -1)
 
     def value(fitted: Array, shift: Array, scale: Array) -> Array:
@@ -139,7 +141,7 @@ def as_objective(loss: Loss, design: Design) -> Objective:
 
     return Objective(
         psi=psi,
-        hessian=functools.partial(evaluate, unit_loss.hessian),
+        hessian=functools.partial(evaluate, hessian),
         value=value,
         residuals=lambda fitted: jnp.where(aims_at_targets, targets - fitted, 0),
         residual_scale=residual_scale,

@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 from jaxfit._data.arrays import as_scalar, as_size, as_vector
 from jaxfit._data.checks import POSITIVE_FINITE, require
 from jaxfit._data.dataset import Dataset
-from jaxfit._data.precision import Data, float_dtype, narrow
+from jaxfit._data.precision import Data, float_dtype
 from jaxfit._data.rows import on_host
 from jaxfit._linear.arguments import Lasso, Options, Settings, SolverStopping, read_settings
 from jaxfit._linear.data import LinearData, centred_data, placed
@@ -31,6 +31,7 @@ from jaxfit._linear.objective import ScaleRole, as_objective
 from jaxfit._linear.results import fit_statistics, linear_model
 from jaxfit._linear.solver import Solution, find_solution, solve, untied_scale, verify_kink
 from jaxfit._linear.summary import LINEAR_ADVICE
+from jaxfit._parallel.devices import array_module
 from jaxfit._parallel.programs import in_standard_modes, program
 from jaxfit._parallel.pytree import is_traced
 from jaxfit._status import Status
@@ -144,7 +145,10 @@ def _fit_grid(data: LinearData, settings: Settings, grid: _PenaltyGrid) -> Linea
     if loss.is_least_squares and not is_differentiable:
         design = _compressed(design) or design
     null_design = _with_huge_penalty(design, lasso)
-    null_fit = find_solution(*lax.stop_gradient((null_design, scaling, loss)), settings.stopping)
+    problem = null_design, scaling, loss
+    if is_differentiable:
+        problem = lax.stop_gradient(problem)
+    null_fit = find_solution(*problem, settings.stopping)
     return _walk_path(null_design, scaling, settings, grid, null_fit, is_differentiable)
 
 
@@ -152,8 +156,10 @@ def _with_huge_penalty(design: Design, lasso: Lasso) -> Design:
     """The design under an L1 penalty that holds every penalised coefficient at zero."""
     assert design.constraints is not None
     dtype = design.ridge.dtype
-    l1 = jnp.pad(lasso.l1_weights > 0, (1, 0)) * (jnp.finfo(dtype).max / 1e4)
-    return design._replace(constraints=design.constraints._replace(l1=l1.astype(dtype)))
+    xp = array_module(lasso.l1_weights)
+    is_penalised = xp.concatenate([xp.zeros(1, bool), lasso.l1_weights > 0])
+    l1 = is_penalised.astype(dtype) * (np.finfo(dtype).max / 1e4)
+    return design._replace(constraints=design.constraints._replace(l1=l1))
 
 
 @program("is_differentiable")
@@ -263,15 +269,16 @@ def _compressed(design: Design) -> Design | None:
     # The new rows share the old totals of weight and count equally.
     weight = float(on_host(design.weights).sum(dtype=float)) / (k + 1)
     count = float(on_host(design.counts).sum(dtype=float)) / (k + 1)
-    lines /= weight**0.5
+    rows = cast(Array, (lines / weight**0.5).astype(float_dtype()))
+    weights, counts = (cast(Array, np.full(k + 1, each, float_dtype())) for each in (weight, count))
     return design._replace(
-        columns=narrow(lines[:k]),
-        targets=narrow(lines[k]),
-        original_targets=narrow(lines[k]),
-        ones=narrow(lines[0]),
-        weights=narrow(np.full(k + 1, weight)),
-        scale_weights=narrow(np.full(k + 1, weight)),
-        counts=narrow(np.full(k + 1, count)),
+        columns=rows[:k],
+        targets=rows[k],
+        original_targets=rows[k],
+        ones=rows[0],
+        weights=weights,
+        scale_weights=weights,
+        counts=counts,
     )
 
 

@@ -322,12 +322,13 @@ def linear_model(
         to_intercept = scaling.intercept_row(xp)
         to_user = xp.vstack([to_intercept, xp.diag(xp.append(to_intercept[0], 1 / units))[1:]])
     # In an exact fit, a coefficient that should be zero comes out at about the solver's last scale.
-    is_exact = scaling.is_valid & is_converged(solution.status) & (solution.residual_scale == 0)
+    has_converged = is_converged(solution.status)
+    is_exact = scaling.is_valid & has_converged & (solution.residual_scale == 0)
     is_rounding = is_exact & (xp.abs(solution.coef) <= 2 * solution.scale)
     coef = solution.coef - _stop_gradient(xp, xp.where(is_rounding, solution.coef, 0))
     slopes, is_on_bound = unscaled_coefficients(xp, coef[1:], units, penalty.lasso)
 
-    is_blurred = is_converged(solution.status) & _has_lost_digits(xp, scaling)
+    is_blurred = has_converged & _has_lost_digits(xp, scaling)
     status = xp.where(is_blurred, Status.LOST_DIGITS, solution.status)
     statistics = statistics._replace(solution=solution._replace(status=status))
 

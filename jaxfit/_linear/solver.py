@@ -52,8 +52,8 @@ from jaxfit._status import Status
 from jaxfit.losses import Huber, Loss
 from jaxfit.losses._user import as_loss
 
-RUNNING = -1
-"""The status of a fit that has not stopped yet."""
+RUNNING = int(Status.MAX_STEPS)
+"""The status of a fit that has not stopped yet, which it keeps if it runs out of steps."""
 _CHEAP_GRAM_PRODUCTS = 2**24
 """Up to this value of `n * k * k`, a new Hessian costs less than the steps that it saves."""
 
@@ -304,7 +304,7 @@ def solve(
     end = lax.while_loop(
         lambda state: is_running(state.solution, stopping), functools.partial(_step, problem), start
     )
-    return stopped(end.solution)
+    return end.solution
 
 
 def _first_factors(
@@ -334,12 +334,6 @@ def starting_solution(coef: Array, scale: Array) -> Solution:
 def is_running(solution: Solution, stopping: SolverStopping) -> Array:
     """Whether the loop should take another step."""
     return (solution.status == RUNNING) & (solution.n_steps < stopping.max_steps)
-
-
-def stopped(solution: Solution) -> Solution:
-    """The solution after its loop. If it was still running, it ran out of steps."""
-    status = jnp.where(solution.status == RUNNING, Status.MAX_STEPS, solution.status)
-    return solution._replace(status=status)
 
 
 def _step(problem: _NewtonProblem, state: _NewtonState) -> _NewtonState:
@@ -428,7 +422,8 @@ def _current_hessian(problem: _NewtonProblem, state: _NewtonState, curvatures: A
     assert old is not None
     if objective.is_quadratic:
         return old
-    weights = design.weights * curvatures
+    # Under `vmap` a finished fit steps on beside the others. The kernels skip rows of no weight.
+    weights = jnp.where(state.solution.status == RUNNING, design.weights * curvatures, 0)
     if problem.first_weights is not None:
         weights = jnp.where(state.solution.n_steps == 0, problem.first_weights, weights)
     k, n = design.columns.shape
