@@ -186,14 +186,17 @@ def _read_penalty(options: Options, loss: Loss, n_columns: int, names: Names) ->
     needs_lasso = "l1" in active or options.bounds is not None or n_columns > MOST_COLUMNS
     if not needs_lasso and options.l1_weights is None:
         return LinearPenalty(l2=l2)
-    l1_weights = 1 if options.l1_weights is None else options.l1_weights
-    l1_weights = _one_per_coefficient(
-        in_order(l1_weights, "l1_weights", names), "l1_weights", NON_NEGATIVE_FINITE, n_columns
-    )
+    ones = np.ones(n_columns, float_dtype())
+    l1_weights: Data = ones
+    if options.l1_weights is not None:
+        ordered = in_order(options.l1_weights, "l1_weights", names)
+        l1_weights = _one_per_coefficient(ordered, "l1_weights", NON_NEGATIVE_FINITE, n_columns)
     if not needs_lasso:
         return LinearPenalty(l2=l2)
-    bounds = (None, None) if options.bounds is None else options.bounds
-    lower, upper = _read_bounds(bounds, n_columns, names)
+    lower: Data = -np.inf * ones
+    upper: Data = np.inf * ones
+    if options.bounds is not None:
+        lower, upper = _read_bounds(options.bounds, n_columns, names)
     return LinearPenalty(l2=l2, lasso=Lasso(l1=l1, l1_weights=l1_weights, lower=lower, upper=upper))
 
 

@@ -205,13 +205,12 @@ class Standardisation(NamedTuple):
     """The size of the sample, in which a row counts `frequency` times."""
     weight_factor: Array
     """Multiplying by this takes a number from the units of `sample_weight` to the design's."""
-    intercept_unit: Array | float = 1.0
+    intercept_unit: Array
     """As `units`, for the intercept: 1, or about one over the least `sigma`."""
 
     def intercept_row(self, xp: ModuleType) -> Array:
         """The `(p + 1,)` change in the user's intercept for each coefficient of the design."""
-        of_intercept = xp.ones_like(self.y_shift) / self.intercept_unit
-        return xp.append(of_intercept, -self.x_centres.sum(axis=0) / self.units)
+        return xp.append(1 / self.intercept_unit, -self.x_centres.sum(axis=0) / self.units)
 
 
 class _Weighting(NamedTuple):
@@ -392,6 +391,7 @@ def _standardise(
         is_valid=is_valid,
         n_rows=weighting.counts.sum() if xp is np else weighted_sum(1, weighting.counts),
         weight_factor=weight_factor,
+        intercept_unit=xp.ones_like(scale),
     )
     omitted = cast(Array, None)
     design = Design(

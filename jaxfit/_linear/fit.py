@@ -28,7 +28,7 @@ from jaxfit._linear.data import (
     require_numeric_table,
 )
 from jaxfit._linear.design import prepare
-from jaxfit._linear.iterative import fit_iteratively
+from jaxfit._linear.iterative import fit_iteratively, is_worth_iterating
 from jaxfit._linear.long_tables import find_solution_of_any_length
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.results import fit_statistics, linear_model, without_padding
@@ -181,12 +181,20 @@ def _fit_linear(dataset: Dataset, options: Options, mesh: Mesh | None) -> Checke
     settings = read_settings(options, loss, n_columns, names, takes_quantiles=True)
     data = centred_data(dataset, settings)
     require_agreement(mesh, dataset.X, **settings.by_argument())
-    fit = fit_iteratively(data, dataset, settings)
-    if fit is None and mesh is None:
-        fit = fit_one(placed(data, dataset, settings, None, may_widen=True), settings)
-    elif fit is None:
+    if mesh is not None:
         fit = released(_fit_on_mesh(placed(data, dataset, settings, mesh), settings, mesh))
+    elif is_worth_iterating(data, dataset, settings):
+        fit = fit_iteratively(data, dataset, settings) or _without_correlation(
+            fit_one(placed(data, dataset, settings, mesh), settings)
+        )
+    else:
+        fit = fit_one(placed(data, dataset, settings, mesh, may_widen=True), settings)
     return check_fit(fit, data, settings, mesh, "fit_linear", LINEAR_ADVICE)
+
+
+def _without_correlation(fit: LinearFit) -> LinearFit:
+    """A penalised fit in the shapes of one by iterations, so that the two can be stacked."""
+    return fit._replace(_correlation=jax.device_put(np.zeros((0, 0), fit.coef.dtype)))
 
 
 def run_fitter(

@@ -31,8 +31,6 @@ nearly cancel, and is better factorised."""
 
 def fit_iteratively(data: LinearData, dataset: Dataset, settings: Settings) -> LinearFit | None:
     """The fit of `data`, which is not yet placed, or None if it needs its Gram matrix."""
-    if not _is_worth_trying(data, dataset, settings):
-        return None
     settings = _matrix_free(settings, dataset.X.shape[1])
     loss, flags = settings.loss, settings.flags
     design, scaling = prepare(placed(data, dataset, settings, None), settings)
@@ -48,7 +46,7 @@ def fit_iteratively(data: LinearData, dataset: Dataset, settings: Settings) -> L
     return linear_model(scaling, settings.penalty, statistics, flags)
 
 
-def _is_worth_trying(data: LinearData, dataset: Dataset, settings: Settings) -> bool:
+def is_worth_iterating(data: LinearData, dataset: Dataset, settings: Settings) -> bool:
     """Whether the table is sparse and wide enough, and every coefficient has a concrete penalty.
 
     A kink slows the iterations down, and the minimum of a loss that is not convex depends on the

@@ -441,3 +441,14 @@ def test_a_gap_in_a_row_without_weight_spoils_no_gradient():
         return fit_curve(decay, START, times, y, sample_weight=TIMES > 0).params["rate"]
 
     assert_close(jax.grad(rate)(Y, np.r_[np.nan, TIMES[1:]]), jax.grad(rate)(Y, TIMES))
+
+
+@pytest.mark.slow
+def test_a_curve_that_reads_its_length_is_not_padded_like_one_that_holds_that_number():
+    x = np.arange(50.0)
+    y = 3 * x / 50 + np.sin(x) / 100
+    exact = (x @ y) / (x @ x) * 50
+    fit_curve(lambda slope, x: slope * x / 50, 1.0, x, y, losses.Squared())
+    # The other covariance needs a new program, which traces the curve again.
+    options = {"loss": losses.Squared(), "covariance": "classical"}
+    assert_close(fit_curve(lambda slope, x: slope * x / len(x), 1.0, x, y, **options).params, exact)

@@ -79,8 +79,26 @@ def test_a_ridge_on_many_rare_columns_and_some_that_nearly_cancel_is_exact(rng, 
     y, centred = dense[:, 8:].sum(axis=1) + rng.normal(size=n), dense - dense.mean(axis=0)
     exact = np.linalg.solve(centred.T @ centred + l2 / 2 * np.eye(p), centred.T @ y)
     fit = fit_linear(sparse.csr_array(dense), y, SQUARED, l2=l2)
-    assert (fit.converged, fit.rank) == (True, p + 1)
+    assert (fit.converged, fit.rank, fit._correlation.shape) == (True, p + 1, (0, 0))
     assert_close(centred @ fit.coef, centred @ exact, 2e-4 if dtype == np.float32 else 1e-7)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("loss", "options"),
+    [
+        (losses.Logistic(), {"l2": 1.0, "offset": SIGNAL / 5}),
+        (losses.Huber(), {"l1": 1.0, "bounds": (-0.2, None), "sample_weight": np.arange(N) % 3}),
+    ],
+)
+def test_a_penalised_fit_of_many_rare_columns_is_the_dense_one(rng, dtype, loss, options):
+    dense = 1.0 * (rng.random((N, 150)) < 0.05)
+    y = dense[:, :20].sum(axis=1) - 1 + rng.logistic(size=N)
+    y = y if loss.is_residual else 1.0 * (y > 0)
+    ours, twin = (fit_linear(own, y, loss, **options) for own in (sparse.csr_array(dense), dense))
+    assert ours.converged
+    assert_close(coefficients(ours), coefficients(twin), 1e-4 if dtype == np.float32 else 1e-7)
+    np.testing.assert_array_equal(ours.coef == 0, twin.coef == 0)
 
 
 def test_products_keep_their_digits_in_a_basis_in_which_the_columns_cancel(rng):
