@@ -1,8 +1,9 @@
 """Fitting a penalised sparse table by conjugate gradients, where a Gram matrix would take longer.
 
-Factorising that matrix takes about `p**3` operations, and an iteration about as many as the table
-has entries. A penalised fit needs the matrix for nothing else, since it has no standard errors. The
-iterations are only a first attempt, whose result is dropped if it could be inexact.
+Forming that matrix takes a product for every two entries of a row, and factorising it about `p**3`
+operations, where an iteration takes two for each entry. A penalised fit needs the matrix for
+nothing else, since it has no standard errors. The iterations are only a first attempt, whose result
+is dropped if it could be inexact.
 """
 
 from typing import cast
@@ -22,8 +23,8 @@ from jaxfit._linear.solver import find_solution
 from jaxfit._parallel.pytree import is_traced, is_tracing
 from jaxfit._status import is_converged
 
-_USUAL_PRODUCTS = 200
-"""A fit usually takes about this many products with the table."""
+_FEW_COLUMNS = 32
+"""The Gram matrix of this many columns costs no more than the iterations would."""
 _MOST_STEPS_PER_DIGIT = 2
 """Each of Newton's steps should gain a digit. A fit that needs many more steps has columns that
 nearly cancel, and is better factorised."""
@@ -58,8 +59,7 @@ def is_worth_iterating(data: LinearData, dataset: Dataset, settings: Settings) -
     if not loss.is_convex or loss.holds_tracers or is_traced((data, settings)) or is_tracing():
         return False
     l1 = np.zeros(()) if penalty.lasso is None else penalty.lasso.l1 * penalty.lasso.l1_weights
-    is_costly = table.shape[1] ** 3 > _USUAL_PRODUCTS * (table.nnz + sum(table.shape))
-    return is_costly and bool((l1 + penalty.l2 > 0).all())
+    return table.shape[1] > _FEW_COLUMNS and bool((l1 + penalty.l2 > 0).all())
 
 
 def _matrix_free(settings: Settings, n_columns: int) -> Settings:
