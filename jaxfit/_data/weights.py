@@ -111,7 +111,9 @@ def ones_for_rows(table: Sized) -> Data:
     """`(n,)` ones for the rows of `table`: sharded like it, or else a view that takes no memory."""
     if isinstance(table, Array) and is_spread(table):
         return jnp.ones_like(table.reshape(len(table), -1)[:, 0], float_dtype())
-    return np.broadcast_to(np.ones((), float_dtype()), n_rows(table))
+    # This is `np.broadcast_to`, which is several times as slow. Bytes make the view read-only.
+    one = np.ones((), float_dtype())
+    return np.ndarray(n_rows(table), one.dtype, one.tobytes(), strides=(0,))
 
 
 def _read_one(value: object, name: str, allowed: Range, rows_of: RowsOf) -> Data:
@@ -194,9 +196,9 @@ def relative_weights(total: Data, counts: Data) -> Array:
     return cast(Array, total / jnp.where(counts > 0, counts, 1))
 
 
-def in_typical_weights(amount: ArrayLike, factor: Data) -> Array:
+def in_typical_weights(amount: ArrayLike, factor: Data, xp: ModuleType = jnp) -> Array:
     """Convert a penalty or a limit from the units of `sample_weight` to those of `Weights.total`.
 
     `factor` is `Weights.factor`. The result is capped, so that sums of it cannot overflow.
     """
-    return jnp.minimum(amount * factor, jnp.finfo(factor.dtype).max / 1e4)
+    return xp.minimum(amount * factor, xp.finfo(factor.dtype).max / 1e4)
