@@ -331,3 +331,17 @@ def test_processes_share_the_programs_of_all_small_tables(folder):
     stored = b"".join(path.read_bytes() for path in folder.iterdir())
     assert b"confidential" not in stored
     assert np.float32(np.random.default_rng(700).normal(size=2)).tobytes() not in stored
+
+
+CHOLESKY = """
+import jax.numpy as jnp, numpy as np
+from jaxfit._parallel.programs import program
+print(float(program()(jnp.linalg.cholesky)(9 * np.eye(2, dtype="f"))[0, 0]))
+"""
+
+
+@pytest.mark.extended
+def test_a_process_may_meet_lapack_first_in_a_loaded_program(folder):
+    command = [sys.executable, "-c", CHOLESKY]
+    assert [subprocess.check_output(command, text=True).strip() for _ in range(2)] == ["3.0"] * 2
+    assert any(folder.iterdir())

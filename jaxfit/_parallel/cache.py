@@ -220,6 +220,9 @@ def _load(
     try:
         code, outputs, stored_results = _Unpickler(entry, words).load()
         inputs, device = jax.tree.structure(((0,) * n_leaves, {})), _kernels.default_device()
+        if b"lapack_" in code:
+            # JAX links LAPACK when it first lowers a call to it. Until then, such a call crashes.
+            jax.jit(jax.lax.linalg.cholesky).lower(np.eye(2, dtype=np.float32))
         run = serialize_executable.deserialize_and_load(
             code, inputs, outputs, device.client, [device]
         )
