@@ -164,7 +164,9 @@ def test_whole_weights_of_any_total_give_the_tree_of_their_ratios(on_cpu, rng, t
 
 @slow
 def test_native_trees_equal_the_reference_when_a_node_is_parted_in_pieces(on_cpu, rng):
-    *rows, features, _, depth = random_growth(rng, 9_000_000, 2, 8, np.float32, False)
+    """These are also more rows than a packed cell can count."""
+    *rows, features, _, depth = random_growth(rng, 17_000_000, 2, 8, np.float32, True)
+    rows[1], rows[3] = np.nan_to_num(rows[1]), np.full(17_000_000, 0.3, np.float32)
     features = features._replace(gain_factors=np.ones((1, 2), "f"), monotone=np.zeros(2, "i"))
     tree = assert_same_tree((*rows, features, np.float32(1), depth), TreeCapacity(4), 8)
     assert len(np.unique(tree.leaves)) == 4

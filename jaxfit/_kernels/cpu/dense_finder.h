@@ -97,7 +97,27 @@ class DenseFinder {
     used.Clear(sums);
     std::vector<Rows> lists;
     for (Index s = first; s < end; ++s) lists.push_back(node.Shard(s));
+    if constexpr (!Sums::kIsPacked && std::is_same_v<T, float>) {
+      if (point_.weight_bits == kRunBits) return SumInRuns(lists, slab, sums, used);
+    }
     HistogramBuilder<Sums, T>(bins_, rows_, point_, slab, sums).Add(lists);
+  }
+
+  // Packed cells are quicker to add to. They are emptied before a count can overflow.
+  void SumInRuns(const std::vector<Rows>& lists, Index slab, Sums* sums, UsedCells used) const {
+    using Packed = Cell<Sums::kHasHessians, kRunBits>;
+    constexpr Index kMostRows = (1 << kRunBits) - 1;
+    const Scratch<Packed> packed(used.size());
+    const HistogramBuilder<Packed, T> builder(bins_, rows_, point_, slab, packed.data());
+    for (const auto [numbers, n] : lists) {
+      for (Index first = 0; first < n; first += kMostRows) {
+        used.Clear(packed.data());
+        builder.Add({{numbers + first, std::min(kMostRows, n - first)}});
+        used.ForEach([sums, run = packed.data()](Index c) JAXFIT_INLINE {
+          sums[c] += Sums::Of(run[c].gradient(), run[c].weight(), run[c].hessian());
+        });
+      }
+    }
   }
 
   // Writes the merits of feature `j` for a pair of nodes, which are `p` apart.

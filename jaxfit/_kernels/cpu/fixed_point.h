@@ -31,40 +31,39 @@ JAXFIT_INLINE inline double LargeToDouble(uint64_t x) {
   return (high - (0x1p84 + 0x1p63 + 0x1p52)) + low;
 }
 
-// In a packed cell, the weight takes this many low bits of the gradient's word.
-constexpr int kWeightBits = 24;
-
 // The sums of weight times gradient, of weight, and of weight times hessian. Without hessians each
-// is 1. Adding a row is one instruction.
-template <bool kWithHessians, bool kPacked>
-struct alignas((kWithHessians ? 16 : 8) * (kPacked ? 1 : 2)) Cell {
-  static constexpr bool kHasHessians = kWithHessians, kIsPacked = kPacked;
+// is 1. A packed cell counts the weight in the low `kWeightBits` of the gradient's word. Adding a
+// row is one instruction.
+template <bool kWithHessians, int kWeightBits = 0>
+struct alignas((kWithHessians ? 16 : 8) * (kWeightBits ? 1 : 2)) Cell {
+  static constexpr bool kHasHessians = kWithHessians, kIsPacked = kWeightBits > 0;
   static constexpr int kLanes = (kHasHessians ? 2 : 1) * (kIsPacked ? 1 : 2);
 
   int64_t lanes[kLanes];
 
   JAXFIT_INLINE static Cell Of(int64_t gradient, int64_t weight, int64_t hessian) {
     Cell cell = {};
-    cell.lanes[0] = kIsPacked ? (uint64_t(gradient) << kWeightBits) + weight : gradient;
+    cell.lanes[0] = (uint64_t(gradient) << kWeightBits) + (kIsPacked ? weight : 0);
     if constexpr (!kIsPacked) cell.lanes[1] = weight;
     if constexpr (kHasHessians) cell.lanes[kLanes / 2] = hessian;
     return cell;
   }
 
+  JAXFIT_INLINE int64_t gradient() const {
+    // AVX2 cannot shift a signed word, so the sign bit is turned into an offset and back.
+    constexpr uint64_t kSign = uint64_t{1} << 63;
+    return ((lanes[0] ^ kSign) >> kWeightBits) - (kSign >> kWeightBits);
+  }
   JAXFIT_INLINE int64_t weight() const {
     return kIsPacked ? lanes[0] & ((1 << kWeightBits) - 1) : lanes[!kIsPacked];
   }
+  JAXFIT_INLINE int64_t hessian() const { return kHasHessians ? lanes[kLanes / 2] : weight(); }
 
   JAXFIT_INLINE RowSums sums() const {
     const auto to_double = [](int64_t x) JAXFIT_INLINE {
       return kIsPacked ? SmallToDouble(x) : LargeToDouble(x);
     };
-    // Nor can AVX2 shift a signed word, so the sign bit is turned into an offset and back.
-    constexpr uint64_t kSign = uint64_t{1} << 63;
-    const int64_t gradient =
-        kIsPacked ? ((lanes[0] ^ kSign) >> kWeightBits) - (kSign >> kWeightBits) : lanes[0];
-    return {to_double(gradient), to_double(weight()),
-            to_double(kHasHessians ? lanes[kLanes / 2] : weight())};
+    return {to_double(gradient()), to_double(weight()), to_double(hessian())};
   }
 
   JAXFIT_INLINE void operator+=(const Cell& other) {
@@ -81,9 +80,12 @@ struct alignas((kWithHessians ? 16 : 8) * (kPacked ? 1 : 2)) Cell {
   }
 };
 
+// The bits for the weight in a packed cell that holds a whole table's rows, or only a run of them.
+constexpr int kTableBits = 24, kRunBits = 16;
+
 // What a cell's integers stand for.
 struct FixedPoint {
-  bool is_packed = false;
+  int weight_bits = 0;        // One of those two, or 0 if no cell can be packed.
   bool has_hessians = false;  // Whether any row's is other than 1.
   double largest_gradient = 0;
   // The integers for a weight of 1 times the largest gradient, times 1, and times a hessian of 1.
@@ -95,11 +97,11 @@ struct FixedPoint {
   // The cell of row `i`, which must have a positive weight.
   template <class Sums, class T>
   JAXFIT_INLINE Sums Quantised(Gradients<T> rows, Index i) const {
-    const auto whole = [row_weight = double{rows.weights[i]}](double per_unit, double value)
-                           JAXFIT_INLINE {
-                             const double term = row_weight * per_unit * value;
-                             return Sums::kIsPacked ? SmallToInteger(term) : int64_t(term);
-                           };
+    const auto whole = [row_weight = double{rows.weights[i]}](double per_unit,
+                                                              double value) JAXFIT_INLINE {
+      const double term = row_weight * per_unit * value;
+      return Sums::kIsPacked ? SmallToInteger(term) : int64_t(term + std::copysign(0.5, term));
+    };
     return Sums::Of(whole(per_gradient, rows.gradients[i] * (1 / largest_gradient)),
                     whole(per_weight, 1),
                     Sums::kHasHessians ? whole(per_hessian, rows.hessians[i]) : 0);
@@ -196,13 +198,17 @@ FixedPoint ChooseFixedPoint(Threads threads, Gradients<T> rows, Index n, bool ma
   point.per_hessian = PerUnit(hessian);
 
   const double unit = point.common_weight > 0 ? point.common_weight : are_whole;
-  point.is_packed = may_pack && point.weight < 0.999 * (1 << kWeightBits) * unit;
-  if (point.is_packed) {
-    // The gradients' sizes then total under 2**38, and the hessians under 2**50.
-    point.per_gradient = PerUnit(sizes) / (1 << (kWeightBits - 2));
-    point.per_weight = 1 / unit;
-    point.per_hessian = point.has_hessians ? point.per_hessian / (1 << 10) : point.per_weight;
+  if (may_pack && point.weight < 0.999 * (1 << kTableBits) * unit) {
+    // The gradients' sizes then total under 2**38.
+    point.weight_bits = kTableBits, point.per_gradient = PerUnit(sizes) / (1 << (kTableBits - 2));
+  } else if (may_pack && point.common_weight > 0) {
+    point.weight_bits = kRunBits, point.per_gradient = 0x1p30 / unit;
+  } else {
+    return point;
   }
+  // The hessians total under 2**50, which `SmallToDouble` can convert.
+  point.per_weight = 1 / unit;
+  point.per_hessian = point.has_hessians ? point.per_hessian / (1 << 10) : point.per_weight;
   return point;
 }
 

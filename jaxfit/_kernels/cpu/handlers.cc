@@ -235,10 +235,11 @@ void HandleGrowth(Call& call) {
       Grower<decltype(cell), T>(threads, table, rows[i], point, used, *min_leaf_weight[i], room)
           .Grow(tree);
     };
-    if (point.is_packed) {
-      point.has_hessians ? grow(Cell<true, kMayPack>{}) : grow(Cell<false, kMayPack>{});
+    if (point.weight_bits == kTableBits) {
+      constexpr int kBits = kMayPack ? kTableBits : 0;
+      point.has_hessians ? grow(Cell<true, kBits>{}) : grow(Cell<false, kBits>{});
     } else {
-      point.has_hessians ? grow(Cell<true, false>{}) : grow(Cell<false, false>{});
+      point.has_hessians ? grow(Cell<true>{}) : grow(Cell<false>{});
     }
     if (table.n < bins.n)
       std::fill(leaves[i] + table.n, leaves[i] + bins.n, leaves[i][table.n - 1]);

@@ -9,7 +9,7 @@
 
 namespace jaxfit {
 
-using WideCell = Cell<true, false>;
+using WideCell = Cell<true>;
 
 // Writes the `(n_slots, p, n_bins, 3)` weighted sums of the gradients, of ones and of the hessians.
 template <class T>
