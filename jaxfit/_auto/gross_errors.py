@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxfit._auto.predictions import point_predictions
-from jaxfit._auto.rough_fit import rough_fit
+from jaxfit._auto.rough_fit import LEARNING_RATE, N_ROUNDS, rough_fit
 from jaxfit._boosting.config import BoostingConfig
 from jaxfit._boosting.fit import fit_boosting
 from jaxfit._boosting.model import Ensemble
@@ -37,9 +37,8 @@ from jaxfit._kernels import NORMAL_MAD
 from jaxfit._status import warn
 from jaxfit.losses import Huber, Loss, Squared
 
-_SCREEN = BoostingConfig(n_trees=40, learning_rate=0.3)
-"""The screening fit ignores the user's own rounds and rate. These learn the bulk of the rows, and
-stop before they learn the errors."""
+_SCREEN = BoostingConfig(n_trees=N_ROUNDS, learning_rate=LEARNING_RATE)
+"""The screening fit ignores the user's own rounds and rate."""
 _ROUGH_STRICTNESS = 0.4
 """The rough fit's residuals differ a little from the booster's, so this share of the evidence
 against a row is enough to call for the booster."""

@@ -30,8 +30,9 @@ from jaxfit._status import Status
 from jaxfit._trees.table import Trees
 from jaxfit.losses import Huber, Squared
 
-_N_ROUNDS, _LEARNING_RATE = 40, 0.3
-"""As in the screening booster. Longer steps leave wider residuals, whose tails look light."""
+N_ROUNDS, LEARNING_RATE = 40, 0.3
+"""These learn the bulk of the rows, and stop before they learn the errors. Longer steps leave wider
+residuals, whose tails look light."""
 _CAPACITY = TreeCapacity(2**6)
 _L2 = 3
 _MOST_SHARED_VARIANCE = 0.25
@@ -45,7 +46,7 @@ def rough_fit(rows: Dataset, categorical: Sequence[int], max_bins: int) -> Ensem
     Of a column with more levels than bins, it tells only the commonest levels apart. The result is
     None if the others matter, since their effects could then hide an error.
     """
-    config = BoostingConfig(n_trees=_N_ROUNDS, categorical=categorical, max_bins=max_bins)
+    config = BoostingConfig(n_trees=N_ROUNDS, categorical=categorical, max_bins=max_bins)
     placed = place(read_task(Arguments(rows.X, rows.y, Huber(), config, frequency=rows.frequency)))
     counts, origin, dtype = rows.counts, placed.inputs.first.origin, float_dtype()
     median = quantile(rows.y[counts > 0], counts[counts > 0], 0.5).astype(np.float64)
@@ -63,8 +64,8 @@ def rough_fit(rows: Dataset, categorical: Sequence[int], max_bins: int) -> Ensem
     zero = np.zeros((), dtype)
     return Ensemble(
         loss=Squared(),
-        n_trees=np.int32(_N_ROUNDS),
-        train_loss=np.zeros(_N_ROUNDS, dtype),
+        n_trees=np.int32(N_ROUNDS),
+        train_loss=np.zeros(N_ROUNDS, dtype),
         validation_loss=None,
         status=np.int32(Status.COMPLETED),
         _trees=trees,
@@ -75,7 +76,7 @@ def rough_fit(rows: Dataset, categorical: Sequence[int], max_bins: int) -> Ensem
         _first_scale=zero,
         _scale=zero,
         _seed=np.zeros(2, np.uint32),
-        _learning_rates=np.full(_N_ROUNDS, _LEARNING_RATE, dtype),
+        _learning_rates=np.full(N_ROUNDS, LEARNING_RATE, dtype),
         _monotone=(),
     )
 
@@ -85,7 +86,7 @@ def _all_rounds(tables: Tables, rows: Rows, min_leaf_weight: Data) -> tuple[Tree
     # A compiled loop would take twice as long to compile, for stacking its trees.
     state: Any = np.zeros_like(rows.targets), np.full((), np.inf, rows.targets.dtype)
     inputs, trees = jax.device_put((tables, rows, min_leaf_weight)), []
-    for _ in range(_N_ROUNDS):
+    for _ in range(N_ROUNDS):
         state, tree, clipped = _round(*inputs, *state)
         trees.append(tree)
     return jax.tree.map(lambda *arrays: np.stack(arrays)[:, None], *trees), np.asarray(clipped)
@@ -119,7 +120,7 @@ def _round(
         grown.leaves, rows.weights, [clipped, shares], _CAPACITY.n_leaves
     )
     steps = totals / jnp.where(total_shares > 0, total_shares, 1) * weights / (weights + _L2)
-    values, no_levels = _LEARNING_RATE * steps, jnp.zeros((0, 0), jnp.uint8)
+    values, no_levels = LEARNING_RATE * steps, jnp.zeros((0, 0), jnp.uint8)
     tree = Trees(
         grown.splits, grown.children, grown.root_gain, weights, values, no_levels, _CAPACITY
     )

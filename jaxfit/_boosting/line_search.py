@@ -148,7 +148,9 @@ def _independent_steps(
 
     # On a self-concordant loss, a Newton step misses by at most half its square.
     sure_step = rounding**0.5 if loss.is_self_concordant else 0
-    if loss.is_kinked and loss.is_residual and not is_joint and _digit_bits(leaves) > 1:
+    # A kink that was only found by a probe says nothing of the residuals beyond that probe.
+    is_two_lines = type(loss).is_kinked and loss.is_residual
+    if is_two_lines and not is_joint and _digit_bits(leaves) > 1:
         distance = _select_kinks(leaves, start.slope, noise)
     else:
         distance = find_minimum(probe, *lax.stop_gradient((start, noise, unit)), sure_step)
@@ -171,12 +173,15 @@ def _select_kinks(leaves: Leaves, slope: Array, noise: Array) -> Array:
         leaves.by_row(downhill),
         jnp.abs(output.targets).view(f"uint{8 * slope.dtype.itemsize}"),
     )
+    # What each row adds to the slope once the step has passed it: zero if it lies behind.
     beyond_kink = output._replace(targets=jnp.zeros_like(signs)).gradients(signs)
     jumps = lax.stop_gradient(signs * (beyond_kink - output.gradients(jnp.zeros_like(signs))))
     digits = jnp.arange(radix, dtype=keys.dtype)[None]
 
-    def settle(known: tuple[Array, Array], shift: Array) -> tuple[tuple[Array, Array], None]:
-        prefixes, shortfall = known
+    def settle(so_far: tuple[Array, Array], shift: Array) -> tuple[tuple[Array, Array], None]:
+        # The steps' leading digits, and how far each slope must still rise among the rows that
+        # share those.
+        prefixes, shortfall = so_far
         is_candidate = keys >> shift >> n_bits == leaves.by_row(prefixes)
         cells = (leaves.of_rows << n_bits) + ((keys >> shift) % radix).astype(jnp.uint16)
         weights = jnp.where(is_candidate, output.weights * jumps, 0)

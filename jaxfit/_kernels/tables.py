@@ -339,7 +339,7 @@ class InverseGramFactor(NamedTuple):
     weight: Array
     """The total of the weights."""
     rank: Array
-    """As an int32."""
+    """An int32: how many of the columns are linearly independent."""
 
     @property
     def kept(self) -> Array:

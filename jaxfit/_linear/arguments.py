@@ -64,6 +64,12 @@ class Lasso(NamedTuple):
     lower: Data
     upper: Data
 
+    @classmethod
+    def idle(cls, n_columns: int) -> "Lasso":
+        """No penalty and no bounds."""
+        ones = np.ones(n_columns, float_dtype())
+        return cls(l1=0 * ones[0], l1_weights=ones, lower=-np.inf * ones, upper=np.inf * ones)
+
 
 class LinearPenalty(NamedTuple):
     """The penalties and the bounds on the coefficients, in the units of the user's data."""
@@ -186,18 +192,15 @@ def _read_penalty(options: Options, loss: Loss, n_columns: int, names: Names) ->
     needs_lasso = "l1" in active or options.bounds is not None or n_columns > MOST_COLUMNS
     if not needs_lasso and options.l1_weights is None:
         return LinearPenalty(l2=l2)
-    ones = np.ones(n_columns, float_dtype())
-    l1_weights: Data = ones
+    lasso = Lasso.idle(n_columns)._replace(l1=l1)
     if options.l1_weights is not None:
         ordered = in_order(options.l1_weights, "l1_weights", names)
         l1_weights = _one_per_coefficient(ordered, "l1_weights", NON_NEGATIVE_FINITE, n_columns)
-    if not needs_lasso:
-        return LinearPenalty(l2=l2)
-    lower: Data = -np.inf * ones
-    upper: Data = np.inf * ones
+        lasso = lasso._replace(l1_weights=l1_weights)
     if options.bounds is not None:
         lower, upper = _read_bounds(options.bounds, n_columns, names)
-    return LinearPenalty(l2=l2, lasso=Lasso(l1=l1, l1_weights=l1_weights, lower=lower, upper=upper))
+        lasso = lasso._replace(lower=lower, upper=upper)
+    return LinearPenalty(l2=l2, lasso=lasso if needs_lasso else None)
 
 
 def _read_bounds(bounds: object, n_columns: int, names: Names) -> tuple[Data, Data]:

@@ -200,9 +200,11 @@ def _padded_curve(
         return None
     X = with_rows_repeated(X, n_rows, n_padded)
     formula = jax.make_jaxpr(lambda *arguments: jnp.asarray(curve.model(*arguments)))(params, X)
+    # The user may write to the arrays that the function closes over.
+    constants = [c if is_traced(c) else np.array(c) for c in formula.consts]
 
     def model(params: PyTree, X: PyTree) -> Array:
-        return jax.core.eval_jaxpr(formula.jaxpr, formula.consts, *jax.tree.leaves((params, X)))[0]
+        return jax.core.eval_jaxpr(formula.jaxpr, constants, *jax.tree.leaves((params, X)))[0]
 
     return dataclasses.replace(curve, model=model, fingerprint=fingerprint(formula))
 

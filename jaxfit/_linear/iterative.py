@@ -37,11 +37,15 @@ def fit_iteratively(data: LinearData, dataset: Dataset, settings: Settings) -> L
     design, scaling = prepare(placed(data, dataset, settings, None), settings)
     solution = find_solution(design, scaling, loss, settings.stopping)
     statistics = fit_statistics(design, scaling, loss, solution, None, flags, False)
-    # The iterations can miss a direction in which columns nearly cancel, unless the ridge gives it
-    # a curvature well above rounding. A lasso has only the limit on its steps to reveal one.
+    # The iterations can miss a direction in which columns nearly cancel. So each coefficient needs
+    # a ridge whose curvature is well above rounding, or a lasso whose slope outweighs the loss's
+    # in such a direction.
+    assert design.constraints is not None
     diagonal = np.asarray(cast(MatrixFreeHessian, solution.hessian).diagonal)
-    least_share = (np.asarray(design.ridge) / diagonal)[1:].min()
-    is_resolved = flags.has_l1 or least_share > np.finfo(diagonal.dtype).eps ** (2 / 3)
+    eps, scale = np.finfo(diagonal.dtype).eps, np.asarray(solution.scale)
+    has_curvature = np.asarray(design.ridge) > eps ** (2 / 3) * diagonal
+    has_slope = np.asarray(design.constraints.l1) > eps**0.5 * diagonal * scale
+    is_resolved = (has_curvature | has_slope)[1:].all()
     if not (is_resolved and is_converged(int(solution.status))):
         return None
     return linear_model(scaling, settings.penalty, statistics, flags)
@@ -64,12 +68,10 @@ def is_worth_iterating(data: LinearData, dataset: Dataset, settings: Settings) -
 
 def _matrix_free(settings: Settings, n_columns: int) -> Settings:
     """These settings for a short fit that forms no Gram matrix, and so must have a `Lasso`."""
-    ones = np.ones(n_columns, float_dtype())
-    idle = Lasso(l1=0 * ones[0], l1_weights=ones, lower=-np.inf * ones, upper=np.inf * ones)
-    most_steps = np.int32(_MOST_STEPS_PER_DIGIT * np.finfo(ones.dtype).precision)
+    most_steps = np.int32(_MOST_STEPS_PER_DIGIT * np.finfo(float_dtype()).precision)
     max_steps = np.minimum(settings.stopping.max_steps, most_steps)
     return settings._replace(
-        penalty=settings.penalty._replace(lasso=settings.penalty.lasso or idle),
+        penalty=settings.penalty._replace(lasso=settings.penalty.lasso or Lasso.idle(n_columns)),
         stopping=settings.stopping._replace(max_steps=max_steps),
         flags=settings.flags._replace(is_matrix_free=True),
     )

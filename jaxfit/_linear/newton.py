@@ -172,13 +172,14 @@ def line_search(
     """Follow `step` until the slope of the objective has fallen to a tenth, or for `longest`.
 
     Only slopes are compared, since one huge residual would hide any change in a sum of losses.
-    A quadratic objective takes the whole step.
+    A quadratic objective takes the whole step. Under constraints it does not, since the jitter of
+    their Hessian shortens the step where columns nearly cancel.
 
     Returns:
         The new `(k,)` coefficients, and the length that was taken.
     """
-    if objective.is_quadratic:
-        return at.coef + step.length * step.direction if step.end is None else step.end, step.length
+    if objective.is_quadratic and design.constraints is None:
+        return at.coef + step.length * step.direction, step.length
     fitted_change, ridge_change = design.fitted(step.direction), design.ridge * step.direction
     constraints, typical_length = design.constraints, jnp.minimum(step.length, 2 * at.scale)
     weighted_change = design.weights * fitted_change

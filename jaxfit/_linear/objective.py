@@ -71,8 +71,8 @@ class Objective(NamedTuple):
     aims_at_targets: Array | bool
     """Whether each row's loss is least at its target. If not, `residuals` are all zero."""
     is_quadratic: bool = False
-    """Whether it is least squares. Its Hessian is the same everywhere, and Newton's step needs no
-    line search: the first reaches the minimum but for rounding, and later ones refine it."""
+    """Whether it is least squares. Its Hessian is the same everywhere. Without constraints the
+    first step reaches the minimum but for rounding, and later ones refine it."""
 
     def at(self, coef: Array, fitted: Array, scale: Array) -> Iterate:
         """The iterate with these coefficients, whose fitted values are `fitted`."""

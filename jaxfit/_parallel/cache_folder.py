@@ -77,11 +77,14 @@ def turn_to_write(folder: str, key: str) -> Iterator[None]:
             descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
             stack.callback(os.close, descriptor)
             stack.callback(_delete, path)
+            # Those who have waited share the lock, so they load, or compile, side by side.
+            kind = fcntl.LOCK_EX
             while time.monotonic() < deadline:
                 try:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
                     break
                 except BlockingIOError:
+                    kind = fcntl.LOCK_SH
                     time.sleep(0.01)
         yield
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from reference_kernels import plain_jax
 
 from jaxfit import _kernels
 from jaxfit._kernels import Constraints, centring
@@ -129,7 +130,7 @@ def test_only_the_collinear_lanes_of_a_vmap_are_decomposed(rng, monkeypatch):
 
     monkeypatch.setattr(jnp.linalg, "eigh", watched)
     lanes = jax.vmap(jax.vmap(_kernels.factorise, (0, 0, None)), (0, None, None))
-    with _kernels.plain_jax():
+    with plain_jax():
         ranks = run(lanes, tables, weights, np.zeros(3)).root.any(axis=2).sum(axis=2)
     assert np.argwhere(ranks != 3).tolist() == [[7, 5]]
     # Two for each lane of one batch.

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from kernel_tools import N_BINS, N, as_sparse_bins, for_seeds, random_growth, spoiled, with_limits
+from reference_kernels import plain_jax
 
 from jaxfit import _kernels
 from jaxfit._kernels import RowBins, TreeCapacity
@@ -41,7 +42,7 @@ def test_the_reference_grows_the_same_trees_in_any_layout(float64, seed):
     bins, *rest = random_growth(rng, N, P, N_BINS, np.float64, has_hessians=True)
     expected, _ = grown(TreeCapacity(8), bins, *rest)
     for other in as_sparse_bins(rng, bins), RowBins(bins.by_row, P):
-        with _kernels.plain_jax():
+        with plain_jax():
             tree, leaves = grown(TreeCapacity(8), other, *rest)
         jax.tree.map(np.testing.assert_array_equal, tree[:2], expected[:2])
         np.testing.assert_allclose(tree.root_gain, expected.root_gain, rtol=1e-9)

@@ -452,3 +452,15 @@ def test_a_curve_that_reads_its_length_is_not_padded_like_one_that_holds_that_nu
     # The other covariance needs a new program, which traces the curve again.
     options = {"loss": losses.Squared(), "covariance": "classical"}
     assert_close(fit_curve(lambda slope, x: slope * x / len(x), 1.0, x, y, **options).params, exact)
+
+
+@pytest.mark.extended
+def test_a_curve_is_not_fitted_with_an_array_that_an_earlier_one_has_changed(rng):
+    def line_times(factors):
+        return lambda params, x: (params * factors)[0] * x + (params * factors)[1]
+
+    y, factors = 2 * TIMES + 1 + 0.01 * rng.normal(size=60), np.ones(2, np.float32)
+    fit_curve(line_times(factors), np.ones(2), TIMES, y, losses.Squared())
+    factors[:] = 4
+    fit = fit_curve(line_times(np.ones(2, np.float32)), np.ones(2), TIMES, y)
+    np.testing.assert_allclose(fit.params, [2, 1], atol=0.02)

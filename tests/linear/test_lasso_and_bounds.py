@@ -191,3 +191,12 @@ def test_a_series_goes_by_its_labels():
     assert_close(fit_linear(frame, y, bounds=(lower, None)).coef[:2], [2, -2], 0.3)
     with pytest.raises(ValueError, match="has the labels"):
         fit_linear(frame.rename(columns=str.upper), y, bounds=(lower, None))
+
+
+def test_idle_bounds_on_columns_that_nearly_cancel_give_least_squares(rng):
+    x = rng.uniform(0, 1, 1000)
+    X, y = x[:, None] ** np.arange(1, 8)[None], np.sin(12 * x) + 0.1 * rng.normal(size=1000)
+    fit = fit_linear(X, y, losses.Squared(), bounds=(-1e6, 1e6))
+    _, (least,), *_ = np.linalg.lstsq(np.c_[np.ones(1000), X], y)
+    assert fit.converged
+    assert np.square(y - X @ np.float64(fit.coef) - float(fit.intercept)).sum() < 1.01 * least

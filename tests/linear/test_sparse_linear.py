@@ -202,3 +202,15 @@ def test_cross_validation_chooses_the_penalty_of_the_dense_table():
     ours, twin = (RobustRegressor("squared", l1="cv", method="m").fit(own, Y) for own in (S, X))
     assert_close(ours.l1_, twin.l1_, 0, 1e-4)
     assert_close(ours.coef_, twin.coef_)
+
+
+@pytest.mark.slow
+def test_a_weak_lasso_follows_columns_that_nearly_cancel(rng):
+    X = rng.random((2000, 60)) * (rng.random((2000, 60)) < 0.08)
+    X[:, 1] = X[:, 0] * (1 + 1e-4 * rng.normal(size=2000))
+    y = X @ rng.normal(size=60) + 0.3 * rng.normal(size=2000) + 1e3 * (X[:, 1] - X[:, 0])
+    found, expected = (
+        fit_linear(table, y, losses.Squared(), l1=1e-5) for table in (sparse.csr_array(X), X)
+    )
+    assert expected.coef[1] > 100
+    np.testing.assert_allclose(found.coef[1], expected.coef[1], rtol=0.5)

@@ -133,8 +133,8 @@ template <class T>
 FixedPoint ChooseFixedPoint(Threads threads, Gradients<T> rows, Index n, bool may_pack) {
   constexpr int kBlock = 2048;
   struct Part {
-    T largest, unit,
-        common_weight;  // The sums of gradients are in this `unit`, which has an inverse.
+    T largest, common_weight;
+    T unit;  // Of the sums of gradients: `largest`, clamped so that its inverse is a normal number.
     bool are_whole, has_hessians = false;
     double weight, hessian, sizes, squares;
   };
