@@ -23,7 +23,7 @@ _UNSOUND, _OUT_OF_MEMORY = 1, 2
 class HostForest:
     """Trees and their binning, as the native kernel keeps them between predictions.
 
-    It takes the arguments of `predict_values`, and gives the same bits. The library must be built.
+    It gives the same bits as `predict_values`, and centres 64-bit rows. The library must be built.
     """
 
     def __init__(

@@ -193,19 +193,18 @@ def predict_values(
     splits: Splits,
     children: Array,
     leaves: Array,
-    counts: Array,
+    n_rounds: Array,
     capacity: TreeCapacity,
 ) -> Array:
-    """`predict` for `(n, p)` values, which may be in float64 even if the model is in float32.
+    """`predict` for `(n, p)` values that are not yet binned.
 
     The native kernel bins a block of rows at a time, and only in the columns that the trees use.
-    The `(3,)` int32 `counts` say how many of the rows, the columns and the rounds are not padding.
-    A padded round must hold zeros in `leaves`, and a padded row's result is meaningless. It has
+    It skips the rounds past the int32 `n_rounds`, which must hold zeros in `leaves`. It has
     derivatives in `leaves`.
     """
     kernel = Kernel(reference=_bin_and_predict, cpu=native.predict_values)
     table = lax.stop_gradient((values, columns))
-    return _differentiable(kernel, *table, splits, children, leaves, counts, capacity=capacity)
+    return _differentiable(kernel, *table, splits, children, leaves, n_rounds, capacity=capacity)
 
 
 def _bin_and_predict(
@@ -214,17 +213,12 @@ def _bin_and_predict(
     splits: Splits,
     children: Array,
     leaves: Array,
-    counts: Array,
+    n_rounds: Array,
     *,
     capacity: TreeCapacity,
 ) -> Array:
     centres, edges, is_categorical = columns
-    high = values.astype(centres.dtype)
-    centred = high - centres[None]
-    if values.dtype != high.dtype:
-        low = jnp.where(jnp.isfinite(high), values - high, 0).astype(high.dtype)
-        centred = lax.optimization_barrier(centred) + low
-    bins = bin_values(centred, edges, is_categorical)
+    bins = bin_values(values - centres[None], edges, is_categorical)
     return predict(bins, splits, children, leaves, edges.shape[1] + 1, capacity)
 
 
@@ -271,7 +265,8 @@ def shap_values(
         weights: the leaves' training weights.
         rule: `(2, q)` points between 0 and 1, and their weights. The values are exact if it
             integrates a polynomial whose degree is one less than the most columns on a branch.
-        counts: as in `predict_values`. The results for padding are meaningless.
+        counts: `(3,)` int32, how many of the rows, the columns and the rounds are not padding. The
+            results for padding are meaningless.
         n_bins: that of the table.
         depth: at least the number of splits on the longest branch.
     """

@@ -127,14 +127,14 @@ def predict_values(
     splits: Splits,
     children: Array,
     leaves: Array,
-    counts: Array,
+    n_rounds: Array,
     *,
     capacity: TreeCapacity,
 ) -> Array:
     sums = Shape((leaves.shape[1], values.shape[0]), leaves.dtype)
     sizes = {"n_bins": columns.edges.shape[1] + 1, "n_words": splits.left_levels.shape[-1]}
-    flags = {"has_levels": columns.is_categorical is not None, "is_float32": leaves.dtype == "f4"}
-    arguments = values, columns, splits, children, leaves, counts
+    flags = {"has_levels": columns.is_categorical is not None}
+    arguments = values, columns, splits, children, leaves, n_rounds
     return _call("predict_values", sums, *arguments, **sizes, **flags)
 
 

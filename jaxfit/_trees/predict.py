@@ -36,9 +36,8 @@ def total_of_table(
     values, bins = X.high, columns.for_kernel()
     if X.low is not None:
         values, bins = X.minus(bins.centres), bins._replace(centres=jnp.zeros_like(bins.centres))
-    counts = jnp.stack([jnp.asarray(count, jnp.int32) for count in (*values.shape, n_rounds)])
-    forest = trees.splits, trees.children, trees.value
-    return _kernels.predict_values(values, bins, *forest, counts, trees.capacity)
+    forest = trees.splits, trees.children, trees.value, jnp.asarray(n_rounds, jnp.int32)
+    return _kernels.predict_values(values, bins, *forest, trees.capacity)
 
 
 def with_rounds(totals: Array, trees: Trees, rows: Binned) -> Array:

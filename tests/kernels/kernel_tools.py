@@ -167,7 +167,7 @@ def sound_arguments(rng, dtype, n=N):
         "best_split": (rng.random((2, P, N_BINS, 3), dtype), features, SplitLimits(*[least] * 3)),
         "partition": (bins, random_splits(rng, (3,), P, N_BINS, True), slots),
         "predict": (bins.by_column, *trees, leaves),
-        "predict_values": (values, ColumnBins(ones, edges, ones > 0), *trees, leaves, counts),
+        "predict_values": (values, ColumnBins(ones, edges, ones > 0), *trees, leaves, counts[2]),
     }
 
 

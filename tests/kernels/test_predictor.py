@@ -117,11 +117,16 @@ def test_values_are_centred_and_binned_with_all_their_digits(dtype, stages, rng,
     bins = np.array([np.searchsorted(*pair) for pair in zip(edges, centred, strict=True)])
     bins[np.isnan(centred)] = bins[3, ~np.isin(centred[3], edges[3, :20])] = 39
     trees = splits, children, leaves.astype(dtype)
-    columns, counts = ColumnBins(centres, edges, np.arange(4) == 3), np.int32([n - 1, 4, 10])
-    with jax.enable_x64(True):
-        found = jax.jit(predict_values)(X, columns, *trees, counts, capacity)
+    columns = ColumnBins(centres, edges, np.arange(4) == 3)
     expected = predicted(bins.astype(np.uint8), *trees, 40, capacity)
-    np.testing.assert_array_equal(np.asarray(found)[:, :-1], np.asarray(expected)[:, :-1])
+    if is_native():
+        np.testing.assert_array_equal(HostForest(columns, *trees).total_value(X), expected)
+    # A program has only the model's precision, so its caller centres 64-bit rows.
+    rows, columns = (
+        (X, columns) if dtype == X.dtype else (centred.T, columns._replace(centres=0 * centres))
+    )
+    found = jax.jit(predict_values)(rows, columns, *trees, np.int32(10), capacity)
+    np.testing.assert_array_equal(found, expected)
 
 
 @pytest.fixture

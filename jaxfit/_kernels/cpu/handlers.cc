@@ -353,33 +353,25 @@ void HandlePrediction(Call& call) {
   });
 }
 
-template <class T, class Value>
-void HandlePredictValuesOf(Call& call) {
+template <class T>
+void HandlePredictValues(Call& call) {
   const Index n = call.ArgumentSize(0, 0), p = call.ArgumentSize(0, 1);
   const int n_bins = call.Attribute("n_bins", 2, kMaxBins);
-  const auto values = call.Argument<Value>({n, p});
+  const auto values = call.Argument<T>({n, p});
   const auto centres = call.Argument<T>({p}), edges = call.Argument<T>({p, n_bins - 1});
   const bool has_levels = call.Attribute("has_levels", 0, 1);
   const auto flags = has_levels ? std::optional(call.Argument<Flag>({p})) : std::nullopt;
   const ForestArrays<T> trees(call);
-  const auto counts = call.Argument<int32_t>({3});
+  const auto n_rounds = call.Argument<int32_t>({});
   const auto sums = call.Result<T>({trees.n_outputs, n});
   call.ForLanes(2 * n * (p + trees.n_rounds * trees.n_outputs), [&](Index i, Threads threads) {
-    const Counts used(counts[i], n, p, trees.n_rounds);
-    const Binner<T> binner(edges[i], used.n, used.p, n_bins - 1);
+    const Index n_used = std::clamp<Index>(*n_rounds[i], 0, trees.n_rounds);
+    const Binner<T> binner(edges[i], n, p, n_bins - 1);
     const uint8_t* is_categorical = flags ? (*flags)[i] : nullptr;
-    const Unbinned<T, Value> table{values[i], centres[i], is_categorical, binner, p,
-                                   1,         used.n,     used.p,         n_bins};
+    const Unbinned<T, T> table{values[i], centres[i], is_categorical, binner, p, 1, n, p, n_bins};
     MaskSteps<T> steps;
-    Predict(threads, trees.Of(i, used.n_rounds), table, sums[i], n, steps);
+    Predict(threads, trees.Of(i, n_used), table, sums[i], n, steps);
   });
-}
-
-// The values may be in float64 even if the model is not.
-template <class Value>
-void HandlePredictValues(Call& call) {
-  if (call.Attribute("is_float32", 0, 1)) return HandlePredictValuesOf<float, Value>(call);
-  HandlePredictValuesOf<double, double>(call);
 }
 
 template <class>
