@@ -32,6 +32,7 @@ from jaxfit._kernels import (
     segment_sum,
     weighted_sum,
 )
+from jaxfit._kernels.rows import sum_rows
 from jaxfit._numerics import scrambled
 from jaxfit._trees.options import as_interactions, memberships
 from jaxfit._trees.table import has_stopped_short
@@ -212,18 +213,17 @@ def _retry(
     The second fits gradients with a small step added at a random cut of every column. It is kept
     if the splits that those steps draw lead on to real ones.
     """
-    curvatures = jnp.ones_like(weights) if curvatures is None else curvatures
+
+    def total(values: Array) -> Array:
+        return weighted_sum(jnp.where(weights > 0, values, 0), weights)
 
     def try_again(carry: tuple[Grown, Array]) -> tuple[Grown, Array]:
         old, is_wanted = carry
         # XLA would move out of the loop whatever does not depend on its carry.
         wanted = gradients * is_wanted
-        sizes, hessian_sum = (
-            weighted_sum(jnp.where(weights > 0, terms, 0), weights)
-            for terms in (jnp.abs(wanted), curvatures)
-        )
-        size = _PERTURBATION * sizes / hessian_sum
-        new = fit(wanted + curvatures * random_steps(size))
+        hessian_sum = sum_rows(weights) if curvatures is None else total(curvatures)
+        size = _PERTURBATION * total(jnp.abs(wanted)) / hessian_sum
+        new = fit(wanted + (1 if curvatures is None else curvatures) * random_steps(size))
         gain_of_steps = 4 * size * jnp.sqrt(hessian_sum * depth)
         # In that unit, no square overflows.
         ratios = jnp.stack([new.root_gain, old.root_gain]) / gain_of_steps
