@@ -87,7 +87,8 @@ def on_device(tree: _Tree) -> _Tree:
     leaves, structure = jax.tree.flatten(tree)
     with jax.enable_x64(True):
         placed = iter(jax.device_put([leaf for leaf in leaves if isinstance(leaf, np.ndarray)]))
-    return structure.unflatten(next(placed) if isinstance(a, np.ndarray) else a for a in leaves)
+    leaves = [next(placed) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
+    return jax.tree.unflatten(structure, leaves)
 
 
 def once_per_model(method: Callable[[_Model], _Result]) -> Callable[[_Model], _Result]:

@@ -62,23 +62,26 @@ def rough_fit(rows: Dataset, categorical: Sequence[int], max_bins: int) -> Ensem
         if not _shared_variance(levels[is_known], clipped[is_known]) <= _MOST_SHARED_VARIANCE:
             return None
     zero = np.zeros((), dtype)
-    return Ensemble(
-        loss=Squared(),
-        n_trees=np.int32(N_ROUNDS),
-        train_loss=np.zeros(N_ROUNDS, dtype),
-        validation_loss=None,
-        status=np.int32(Status.COMPLETED),
-        _trees=trees,
-        _base=np.full(1, median - origin.centre, dtype),
-        _base_remainder=zero[None],
-        _origin=Origin(origin.centre, zero),
-        _columns=placed.binning._replace(high_cardinality=(), all_levels=np.zeros((0, 0), dtype)),
-        _first_scale=zero,
-        _scale=zero,
-        _seed=np.zeros(2, np.uint32),
-        _learning_rates=np.full(N_ROUNDS, LEARNING_RATE, dtype),
-        _monotone=(),
-    )
+    fields: dict[str, Any] = {
+        "loss": Squared(),
+        "n_trees": np.int32(N_ROUNDS),
+        "train_loss": np.zeros(N_ROUNDS, dtype),
+        "validation_loss": None,
+        "status": np.int32(Status.COMPLETED),
+        "_trees": trees,
+        "_base": np.full(1, median - origin.centre, dtype),
+        "_base_remainder": zero[None],
+        "_origin": Origin(origin.centre, zero),
+        "_columns": placed.binning._replace(
+            high_cardinality=(), all_levels=np.zeros((0, 0), dtype)
+        ),
+        "_first_scale": zero,
+        "_scale": zero,
+        "_seed": np.zeros(2, np.uint32),
+        "_learning_rates": np.full(N_ROUNDS, LEARNING_RATE, dtype),
+        "_monotone": (),
+    }
+    return Ensemble(**fields)
 
 
 def _all_rounds(tables: Tables, rows: Rows, min_leaf_weight: Data) -> tuple[Trees, np.ndarray]:
@@ -102,14 +105,15 @@ def _round(
     shares = jnp.where(jnp.abs(residuals) > threshold, threshold / jnp.abs(residuals), 1)
     clipped = shares * residuals
 
-    by_column, no_signs = tables.training.by_column, np.zeros(len(tables.is_column), np.int32)
+    bins: Any = tables.training.by_column
+    factors, no_signs = jnp.asarray(tables.is_column), jnp.zeros(len(tables.is_column), jnp.int32)
     # The sign of the gradients does not change the splits.
     grown = grow_tree(
-        bins=by_column if tables.by_row is None else Bins(tables.by_row, by_column),
+        bins=bins if tables.by_row is None else Bins(tables.by_row, bins),
         gradients=clipped,
         hessians=None,
         weights=rows.weights,
-        features=Features(tables.is_column[None], no_signs, tables.is_categorical),
+        features=Features(factors[None], no_signs, jnp.asarray(tables.is_categorical)),
         min_leaf_weight=min_leaf_weight,
         max_depth=_CAPACITY.depth,
         capacity=_CAPACITY,

@@ -144,7 +144,8 @@ def bin_small(table: np.ndarray, weights: Array, columns: Binning, max_bins: int
         edges, no_levels = np.zeros((p, max_bins - 1), dtype), np.zeros((0, 0), dtype)
         columns = columns._replace(levels=levels, edges=edges, all_levels=no_levels)
 
-    known = columns.for_kernel(np)._replace(is_categorical=np.isin(range(p), columns.categorical))
+    is_categorical: Any = np.isin(range(p), columns.categorical)
+    known = columns.for_kernel(np)._replace(is_categorical=is_categorical)
     known = jax.tree.map(lambda array: padded_to(array, (SMALL_COLUMNS, *array.shape[1:])), known)
     values = padded_to(values, (len(weights), SMALL_COLUMNS))
     by_column, found = _bin_padded(values, weights, known, finds_edges)

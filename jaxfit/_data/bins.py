@@ -123,11 +123,9 @@ class Binning(Pytree):
         """`bins` for NumPy arrays, which compiles nothing."""
         table = self.centred_on_host(X)
         by_column = np.empty(table.shape[::-1], np.uint8)
-        levels_of, listed = (
-            dict(zip(self.categorical, self.levels, strict=True)),
-            [*self.categorical],
-        )
-        for j, values in enumerate(_kernels.flush_subnormals(table, np).T):
+        listed = list(self.categorical)
+        levels_of = dict(zip(listed, self.levels, strict=True))
+        for j, values in enumerate(np.asarray(_kernels.flush_subnormals(table, np)).T):
             bins = np.searchsorted(levels_of[j] if j in levels_of else self.edges[j], values)
             by_column[j] = np.where(np.isnan(values), self.max_bins - 1, bins)
         by_column[listed] = _kernels.with_unlisted_missing(

@@ -6,6 +6,7 @@ penalties are in the same units, so that no step of the solver depends on the us
 """
 
 import functools
+from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple, Self, cast
 
@@ -522,7 +523,7 @@ def _median_and_scale(
     """
     if xp is np:
         targets, weights = targets[weights > 0], weights[weights > 0]
-        median_of, largest = host_median, np.max
+        median_of, largest = cast(list[Callable[[Array], Array]], [host_median, np.max])
     else:
         targets, weights = lax.stop_gradient((targets, weights))
         median_of, largest = functools.partial(select_median, weights=weights), maximum

@@ -108,7 +108,8 @@ class CachedProgram:
         static = tuple([(name, arguments.pop(name)) for name in self._static if name in arguments])
         leaves, structure = jax.tree.flatten(arguments)
         modes = _modes_of(jax.config) + _kernels.settings()
-        shortcut = static, structure, modes, *[_describer(type(leaf))(leaf) for leaf in leaves]
+        types = [_describer(type(leaf))(leaf) for leaf in leaves]  # type: ignore[arg-type]
+        shortcut = static, structure, modes, *types
         executable = self._shortcuts.get(shortcut)
         if executable is None:
             if not all(map(_is_for_default_device, leaves)):
