@@ -52,7 +52,7 @@ def test_a_round_of_boosting(cards):
     steps = rounds.parts["body"]
     search = h100.loops_of(steps)[-1]
     probe = search.parts["body"] + search.parts["condition"]
-    cards.check("A round", program, steps, (5, 104, 2), (71, 142, 4))
+    cards.check("A round", program, steps, (5, 102, 2), (71, 142, 4))
     cards.check("A probe of the line search", program, probe, (3, 12, 0), (7, 17, 0))
 
 
@@ -62,7 +62,7 @@ def test_deep_trees(cards):
 
     program = h100.compiled(fit, cards.X, cards.y)
     (rounds,) = (loop for loop in h100.loops_of(program.steps) if loop.n_turns == 100)
-    cards.check("A round of depth 14", program, rounds.parts["body"], (17, 235, 2), (693, 1294, 4))
+    cards.check("A round of depth 14", program, rounds.parts["body"], (17, 213, 2), (693, 1294, 4))
 
 
 def test_binning(cards):
@@ -95,7 +95,7 @@ def test_predictions(cards, is_traced):
 def test_a_step_of_a_linear_fit(cards):
     program = h100.compiled(lambda X, y: jaxfit.fit_linear(X, y, mesh=cards.mesh), cards.X, cards.y)
     loops = [loop for loop in h100.loops_of(program.steps) if "_minimise" in loop.scope]
-    cards.check("A linear step", program, loops[-1].parts["body"], (4, 58, 2), (20, 70, 2))
+    cards.check("A linear step", program, loops[-1].parts["body"], (4, 57, 2), (25, 72, 2))
 
 
 def test_a_step_of_the_line():

@@ -231,8 +231,9 @@ void HandleGrowth(Call& call) {
     }
     constexpr bool kMayPack = std::is_same_v<T, float>;
     const FixedPoint point = ChooseFixedPoint(threads, rows[i], table.n, kMayPack);
-    const auto grow = [&](auto cell) {
-      Grower<decltype(cell), T>(threads, table, rows[i], point, used, *min_leaf_weight[i], room)
+    const auto grow = [&](const auto& cell) {
+      Grower<std::decay_t<decltype(cell)>, T>(threads, table, rows[i], point, used,
+                                              *min_leaf_weight[i], room)
           .Grow(tree);
     };
     if (point.weight_bits == kTableBits) {

@@ -118,8 +118,8 @@ class Cuts {
   // The bins at each end that are too light for a leaf, even with the missing values, act as one.
   // A cut after an empty bin repeats the one before it, and so is never the first to tie.
   void AddUpBins(const Sums* histogram, int n_used) {
-    const int64_t least =
-        std::clamp(std::ceil(limits_.leaf_weight) - missing_.weight(), 1.0, 0x1p62);
+    const double wanted = std::ceil(limits_.leaf_weight) - missing_.weight();
+    const int64_t least = wanted > 1 ? std::min(wanted, 0x1p62) : 1;
     Vectorised([=]() JAXFIT_INLINE {
       Sums sum = {}, top = {};
       Index bin = 0, last = n_used;
