@@ -169,10 +169,9 @@ def _select_kinks(leaves: Leaves, slope: Array, noise: Array) -> Array:
     output, slope, noise = lax.stop_gradient((leaves.output, slope, noise))
     downhill, n_bits = -jnp.sign(slope), _digit_bits(leaves)
     radix = 2**n_bits
-    signs, keys = (
-        leaves.by_row(downhill),
-        jnp.abs(output.targets).view(f"uint{8 * slope.dtype.itemsize}"),
-    )
+    signs = leaves.by_row(downhill)
+    # Read as unsigned integers, the bits of the residuals' sizes sort as the sizes do.
+    keys = jnp.abs(output.targets).view(f"uint{8 * slope.dtype.itemsize}")
     # What each row adds to the slope once the step has passed it: zero if it lies behind.
     beyond_kink = output._replace(targets=jnp.zeros_like(signs)).gradients(signs)
     jumps = lax.stop_gradient(signs * (beyond_kink - output.gradients(jnp.zeros_like(signs))))
