@@ -18,7 +18,6 @@ from jaxfit._boosting.driver import RoundsSummary, blank_records, extended, with
 from jaxfit._boosting.model import Ensemble, Origin
 from jaxfit._boosting.round import boost_round, rematerialised
 from jaxfit._boosting.state import Problem, Record, State, Tables
-from jaxfit._boosting.survival import Baseline, event_times
 from jaxfit._data.binned_table import BinnedTable
 from jaxfit._data.bins import Binning, as_categorical
 from jaxfit._data.dataset import Dataset, read_table
@@ -29,6 +28,7 @@ from jaxfit._parallel.programs import in_standard_modes, program
 from jaxfit._parallel.pytree import Pytree, is_traced, static
 from jaxfit._status import describe, warn_on_failure
 from jaxfit.losses import Huber, Loss
+from jaxfit.losses._baseline import Baseline, event_times
 from jaxfit.losses._user import as_loss, as_loss_object
 
 
@@ -357,4 +357,6 @@ def _finish(state: BoosterState) -> Ensemble:
     if state._events is None:
         return model
     baseline = Baseline.of(state._problem.loss, state._state.predictions[0], *state._events)
-    return model._replace(_baseline=baseline.calibrated(model._config))
+    return model._replace(
+        _baseline=baseline.calibrated(model._config and model._config.calibration)
+    )

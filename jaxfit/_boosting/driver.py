@@ -21,7 +21,6 @@ from jaxfit._boosting.checkpoints import Checkpointer, without_rows
 from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.round import boost_round, is_out_of_patience, rematerialised
 from jaxfit._boosting.state import STATE_SPECS, Fit, Problem, Record, State, Tables
-from jaxfit._boosting.survival import Baseline
 from jaxfit._data.arrays import as_flag
 from jaxfit._data.precision import float_dtype
 from jaxfit._kernels.rows import all_rows, from_each
@@ -34,6 +33,7 @@ from jaxfit._status import Status, progress_bar
 from jaxfit._trees.predict import with_rounds
 from jaxfit._trees.table import Trees, shared_capacity
 from jaxfit.losses import Loss
+from jaxfit.losses._baseline import Baseline
 
 _CHUNK_SECONDS = 1.5
 """As long as Ctrl-C may wait, since each chunk pays for fresh pages of XLA's working memory."""
@@ -164,7 +164,7 @@ def _baseline(model: Ensemble, fit: Fit) -> Baseline:
     (raw,) = with_rounds(fit.state.predictions, trees, fit.tables.training)
     assert fit.event_times is not None
     baseline = Baseline.of(fit.problem.loss, raw, fit.problem.training, fit.event_times)
-    return baseline.calibrated(fit.start._config)
+    return baseline.calibrated(fit.start._config and fit.start._config.calibration)
 
 
 class Chunk(NamedTuple):

@@ -13,7 +13,6 @@ from jax.typing import ArrayLike
 from jaxfit import _kernels
 from jaxfit._boosting.config import BoostingConfig, seed_of
 from jaxfit._boosting.host import HostModel, Start
-from jaxfit._boosting.survival import Baseline
 from jaxfit._data.arrays import as_numbers, as_scalar, like
 from jaxfit._data.bins import Binned, Binning, require_codes
 from jaxfit._data.checks import NON_NEGATIVE_FINITE, Range, require, require_representable
@@ -32,6 +31,7 @@ from jaxfit._trees.nodes import some_trees
 from jaxfit._trees.predict import round_values, smoothed_value, total_of_table, total_value
 from jaxfit._trees.table import Trees
 from jaxfit.losses import Loss
+from jaxfit.losses._baseline import Baseline
 
 _NUMBER = Range(lambda values: values == values, "free of NaN")
 

@@ -31,7 +31,6 @@ from jaxfit._boosting.state import (
     Tables,
     for_rounds,
 )
-from jaxfit._boosting.survival import event_times
 from jaxfit._data.bins import Binning
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import Data, FloatPair, float_dtype
@@ -43,6 +42,7 @@ from jaxfit._parallel.pytree import is_traced, is_tracing
 from jaxfit._status import Status
 from jaxfit._trees.predict import round_values, with_rounds
 from jaxfit._trees.table import Trees
+from jaxfit.losses._baseline import event_times
 
 _LARGE_FIT = 10**7
 """In cells times rounds: from here on the reference kernels cost seconds on a CPU."""

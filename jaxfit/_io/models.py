@@ -12,7 +12,6 @@ import numpy as np
 
 from jaxfit._boosting.config import BoostingConfig
 from jaxfit._boosting.model import Ensemble, Origin, Stage
-from jaxfit._boosting.survival import Baseline
 from jaxfit._data.bins import Binning, Ragged
 from jaxfit._descent.descend import Params
 from jaxfit._descent.line import Line
@@ -27,6 +26,7 @@ from jaxfit._model import on_host
 from jaxfit._status import Status, is_converged
 from jaxfit._trees.table import Trees
 from jaxfit.losses import Loss
+from jaxfit.losses._baseline import Baseline
 
 SavedModel: TypeAlias = Line | LinearFit | CurveFit | Ensemble
 

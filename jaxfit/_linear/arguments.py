@@ -43,6 +43,10 @@ class Options(NamedTuple):
     bounds: object = None
     key: object = None
     """The random key of `fit_mm`."""
+    varying: object = None
+    column_names: tuple[Hashable, ...] | None = None
+    output_names: tuple[Hashable, ...] | None = None
+    """With these two, an estimator has messages name its encoded columns and its classes."""
 
 
 class SolverStopping(NamedTuple):

@@ -25,6 +25,7 @@ from jaxfit._kernels import (
     InverseGramFactor,
     combine_columns,
     combine_rows,
+    dot,
     factorise,
     gram,
     invert,
@@ -212,6 +213,18 @@ class Standardisation(NamedTuple):
     def intercept_row(self, xp: ModuleType) -> Array:
         """The `(p + 1,)` change in the user's intercept for each coefficient of the design."""
         return xp.append(1 / self.intercept_unit, -self.x_centres.sum(axis=0) / self.units)
+
+    def gradients_of(self, root: Array) -> Array:
+        """How the user's coefficients move along the columns of `root`, up to a factor for each.
+
+        `root` is `(K * (p + 1), m)` for `K` outputs. For a curve, which has no intercept, it is
+        `(p, m)`.
+        """
+        if len(root) == len(self.units):
+            return root
+        row = self.intercept_row(jnp)
+        by_output = root.reshape(-1, len(row), root.shape[1])
+        return by_output.at[:, 0].set(dot(row / jnp.abs(row).max(), by_output)).reshape(root.shape)
 
 
 class _Weighting(NamedTuple):

@@ -71,6 +71,7 @@ class RowArguments(NamedTuple):
     sigma: object
     offset: object
     clusters: object = None
+    absorb: object = None
 
 
 class CheckedFit(NamedTuple):
@@ -170,10 +171,11 @@ def fit_linear(
         max_steps=max_steps,
         tol=tol,
     )
-    return run_fitter(_fit_linear, arguments, options, mesh)
+    return run_fitter(fit_dataset, arguments, options, mesh)
 
 
-def _fit_linear(dataset: Dataset, options: Options, mesh: Mesh | None) -> CheckedFit:
+def fit_dataset(dataset: Dataset, options: Options, mesh: Mesh | None) -> CheckedFit:
+    """The fitter that `fit_linear` gives to `run_fitter`."""
     if mesh is not None:
         require_dense(dataset, "a linear fit on a mesh", "leave out mesh")
     loss = (as_loss if mesh is None else as_split_loss)(options.loss, dataset.n_rows)
@@ -184,7 +186,7 @@ def _fit_linear(dataset: Dataset, options: Options, mesh: Mesh | None) -> Checke
     if mesh is not None:
         fit = released(_fit_on_mesh(placed(data, dataset, settings, mesh), settings, mesh))
     elif is_worth_iterating(data, dataset, settings):
-        fit = fit_iteratively(data, dataset, settings) or _without_correlation(
+        fit = fit_iteratively(data, dataset, settings) or _without_covariance(
             fit_one(placed(data, dataset, settings, mesh), settings)
         )
     else:
@@ -192,9 +194,10 @@ def _fit_linear(dataset: Dataset, options: Options, mesh: Mesh | None) -> Checke
     return check_fit(fit, data, settings, mesh, "fit_linear", LINEAR_ADVICE)
 
 
-def _without_correlation(fit: LinearFit) -> LinearFit:
+def _without_covariance(fit: LinearFit) -> LinearFit:
     """A penalised fit in the shapes of one by iterations, so that the two can be stacked."""
-    return fit._replace(_correlation=jax.device_put(np.zeros((0, 0), fit.coef.dtype)))
+    empty = jax.device_put(np.zeros((0, 0), fit.coef.dtype))
+    return fit._replace(_root=empty, _middle=empty)
 
 
 def run_fitter(
@@ -220,6 +223,7 @@ def run_fitter(
             groups_name="clusters",
             sigma=rows.sigma,
         )
+        dataset = dataset._replace(column_names=options.column_names or dataset.column_names)
         require_numeric_table(dataset)
         checked = fitter(dataset, typed_options, mesh)
         needs_float64 = any(pooled(checked.needs_float64))
@@ -232,6 +236,7 @@ def run_fitter(
     fit = retyped(checked.fit, callers_mesh)
     return fit._replace(
         _column_names=dataset.column_names,
+        _output_names=options.output_names,
         _has_offset=dataset.offset is not None,
         _has_sigma=dataset.sigma is not None,
     )

@@ -297,7 +297,7 @@ def _gather(
             targets=targets[..., 0], weights=weights.total, counts=weights.counts, offsets=offsets
         ),
         # Each group numbers its own clusters, so their total must not make a new program.
-        clusters=clusters and clusters._replace(n_slots=0),
+        clusters=clusters and tuple(way._replace(n_slots=0) for way in clusters),
         weight_factor=weights.factor,
         x_centres=x_centres,
         y_centre=y_centres[..., 0],
@@ -329,7 +329,7 @@ def _fit_batch(batch: LinearData, settings: Settings) -> LinearFit:
     """One fit for each group along the first axis of `batch`."""
 
     def fit_group(data: LinearData) -> LinearFit:
-        clusters = None if data.clusters is None else data.clusters.renumbered()
+        clusters = data.clusters and tuple(way.renumbered() for way in data.clusters)
         return fit_one(data._replace(clusters=clusters), settings)
 
     return jax.vmap(fit_group)(batch)

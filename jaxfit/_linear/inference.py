@@ -9,13 +9,13 @@ import enum
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.scipy.stats import norm
 
 from jaxfit._data.weights import relative_weights
 from jaxfit._kernels import InverseGramFactor, dot, maximum, weighted_sum
 from jaxfit._kernels.rows import all_rows
+from jaxfit._linear.clusters import ClusterHessians, by_cluster, sum_rows_by_cluster
 from jaxfit._linear.design import Design, Standardisation
 from jaxfit._linear.labels import Clusters
 from jaxfit._linear.objective import (
@@ -26,7 +26,6 @@ from jaxfit._linear.objective import (
     weighted_quantile,
 )
 from jaxfit._linear.solver import Factors
-from jaxfit._linear.sparse import SparseColumns
 from jaxfit._numerics import known
 from jaxfit._parallel.pytree import Pytree, static
 from jaxfit.losses import Loss
@@ -38,18 +37,6 @@ _MOST_POTENTIAL_LEVERAGE = 0.15
 row that the loss clips would be clipped in most other samples too."""
 _KERNEL_WIDTH = 0.6
 """A normal kernel of this standard deviation has the variance of a uniform one on [-1, 1]."""
-_MOST_CLUSTER_CELLS = 2**26
-_MOST_CLUSTER_LEVERAGE = 0.9
-_INVERSE_ROOT_SERIES = np.polynomial.Chebyshev.interpolate(
-    lambda leverage: (1 - leverage) ** -0.5, 12, [0, _MOST_CLUSTER_LEVERAGE]
-).coef
-"""The Chebyshev series of `(1 - h) ** -0.5`. It is right to four digits up to
-`_MOST_CLUSTER_LEVERAGE`, and beyond that it falls short and stays finite."""
-_LEAST_CLUSTER_SHARE = 0.01
-"""A cluster with less than this share of an estimate's variance cannot spoil its error."""
-_N_LEADING_CLUSTERS = 32
-"""The degrees of freedom allow for the correlations among this many clusters, those with the
-largest shares. The others' would change an interval by under 1%."""
 
 
 class Method(enum.Enum):
@@ -90,7 +77,8 @@ class Covariance(Pytree):
     """The degrees of freedom of Student's t, for intervals and tests."""
     method: Method = static()
     error_dofs: Array | None = None
-    """With clusters, the `(k,)` degrees of freedom that replace `dof`. See `cluster_dofs`."""
+    """With clusters, the `(k,)` degrees of freedom that replace `dof`. See `clusters.py`."""
+    n_clusters: Array | None = None
 
 
 class ScaledScores(NamedTuple):
@@ -147,7 +135,7 @@ def estimate_covariance(
 ) -> Covariance:
     """The covariance of the design's coefficients at the solution `at`."""
     basis, psi, hessians = factors.hessian, at.psi, objective.hessians(at)
-    dof, error_dofs = scaling.n_rows - factors.gram.rank, None
+    dof, error_dofs, n_clusters = scaling.n_rows - factors.gram.rank, None, None
     if method is Method.DISPERSION:
         hessians = _information(design, loss, at)
     if method.is_for_kink:
@@ -165,9 +153,12 @@ def estimate_covariance(
 
     if clusters is not None:
         unit, is_cr2 = _largest_size(psi), method in (Method.CR2, Method.POWELL_CR2)
-        sums = _sum_rows_by_cluster(design, clusters, design.weights * psi / unit)
-        meat, dof = cluster_meat(design, clusters, sums, hessians, basis, is_cr2)
-        error_dofs = cluster_dofs(design, scaling, clusters, hessians, basis, dof, is_cr2)
+        sums = [sum_rows_by_cluster(design, way, design.weights * psi / unit) for way in clusters]
+        curvature = ClusterHessians.of_rows(design, hessians, basis)
+        meat, n_clusters, error_dofs = by_cluster(
+            clusters, sums, curvature, scaling.gradients_of(basis.root), basis.rank, is_cr2
+        )
+        dof = n_clusters.min() - 1
         root, middle = unit * basis.root, dot(bread, dot(meat, bread))
     elif method is Method.HC3:
         if loss.is_likelihood and loss.link in ("logit", "log"):
@@ -187,7 +178,14 @@ def estimate_covariance(
         middle = _sandwich(design, scores.values, basis, bread)
         root, middle = scores.unit * basis.root, middle * scaling.n_rows / dof
     root = jnp.where(design.sum(hessians) > 0, root, jnp.nan)
-    return Covariance(root=root, middle=middle, dof=dof, method=method, error_dofs=error_dofs)
+    return Covariance(
+        root=root,
+        middle=middle,
+        dof=dof,
+        method=method,
+        error_dofs=error_dofs,
+        n_clusters=n_clusters,
+    )
 
 
 def _spread_of_trials(design: Design, loss: Loss) -> Array:
@@ -309,127 +307,6 @@ def _density_at_zero(
     mean_of_others = (design.mean(density) - exact_share * norm.pdf(0.0)) / (1 - exact_share)
     has_many_ties = design.mean(is_exact) > share
     return jnp.where(has_many_ties, 0, jnp.where(is_exact, mean_of_others, density)), bandwidth
-
-
-def cluster_meat(
-    design: Design,
-    clusters: Clusters,
-    gradients: Array,
-    hessians: Array,
-    basis: InverseGramFactor,
-    is_cr2: bool,
-) -> tuple[Array, Array]:
-    """The meat of CR1 or CR2 in the basis `basis.root`, and its degrees of freedom.
-
-    `gradients` are the `(n_slots, k)` sums of each cluster's weighted gradients.
-    """
-    sums, n_rows = dot(gradients, basis.root), weighted_sum(1, design.counts)
-    n_clusters = (clusters.sums(design.weights) > 0).sum().astype(sums.dtype)
-    correction: Array | int = 1
-    if is_cr2:
-        sums = _cr2_adjusted(design, clusters, sums, jnp.maximum(hessians, 0), basis)
-    else:
-        correction = n_clusters / (n_clusters - 1) * (n_rows - 1) / (n_rows - basis.rank)
-    has_missing_label = design.sum(jnp.less(clusters.codes, 0)) > 0
-    return correction * jnp.where(has_missing_label, jnp.nan, 1) * dot(sums.T, sums), n_clusters - 1
-
-
-def cluster_dofs(
-    design: Design,
-    scaling: Standardisation,
-    clusters: Clusters,
-    hessians: Array,
-    basis: InverseGramFactor,
-    most_dof: Array,
-    is_cr2: bool,
-) -> Array:
-    """The `(k,)` degrees of freedom of the errors by cluster of the user's coefficients.
-
-    For CR2 they are Bell and McCaffrey's (2002), and for CR1 they are `most_dof`. In a basis where
-    the Hessian is the identity, let the unit vector `c` give a coefficient, and let `H[g]` be the
-    part of cluster `g` in the Hessian. That cluster's share of the variance is `d[g] = c'H[g]c`,
-    and its leverage along `c` is `h[g] = |H[g]c|**2 / d[g]`. With `p[g] = H[g]c / sqrt(1 - h[g])`,
-
-        1 / dof = sum(d[g]**2) + sum over g != f of (p[g]'p[f])**2.
-
-    The exact `p[g]` has `(I - H[g])**-0.5` in place of the square root. That would take a dozen
-    times as long, and changes `dof` by a few percent.
-
-    Where `h[g]` is near 1, the fit absorbs the noise of that cluster, and no residual shows it. The
-    coefficient then gets 0 degrees of freedom, and so no error.
-    """
-    design, scaling, hessians, basis = lax.stop_gradient((design, scaling, hessians, basis))
-    hessians, root = jnp.maximum(hessians, 0), basis.root
-    bread, weights = design.inverse_gram(hessians, basis), design.weights * hessians
-    gradients = root
-    # A curve has no intercept, and its parameters are those of the design.
-    if len(root) > len(scaling.units):
-        row = scaling.intercept_row(jnp)
-        gradients = root.at[0].set(dot(row / jnp.abs(row).max(), root))
-
-    def dof_of(gradient: Array) -> Array:
-        gradient = gradient / jnp.abs(gradient).max()
-        direction = dot(bread, gradient)
-        fitted = design.fitted(dot(root, direction / jnp.sqrt(dot(gradient, direction))))
-        shares = clusters.sums(weights * fitted * fitted)
-        leading_shares, leading = lax.top_k(shares, min(len(shares), _N_LEADING_CLUSTERS))
-        images = dot(_sum_rows_by_cluster(design, clusters, weights * fitted)[leading], root)
-        products = dot(images, dot(bread, images.T))
-        leverage = jnp.diag(products) / jnp.where(leading_shares > 0, leading_shares, 1)
-        is_absorbed = (leverage > _MOST_CLUSTER_LEVERAGE) & (leading_shares > _LEAST_CLUSTER_SHARE)
-        rest = 1 - jnp.minimum(leverage, _MOST_CLUSTER_LEVERAGE)
-        pairs = jnp.square(products) / jnp.outer(rest, rest)
-        dof = 1 / (jnp.square(shares).sum() + 2 * jnp.triu(pairs, 1).sum())
-        # A coefficient that the rows do not determine has NaN here.
-        return jnp.where(is_absorbed.any(), 0, jnp.fmin(dof, most_dof) if is_cr2 else most_dof)
-
-    return lax.map(dof_of, gradients)
-
-
-def _cr2_adjusted(
-    design: Design, clusters: Clusters, sums: Array, hessians: Array, basis: InverseGramFactor
-) -> Array:
-    """Bell and McCaffrey's (2002) `(I - H)**-0.5 @ sums`, where `H` is each cluster's leverage.
-
-    The power is a Chebyshev series in `H`. Clenshaw's recurrence evaluates it by products with the
-    table, so that no cluster needs a matrix of its own.
-    """
-    root, bread, columns = basis.root, design.inverse_gram(hessians, basis), design.columns
-    rows = columns if isinstance(columns, SparseColumns) else dot(columns.T, root)
-
-    def times_cluster_hessians(vectors: Array) -> Array:
-        if isinstance(rows, SparseColumns):
-            fitted = rows.cluster_products(dot(vectors, root.T), clusters.codes)
-            factors = fitted * design.weights * hessians
-            return dot(_sum_rows_by_cluster(design, clusters, factors), root)
-        factors = (rows * vectors[clusters.codes]).sum(axis=1) * design.weights * hessians
-        return clusters.sums(rows * factors[:, None])
-
-    def times_leverage(vectors: Array) -> Array:
-        """The product with `H`, after its range is mapped onto the series' own, [-1, 1]."""
-        return 2 / _MOST_CLUSTER_LEVERAGE * times_cluster_hessians(dot(vectors, bread)) - vectors
-
-    def clenshaw(carry: tuple[Array, Array], term: Array) -> tuple[tuple[Array, Array], None]:
-        last, before = carry
-        return (term * sums + 2 * times_leverage(last) - before, last), None
-
-    terms = jnp.asarray(_INVERSE_ROOT_SERIES, sums.dtype)
-    last, before = lax.scan(clenshaw, (terms[-1] * sums, 0 * sums), terms[-2:0:-1])[0]
-    return terms[0] * sums + times_leverage(last) - before
-
-
-def _sum_rows_by_cluster(design: Design, clusters: Clusters, factors: Array) -> Array:
-    """The `(n_slots, k)` sums of the design's rows, each times its entry of `factors`."""
-    if not isinstance(design.columns, SparseColumns):
-        return clusters.sums((design.columns * factors[None]).T)
-    k, n_entries = len(design.ridge), design.columns.by_row.values.size
-    if clusters.n_slots * k > max(_MOST_CLUSTER_CELLS, n_entries):
-        raise ValueError(
-            f"Errors by cluster need a dense table of about {clusters.n_slots:,} clusters by "
-            f"{k:,} coefficients, which is far larger than the sparse X. Use coarser "
-            "clusters, or pass X.toarray()."
-        )
-    return design.columns.cluster_sums(factors, clusters.codes, clusters.n_slots)
 
 
 def root_sum_square(values: Array, weights: Array) -> Array:

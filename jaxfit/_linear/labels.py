@@ -1,10 +1,11 @@
-"""Labels of rows, turned into integer codes: the groups of `fit_groups`, and clusters.
+"""Labels of rows, turned into integer codes: groups, clusters, and the levels of fixed effects.
 
 A label may be a number, text or a date. Compiled code sees only its position among the sorted
 distinct labels.
 """
 
-from typing import Self
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jax import Array
 
 from jaxfit._data import spelling
 from jaxfit._data.arrays import as_vector, n_rows
+from jaxfit._data.frames import Table, is_frame
 from jaxfit._data.precision import Data
 from jaxfit._data.rows import padded_size
 from jaxfit._kernels.rows import total
@@ -22,7 +24,7 @@ from jaxfit._parallel.pytree import Pytree, is_traced, static
 
 
 class Labels:
-    """The sorted distinct labels of a grouped fit.
+    """The sorted distinct labels of a grouped fit, or of a set of fixed effects.
 
     They are a static field of the model and stay on the host, where text and 64-bit numbers are
     safe.
@@ -44,16 +46,11 @@ class Labels:
         Fit `i` of the batch has the label `values[fit_codes[i]]`. A label that no fit has raises
         an error, or if `fit_codes` is traced, gets a position past the end of the batch.
         """
-        wanted, row_codes = _unique(groups, n_rows)
+        wanted, row_codes = distinct_labels(groups, n_rows)
         fitted = self.values if is_traced(fit_codes) else self.values[np.asarray(fit_codes)]
-        if wanted.dtype.kind == fitted.dtype.kind == "M":
-            # `tolist` gives dates or integers, depending on the unit.
-            unit = np.promote_types(wanted.dtype, fitted.dtype)
-            wanted, fitted = wanted.astype(unit), fitted.astype(unit)
-        position_of = {label: i for i, label in enumerate(fitted.tolist())}
-        if len(position_of) < len(fitted):
+        if len(set(fitted.tolist())) < len(fitted):
             raise ValueError("This LinearFit holds several fits for one group. Keep one of each.")
-        positions = spelling.matched(wanted.tolist(), position_of)
+        positions = positions_among(wanted, fitted)
         if (positions < 0).any():
             unknown = wanted[positions < 0]
             raise ValueError(f"groups holds labels that were not fitted: {unknown[:5]}.")
@@ -64,16 +61,51 @@ class Labels:
         return positions[row_codes]
 
 
+def positions_among(wanted: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """The position of each `wanted` label among the `known`, however it is spelled, or -1."""
+    if wanted.dtype.kind == known.dtype.kind == "M":
+        # `tolist` gives dates or integers, depending on the unit.
+        unit = np.promote_types(wanted.dtype, known.dtype)
+        wanted, known = wanted.astype(unit), known.astype(unit)
+    return spelling.matched(wanted.tolist(), {label: i for i, label in enumerate(known.tolist())})
+
+
+def label_columns(labels: Any, n_rows: int) -> dict[Hashable, Any]:
+    """Split an argument into its columns of labels, by their names or else their positions.
+
+    It may be one column, a dataframe, a dict, a tuple or list of columns, or an `(n, m)` array.
+    """
+    if isinstance(labels, Mapping):
+        return dict(labels)
+    if is_frame(labels):
+        table = Table(labels)
+        return {name: table.series(place).to_native() for name, place in table.places.items()}
+    if isinstance(labels, list | tuple):
+        if not labels or np.isscalar(labels[0]) or not hasattr(labels[0], "__len__"):
+            return {0: labels}
+        if len(labels[0]) != n_rows:
+            labels = list(zip(*labels, strict=True))
+    elif np.ndim(labels) == 2:
+        labels = [labels[:, j] for j in range(labels.shape[1])]
+    else:
+        labels = [labels]
+    names = [getattr(column, "name", None) for column in labels]
+    is_named = all(names) and len(set(names)) == len(names)
+    return dict(zip(names if is_named else range(len(labels)), labels, strict=True))
+
+
 def encode_labels(
     labels: object, n_rows: int, name: str = "groups"
 ) -> tuple[np.ndarray, np.ndarray]:
     """The sorted distinct labels, and each row's `(n,)` position among them."""
-    spellings, row_codes = _unique(labels, n_rows, name)
+    spellings, row_codes = distinct_labels(labels, n_rows, name)
     distinct, code_of_spelling = spelling.merged(spellings, name)
-    return distinct, code_of_spelling[row_codes]
+    return distinct, row_codes if len(distinct) == len(spellings) else code_of_spelling[row_codes]
 
 
-def _unique(labels: object, n_rows: int, name: str = "groups") -> tuple[np.ndarray, np.ndarray]:
+def distinct_labels(
+    labels: object, n_rows: int, name: str = "groups"
+) -> tuple[np.ndarray, np.ndarray]:
     """`np.unique` with the inverse, after checking that every row has one label."""
     if is_traced(labels):
         raise TypeError("groups decides the shape of the result, so it cannot be traced.")
@@ -86,7 +118,7 @@ def _unique(labels: object, n_rows: int, name: str = "groups") -> tuple[np.ndarr
             f"{name} must have one label for each of {n_rows} rows, not {array.shape}."
         )
     try:
-        values, row_codes = np.unique(array.ravel(), return_inverse=True)
+        values, row_codes = _unique(array.ravel())
         is_complete = bool((values == values).all()) and None not in values.tolist()
     except TypeError:
         is_complete = False
@@ -98,44 +130,105 @@ def _unique(labels: object, n_rows: int, name: str = "groups") -> tuple[np.ndarr
     return values, row_codes
 
 
-class Clusters(Pytree):
-    """Sets of rows whose errors may depend on one another, such as the pupils of one school."""
+def _unique(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`np.unique` with the inverse. To sort a million labels would take longer than their fit."""
+    if labels.dtype.kind in "OU":
+        listed = labels.tolist()
+        distinct = sorted(dict.fromkeys(listed))
+        code_of = {label: code for code, label in enumerate(distinct)}
+        codes = np.fromiter(map(code_of.__getitem__, listed), np.int32, len(listed))
+        return np.fromiter(distinct, labels.dtype, len(distinct)), codes
+    if labels.dtype.kind == "i" and len(labels):
+        least = int(labels.min())
+        if int(labels.max()) - least < 4 * len(labels):
+            steps = np.subtract(labels, least, dtype=np.intp)
+            occurs = np.bincount(steps) > 0
+            codes = (occurs.cumsum(dtype=np.int32) - 1).take(steps)
+            return (np.flatnonzero(occurs) + least).astype(labels.dtype), codes
+    return np.unique(labels, return_inverse=True)
+
+
+class Factor(Pytree):
+    """One column of labels, as compiled code takes it."""
 
     codes: Data
-    """`(n,)`, each row's cluster as an integer below `n_slots`. A traced NaN label becomes -1."""
+    """`(n,)`, each row's level as an integer below `n_slots`. A traced NaN label becomes -1."""
     n_slots: int = static()
-    """At least the number of clusters. It is padded, so that similar counts share a program."""
+    """At least the number of levels. It is padded, so that similar counts share a program."""
 
     def renumbered(self) -> Self:
-        """The same clusters with codes below `n`, where the codes so far may be any numbers."""
+        """The same levels with codes below `n`, where the codes so far may be any numbers."""
         n = len(self.codes)
-        codes = jnp.unique(self.codes, return_inverse=True, size=n)[1]
+        codes = jnp.unique(self.codes, return_inverse=True, size=n)[1].astype(jnp.int32)
         return type(self)(codes=jnp.where(jnp.isnan(self.codes), -1, codes), n_slots=n)
 
+    def crossed_with(self, other: Self) -> Self:
+        """The factor that has a level for each pair of this one's level and the `other`'s."""
+        if isinstance(self.codes, np.ndarray) and isinstance(other.codes, np.ndarray):
+            pairs = self.codes.astype(np.int64) * other.n_slots + other.codes
+            distinct, codes = _encode_in_all_processes(pairs, len(pairs), "clusters")
+            return type(self)(codes=codes, n_slots=padded_size(len(distinct)))
+        pairs, n = jnp.stack([self.codes, other.codes], axis=1), len(self.codes)
+        inverse = jnp.unique(pairs, axis=0, return_inverse=True, size=n)[1]
+        return type(self)(codes=inverse.reshape(n).astype(jnp.int32), n_slots=n)
+
     def sums(self, values: Array) -> Array:
-        """Add up `(n, ...)` values by cluster, to shape `(n_slots, ...)`."""
+        """Add up `(n, ...)` values by level, to shape `(n_slots, ...)`."""
         return total(jax.ops.segment_sum(values, self.codes, self.n_slots))
 
 
-def as_clusters(labels: object, rows_of: tuple[str, Data], weights: Data) -> Clusters | None:
-    """Read the argument `clusters`: labels of any kind, or numbers if they are traced.
+class LabelledFactor(NamedTuple):
+    """A `Factor`, with the name of its column and the labels that its codes stand for."""
+
+    factor: Factor
+    name: Hashable
+    labels: Labels | Array
+    """If they are traced, they are `(n_slots,)` and sorted, and the last fills the spare slots."""
+
+
+def read_factors(
+    labels: object, argument: str, rows_of: tuple[str, Data], weights: Data
+) -> list[LabelledFactor]:
+    """Read an `argument` of one or more columns: labels of any kind, or numbers if traced.
 
     `rows_of` is the name and the value of the argument that sets the number of rows.
     """
+    n, factors = n_rows(rows_of[1]), []
+    columns = label_columns(labels, n)
+    for name, column in columns.items():
+        holder = argument if len(columns) == 1 else f"{argument}[{name!r}]"
+        if is_traced(column) or not getattr(column, "is_fully_addressable", True):
+            values = as_vector(column, holder, rows_of)
+            distinct = jnp.unique(values, size=n, fill_value=jnp.nanmax(values))
+            factor = Factor(codes=values, n_slots=0).renumbered()
+            factors.append(LabelledFactor(factor=factor, name=name, labels=distinct))
+        else:
+            known, codes = _encode_in_all_processes(_fill_absent_rows(column, weights), n, holder)
+            factor = Factor(codes=codes, n_slots=padded_size(len(known)))
+            factors.append(LabelledFactor(factor=factor, name=name, labels=Labels(known)))
+    return factors
+
+
+Clusters = tuple[Factor, ...]
+"""Sets of rows whose errors may depend on one another, such as the pupils of one school. This holds
+one factor, or for two ways of clustering three: the two, and their intersection."""
+
+
+def as_clusters(labels: object, rows_of: tuple[str, Data], weights: Data) -> Clusters | None:
+    """Read the argument `clusters`. The other arguments are those of `read_factors`."""
     if labels is None:
         return None
-    if is_traced(labels) or not getattr(labels, "is_fully_addressable", True):
-        return Clusters(codes=as_vector(labels, "clusters", rows_of), n_slots=0).renumbered()
-    labels = _fill_absent_rows(labels, weights)
-    distinct, codes = encode_labels(labels, n_rows(rows_of[1]), "clusters")
-    if row_holders() is not None:
-        distinct, codes = _merge_across_processes(distinct, codes)
-    if len(distinct) == 1:
-        raise ValueError(
-            f"clusters puts every row in the one cluster {distinct.tolist()[0]!r}, which "
-            "leaves no others to compare it with. Use finer clusters, or leave them out."
-        )
-    return Clusters(codes=codes.astype(np.int32), n_slots=padded_size(len(distinct)))
+    ways = read_factors(labels, "clusters", rows_of, weights)
+    if len(ways) not in (1, 2):
+        raise ValueError(f"clusters takes one or two columns of labels, not {len(ways)}.")
+    for way in ways:
+        if isinstance(way.labels, Labels) and len(way.labels.values) == 1:
+            raise ValueError(
+                f"clusters puts every row in the one cluster {way.labels.values.tolist()[0]!r}, "
+                "which leaves no others to compare it with. Use finer clusters, or leave them out."
+            )
+    factors = tuple(way.factor for way in ways)
+    return factors if len(ways) == 1 else (*factors, factors[0].crossed_with(factors[1]))
 
 
 def _fill_absent_rows(labels: object, weights: Data) -> object:
@@ -152,14 +245,17 @@ def _fill_absent_rows(labels: object, weights: Data) -> object:
     return filled
 
 
-def _merge_across_processes(
-    distinct: np.ndarray, codes: np.ndarray
+def _encode_in_all_processes(
+    labels: object, n_rows: int, name: str
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct labels of all processes, and this process's `codes` as positions among them."""
+    """The distinct labels of all processes, and this process's int32 positions among them."""
+    distinct, codes = encode_labels(labels, n_rows, name)
+    if row_holders() is None:
+        return distinct, codes.astype(np.int32, copy=False)
     first, n_labels = local_span(len(distinct))
     parts = [part for part in pooled(distinct) if len(part)]
     if len({part.dtype.kind for part in parts}) > 1:
         # NumPy would turn one process's numbers into text like another's.
         parts = [part.astype(object) for part in parts]
-    merged, merged_codes = encode_labels(np.concatenate(parts), n_labels, "clusters")
-    return merged, merged_codes[first + codes]
+    merged, merged_codes = encode_labels(np.concatenate(parts), n_labels, name)
+    return merged, merged_codes[first + codes].astype(np.int32)

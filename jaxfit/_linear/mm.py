@@ -33,6 +33,7 @@ from jaxfit._linear.arguments import (
     SolverStopping,
     read_settings,
 )
+from jaxfit._linear.clusters import ClusterHessians, by_cluster
 from jaxfit._linear.data import (
     DATA_SPECS,
     LinearData,
@@ -45,7 +46,7 @@ from jaxfit._linear.data import (
 from jaxfit._linear.derivatives import with_derivatives
 from jaxfit._linear.design import Design, Standardisation, prepare
 from jaxfit._linear.fit import CheckedFit, RowArguments, check_fit, run_fitter
-from jaxfit._linear.inference import Covariance, Method, cluster_dofs, cluster_meat, hc3_scores
+from jaxfit._linear.inference import Covariance, Method, hc3_scores
 from jaxfit._linear.labels import Clusters
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.objective import Objective, ScaleRole, as_objective, in_scales
@@ -475,11 +476,19 @@ def _covariance(
         method = Method.CR1 if is_classical else Method.CR2
         gradients = design.dense_columns * (design.weights * psi / scale)[None]
         excess_losses = s_design.weights * (s_losses - s_design.mean(s_losses))
-        sums = clusters.sums((gradients - jnp.outer(scale_effect, excess_losses)).T)
-        meat, dof = cluster_meat(design, clusters, sums, hessians, basis, is_cr2=not is_classical)
-        error_dofs = cluster_dofs(design, scaling, clusters, hessians, basis, dof, not is_classical)
+        terms = (gradients - jnp.outer(scale_effect, excess_losses)).T
+        meat, n_clusters, error_dofs = by_cluster(
+            clusters,
+            [way.sums(terms) for way in clusters],
+            ClusterHessians.of_rows(design, hessians, basis),
+            scaling.gradients_of(basis.root),
+            basis.rank,
+            is_cr2=not is_classical,
+        )
+        dof = n_clusters.min() - 1
     else:
-        method, dof, error_dofs = Method.MM, scaling.n_rows - m_fit.factors.gram.rank, None
+        method, dof = Method.MM, scaling.n_rows - m_fit.factors.gram.rank
+        error_dofs = n_clusters = None
         scale_effect = dot(scale_effect, basis.root)
         relative = relative_weights(design.weights, design.counts)
         scores = relative * psi / scale
@@ -494,5 +503,10 @@ def _covariance(
         meat += loss_variance * jnp.outer(scale_effect, scale_effect)
     middle = dot(bread, dot(meat, bread))
     return Covariance(
-        root=scale * basis.root, middle=middle, dof=dof, method=method, error_dofs=error_dofs
+        root=scale * basis.root,
+        middle=middle,
+        dof=dof,
+        method=method,
+        error_dofs=error_dofs,
+        n_clusters=n_clusters,
     )

@@ -31,6 +31,7 @@ from jaxfit._data.sparse import is_sparse
 from jaxfit._data.weights import read_weights
 from jaxfit._linear.arguments import MOST_COLUMNS
 from jaxfit._linear.diagnostics import Diagnostics, robust_distances
+from jaxfit._linear.effects import Absorbed
 from jaxfit._linear.labels import Labels
 from jaxfit._linear.sparse import SparseRows, filled_columns, in_one_block
 from jaxfit._linear.summary import LINEAR_ADVICE, Estimate, require_single_fit, summary_text
@@ -41,6 +42,7 @@ from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced, static
 from jaxfit._status import describe
 from jaxfit.losses import Loss
+from jaxfit.losses._baseline import Baseline
 
 _Table = FloatPair | SparseRows
 """The `(n, p)` rows to predict, as compiled programs take them."""
@@ -48,9 +50,9 @@ _SMALL_BLOCK_ROWS = 1024
 """A small table is predicted in blocks of this many rows, each of which costs about as much to
 compute as to send."""
 _NOT_FOR_PREDICTIONS = (
-    *("_column_names", "_labels", "_method", "_errors", "_correlation", "_error_dofs", "_dof"),
+    *("_column_names", "_labels", "_method", "_errors", "_root", "_middle", "_error_dofs", "_dof"),
     *("scale", "n_steps", "rank", "r_squared", "deviance", "dispersion", "l1", "_y_spread"),
-    *("_positive_scale", "_on_bound", "_penalised", "_group"),
+    *("_positive_scale", "_on_bound", "_penalised", "_group", "_n_rows", "_n_clusters"),
 )
 
 
@@ -100,6 +102,13 @@ class LinearFit(Estimate):
     """Whether a penalty biases the coefficients, so that they have no standard errors."""
     _group: Array
     """The position in `_labels`. As a leaf, it follows its fit when a batch is indexed."""
+    _absorbed: Absorbed | None = None
+    _is_fitted: Array | None = None
+    """For a loss of several outputs, or without an intercept of its own: flags in the shape of
+    `_errors`, which are False for each coefficient that the model holds at zero."""
+    _baseline: Baseline | None = None
+    _output_names: tuple[Hashable, ...] | None = static(default=None)
+    """A classifier's classes."""
     _column_names: tuple[Hashable, ...] | None = static(default=None)
     _labels: Labels | None = static(default=None)
     _has_offset: bool = static(default=False)
@@ -251,6 +260,11 @@ class LinearFit(Estimate):
 
     def __repr__(self) -> str:
         return describe("LinearFit", self.status, coef=self.coef, scale=self.scale)
+
+    @property
+    def _root_of_estimates(self) -> Array:
+        at_centres = (self._x_centres.sum(axis=-2)[..., None] * self._root[..., 1:, :]).sum(axis=-2)
+        return self._root.at[..., 0, :].subtract(at_centres)
 
     @property
     def _n_columns(self) -> int:

@@ -296,8 +296,11 @@ def without_padding(
     k, solution, covariance = n_columns + 1, statistics.solution, statistics.covariance
     if (determined := statistics.determined) is not None:
         determined = determined._replace(projector=determined.projector[:k, :k])
-    if covariance.root is not None:
-        covariance = covariance._replace(root=covariance.root[:k])
+    if covariance.root is not None and covariance.middle is not None:
+        # The columns of a root that are not zero come first.
+        covariance = covariance._replace(
+            root=covariance.root[:k, :k], middle=covariance.middle[:k, :k]
+        )
     scaling = scaling._replace(
         x_centres=scaling.x_centres[:, :n_columns], units=scaling.units[:n_columns]
     )
@@ -386,7 +389,10 @@ class EstimateFields(TypedDict):
     dispersion: Array | None
     _positive_scale: Array
     _errors: Array
-    _correlation: Array
+    _root: Array
+    _middle: Array
+    _n_rows: Array
+    _n_clusters: Array | None
     _dof: Array
     _error_dofs: Array | None
     _on_bound: Array
@@ -413,7 +419,7 @@ def estimate_fields(
     is_usable = scaling.is_valid & (solution.status != Status.DIVERGED)
     is_minimum, status = scaling.is_valid & is_converged(solution.status), solution.status
     errors = xp.full(len(is_on_bound), xp.nan, solution.scale.dtype)
-    correlation = xp.zeros((0, 0), errors.dtype)
+    root = middle = xp.zeros((0, 0), errors.dtype)
     if to_user is not None:
         assert statistics.determined is not None
         rank, projector = statistics.determined.rank, statistics.determined.projector
@@ -422,8 +428,9 @@ def estimate_fields(
             is_undetermined = _is_undetermined(xp, projector, _stop_gradient(xp, to_user))
             is_undetermined &= ~is_absent
             status = xp.where(is_minimum & is_deficient, Status.RANK_DEFICIENT, status)
-        if covariance.root is not None:
-            errors, correlation = _errors_and_correlation(xp, covariance, to_user)
+        if covariance.root is not None and covariance.middle is not None:
+            errors = _standard_errors(xp, to_user @ covariance.root, covariance.middle)
+            root, middle = xp.diag(to_user)[:, None] * covariance.root, covariance.middle
             has_errors = is_minimum & (covariance.dof > 0) & (scaling.n_rows > statistics.rank)
             is_invalid = is_undetermined | is_on_bound | statistics.has_collapsed
             if covariance.error_dofs is not None:
@@ -441,7 +448,10 @@ def estimate_fields(
         dispersion=None if dispersion is None else xp.where(is_usable, dispersion, xp.nan),
         _positive_scale=solution.scale,
         _errors=errors,
-        _correlation=correlation,
+        _root=root,
+        _middle=middle,
+        _n_rows=scaling.n_rows,
+        _n_clusters=covariance.n_clusters,
         _dof=covariance.dof,
         _error_dofs=covariance.error_dofs,
         _on_bound=is_on_bound.any(),
@@ -449,19 +459,12 @@ def estimate_fields(
     )
 
 
-def _errors_and_correlation(
-    xp: ModuleType, covariance: Covariance, to_user: Array
-) -> tuple[Array, Array]:
-    """The `(k,)` standard errors and the `(k, k)` correlations of `to_user @ coef`."""
-    assert covariance.root is not None
-    assert covariance.middle is not None
-    root = to_user @ covariance.root
+def _standard_errors(xp: ModuleType, root: Array, middle: Array) -> Array:
+    """The `(k,)` square roots of the diagonal of `root @ middle @ root.T`."""
     # Each row is scaled to size 1, so that variances in extreme units cannot overflow.
     sizes = _stop_gradient(xp, xp.abs(root).max(axis=1))
     root = root / xp.where(sizes == 0, 1, sizes)[:, None]
-    matrix = root @ (covariance.middle @ root.T)
-    errors = xp.sqrt(xp.where(sizes == 0, 1, xp.diag(matrix)))
-    return sizes * errors, matrix / xp.outer(errors, errors)
+    return sizes * xp.sqrt(xp.where(sizes == 0, 1, ((root @ middle) * root).sum(axis=1)))
 
 
 def _is_undetermined(xp: ModuleType, projector: Array, to_user: Array) -> Array:

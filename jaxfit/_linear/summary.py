@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jaxfit._data.arrays import as_scalar
 from jaxfit._data.precision import Data
 from jaxfit._data.spelling import printable
+from jaxfit._kernels import dot
 from jaxfit._linear.arguments import MOST_COLUMNS
 from jaxfit._linear.inference import Method
 from jaxfit._model import Model, at_own_precision
@@ -50,8 +51,15 @@ class Estimate(Model):
     """The solver's scale, which stops at rounding level where `scale` is 0."""
     _errors: Array
     """`(k,)` standard errors, and NaN where there is no valid one."""
-    _correlation: Array
-    """`(k, k)`, or `(0, 0)` if there are no errors."""
+    _root: Array
+    _middle: Array
+    """Both `(k, k)`, or `(0, 0)` if there are no errors. `_root @ _middle @ _root.T` is the
+    covariance, with the prediction at the centres of the columns in place of an intercept. In this
+    form it keeps its digits when columns nearly cancel."""
+    _n_rows: Array
+    """The size of the sample, in which a row counts `frequency` times. NaN if it is not known."""
+    _n_clusters: Array | None
+    """How many clusters each of the one or two columns of `clusters` has."""
     _dof: Array
     """The residual degrees of freedom: the rows less the rank, or the clusters less one."""
     _error_dofs: Array | None
@@ -69,12 +77,22 @@ class Estimate(Model):
     @at_own_precision
     def covariance(self) -> Array:
         """The `(k, k)` covariance of the estimates, in the order in which `summary` lists them."""
-        k, has_correlation = self._errors.shape[-1], self._correlation.shape[-1] > 0
-        if k > MOST_COLUMNS + 1 and not has_correlation:
+        k, has_root = self._errors.shape[-1], self._root.shape[-1] > 0
+        if k > MOST_COLUMNS + 1 and not has_root:
             raise ValueError(f"A penalised fit of {k:,} coefficients has no covariance.")
         errors = self._warn_if_missing(self._errors)
-        correlation = self._correlation if has_correlation else jnp.nan
-        return errors[..., :, None] * correlation * errors[..., None, :]
+        if not has_root:
+            return errors[..., :, None] * errors[..., None, :]
+        root = self._root_of_estimates
+        covariance = dot(root, dot(self._middle, root.mT))
+        return jnp.where(
+            jnp.isnan(errors[..., :, None] + errors[..., None, :]), jnp.nan, covariance
+        )
+
+    @property
+    def _root_of_estimates(self) -> Array:
+        """`_root`, with a row for each estimate."""
+        return self._root
 
     @property
     def _dtype(self) -> np.dtype:

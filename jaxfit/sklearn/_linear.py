@@ -127,7 +127,9 @@ class RobustRegressor(Regressor[LinearFit]):
         numbered = as_clusters(clusters, ("X", rows.X), rows.counts)
         coded = rows = rows._replace(y=self._as_targets(rows.y, rows.counts))
         rows, folding = (
-            rows._replace(groups=None if numbered is None else numbered.codes),
+            rows._replace(
+                groups=None if numbered is None else np.stack([w.codes for w in numbered[:2]], 1)
+            ),
             Folding(),
         )
         if self.calibration_fraction is not None or isinstance(self.l1, str):

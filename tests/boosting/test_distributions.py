@@ -437,8 +437,8 @@ def test_cox_curves_from_a_booster_and_under_a_transform(X, patients):
 def test_a_baseline_of_many_events_is_bounded_and_is_statsmodels(rng):
     from statsmodels.duration.hazard_regression import PHReg
 
-    from jaxfit._boosting.survival import Baseline
     from jaxfit._data.rows import Rows
+    from jaxfit.losses._baseline import Baseline
 
     x, n = rng.normal(size=6000), 6000
     time = rng.permutation(n).astype(np.float32)

@@ -79,7 +79,7 @@ def test_a_ridge_on_many_rare_columns_and_some_that_nearly_cancel_is_exact(rng, 
     y, centred = dense[:, 8:].sum(axis=1) + rng.normal(size=n), dense - dense.mean(axis=0)
     exact = np.linalg.solve(centred.T @ centred + l2 / 2 * np.eye(p), centred.T @ y)
     fit = fit_linear(sparse.csr_array(dense), y, SQUARED, l2=l2)
-    assert (fit.converged, fit.rank, fit._correlation.shape) == (True, p + 1, (0, 0))
+    assert (fit.converged, fit.rank, fit._root.shape) == (True, p + 1, (0, 0))
     assert_close(centred @ fit.coef, centred @ exact, 2e-4 if dtype == np.float32 else 1e-7)
 
 

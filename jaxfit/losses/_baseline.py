@@ -1,7 +1,7 @@
 """The baseline hazard, which turns the relative hazards of a Cox model into survival curves.
 
 `P(T > t) = exp(-H(t) * exp(F))`, for a row whose raw prediction is `F`. The cumulative baseline
-hazard `H` is a step function, which is estimated from the training rows once the trees are known.
+hazard `H` is a step function, which is estimated from the training rows once the model is known.
 """
 
 from typing import NamedTuple, Self
@@ -9,14 +9,13 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from jaxfit._boosting.config import BoostingConfig
 from jaxfit._data.precision import Data, as_float_pair
 from jaxfit._data.rows import Rows, padded_size
 from jaxfit._parallel.mesh import place_rows
 from jaxfit._parallel.programs import program
-from jaxfit.losses import Loss
-from jaxfit.losses._base import LossTargets
+from jaxfit.losses._base import Loss, LossTargets
 
 _MOST_STEPS = 4096
 """Of more distinct event times than this, a baseline keeps evenly spaced ones, and all of the last
@@ -61,11 +60,11 @@ class Baseline(NamedTuple):
         chosen = jnp.searchsorted(numbers, jnp.maximum(spaced, jnp.minimum(places, n_steps)))
         return cls(jnp.where(n_steps > 0, times[order[chosen]], 0), log_hazards[chosen])
 
-    def calibrated(self, config: BoostingConfig | None) -> Self:
-        """For a model that adds the `calibration` of its `config` to the training predictions."""
-        if config is None or config.calibration is None:
+    def calibrated(self, calibration: ArrayLike | None) -> Self:
+        """For a model that adds this constant, if any, to the training predictions."""
+        if calibration is None:
             return self
-        return self._replace(log_hazards=self.log_hazards - config.calibration)
+        return self._replace(log_hazards=self.log_hazards - calibration)
 
     def survival(self, raw: Data, times: Data) -> Array:
         """`(n, T)`: the chance to outlast each of `(T,)` times, for `(n,)` raw predictions."""
