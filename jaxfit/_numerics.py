@@ -1,6 +1,6 @@
 """Numerical tools that several fitters share.
 
-They are a line search, derivatives of a solution that do not go through its solver, functions of
+They are a line search, conjugate gradients, derivatives of a solution that do not go through its solver, functions of
 symmetric matrices, a norm that cannot overflow, and a hash that gives repeatable random numbers
 without a key.
 """
@@ -18,11 +18,14 @@ from jax.scipy.sparse.linalg import cg
 from jax.typing import ArrayLike
 
 from jaxfit._kernels import norm as norm
+from jaxfit._kernels import rounding_level
 
 _Params = TypeVar("_Params")
 
 _MAX_PROBES = 200
 """The most evaluations of the derivatives in one line search."""
+_MOST_ITERATIONS = 5000
+"""The most iterations of `conjugate_gradients`."""
 
 
 class Probe(NamedTuple):
@@ -133,6 +136,68 @@ def find_minimum(
     steps = downhill * jnp.where(is_minimum(state.at_position), polished, state.low)
     is_bounded = state.done | jnp.isfinite(state.high)
     return jnp.where(jnp.isfinite(start.slope) & is_bounded, steps, jnp.nan)
+
+
+class _Conjugate(NamedTuple):
+    """The state of `conjugate_gradients`."""
+
+    x: Array
+    residual: Array
+    direction: Array
+    squared_residual: Array
+    gain: Array
+    n_left: Array
+
+
+def conjugate_gradients(
+    times: Callable[[Array], Array],
+    right: Array,
+    inverse_diagonal: Array,
+    goal: Callable[[Array], Array],
+) -> Array:
+    """Solve `times(x) == right` for a positive semi-definite matrix, with Jacobi's preconditioner.
+
+    JAX's `cg` diverges on a singular matrix once the residual is down to rounding. This stops at a
+    direction that has no curvature beyond rounding.
+
+    Args:
+        times: the product with the matrix.
+        right: the right-hand side.
+        inverse_diagonal: one over the matrix's diagonal, or 0 to hold an entry of `x` at zero.
+        goal: from the gain so far, `x @ right`, to the `sum(residual**2 * inverse_diagonal)` at
+            which to stop.
+    """
+    diagonal = jnp.where(inverse_diagonal > 0, 1 / inverse_diagonal, 0)
+
+    def iterate(state: _Conjugate) -> _Conjugate:
+        direction, image = state.direction, times(state.direction)
+        curvature = (direction * image).sum()
+        is_curved = curvature > rounding_level(right.dtype) * (diagonal * direction**2).sum()
+        length = jnp.where(is_curved, state.squared_residual / curvature, 0)
+        residual = state.residual - length * image
+        squared = (inverse_diagonal * residual * residual).sum()
+        return _Conjugate(
+            x=state.x + length * direction,
+            residual=residual,
+            direction=inverse_diagonal * residual + squared / state.squared_residual * direction,
+            squared_residual=squared,
+            gain=state.gain + length * state.squared_residual,
+            n_left=jnp.where(is_curved, state.n_left - 1, 0),
+        )
+
+    def is_unfinished(state: _Conjugate) -> Array:
+        return (state.n_left > 0) & (state.squared_residual > goal(state.gain))
+
+    squared = (inverse_diagonal * right * right).sum()
+    start = _Conjugate(
+        x=jnp.zeros_like(right),
+        residual=right,
+        direction=inverse_diagonal * right,
+        squared_residual=squared,
+        gain=jnp.zeros_like(squared),
+        n_left=jnp.int32(_MOST_ITERATIONS),
+    )
+    return lax.while_loop(is_unfinished, iterate, start).x
 
 
 def differentiable_minimum(

@@ -53,6 +53,7 @@ class Dataset(NamedTuple):
         groups: `(n,)` labels of the rows that depend on one another, or None.
         column_names: the labels of a dataframe's columns, or None.
         sigma: `(n,)`, the size of each row's noise, or None. Only the linear fitters take it.
+        absorb: the labels of fixed effects, or None. Only `fit_linear` takes them.
     """
 
     X: Any
@@ -63,6 +64,7 @@ class Dataset(NamedTuple):
     groups: Any = None
     column_names: tuple[Hashable, ...] | None = None
     sigma: Data | None = None
+    absorb: Any = None
 
     @classmethod
     def read(
@@ -78,6 +80,7 @@ class Dataset(NamedTuple):
         column_names: tuple[Hashable, ...] | None = None,
         groups_name: str = "groups",
         sigma: object = None,
+        absorb: object = None,
     ) -> Self:
         """Read a fitter's arguments, or raise an error that names the one at fault.
 
@@ -86,9 +89,9 @@ class Dataset(NamedTuple):
         """
         table, names = read_table(X, n_columns, column_names)
         given = {"X": table, "y": y, "sample_weight": sample_weight, "frequency": frequency}
-        given |= {"offset": offset, groups_name: groups, "sigma": sigma}
-        table, *others = own_rows(given, names)
-        return cls.of_table(table, *others)._replace(column_names=names)
+        given |= {"offset": offset, groups_name: groups, "sigma": sigma, "absorb": absorb}
+        table, *others, absorb = own_rows(given, names)
+        return cls.of_table(table, *others)._replace(column_names=names, absorb=absorb)
 
     @classmethod
     def of_table(
@@ -384,7 +387,7 @@ def own_rows(rows: dict[str, Any], columns: tuple[Hashable, ...] | None) -> list
     if is_sparse(X):
         raise TypeError(f"On a mesh of several processes {name} must be dense: {name}.toarray().")
     table = np.asarray(as_table(X, name))
-    rows = {name: table} | {name: _read(value, name) for name, value in others}
+    rows = {name: table} | {name: _read(value, name, len(table)) for name, value in others}
     forms = {name: jax.tree.map(_form, value) for name, value in rows.items()}
     forms[name] = f"the columns {list(columns)}" if columns else f"{table.shape[1]} column(s)"
     _require_alike(pooled(forms), hosts.indices)
@@ -404,12 +407,16 @@ def own_rows(rows: dict[str, Any], columns: tuple[Hashable, ...] | None) -> list
     return jax.tree.unflatten(structure, leaves)
 
 
-def _read(value: object, name: str) -> Any:
+def _read(value: object, name: str, n: int) -> Any:
     if value is None:
         return None
-    if name in ("clusters", "groups"):
+    if name in ("clusters", "groups", "absorb"):
         # NumPy would turn a NaN or a number among text into more text.
-        return np.asarray(value, object if isinstance(value, list | tuple) else None)
+        columns = [
+            np.asarray(column, object if isinstance(column, list | tuple) else None)
+            for column in frames.label_columns(value, n).values()
+        ]
+        return columns[0] if len(columns) == 1 else np.stack(columns, axis=1, dtype=object)
     is_structured = name == "y" and is_structure(value)
     arrays = read_structure(value) if is_structured else as_numbers(value, name)
     return jax.tree.map(np.asarray, arrays)

@@ -137,6 +137,30 @@ def _read_numeric_columns(table: "Table", places: Sequence[int], name: str) -> n
     return table.read(places, [table.is_plain[place] for place in places], convert)
 
 
+def label_columns(labels: Any, n_rows: int) -> dict[Hashable, Any]:
+    """Split an argument into its columns of labels, by their names or else their positions.
+
+    It may be one column, a dataframe, a dict, a tuple or list of columns, or an `(n, m)` array.
+    """
+    if isinstance(labels, Mapping):
+        return dict(labels)
+    if is_frame(labels):
+        table = Table(labels)
+        return {name: table.series(place).to_native() for name, place in table.places.items()}
+    if isinstance(labels, list | tuple):
+        if not labels or np.isscalar(labels[0]) or not hasattr(labels[0], "__len__"):
+            return {0: labels}
+        if len(labels[0]) != n_rows:
+            labels = list(zip(*labels, strict=True))
+    elif np.ndim(labels) == 2:
+        labels = [labels[:, j] for j in range(labels.shape[1])]
+    else:
+        labels = [labels]
+    names = [getattr(column, "name", None) for column in labels]
+    is_named = all(names) and len(set(names)) == len(names)
+    return dict(zip(names if is_named else range(len(labels)), labels, strict=True))
+
+
 class Table:
     """A dataframe or an `(n, p)` array, whose columns are read by their position, or "place".
 

@@ -99,13 +99,14 @@ def invert(matrix: Array) -> Array:
 
 
 def factorise(
-    columns: Any, weights: Array, ridge: Array, gram_of: Callable = gram
+    columns: Any, weights: Array, ridge: Array, gram_of: Callable = gram, least: Array | float = 0
 ) -> InverseGramFactor:
     """Factor the inverse of `gram(columns, weights) + diag(ridge)`, whatever its rank.
 
     `columns` may be any pytree with a `dtype`, such as a sparse table, if `gram_of` can take it.
+    Singular values below rounding level, or below `least` times the largest, count as zero.
     """
-    tolerance = jnp.asarray(4 * rounding_level(columns.dtype), columns.dtype)
+    tolerance = jnp.maximum(4 * rounding_level(columns.dtype), least).astype(columns.dtype)
     reference = functools.partial(algebra.factorise, gram=gram_of)
     is_native = gram_of is gram and len(columns) <= _MOST_FACTORED and not is_split()
     arguments = *lax.stop_gradient((columns, weights, ridge)), tolerance

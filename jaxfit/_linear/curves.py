@@ -52,7 +52,7 @@ from jaxfit._linear.data import (
     with_rows_placed,
 )
 from jaxfit._linear.derivatives import Linearise, with_derivatives
-from jaxfit._linear.design import Design, Standardisation, prepare
+from jaxfit._linear.design import Design, Standardisation
 from jaxfit._linear.inference import root_sum_square
 from jaxfit._linear.labels import as_clusters
 from jaxfit._linear.newton import Hessian, as_hessian, newton_step
@@ -85,6 +85,7 @@ from jaxfit._linear.solver import (
     starting_solution,
     status_after_step,
 )
+from jaxfit._linear.standardise import prepare
 from jaxfit._linear.tangent import TracedCurve
 from jaxfit._numerics import norm
 from jaxfit._parallel.devices import is_hidden

@@ -29,7 +29,7 @@ from jaxfit._data.targets import is_structure
 from jaxfit._kernels import centre_columns
 from jaxfit._kernels.rows import from_each, is_split, max_rows
 from jaxfit._linear.arguments import MOST_COLUMNS, Settings
-from jaxfit._linear.labels import Clusters, as_clusters
+from jaxfit._linear.labels import Clusters, Factor, as_clusters
 from jaxfit._linear.sparse import SparseColumns, less_medians
 from jaxfit._parallel.devices import (
     crosses_whole,
@@ -81,6 +81,8 @@ class LinearData(NamedTuple):
     y_centre: Data
     sigma: Data | None = None
     """`(n,)`, by which each row's residual is divided."""
+    factors: tuple[Factor, ...] | None = None
+    """The columns of `absorb`."""
 
 
 DATA_SPECS = LinearData(
@@ -91,6 +93,7 @@ DATA_SPECS = LinearData(
     x_centres=WHOLE,
     y_centre=WHOLE,
     sigma=ROWS,
+    factors=ROWS,
 )
 """How a `LinearData` is split over the devices of a mesh."""
 
@@ -209,8 +212,8 @@ def placed(
 
 def _can_share_shape(data: LinearData, settings: Settings) -> bool:
     """Whether a fit of rows on the host may take the shape of all small tables."""
-    # Sums by cluster are no kernels, and so would work through all of the padding.
-    if data.clusters is not None or not settings.loss._takes_padding:
+    # Sums by cluster or level are no kernels, and so would work through all of the padding.
+    if data.clusters or data.factors or not settings.loss._takes_padding:
         return False
     return is_small(*cast(Data, data.X).shape) and not is_hidden(settings)
 
@@ -240,8 +243,8 @@ def with_rows_placed(data: LinearData, n_rows: int, mesh: Mesh | None) -> Linear
         # JAX takes this copy as it is, and would copy one from `np.pad` again.
         return padded_to(values, (n_rows, *values.shape[1:]))
 
-    rows, clusters, sigma = jax.tree.map(place, (data.rows, data.clusters, data.sigma))
-    return data._replace(rows=rows, clusters=clusters, sigma=sigma)
+    by_row = {name: getattr(data, name) for name in ("rows", "clusters", "sigma", "factors")}
+    return data._replace(**jax.tree.map(place, by_row))
 
 
 @eagerly

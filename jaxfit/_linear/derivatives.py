@@ -4,22 +4,29 @@ The solution satisfies `k + 1` equations: the gradient is zero, and the scale is
 residuals. Differentiating those costs one linear solve, and never goes through the solver's loop.
 """
 
+import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.sparse.linalg import cg
 
 from jaxfit._kernels import InverseGramFactor, dot, rounding_level
 from jaxfit._kernels.rows import n_devices, total
 from jaxfit._linear.design import Design
-from jaxfit._linear.newton import MatrixFreeHessian, matrix_free_hessian
+from jaxfit._linear.levels import reciprocal
+from jaxfit._linear.newton import (
+    EFFECTS_TOL,
+    AbsorbingHessian,
+    as_hessian,
+    factor_of,
+    matrix_free_hessian,
+)
 from jaxfit._linear.objective import Objective, ScaleRole
 from jaxfit._linear.solver import Solution
+from jaxfit._numerics import conjugate_gradients
 from jaxfit._status import is_converged
-
-_MOST_CG_ITERATIONS = 5000
 
 Linearise = Callable[[Array], tuple[Design, Array]]
 """From `(k,)` coefficients to a design whose columns are the model's derivatives there, and the
@@ -37,9 +44,8 @@ def with_derivatives(
     """
     solution = lax.stop_gradient(solution)
     linearise = linearise or (lambda coef: (design, design.fitted(coef)))
-    hessian, is_free, root = _preconditioner(design, objective, solution, linearise)
-    weight = jnp.where(hessian.weight > 0, hessian.weight, 1)
-    multiply = jnp.multiply if design.is_matrix_free else dot
+    coordinates = _coordinates(design, objective, solution, linearise)
+    has_matrix = not design.is_matrix_free and design.levels is None
     unit, base, constraints = solution.scale, solution.coef, design.constraints
     l1_descent = jnp.zeros_like(base)
     if constraints is not None:
@@ -54,7 +60,7 @@ def with_derivatives(
         """`change` holds `k` preconditioned coefficients, and the scale's relative growth."""
         growth = 1 + change[-1]
         return solution._replace(
-            coef=base + multiply(root, change[:-1]) * unit,
+            coef=base + coordinates.to_coef(change[:-1]) * unit,
             scale=unit if is_scale_fixed else unit * growth,
             residual_scale=solution.residual_scale * growth,
         )
@@ -63,29 +69,31 @@ def with_derivatives(
         trial = moved(change)
         local, fitted = linearise(trial.coef)
         no_shift = jnp.zeros_like(fitted)
-        if objective.scale_role is ScaleRole.SMOOTHING and isinstance(hessian, InverseGramFactor):
+        if objective.scale_role is ScaleRole.SMOOTHING and coordinates.inverse_hessian:
             rough_psi = objective.psi(fitted, no_shift, unit)
             rough = local.negative_gradient(rough_psi, solution.coef) + l1_descent
-            step = dot(hessian.root, dot(rough, hessian.root))
+            step = coordinates.inverse_hessian(lax.stop_gradient(rough))
             psi = _refined_psi(objective, fitted, local.fitted(step), unit)
         else:
             psi = objective.psi(fitted, no_shift, trial.scale)
         descent = local.negative_gradient(psi, trial.coef) + l1_descent
-        stationarity = multiply(descent, root) / weight / unit
+        stationarity = coordinates.of_gradient(descent) / coordinates.weight / unit
         residual_scale = objective.residual_scale(objective.residuals(fitted))
         growth = jnp.where(has_noise, residual_scale, 0)
         growth /= jnp.where(has_noise, solution.residual_scale, 1)
-        return jnp.append(stationarity - ~is_free * change[:-1], growth - 1 - change[-1])
+        return jnp.append(
+            stationarity - ~coordinates.is_free * change[:-1], growth - 1 - change[-1]
+        )
 
     def invert(linear: _LinearMap, vector: Array) -> Array:
-        answer = (_solve_matrix_free if design.is_matrix_free else _solve)(linear, vector)
+        answer = (_solve if has_matrix else _solve_matrix_free)(linear, vector)
         # A failed fit that nothing depends on must not spoil the gradient of the rest of its batch.
         failure = jnp.where(vector.any(), jnp.nan, 0)
         return jnp.where(is_converged(solution.status) & vector.any(), answer, failure)
 
     # Under `vmap`, JAX 0.10 needs a root to be batched wherever its tangent is, and a constant
     # would not be. The status depends on every input and is never NaN.
-    no_change = jnp.full(len(root) + 1, 0 * solution.status, root.dtype)
+    no_change = jnp.full(len(base) + 1, 0 * solution.status, base.dtype)
     change = lax.custom_root(
         equations,
         no_change,
@@ -95,33 +103,78 @@ def with_derivatives(
     return moved(change)
 
 
-def _preconditioner(
-    design: Design, objective: Objective, solution: Solution, linearise: Linearise
-) -> tuple[InverseGramFactor | MatrixFreeHessian, Array, Array]:
-    """Coordinates in which the Jacobian of the equations is close to minus the identity.
+class _Coordinates(NamedTuple):
+    """Coordinates in which the Jacobian of the equations is close to minus the identity."""
 
-    Returns:
-        The Hessian in the coefficients that are free to move; `(k,)` flags for the coordinates
-        that move any; and the `(k, k)` matrix from coordinates to coefficients, or in a
-        matrix-free fit its `(k,)` diagonal.
-    """
-    if solution.gram_factor is not None:
-        factor = solution.factors.hessian
-    else:
-        local, fitted = linearise(solution.coef)
-        if design.constraints is not None:
-            local = local.only(~design.constraints.holds(solution.coef))
-        curvatures = objective.curvatures(objective.at(solution.coef, fitted, solution.scale))
-        local, curvatures = lax.stop_gradient((local, curvatures))
-        if design.is_matrix_free:
-            hessian = matrix_free_hessian(local, local.weights * curvatures)
-            is_free = hessian.sizes + local.ridge > 0
-            squares = local.power_sums(hessian.weights, 2) + local.ridge
-            weight = jnp.where(hessian.weight > 0, hessian.weight, 1)
-            return hessian, is_free, jnp.where(is_free, jnp.sqrt(weight / squares), 0)
-        factor = local.factorise(local.weights * curvatures)
-    weight = jnp.where(factor.weight > 0, factor.weight, 1)
-    return factor, factor.kept, factor.root * jnp.sqrt(weight)
+    to_coef: _LinearMap
+    """From a change in the coordinates to that in the coefficients."""
+    is_free: Array
+    """Flags for the coordinates that move any coefficient."""
+    weight: Array
+    """The sum of the rows' weighted curvatures."""
+    inverse_hessian: _LinearMap | None
+    """The product with that matrix, if it is at hand."""
+
+    def of_gradient(self, gradient: Array) -> Array:
+        """A gradient for the coefficients as one for the coordinates."""
+        return jax.linear_transpose(self.to_coef, gradient)(gradient)[0]
+
+
+def _coordinates(
+    design: Design, objective: Objective, solution: Solution, linearise: Linearise
+) -> _Coordinates:
+    """The coordinates of the coefficients that are free to move."""
+    if solution.gram_factor is not None and design.levels is None:
+        return _of_factor(solution.factors.hessian)
+    local, fitted = linearise(solution.coef)
+    if design.constraints is not None:
+        local = local.only(~design.constraints.holds(solution.coef))
+    at = objective.at(solution.coef, fitted, solution.scale)
+    curvatures = objective.curvatures(at)
+    local, weights = lax.stop_gradient((local, local.weights * curvatures))
+    if design.is_matrix_free:
+        hessian = matrix_free_hessian(local, weights)
+        is_free, weight = hessian.sizes + local.ridge > 0, _positive(hessian.weight)
+        roots = jnp.where(
+            is_free, jnp.sqrt(weight / (local.power_sums(weights, 2) + local.ridge)), 0
+        )
+        return _Coordinates(lambda change: roots * change, is_free, weight, None)
+    whole = as_hessian(local._replace(constraints=None), weights)
+    factor, levels = factor_of(whole), local.levels
+    assert factor is not None
+    if levels is None or not isinstance(whole, AbsorbingHessian):
+        return _of_factor(factor)
+
+    # An effect whose rows all lie where the loss is straight is one of many, and is held fixed.
+    of_columns, k, of_levels = _of_factor(factor), len(factor.root), levels.hessian(weights)
+    is_curved = lax.stop_gradient(levels.sums(local.weights * (objective.hessians(at) > 0))) > 0
+    roots = is_curved * jnp.sqrt(of_columns.weight * reciprocal(of_levels.diagonal))
+
+    def to_coef(change: Array) -> Array:
+        coef = of_columns.to_coef(change[:k])
+        return jnp.append(coef, roots * change[k:] - is_curved * dot(coef, whole.loadings))
+
+    def inverse_hessian(gradient: Array) -> Array:
+        coef = of_columns.inverse_hessian(gradient[:k] - dot(whole.loadings, gradient[k:]))
+        effects = levels.solve(of_levels, gradient[k:], lambda gain: EFFECTS_TOL**4 * gain)
+        return jnp.append(coef, effects - dot(coef, whole.loadings))
+
+    is_free = jnp.append(of_columns.is_free, roots > 0)
+    return _Coordinates(to_coef, is_free, of_columns.weight, inverse_hessian)
+
+
+def _of_factor(factor: InverseGramFactor) -> _Coordinates:
+    weight = _positive(factor.weight)
+    return _Coordinates(
+        to_coef=functools.partial(dot, factor.root * jnp.sqrt(weight)),
+        is_free=factor.kept,
+        weight=weight,
+        inverse_hessian=lambda gradient: dot(factor.root, dot(gradient, factor.root)),
+    )
+
+
+def _positive(weight: Array) -> Array:
+    return jnp.where(weight > 0, weight, 1)
 
 
 def _refined_psi(objective: Objective, fitted: Array, step: Array, width: Array) -> Array:
@@ -159,7 +212,8 @@ def _solve_matrix_free(linear: _LinearMap, vector: Array) -> Array:
 
     def solve_block(right: Array) -> tuple[Array, Array]:
         """The solution within the block, and its product with the last row."""
-        x = cg(definite_block, -right[:-1], tol=tol, maxiter=_MOST_CG_ITERATIONS)[0]
+        goal, ones = tol**2 * jnp.square(right[:-1]).sum(), jnp.ones_like(right[:-1])
+        x = conjugate_gradients(definite_block, -right[:-1], ones, lambda _: goal)
         image = linear(jnp.append(x, 0))
         is_solved = jnp.linalg.norm((image - right)[:-1]) <= tol**0.5 * jnp.linalg.norm(right[:-1])
         return jnp.where(is_solved, x, jnp.nan), image[-1]

@@ -17,6 +17,7 @@ from jax.typing import ArrayLike
 from jaxfit._data.dataset import Dataset, holding_own_rows
 from jaxfit._data.precision import Data, loses_digits, spaced_rows
 from jaxfit._data.sparse import is_sparse
+from jaxfit._linear.absorption import absorb, with_labels
 from jaxfit._linear.arguments import Options, Settings, read_settings
 from jaxfit._linear.data import (
     DATA_SPECS,
@@ -27,13 +28,15 @@ from jaxfit._linear.data import (
     require_dense,
     require_numeric_table,
 )
-from jaxfit._linear.design import prepare
 from jaxfit._linear.iterative import fit_iteratively, is_worth_iterating
+from jaxfit._linear.labels import LabelledFactor, read_factors
 from jaxfit._linear.long_tables import find_solution_of_any_length
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.results import fit_statistics, linear_model, without_padding
 from jaxfit._linear.sparse import sparse_rank
+from jaxfit._linear.standardise import prepare
 from jaxfit._linear.summary import LINEAR_ADVICE
+from jaxfit._model import column_labels
 from jaxfit._parallel.devices import is_hidden, is_spread
 from jaxfit._parallel.hosts import pooled, require_agreement
 from jaxfit._parallel.mesh import (
@@ -95,7 +98,8 @@ def fit_linear(
     offset: ArrayLike | None = None,
     fit_intercept: bool = True,
     covariance: Literal["robust", "classical"] = "robust",
-    clusters: ArrayLike | None = None,
+    clusters: object = None,
+    absorb: object = None,
     l1: ArrayLike = 0.0,
     l1_weights: ArrayLike | None = None,
     l2: ArrayLike = 0.0,
@@ -129,7 +133,11 @@ def fit_linear(
         covariance: `"robust"` gives sandwich errors, which allow for heteroscedastic noise.
             `"classical"` assumes one variance, or the likelihood's own, as R and statsmodels do.
         clusters: shape `(n,)`, a label for each row. Errors then allow for any dependence among
-            the rows of a cluster. Traced labels must be numbers.
+            the rows of a cluster. Traced labels must be numbers. Two columns cluster in two ways:
+            pass a dataframe, a dict, a tuple or an `(n, 2)` array.
+        absorb: one or several columns of labels, in the same forms. Each level gets a fixed effect,
+            which is fitted and not listed among the coefficients. `X` must be dense. The
+            intercept is that of the average level, and `predict` needs the labels too.
         l1: the lasso penalty, in the units of `X` and `y`. It makes coefficients exactly zero.
         l1_weights: shape `(p,)`, a factor on each coefficient's `l1`. Zero leaves it unpenalised.
         l2: the ridge penalty, in the units of `X` and `y`.
@@ -159,6 +167,7 @@ def fit_linear(
         sigma=sigma,
         offset=offset,
         clusters=clusters,
+        absorb=absorb,
     )
     options = Options(
         loss=loss,
@@ -181,7 +190,10 @@ def fit_dataset(dataset: Dataset, options: Options, mesh: Mesh | None) -> Checke
     loss = (as_loss if mesh is None else as_split_loss)(options.loss, dataset.n_rows)
     n_columns, names = dataset.X.shape[1], dataset.column_names
     settings = read_settings(options, loss, n_columns, names, takes_quantiles=True)
-    data = centred_data(dataset, settings)
+    data, factors = centred_data(dataset, settings), []
+    if dataset.absorb is not None:
+        factors = _read_absorb(dataset, data, settings)
+        data = data._replace(factors=tuple(column.factor for column in factors))
     require_agreement(mesh, dataset.X, **settings.by_argument())
     if mesh is not None:
         fit = released(_fit_on_mesh(placed(data, dataset, settings, mesh), settings, mesh))
@@ -191,7 +203,22 @@ def fit_dataset(dataset: Dataset, options: Options, mesh: Mesh | None) -> Checke
         )
     else:
         fit = fit_one(placed(data, dataset, settings, mesh, may_widen=True), settings)
+    if fit._absorbed is not None:
+        fit = fit._replace(_absorbed=with_labels(fit._absorbed, factors))
+    fit = fit._replace(_column_names=names, _output_names=options.output_names)
     return check_fit(fit, data, settings, mesh, "fit_linear", LINEAR_ADVICE)
+
+
+def _read_absorb(dataset: Dataset, data: LinearData, settings: Settings) -> list[LabelledFactor]:
+    require_dense(dataset, "a fit with absorb", "leave out absorb")
+    if not settings.flags.fit_intercept:
+        raise ValueError(
+            "The effects of absorb add up to an intercept, so leave out fit_intercept=False."
+        )
+    factors = read_factors(dataset.absorb, "absorb", ("X", dataset.X), data.rows.weights)
+    if not factors:
+        raise ValueError("absorb has no columns. Leave it out.")
+    return factors
 
 
 def _without_covariance(fit: LinearFit) -> LinearFit:
@@ -207,6 +234,26 @@ def run_fitter(
     users_mesh: Mesh | None,
 ) -> LinearFit:
     """Read the rows, call `fitter(dataset, options, mesh)`, and give its warnings."""
+    checked = _run(fitter, arguments, options, users_mesh)
+    if checked.needs_float64:
+        # Columns such as the powers of a year differ only beyond the digits of float32.
+        with jax.enable_x64(True):
+            precise = _run(fitter, arguments, options, users_mesh)
+        # If the columns are dependent at any precision, the fit keeps the dtype that JAX asks for.
+        is_no_better = checked.fit._absorbed is not None and precise.warnings == checked.warnings
+        checked = checked if is_no_better else precise
+    for message in checked.warnings:
+        warn(message, ConvergenceWarning)
+    return checked.fit
+
+
+def _run(
+    fitter: Callable[[Dataset, Options, Mesh | None], CheckedFit],
+    arguments: RowArguments,
+    options: Options,
+    users_mesh: Mesh | None,
+) -> CheckedFit:
+    """`run_fitter` at the present precision, with the warnings not yet given."""
     mesh = as_mesh(users_mesh, arguments.X)
     callers_mesh = None if mesh is None else typed_mesh((arguments, options))
     with outside_mesh(mesh), holding_own_rows(mesh, arguments.X, (arguments, options)):
@@ -222,24 +269,19 @@ def run_fitter(
             groups=rows.clusters,
             groups_name="clusters",
             sigma=rows.sigma,
+            absorb=rows.absorb,
         )
         dataset = dataset._replace(column_names=options.column_names or dataset.column_names)
         require_numeric_table(dataset)
         checked = fitter(dataset, typed_options, mesh)
         needs_float64 = any(pooled(checked.needs_float64))
-    if needs_float64:
-        # Columns such as the powers of a year differ only beyond the digits of float32.
-        with jax.enable_x64(True):
-            return run_fitter(fitter, arguments, options, users_mesh)
-    for message in checked.warnings:
-        warn(message, ConvergenceWarning)
-    fit = retyped(checked.fit, callers_mesh)
-    return fit._replace(
+    fit = retyped(checked.fit, callers_mesh)._replace(
         _column_names=dataset.column_names,
         _output_names=options.output_names,
         _has_offset=dataset.offset is not None,
         _has_sigma=dataset.sigma is not None,
     )
+    return CheckedFit(fit=fit, warnings=checked.warnings, needs_float64=needs_float64)
 
 
 def fit_one(data: LinearData, settings: Settings) -> LinearFit:
@@ -249,6 +291,12 @@ def fit_one(data: LinearData, settings: Settings) -> LinearFit:
     stages that it changes.
     """
     design, scaling = prepare(data, settings)
+    absorption = None
+    if data.factors is not None:
+        saturable = None if settings.loss.is_residual or settings.loss.is_kinked else settings.loss
+        design, scaling, absorption = absorb(
+            design, scaling, saturable, data.factors, data.clusters
+        )
     is_differentiable = is_traced(design) or settings.loss.holds_tracers
 
     def fit_loss(loss: Loss) -> LinearFit:
@@ -257,7 +305,14 @@ def fit_one(data: LinearData, settings: Settings) -> LinearFit:
             problem = lax.stop_gradient(problem)
         solution = find_solution_of_any_length(*problem, settings.stopping)
         statistics = fit_statistics(
-            design, scaling, loss, solution, data.clusters, settings.flags, is_differentiable
+            design,
+            scaling,
+            loss,
+            solution,
+            data.clusters,
+            settings.flags,
+            is_differentiable,
+            absorption,
         )
         given_scaling, statistics = without_padding(scaling, statistics, len(data.x_centres))
         return linear_model(given_scaling, settings.penalty, statistics, settings.flags)
@@ -299,7 +354,13 @@ def check_fit(
     if is_traced(fit.status):
         return CheckedFit(fit=fit, warnings=[])
     warnings = [f"{fitter}: {advice.get(status, status.message)}" for status in failures(fit)]
-    if Status.RANK_DEFICIENT in np.asarray(fit.status).ravel().tolist():
+    is_deficient = Status.RANK_DEFICIENT in np.asarray(fit.status).ravel().tolist()
+    if fit._absorbed is not None:
+        lost_columns = absorbed_columns(fit, is_deficient)
+        warnings = [f"{fitter}: {message}" for message in lost_columns] + warnings
+        needs_float64 = bool(lost_columns) and loses_digits(cast(Data, data.X))
+        return CheckedFit(fit=fit, warnings=warnings, needs_float64=needs_float64)
+    if is_deficient:
         table, fitted_rank = cast(Data, data.X), np.asarray(fit.rank).min()
         rank = _table_rank(table, data.rows.weights, settings.flags.fit_intercept, mesh)
         # Columns that really depend on one another are no fault, and the status tells of them.
@@ -309,6 +370,27 @@ def check_fit(
                 fit=fit, warnings=[lost, *warnings], needs_float64=loses_digits(table)
             )
     return CheckedFit(fit=fit, warnings=warnings)
+
+
+def absorbed_columns(fit: LinearFit, is_deficient: bool) -> list[str]:
+    """Sentences on the columns whose coefficients the fixed effects leave undetermined."""
+    assert fit._absorbed is not None
+    names = np.array(column_labels(fit, fit.coef.shape[-1]), object)
+    is_taken = np.asarray(fit._absorbed.takes_column).reshape(-1, len(names)).any(axis=0)
+    has_none = np.isnan(np.asarray(fit._errors)).reshape(-1, len(names) + 1).any(axis=0)[1:]
+    sentences = []
+    if is_taken.any():
+        sentences.append(
+            f"The effects absorb the columns {names[is_taken].tolist()}: each is constant within "
+            "the levels, or a sum of such columns. Their coefficients are set to 0. Drop them."
+        )
+    n_lost = len(names) - int(np.min(np.asarray(fit.rank) - np.asarray(fit._absorbed.rank)))
+    if is_deficient and n_lost > is_taken.sum():
+        sentences.append(
+            f"The columns {names[has_none & ~is_taken].tolist()} depend on one another, given the "
+            "effects, so their coefficients are not determined. Drop one of them."
+        )
+    return sentences
 
 
 def failures(fit: LinearFit) -> list[Status]:

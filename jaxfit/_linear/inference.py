@@ -15,10 +15,13 @@ from jax.scipy.stats import norm
 from jaxfit._data.weights import relative_weights
 from jaxfit._kernels import InverseGramFactor, dot, maximum, weighted_sum
 from jaxfit._kernels.rows import all_rows
+from jaxfit._linear.absorption import Absorption
 from jaxfit._linear.clusters import ClusterHessians, by_cluster, sum_rows_by_cluster
 from jaxfit._linear.design import Design, Standardisation
 from jaxfit._linear.labels import Clusters
+from jaxfit._linear.levels import Levels
 from jaxfit._linear.objective import (
+    LEAST_DAMPING,
     Iterate,
     Objective,
     in_scales,
@@ -132,10 +135,21 @@ def estimate_covariance(
     factors: Factors,
     scaling: Standardisation,
     clusters: Clusters | None,
+    absorption: Absorption | None,
 ) -> Covariance:
-    """The covariance of the design's coefficients at the solution `at`."""
+    """The covariance of the coefficients of the design's columns at the solution `at`."""
     basis, psi, hessians = factors.hessian, at.psi, objective.hessians(at)
-    dof, error_dofs, n_clusters = scaling.n_rows - factors.gram.rank, None, None
+    levels, n_rows, error_dofs, n_clusters = design.levels, scaling.n_rows, None, None
+    rank_for_clusters = factors.gram.rank
+    if absorption is not None:
+        design = absorption.informative(design.of_columns())
+        n_rows, rank_for_clusters = (
+            weighted_sum(1, design.counts),
+            rank_for_clusters + absorption.rank_beyond_clusters,
+        )
+        rank = factors.gram.rank + absorption.rank
+        factors = factors._replace(gram=factors.gram._replace(rank=rank))
+    dof = n_rows - factors.gram.rank
     if method is Method.DISPERSION:
         hessians = _information(design, loss, at)
     if method.is_for_kink:
@@ -149,6 +163,8 @@ def estimate_covariance(
         uses_each_hessian = clusters is not None or method in (Method.HC3, Method.POWELL)
         if uses_each_hessian:
             hessians = _shrunk_to_mean(design, hessians, factors.gram, objective.aims_at_targets)
+        if levels is not None and method not in (Method.H1, Method.DENSITY):
+            design = _orthogonal_to(levels, design, hessians)
         bread = design.inverse_gram(hessians, basis)
 
     if clusters is not None:
@@ -156,19 +172,27 @@ def estimate_covariance(
         sums = [sum_rows_by_cluster(design, way, design.weights * psi / unit) for way in clusters]
         curvature = ClusterHessians.of_rows(design, hessians, basis)
         meat, n_clusters, error_dofs = by_cluster(
-            clusters, sums, curvature, scaling.gradients_of(basis.root), basis.rank, is_cr2
+            clusters, sums, curvature, scaling.gradients_of(basis.root), rank_for_clusters, is_cr2
         )
+        if absorption is not None and is_cr2:
+            # CR2 has corrected for the columns, and nested effects need no correction.
+            meat *= (n_rows - 1) / (n_rows - absorption.rank_beyond_clusters)
         dof = n_clusters.min() - 1
         root, middle = unit * basis.root, dot(bread, dot(meat, bread))
     elif method is Method.HC3:
         if loss.is_likelihood and loss.link in ("logit", "log"):
             psi = jnp.hypot(psi, _spread_of_trials(design, loss))
+        if levels is not None and absorption is not None:
+            # HC3 would make errors 40% too large with two rows in each level. HC2 is unbiased.
+            curvatures = jnp.where(objective.aims_at_targets, 1, jnp.maximum(hessians, 0))
+            leverage = levels.leverages(design.weights * curvatures, design.counts, absorption.rank)
+            psi /= jnp.sqrt(1 - jnp.minimum(leverage, _MOST_LEVERAGE))
         scores = hc3_scores(design, psi, hessians, basis, bread, objective.aims_at_targets)
         root, middle = scores.unit * basis.root, _sandwich(design, scores.values, basis, bread)
     elif method in (Method.H1, Method.DENSITY):
         if method is Method.DENSITY:
             hessians = jnp.full_like(psi, design.mean(hessians))
-        root, middle = _huber_h1(design, psi, hessians, factors.gram, scaling.n_rows)
+        root, middle = _huber_h1(design, psi, hessians, factors.gram, n_rows)
     elif method is Method.FISHER:
         root, middle = basis.root * jnp.sqrt(scaling.weight_factor), bread
     elif method is Method.DISPERSION:
@@ -176,7 +200,7 @@ def estimate_covariance(
     else:
         scores = _as_scaled(psi * relative_weights(design.weights, design.counts))
         middle = _sandwich(design, scores.values, basis, bread)
-        root, middle = scores.unit * basis.root, middle * scaling.n_rows / dof
+        root, middle = scores.unit * basis.root, middle * n_rows / dof
     root = jnp.where(design.sum(hessians) > 0, root, jnp.nan)
     return Covariance(
         root=root,
@@ -186,6 +210,20 @@ def estimate_covariance(
         error_dofs=error_dofs,
         n_clusters=n_clusters,
     )
+
+
+def _orthogonal_to(levels: Levels, design: Design, hessians: Array) -> Design:
+    """The design with columns whose coefficients' errors do not depend on those of the effects.
+
+    They are the residuals of a regression on the levels, weighted by the rows' `(n,)` hessians. A
+    level whose rows all lie where the loss is straight weighs them alike.
+    """
+    curvatures = jnp.maximum(hessians, 0)
+    weights = design.weights * (
+        curvatures / design.mean(curvatures) + LEAST_DAMPING * (curvatures == 0)
+    )
+    residuals, _ = levels.partial_out(design.dense_columns[1:], weights)
+    return design._replace(columns=jnp.pad(residuals, ((1, 0), (0, 0))))
 
 
 def _spread_of_trials(design: Design, loss: Loss) -> Array:

@@ -15,11 +15,11 @@ from jaxfit._data.precision import float_dtype
 from jaxfit._data.sparse import is_sparse
 from jaxfit._linear.arguments import Lasso, Settings
 from jaxfit._linear.data import LinearData, placed
-from jaxfit._linear.design import prepare
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.newton import MatrixFreeHessian
 from jaxfit._linear.results import fit_statistics, linear_model
 from jaxfit._linear.solver import find_solution
+from jaxfit._linear.standardise import prepare
 from jaxfit._parallel.pytree import is_traced, is_tracing
 from jaxfit._status import is_converged
 

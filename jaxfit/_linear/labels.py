@@ -4,8 +4,8 @@ A label may be a number, text or a date. Compiled code sees only its position am
 distinct labels.
 """
 
-from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Hashable
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax import Array
 
 from jaxfit._data import spelling
 from jaxfit._data.arrays import as_vector, n_rows
-from jaxfit._data.frames import Table, is_frame
+from jaxfit._data.frames import label_columns
 from jaxfit._data.precision import Data
 from jaxfit._data.rows import padded_size
 from jaxfit._kernels.rows import total
@@ -68,30 +68,6 @@ def positions_among(wanted: np.ndarray, known: np.ndarray) -> np.ndarray:
         unit = np.promote_types(wanted.dtype, known.dtype)
         wanted, known = wanted.astype(unit), known.astype(unit)
     return spelling.matched(wanted.tolist(), {label: i for i, label in enumerate(known.tolist())})
-
-
-def label_columns(labels: Any, n_rows: int) -> dict[Hashable, Any]:
-    """Split an argument into its columns of labels, by their names or else their positions.
-
-    It may be one column, a dataframe, a dict, a tuple or list of columns, or an `(n, m)` array.
-    """
-    if isinstance(labels, Mapping):
-        return dict(labels)
-    if is_frame(labels):
-        table = Table(labels)
-        return {name: table.series(place).to_native() for name, place in table.places.items()}
-    if isinstance(labels, list | tuple):
-        if not labels or np.isscalar(labels[0]) or not hasattr(labels[0], "__len__"):
-            return {0: labels}
-        if len(labels[0]) != n_rows:
-            labels = list(zip(*labels, strict=True))
-    elif np.ndim(labels) == 2:
-        labels = [labels[:, j] for j in range(labels.shape[1])]
-    else:
-        labels = [labels]
-    names = [getattr(column, "name", None) for column in labels]
-    is_named = all(names) and len(set(names)) == len(names)
-    return dict(zip(names if is_named else range(len(labels)), labels, strict=True))
 
 
 def encode_labels(

@@ -60,7 +60,8 @@ def _is_long(design: Design, loss: Loss, stopping: SolverStopping) -> bool:
         return False
     if not loss.is_residual or loss.is_least_squares or not loss.is_convex or loss.is_users:
         return False
-    if design.constraints is not None or isinstance(design.columns, SparseColumns):
+    is_plain = design.constraints is None and design.levels is None
+    if not is_plain or isinstance(design.columns, SparseColumns):
         return False
     return is_small(SMALL_ROWS, k - 1) and not is_hidden((design, loss, stopping))
 

@@ -44,7 +44,7 @@ from jaxfit._linear.data import (
     scale_on_device,
 )
 from jaxfit._linear.derivatives import with_derivatives
-from jaxfit._linear.design import Design, Standardisation, prepare
+from jaxfit._linear.design import Design, Standardisation
 from jaxfit._linear.fit import CheckedFit, RowArguments, check_fit, run_fitter
 from jaxfit._linear.inference import Covariance, Method, hc3_scores
 from jaxfit._linear.labels import Clusters
@@ -59,6 +59,7 @@ from jaxfit._linear.results import (
     robust_r_squared,
 )
 from jaxfit._linear.solver import Solution, solve
+from jaxfit._linear.standardise import prepare
 from jaxfit._linear.summary import LINEAR_ADVICE
 from jaxfit._numerics import Probe, find_minimum
 from jaxfit._parallel.devices import is_hidden

@@ -3,13 +3,16 @@
 The Hessian takes one of three forms. Without constraints it is factorised. With an L1 penalty or
 bounds it is a matrix, and an active-set kernel minimises the quadratic exactly. With too many
 columns for a matrix, projected conjugate gradients minimise the quadratic approximately.
+
+Absorbed effects are eliminated, which leaves a Hessian of the first or second form for the columns.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxfit._kernels import (
     Constraints,
@@ -21,13 +24,18 @@ from jaxfit._kernels import (
     weighted_sum,
 )
 from jaxfit._linear.design import Design
-from jaxfit._linear.objective import Iterate, Objective
+from jaxfit._linear.levels import reciprocal
+from jaxfit._linear.objective import LEAST_DAMPING, Iterate, Objective
 from jaxfit._numerics import Probe, find_minimum
 
 _MOST_CG_ITERATIONS = 200
 _CG_REDUCTION = 0.05
 """Conjugate gradients stop once the gradient has shrunk by this factor. The quadratic is only an
 approximation, so the next Newton step does the rest."""
+EFFECTS_TOL = 1e-3
+"""The relative error that is allowed in the effects' part of a step, for the same reason."""
+_SAFE_STEP = 2
+"""The longest first step of an effect under a link, in the units of the raw predictions."""
 
 
 class DenseHessian(NamedTuple):
@@ -55,7 +63,36 @@ class MatrixFreeHessian(NamedTuple):
     """The sum of `weights`."""
 
 
-Hessian = InverseGramFactor | DenseHessian | MatrixFreeHessian
+class AbsorbingHessian(NamedTuple):
+    """The Hessian of a design with `L` effects, in coordinates in which it has two blocks.
+
+    In those, a move of the coefficients of the columns comes with `-loadings.T` times it in the
+    effects, which is their best response. The block of the effects is cheap, and is not kept.
+    """
+
+    of_columns: InverseGramFactor | DenseHessian
+    """The Hessian of the columns less their regression on the levels: the Schur complement."""
+    loadings: Array
+    """`(k, L)`, the effects in that regression."""
+
+    @property
+    def weight(self) -> Array:
+        return self.of_columns.weight
+
+    @property
+    def sizes(self) -> Array:
+        return jnp.pad(self.of_columns.sizes, (0, self.loadings.shape[1]))
+
+
+Hessian = InverseGramFactor | DenseHessian | MatrixFreeHessian | AbsorbingHessian
+SolveForEffects = Callable[[Array], Array]
+"""From the effects' `(L,)` negative gradient to their Newton step, with the columns held fixed."""
+
+
+def factor_of(hessian: Hessian | None) -> InverseGramFactor | None:
+    """The factorised Hessian of the columns, or None if it has another form."""
+    hessian = hessian.of_columns if isinstance(hessian, AbsorbingHessian) else hessian
+    return hessian if isinstance(hessian, InverseGramFactor) else None
 
 
 class NewtonStep(NamedTuple):
@@ -75,6 +112,13 @@ class NewtonStep(NamedTuple):
 
 def as_hessian(design: Design, weights: Array) -> Hessian:
     """The Hessian of the whole loss, given the rows' `(n,)` weighted curvatures."""
+    if design.levels is not None:
+        columns, loadings = design.levels.partial_out(
+            design.dense_columns[1:], weights, EFFECTS_TOL
+        )
+        columns, loadings = (jnp.pad(part, ((1, 0), (0, 0))) for part in (columns, loadings))
+        of_columns = as_hessian(design.of_columns()._replace(columns=columns), weights)
+        return absorbing(design, of_columns, loadings)
     if design.constraints is None:
         return design.factorise(weights)
     if design.is_matrix_free:
@@ -85,6 +129,16 @@ def as_hessian(design: Design, weights: Array) -> Hessian:
     jitter = 4 * eps * len(matrix) ** 0.5 * jnp.where(squares > 0, squares, _positive(weight))
     sizes = jnp.sqrt(squares / _positive(weight))
     return DenseHessian(matrix=matrix + jnp.diag(design.ridge + jitter), sizes=sizes, weight=weight)
+
+
+def absorbing(design: Design, of_columns: Hessian, loadings: Array | None = None) -> Hessian:
+    """The Hessian of the whole design from that of its columns. No `loadings` stand for zeros."""
+    if design.levels is None:
+        return of_columns
+    assert isinstance(of_columns, InverseGramFactor | DenseHessian)
+    if loadings is None:
+        loadings = jnp.zeros((design.columns.shape[0], design.levels.size), design.ridge.dtype)
+    return AbsorbingHessian(of_columns=of_columns, loadings=loadings)
 
 
 def matrix_free_hessian(design: Design, weights: Array) -> MatrixFreeHessian:
@@ -104,6 +158,8 @@ def matrix_free_hessian(design: Design, weights: Array) -> MatrixFreeHessian:
 
 def blank_hessian(design: Design) -> Hessian:
     """Zeros in the form that `as_hessian` returns, for the first state of a loop."""
+    if design.levels is not None:
+        return absorbing(design, blank_hessian(design.of_columns()))
     vector, zero = jnp.zeros_like(design.ridge), jnp.zeros((), design.ridge.dtype)
     if design.is_matrix_free:
         weights = jnp.zeros_like(design.weights)
@@ -123,12 +179,18 @@ def newton_step(
     negative_gradient: Array,
     total_abs_psi: Array,
     warm_start: NewtonStep | None = None,
+    solve_for_effects: SolveForEffects | None = None,
 ) -> NewtonStep:
     """The step from `coef` to the minimum of the quadratic, within any constraints.
 
     `total_abs_psi`, the weighted sum of `|psi|`, sets the rounding error of the gradient.
     `warm_start` is the step for a similar gradient, from which conjugate gradients begin.
     """
+    if isinstance(hessian, AbsorbingHessian):
+        assert solve_for_effects is not None
+        return _step_with_effects(
+            design, hessian, coef, negative_gradient, total_abs_psi, solve_for_effects
+        )
     weight, rounding = _positive(hessian.weight), 2 * jnp.finfo(coef.dtype).eps * total_abs_psi
     if isinstance(hessian, InverseGramFactor):
         return NewtonStep(
@@ -154,6 +216,79 @@ def newton_step(
         significant_length=jnp.maximum(length - noise, 0),
         end=end,
     )
+
+
+def _step_with_effects(
+    design: Design,
+    hessian: AbsorbingHessian,
+    coef: Array,
+    negative_gradient: Array,
+    total_abs_psi: Array,
+    solve_for_effects: SolveForEffects,
+) -> NewtonStep:
+    """`newton_step` for the two blocks of `hessian`, whose lengths add as squares."""
+    k, weight = len(hessian.loadings), _positive(hessian.weight)
+    reduced = negative_gradient[:k] - dot(hessian.loadings, negative_gradient[k:])
+    step = newton_step(design.of_columns(), hessian.of_columns, coef[:k], reduced, total_abs_psi)
+    # At size 1, the squares that conjugate gradients take cannot overflow.
+    size = _positive(jnp.abs(negative_gradient[k:]).max())
+    descent = negative_gradient[k:] / size
+    own_change = solve_for_effects(descent)
+    own_length = size * jnp.sqrt(jnp.abs((own_change * descent).sum()) / weight)
+    change = step.length * step.direction
+    change = jnp.append(change, size * own_change - dot(change, hessian.loadings))
+    length = jnp.hypot(step.length, own_length)
+    return NewtonStep(
+        direction=change / _positive(length),
+        length=length,
+        significant_length=jnp.hypot(step.significant_length, own_length),
+        end=None if step.end is None else (coef + change).at[:k].set(step.end),
+    )
+
+
+class EffectsDamping(NamedTuple):
+    """How far each of `L` effects is held back. One line search cannot guard them all.
+
+    A level has few rows, and may by chance have no curvature. So it gets at least `share` times
+    one with which its step is safe. That share halves for as long as its gradient keeps its sign.
+    """
+
+    shares: Array
+    signs: Array
+
+    @classmethod
+    def start(cls, size: int, dtype: DTypeLike) -> Self:
+        return cls(shares=jnp.ones(size, dtype), signs=jnp.zeros(size, dtype))
+
+    def after(self, negative_gradient: Array) -> Self:
+        """The damping for a step from this `(L,)` gradient."""
+        signs = jnp.sign(negative_gradient)
+        halved = jnp.maximum(self.shares / 2, LEAST_DAMPING)
+        return self._replace(shares=jnp.where(signs * self.signs > 0, halved, 1), signs=signs)
+
+
+def effects_solver(
+    design: Design,
+    objective: Objective,
+    at: Iterate,
+    weights: Array,
+    negative_gradient: Array,
+    shares: Array,
+) -> SolveForEffects:
+    """The Newton step of the effects at `at`, given the rows' `(n,)` weighted curvatures.
+
+    `negative_gradient` is the effects', and `shares` are those of their `EffectsDamping`.
+    """
+    levels = design.levels
+    assert levels is not None
+    hessian = levels.hessian(weights)
+    if not objective.is_quadratic:
+        # Up to twice the step of IRLS always descends. Under a link, so does a short enough one.
+        irls = jnp.abs(at.psi) * reciprocal(jnp.abs(at.residuals) / at.scale) / at.scale
+        safe = levels.hessian(design.weights * irls).diagonal - hessian.diagonal
+        safe = jnp.where(objective.aims_at_targets, safe, jnp.abs(negative_gradient) / _SAFE_STEP)
+        hessian = hessian.at_least(shares * safe)
+    return lambda descent: levels.solve(hessian, descent, lambda gain: EFFECTS_TOL**2 * gain)
 
 
 def _curvature_along(

@@ -22,6 +22,8 @@ from jaxfit._numerics import known
 from jaxfit.losses import Loss
 
 LEAST_DAMPING = 1e-5
+FAR = 1e4
+"""A raw prediction of this size stands for an infinite one, under a link."""
 _FREE_SIGN_CHANGES = 10
 """Once the scale has overshot its goal this many times, its updates are shortened."""
 
@@ -199,6 +201,17 @@ def psi_beside_kink(design: Design, objective: Objective) -> tuple[Array, Array]
     ones = jnp.ones_like(design.targets)
     above, below = (objective.psi(design.targets, side * ones, ones[0]) for side in (-2, 2))
     return above, below
+
+
+def flat_sides(design: Design, loss: Loss) -> Array:
+    """`(n,)`: -1 for a row whose loss falls for ever as its prediction falls, and 1 as it rises.
+
+    A count of zero under Poisson's loss has -1. Any other row, and an absent one, has 0.
+    """
+    targets, far = design.original_targets, jnp.full_like(design.targets, FAR)
+    is_flat_below, is_flat_above = (loss.gradient(raw, targets) == 0 for raw in (-far, far))
+    can_be_flat = (design.weights > 0) & ~loss.aims_at_targets(targets, design.weights)
+    return can_be_flat * (is_flat_above.astype(far.dtype) - is_flat_below)
 
 
 def in_scales(residuals: Array, scale: Array) -> Array:

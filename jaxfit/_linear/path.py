@@ -23,13 +23,14 @@ from jaxfit._data.rows import on_host
 from jaxfit._linear.arguments import Lasso, Options, Settings, SolverStopping, read_settings
 from jaxfit._linear.data import LinearData, centred_data, placed
 from jaxfit._linear.derivatives import with_derivatives
-from jaxfit._linear.design import Design, Standardisation, as_constraints, prepare
+from jaxfit._linear.design import Design, Standardisation
 from jaxfit._linear.fit import CheckedFit, RowArguments, check_fit, run_fitter
 from jaxfit._linear.inference import root_sum_square
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.objective import ScaleRole, as_objective
 from jaxfit._linear.results import fit_statistics, linear_model
 from jaxfit._linear.solver import Solution, find_solution, solve, untied_scale, verify_kink
+from jaxfit._linear.standardise import as_constraints, prepare
 from jaxfit._linear.summary import LINEAR_ADVICE
 from jaxfit._parallel.devices import array_module
 from jaxfit._parallel.programs import in_standard_modes, program

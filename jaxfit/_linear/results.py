@@ -15,10 +15,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit._data.precision import LEAST_RESOLUTION
+from jaxfit._kernels import dot
 from jaxfit._kernels.rows import sum_rows
+from jaxfit._linear.absorption import Absorption, fitted_effects
 from jaxfit._linear.arguments import FitFlags, Lasso, LinearPenalty
 from jaxfit._linear.derivatives import with_derivatives
 from jaxfit._linear.design import Design, Standardisation
+from jaxfit._linear.effects import Absorbed
 from jaxfit._linear.inference import (
     Covariance,
     Method,
@@ -30,6 +33,7 @@ from jaxfit._linear.inference import (
 )
 from jaxfit._linear.labels import Clusters
 from jaxfit._linear.model import LinearFit
+from jaxfit._linear.newton import as_hessian
 from jaxfit._linear.objective import (
     Iterate,
     Objective,
@@ -81,6 +85,7 @@ class FitStatistics(NamedTuple):
     loss: Loss
     """The loss, with the fitted scale bound."""
     dispersion: Array | None = None
+    absorbed: Absorbed | None = None
 
 
 @program("flags", "is_differentiable")
@@ -92,13 +97,23 @@ def fit_statistics(
     clusters: Clusters | None,
     flags: FitFlags,
     is_differentiable: bool,
+    absorption: Absorption | None = None,
 ) -> FitStatistics:
     """The statistics of a linear model, with derivatives if it `is_differentiable`."""
     objective = as_objective(loss, design)
     if is_differentiable:
         solution = with_derivatives(design, objective, solution)
     at = objective.at(solution.coef, design.fitted(solution.coef), solution.scale)
-    return statistics_at(at, design, objective, scaling, loss, solution, clusters, flags)
+    statistics = statistics_at(
+        at, design, objective, scaling, loss, solution, clusters, flags, absorption
+    )
+    if absorption is None:
+        return statistics
+    coef, effects = jnp.split(solution.coef, [design.columns.shape[0]])
+    effects -= dot(coef, absorption.loadings)
+    intercept, absorbed = fitted_effects(design, scaling, absorption, effects)
+    solution = statistics.solution._replace(coef=coef.at[0].set(intercept))
+    return statistics._replace(solution=solution, absorbed=absorbed)
 
 
 def statistics_at(
@@ -110,34 +125,42 @@ def statistics_at(
     solution: Solution,
     clusters: Clusters | None,
     flags: FitFlags,
+    absorption: Absorption | None = None,
 ) -> FitStatistics:
     """The statistics of any model that is linear in the design's columns near the solution `at`."""
     method = choose_method(loss, flags.is_classical, clusters is not None)
     if flags.is_factorised:
         if solution.gram_factor is None:
             solution = solution._replace(
-                gram_factor=design.factorise(design.weights),
-                hessian=design.factorise(design.weights * objective.curvatures(at)),
+                gram_factor=design.of_columns().factorise(design.weights),
+                hessian=as_hessian(
+                    design._replace(constraints=None), design.weights * objective.curvatures(at)
+                ),
             )
         rank = solution.factors.gram.rank
     else:
         assert design.constraints is not None
-        rank = (~design.constraints.holds(at.coef)).sum(dtype=jnp.int32)
+        is_free = ~design.constraints.holds(at.coef)[: design.columns.shape[0]]
+        rank = is_free.sum(dtype=jnp.int32) - (absorption is not None)
+    n_rows = scaling.n_rows
+    if absorption is not None:
+        rank += absorption.rank + absorption.n_singletons.round().astype(jnp.int32)
+        n_rows -= absorption.n_separated
 
     if flags.is_factorised and method is not Method.INTERACTING:
         factors = solution.factors
         covariance = estimate_covariance(
-            method, design, loss, objective, at, factors, scaling, clusters
+            method, design, loss, objective, at, factors, scaling, clusters, absorption
         )
     else:
-        covariance = Covariance(root=None, middle=None, dof=scaling.n_rows - rank, method=method)
+        covariance = Covariance(root=None, middle=None, dof=n_rows - rank, method=method)
     has_collapsed = is_scale_collapsed(design, at, solution) & (loss.needs_scale or loss.is_kinked)
     if loss.is_least_squares:
         solution = solution._replace(residual_scale=_standard_deviation(design, at, solution, rank))
     dispersion = None
     if has_dispersion(loss):
-        dispersion = pearson_dispersion(design, loss, at, scaling.n_rows - rank)
-        dispersion = jnp.where(scaling.n_rows > rank, dispersion / scaling.weight_factor, jnp.nan)
+        dispersion = pearson_dispersion(design, loss, at, n_rows - rank)
+        dispersion = jnp.where(n_rows > rank, dispersion / scaling.weight_factor, jnp.nan)
     return FitStatistics(
         dispersion=dispersion,
         solution=solution.without_matrices(),
@@ -335,14 +358,19 @@ def linear_model(
     status = xp.where(is_blurred, Status.LOST_DIGITS, solution.status)
     statistics = statistics._replace(solution=solution._replace(status=status))
 
-    is_absent = xp.arange(len(coef)) < (not flags.fit_intercept)
+    absorbed = statistics.absorbed
+    is_absent = xp.arange(len(coef)) < (not flags.fit_intercept or absorbed is not None)
     is_on_bound = xp.append(False, is_on_bound)
     fields = estimate_fields(xp, scaling, statistics, to_user, is_on_bound, is_absent)
     is_penalised = (penalty.l2 > 0) | (not flags.is_factorised)
     is_usable = ~xp.isnan(fields["scale"])
     fields["_errors"] = xp.where(is_penalised, xp.nan, fields["_errors"])
+    if absorbed is not None:
+        fields["_errors"] = xp.where(is_absent, xp.nan, fields["_errors"])
     return LinearFit(
         **fields,
+        _absorbed=absorbed,
+        _is_fitted=None if absorbed is None else ~is_absent,
         coef=xp.where(is_usable, slopes, xp.nan),
         l1=xp.zeros_like(penalty.l2) if penalty.lasso is None else xp.asarray(penalty.lasso.l1),
         _base=xp.where(is_usable, scaling.y_shift + coef[0] / scaling.intercept_unit, xp.nan),
@@ -428,6 +456,8 @@ def estimate_fields(
             is_undetermined = _is_undetermined(xp, projector, _stop_gradient(xp, to_user))
             is_undetermined &= ~is_absent
             status = xp.where(is_minimum & is_deficient, Status.RANK_DEFICIENT, status)
+        if statistics.absorbed is not None:
+            rank = rank + statistics.absorbed.rank
         if covariance.root is not None and covariance.middle is not None:
             errors = _standard_errors(xp, to_user @ covariance.root, covariance.middle)
             root, middle = xp.diag(to_user)[:, None] * covariance.root, covariance.middle

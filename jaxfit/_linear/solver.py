@@ -24,13 +24,19 @@ from jaxfit._kernels import (
     weighted_sum,
 )
 from jaxfit._kernels.rows import all_rows, n_devices, sum_rows
+from jaxfit._linear.absorption import within_levels
 from jaxfit._linear.arguments import SolverStopping
 from jaxfit._linear.design import Design, Standardisation
+from jaxfit._linear.levels import reciprocal
 from jaxfit._linear.newton import (
+    EffectsDamping,
     Hessian,
     NewtonStep,
+    absorbing,
     as_hessian,
     blank_hessian,
+    effects_solver,
+    factor_of,
     line_search,
     newton_step,
 )
@@ -44,6 +50,8 @@ from jaxfit._linear.objective import (
     ScaleUpdate,
     as_objective,
     change_of_psi,
+    flat_sides,
+    in_scales,
     update_scale,
 )
 from jaxfit._parallel.programs import program
@@ -86,8 +94,9 @@ class Solution(NamedTuple):
     def factors(self) -> Factors:
         """The factors of a linear fit without constraints."""
         assert self.gram_factor is not None
-        assert isinstance(self.hessian, InverseGramFactor)
-        return Factors(gram=self.gram_factor, hessian=self.hessian)
+        hessian = factor_of(self.hessian)
+        assert hessian is not None
+        return Factors(gram=self.gram_factor, hessian=hessian)
 
     def without_matrices(self) -> Self:
         return self._replace(gram_factor=None, hessian=None)
@@ -144,7 +153,7 @@ def start_and_minimise(
     """Solve from `huber_fit`, `start` or a constant. Also flag any saturated rows."""
     objective = as_objective(loss, design)
     intercept = scaling.y_median if loss.has_identity_link else _linked_intercept(design, loss)
-    coef = jnp.pad(intercept[None], (0, len(design.ridge) - 1))
+    coef = design.constant_model(intercept)
     scale = scaling.y_scale if design.constraints is None else untied_scale(design, scaling, loss)
     n_steps = jnp.int32(0)
     if start is not None:
@@ -213,16 +222,15 @@ def _saturated_rows(design: Design, loss: Loss, start: Array, coef: Array) -> Ar
     The rows of perfectly separated classes do so under logistic loss. None is flagged if an L2
     penalty guarantees a minimum.
     """
-    targets, far = design.original_targets, jnp.full_like(design.targets, 1e4)
-    at_start, at_end, far_below, far_above = (
-        jnp.where(design.weights == 0, 0, loss.gradient(raw, targets))
-        for raw in (design.raw(design.fitted(start)), design.raw(design.fitted(coef)), -far, far)
+    at_start, at_end = (
+        jnp.where(design.weights == 0, 0, loss.gradient(raw, design.original_targets))
+        for raw in (design.raw(design.fitted(start)), design.raw(design.fitted(coef)))
     )
-    has_flat_side = (far_below == 0) ^ (far_above == 0)
-    is_saturated = has_flat_side & (jnp.abs(at_end) < design.mean(jnp.abs(at_start)) / 1e3)
+    sides, is_absent = flat_sides(design, loss), design.weights == 0
+    is_saturated = (sides != 0) & (jnp.abs(at_end) < design.mean(jnp.abs(at_start)) / 1e3)
     # A penalty holds every direction but the intercept's, which needs all rows flat on one side.
-    can_escape = all_rows(far_below == 0) | all_rows(far_above == 0) | ~design.ridge.any()
-    return is_saturated & can_escape & ~loss.aims_at_targets(targets, design.weights)
+    is_one_sided = all_rows((sides < 0) | is_absent) | all_rows((sides > 0) | is_absent)
+    return is_saturated & (is_one_sided | ~design.ridge.any())
 
 
 @program()
@@ -236,7 +244,10 @@ def _status_if_unbounded(design: Design, solution: Solution, is_saturated: Array
         if design.is_matrix_free:
             # Without a matrix, only the directions of single columns can be seen.
             return (design.power_sums(weights, 1) + design.ridge > 0).sum()
-        return design.factorise(weights).rank
+        if design.levels is None:
+            return design.factorise(weights).rank
+        columns, _ = within_levels(design.levels, design.dense_columns, weights, weights > 0)
+        return design.of_columns()._replace(columns=columns).factorise(weights).rank
 
     full_rank = rank(design.weights) if solution.gram_factor is None else solution.gram_factor.rank
     loses_rank = rank(design.weights * ~is_saturated) < full_rank
@@ -262,6 +273,7 @@ class _NewtonState(NamedTuple):
     """Whether the last step gained so little that the Hessian should be computed again."""
     first_abs_psi: Array
     """The weighted sum of `|psi|` at the start."""
+    effects_damping: EffectsDamping | None
 
 
 def solve(
@@ -300,6 +312,7 @@ def solve(
         scale_search=ScaleSearch.start(scale),
         is_slow=jnp.bool(not is_warm),
         first_abs_psi=zero,
+        effects_damping=design.levels and EffectsDamping.start(design.levels.size, zero.dtype),
     )
     end = lax.while_loop(
         lambda state: is_running(state.solution, stopping), functools.partial(_step, problem), start
@@ -318,11 +331,13 @@ def _first_factors(
     if objective.is_quadratic:
         curvature = objective.hessian(design.targets, design.targets, scale)[0]
         # A bad problem takes no step, and has rank zero.
-        hessian = as_hessian(design, design.weights * curvature * (stopping.max_steps > 0))
-    if not isinstance(hessian, InverseGramFactor):
+        weights = design.weights * curvature * (stopping.max_steps > 0)
+        # With these weights, the columns are orthogonal to any effects already.
+        hessian = absorbing(design, as_hessian(design.of_columns(), weights))
+    if (factor := factor_of(hessian)) is None:
         return None, hessian
-    root, weight = hessian.root * jnp.sqrt(curvature), hessian.weight / curvature
-    return hessian._replace(root=root, weight=weight), hessian
+    root, weight = factor.root * jnp.sqrt(curvature), factor.weight / curvature
+    return factor._replace(root=root, weight=weight), hessian
 
 
 def starting_solution(coef: Array, scale: Array) -> Solution:
@@ -340,19 +355,32 @@ def _step(problem: _NewtonProblem, state: _NewtonState) -> _NewtonState:
     design, objective, tol, old = problem.design, problem.objective, problem.tol, state.solution
     at, is_first = objective.at(old.coef, design.fitted(old.coef), old.scale), old.n_steps == 0
     is_irls = should_use_irls(objective, state.scale_search, old.n_steps)
-    hessian = _current_hessian(problem, state, objective.curvatures(at, state.damping, is_irls))
-    gram_factor = old.gram_factor
+    weights = _hessian_weights(problem, state, objective.curvatures(at, state.damping, is_irls))
+    hessian = _current_hessian(problem, state, weights)
+    gram_factor, factor = old.gram_factor, factor_of(hessian)
     if gram_factor is not None and not objective.is_quadratic:
-        gram_factor = jax.tree.map(functools.partial(jnp.where, is_first), hessian, gram_factor)
+        gram_factor = jax.tree.map(functools.partial(jnp.where, is_first), factor, gram_factor)
 
     # Newton's step at the old scale measures the distance to the minimum.
     negative_gradient = design.negative_gradient(at.psi, at.coef)
     abs_psi = design.sum(jnp.abs(at.psi))
     first_abs_psi = jnp.where(is_first, abs_psi, state.first_abs_psi)
-    step = newton_step(design, hessian, at.coef, negative_gradient, abs_psi)
+    k, effects_damping, solve_for_effects = design.columns.shape[0], state.effects_damping, None
+    effects_rounding: Array | float = 0
+    if effects_damping is not None:
+        effects_damping = effects_damping.after(negative_gradient[k:])
+        shares = effects_damping.shares * ~is_first
+        solve_for_effects = effects_solver(
+            design, objective, at, weights, negative_gradient[k:], shares
+        )
+        # Each effect is rounded by itself, so their errors add up as squares.
+        effects_rounding = jnp.finfo(abs_psi.dtype).eps * _typical_size(at, weights)
+    step = newton_step(
+        design, hessian, at.coef, negative_gradient, abs_psi, None, solve_for_effects
+    )
     is_slow = step.length > state.scale_search.distance / 3
     convergence = measure_convergence(
-        objective, at, hessian, step, abs_psi, first_abs_psi, is_slow, tol
+        objective, at, hessian, step, abs_psi, first_abs_psi, is_slow, tol, effects_rounding
     )
 
     # The step that is taken aims at the minimum for the new scale.
@@ -362,16 +390,19 @@ def _step(problem: _NewtonProblem, state: _NewtonState) -> _NewtonState:
     if objective.scale_role is not ScaleRole.UNIT:
         psi_change = change_of_psi(objective, at, update.scale, step.length, is_irls)
         negative_gradient += design.combine_weighted_rows(psi_change)
-        step = newton_step(design, hessian, at.coef, negative_gradient, abs_psi, warm_start=step)
+        step = newton_step(
+            design, hessian, at.coef, negative_gradient, abs_psi, step, solve_for_effects
+        )
     if gram_factor is not None:
-        step = step._replace(direction=dot(gram_factor.projector, step.direction))
+        projected = dot(gram_factor.projector, step.direction[:k])
+        step = step._replace(direction=jnp.append(projected, step.direction[k:]))
     longest = jnp.where(is_irls & ~is_first, step.length, jnp.inf)
     coef, length = line_search(design, objective, at._replace(scale=update.scale), step, longest)
 
     # With little damping the Hessian misses a direction whose rows are all beyond the threshold.
     has_lost_rank = jnp.bool(False)
-    if gram_factor is not None and isinstance(hessian, InverseGramFactor):
-        has_lost_rank = hessian.rank < gram_factor.rank
+    if gram_factor is not None and factor is not None:
+        has_lost_rank = factor.rank < gram_factor.rank
     is_fully_damped = objective.is_quadratic or state.damping == 1
     is_stuck = _are_equal(coef, at.coef) & (update.scale == at.scale) & is_fully_damped & is_slow
     is_trusted = ~has_lost_rank | is_fully_damped
@@ -395,7 +426,14 @@ def _step(problem: _NewtonProblem, state: _NewtonState) -> _NewtonState:
         scale_search=update.search,
         is_slow=is_slow,
         first_abs_psi=first_abs_psi,
+        effects_damping=effects_damping,
     )
+
+
+def _typical_size(at: Iterate, weights: Array) -> Array:
+    """The root mean square of the fitted values, with these `(n,)` weights."""
+    squares = weighted_sum(jnp.square(in_scales(at.fitted, at.scale)), weights)
+    return at.scale * jnp.sqrt(squares * reciprocal(weighted_sum(1, weights)))
 
 
 def _are_equal(coef: Array, other: Array) -> Array:
@@ -416,16 +454,21 @@ def should_use_irls(objective: Objective, search: ScaleSearch, n_steps: Array) -
     return is_far | (n_steps // 100 % 2 == 1)
 
 
-def _current_hessian(problem: _NewtonProblem, state: _NewtonState, curvatures: Array) -> Hessian:
-    """The Hessian for these `(n,)` curvatures. A large table keeps the last one while it works."""
+def _hessian_weights(problem: _NewtonProblem, state: _NewtonState, curvatures: Array) -> Array:
+    """The rows' `(n,)` weights in this step's Hessian, given their curvatures."""
+    # Under `vmap` a finished fit steps on beside the others. The kernels skip rows of no weight.
+    weights = jnp.where(state.solution.status == RUNNING, problem.design.weights * curvatures, 0)
+    if problem.first_weights is None or problem.objective.is_quadratic:
+        return weights
+    return jnp.where(state.solution.n_steps == 0, problem.first_weights, weights)
+
+
+def _current_hessian(problem: _NewtonProblem, state: _NewtonState, weights: Array) -> Hessian:
+    """The Hessian for these `(n,)` weights. A large table keeps the last one while it works."""
     design, objective, old = problem.design, problem.objective, state.solution.hessian
     assert old is not None
     if objective.is_quadratic:
         return old
-    # Under `vmap` a finished fit steps on beside the others. The kernels skip rows of no weight.
-    weights = jnp.where(state.solution.status == RUNNING, design.weights * curvatures, 0)
-    if problem.first_weights is not None:
-        weights = jnp.where(state.solution.n_steps == 0, problem.first_weights, weights)
     k, n = design.columns.shape
     # With a link, the curvature can vanish along one direction without changing its total.
     can_keep = objective.is_residual or problem.first_weights is None
