@@ -22,6 +22,7 @@ from jaxfit._kernels import Kernels, kernels
 from jaxfit._linear.curve_model import CurveFit
 from jaxfit._linear.curves import fit_curve
 from jaxfit._linear.diagnostics import Diagnostics
+from jaxfit._linear.effects import FixedEffects
 from jaxfit._linear.fit import fit_linear
 from jaxfit._linear.groups import fit_groups
 from jaxfit._linear.mm import fit_mm
@@ -40,6 +41,7 @@ __all__ = [
     "Diagnostics",
     "Ensemble",
     "FitInterrupted",
+    "FixedEffects",
     "GradientReport",
     "Kernels",
     "Line",

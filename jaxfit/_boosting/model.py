@@ -13,9 +13,9 @@ from jax.typing import ArrayLike
 from jaxfit import _kernels
 from jaxfit._boosting.config import BoostingConfig, seed_of
 from jaxfit._boosting.host import HostModel, Start
-from jaxfit._data.arrays import as_numbers, as_scalar, like
+from jaxfit._data.arrays import as_scalar, like
 from jaxfit._data.bins import Binned, Binning, require_codes
-from jaxfit._data.checks import NON_NEGATIVE_FINITE, Range, require, require_representable
+from jaxfit._data.checks import NON_NEGATIVE_FINITE, require_representable
 from jaxfit._data.dataset import as_new_offset
 from jaxfit._data.frames import as_fitted_table
 from jaxfit._data.precision import Data, FloatPair, as_float_pair, copy_if_numpy, is_blurred
@@ -31,9 +31,7 @@ from jaxfit._trees.nodes import some_trees
 from jaxfit._trees.predict import round_values, smoothed_value, total_of_table, total_value
 from jaxfit._trees.table import Trees
 from jaxfit.losses import Loss
-from jaxfit.losses._baseline import Baseline
-
-_NUMBER = Range(lambda values: values == values, "free of NaN")
+from jaxfit.losses._baseline import Baseline, survival_curves
 
 
 class Origin(NamedTuple):
@@ -155,14 +153,7 @@ class Ensemble(Model):
         down at the training rows' event times, of which at most 4,096 are kept, and stay level
         after the last. They work under a transform.
         """
-        values = copy_if_numpy(as_numbers(times, "times"))
-        if values.ndim != 1:
-            raise ValueError(f"times must have shape (T,), not {values.shape}.")
-        require(values, "times", _NUMBER)
-        raw = self.predict_raw(X, offset=offset)
-        if self._baseline is None:
-            return self.loss.survival_curves(raw, values)
-        return self._baseline.survival(raw, values)
+        return survival_curves(self.loss, self._baseline, self.predict_raw(X, offset=offset), times)
 
     @property
     @at_own_precision

@@ -85,6 +85,14 @@ def warn_about_case(holder: str, levels: Iterable[Hashable]) -> None:
         )
 
 
+def warn_about_new_levels(holder: str, examples: list[Any]) -> None:
+    """Say what a linear model does with unseen levels, in the argument or column named `holder`."""
+    warn(
+        f"{holder} holds levels that were not fitted, such as {examples}. Their rows get the "
+        "average level's effect."
+    )
+
+
 def near_misses(absent: Sequence[Hashable], present: Iterable[Hashable]) -> str:
     """A sentence on the `present` names that are `absent` ones but for spaces or case, or ""."""
     groups = _group_ignoring_case(present)

@@ -26,7 +26,7 @@ from jaxfit._model import is_estimator, on_device
 from jaxfit._parallel.hashes import digest
 from jaxfit._parallel.pytree import is_traced
 
-FORMAT, VERSION = "jaxfit", 7
+FORMAT, VERSION = "jaxfit", 8
 NO_MODEL = "Checkpoint"
 """The `kind` of a checkpoint that can be resumed, but holds no model that `load` could return."""
 FILE_FAULTS = (

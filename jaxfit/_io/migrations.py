@@ -82,6 +82,28 @@ def _to_version_7(metadata: Metadata, arrays: Arrays) -> None:
         model["config"] = None
 
 
+def _to_version_8(metadata: Metadata, arrays: Arrays) -> None:
+    """Linear fits and curves began to hold their covariance as a factor, and to count their rows.
+
+    The factor is the diagonal matrix of the errors, around the correlations. A linear fit's first
+    row is that of its prediction at the centres of the columns.
+    """
+    for kind in "LinearFit", "CurveFit":
+        for _, model in _models(metadata, kind):
+            middle, errors, dof = arrays.pop("correlation"), arrays["errors"], arrays["dof"]
+            size = middle.shape[-1]
+            sizes = np.nan_to_num(errors[..., :size], posinf=0)
+            root = sizes[..., None] * np.eye(size, dtype=errors.dtype)
+            if kind == "LinearFit" and size:
+                root[..., 0, 1:] = arrays["x_centres"].sum(axis=-2) * sizes[..., 1:]
+            is_clustered = "CR" in model["method"]
+            n_rows = (dof + arrays["rank"]).astype(dof.dtype)
+            arrays["n_rows"] = np.full_like(dof, np.nan) if is_clustered or not size else n_rows
+            arrays |= {"root": root, "middle": np.nan_to_num(middle, posinf=0, neginf=0)}
+            if is_clustered:
+                arrays["n_clusters"] = dof[..., None] + 1
+
+
 _STEPS = {
     2: _to_version_2,
     3: _to_version_3,
@@ -89,6 +111,7 @@ _STEPS = {
     5: _to_version_5,
     6: _to_version_6,
     7: _to_version_7,
+    8: _to_version_8,
 }
 
 

@@ -19,6 +19,7 @@ from jaxfit._io import values
 from jaxfit._io.values import Arrays, ArraysAndObjects, Metadata, require
 from jaxfit._kernels import Splits, n_words
 from jaxfit._linear.curve_model import CurveFit
+from jaxfit._linear.effects import Absorbed, FixedEffects
 from jaxfit._linear.inference import Method
 from jaxfit._linear.labels import Labels
 from jaxfit._linear.model import LinearFit
@@ -45,6 +46,12 @@ class _ArraySpec(NamedTuple):
 _Layout: TypeAlias = dict[str, _ArraySpec]
 _INTEGER, _BOOL = (np.int32, np.int64), (np.bool,)
 
+_COUNT = (*_INTEGER, np.float32, np.float64)
+
+_BASELINE = {
+    "baseline_times": _ArraySpec("_baseline.times", axes="b2"),
+    "baseline_log_hazards": _ArraySpec("_baseline.log_hazards", axes="b"),
+}
 _LINE = {
     "status": _ArraySpec("status", dtypes=_INTEGER),
     "slope": _ArraySpec("slope"),
@@ -56,7 +63,8 @@ _LINE = {
     "x_centre": _ArraySpec("_x_centre"),
     "y_at_centre": _ArraySpec("_y_at_centre"),
 }
-# The axes are q: the estimated numbers, r: q or 0, and p: the columns.
+# The axes are q: the estimated numbers, r: q or 0, p: the columns, w: those of `clusters`, k: the
+# outputs, and l: the levels of an absorbed column.
 _CURVE_FIT = {
     "status": _ArraySpec("status", dtypes=_INTEGER),
     "scale": _ArraySpec("scale"),
@@ -66,7 +74,10 @@ _CURVE_FIT = {
     "r_squared": _ArraySpec("r_squared"),
     "deviance": _ArraySpec("deviance"),
     "errors": _ArraySpec("_errors", axes="q"),
-    "correlation": _ArraySpec("_correlation", axes="rr"),
+    "root": _ArraySpec("_root", axes="rr"),
+    "middle": _ArraySpec("_middle", axes="rr"),
+    "n_rows": _ArraySpec("_n_rows"),
+    "n_clusters": _ArraySpec("_n_clusters", axes="w"),
     "dof": _ArraySpec("_dof"),
     "error_dofs": _ArraySpec("_error_dofs", axes="q"),
     "dispersion": _ArraySpec("dispersion"),
@@ -81,7 +92,17 @@ _LINEAR_FIT = _CURVE_FIT | {
     "y_spread": _ArraySpec("_y_spread"),
     "penalised": _ArraySpec("_penalised", dtypes=_BOOL),
     "group": _ArraySpec("_group", dtypes=_INTEGER),
+    "is_fitted": _ArraySpec("_is_fitted", axes="q", dtypes=_BOOL),
+    "absorbed_rank": _ArraySpec("_absorbed.rank", dtypes=_COUNT),
+    "n_singletons": _ArraySpec("_absorbed.n_singletons", dtypes=_COUNT),
+    "n_separated": _ArraySpec("_absorbed.n_separated", dtypes=_COUNT),
+    "absorbed_columns": _ArraySpec("_absorbed.takes_column", axes="p", dtypes=_BOOL),
+    **_BASELINE,
 }
+_EFFECTS = {"values": _ArraySpec("values", axes="l"), "counts": _ArraySpec("counts", "l", _COUNT)}
+"""The arrays of each absorbed column."""
+_BY_OUTPUT = ("coef", "base", "y_centre", "values")
+"""The arrays of a `LinearFit` that gain a first axis if its loss has several outputs."""
 # The axes are t: rounds, k: outputs, m: a tree's nodes, l: its leaves, p: columns, c: categorical
 # columns, e: a column's bin edges, v: columns with more levels than bins, x: the levels of those,
 # w: the 32-bit words of a set of levels, s: those of a random key, and b: a baseline's steps.
@@ -113,8 +134,7 @@ _ENSEMBLE = {
     "scale": _ArraySpec("_scale"),
     "seed": _ArraySpec("_seed", axes="s", dtypes=(np.uint32,)),
     "learning_rates": _ArraySpec("_learning_rates", axes="t"),
-    "baseline_times": _ArraySpec("_baseline.times", axes="b2"),
-    "baseline_log_hazards": _ArraySpec("_baseline.log_hazards", axes="b"),
+    **_BASELINE,
 }
 _RAGGED_EDGES = {
     "edges": _ArraySpec("_columns.edges.values", axes="g"),
@@ -136,14 +156,17 @@ _LAYOUTS: dict[type[SavedModel], _Layout] = {
 }
 KINDS = {kind.__name__: kind for kind in _LAYOUTS}
 """The class of each `kind` in the metadata."""
+_UNLISTED_SETS = (
+    *({name} for name in ("error_dofs", "dispersion", "n_clusters", "is_fitted")),
+    {"absorbed_rank", "n_singletons", "n_separated", "absorbed_columns"},
+    set(_BASELINE),
+)
 _OPTIONAL_ARRAYS = (
     {"validation_metric"},
     {"validation_loss", "validation_metric"},
     {"path_slopes", "path_intercepts"},
     {"x_centre", "y_at_centre"},
-    {"error_dofs"},
-    {"dispersion"},
-    {"baseline_times", "baseline_log_hazards"},
+    *_UNLISTED_SETS,
 )
 """The sets of arrays that a model may lack. It lacks all of a set, or none."""
 _FINITE_ARRAYS = {
@@ -151,7 +174,7 @@ _FINITE_ARRAYS = {
     *("base", "base_remainder", "value", "weight", "baseline_times"),
 }
 """Those that a prediction or its explanation adds up, which only a failed fit leaves as NaN."""
-_UNLISTED_ARRAYS = ("error_dofs", "dispersion", "baseline_times", "baseline_log_hazards")
+_UNLISTED_ARRAYS = set().union(*_UNLISTED_SETS)
 """The optional arrays that a file does not list as absent when it lacks them."""
 
 
@@ -179,6 +202,13 @@ def encode(model: SavedModel, arrays: Arrays, prefix: str = "") -> Metadata:
             }
             if model._has_sigma:
                 facts["has_sigma"] = True
+            if model._output_names is not None:
+                facts["output_names"] = model._output_names
+            if model._absorbed is not None:
+                facts["absorbed"] = [
+                    _encode_effects(column, arrays, f"{prefix}effects{i}.")
+                    for i, column in enumerate(model._absorbed.effects)
+                ]
         case CurveFit():
             facts |= {
                 "loss": model.loss,
@@ -202,6 +232,22 @@ def encode(model: SavedModel, arrays: Arrays, prefix: str = "") -> Metadata:
             for i, stage in enumerate(model._earlier):
                 arrays |= _arrays_of_stage(stage, f"{prefix}stage{i}.")
     return {"kind": type(model).__name__} | values.encode_each(facts, arrays)
+
+
+def _encode_effects(column: FixedEffects, arrays: Arrays, prefix: str) -> list[object]:
+    """An absorbed column's name and labels. Its arrays are added to `arrays`."""
+    arrays |= {prefix + name: np.asarray(getattr(column, name)) for name in _EFFECTS}
+    if column._labels is None:
+        arrays[prefix + "labels"] = np.asarray(column.labels)
+    return [column.name, None if column._labels is None else column.labels]
+
+
+def _with_output_axis(layout: _Layout) -> _Layout:
+    """The `layout` of a `LinearFit` or of its effects, for a loss of several outputs."""
+    return {
+        name: spec._replace(axes="k" + spec.axes) if name in _BY_OUTPUT else spec
+        for name, spec in layout.items()
+    }
 
 
 def _follow(part: Any, path: str) -> Any:
@@ -290,6 +336,8 @@ def decode(metadata: Metadata, arrays: Arrays, prefix: str = "") -> SavedModel:
     if kind is Ensemble:
         layout = layout | _stage_layout(facts["ragged"][-1])
         layout |= _PER_TARGET_COLUMN if facts["loss"].is_per_column else {}
+    if kind is LinearFit and arrays[prefix + "coef"].ndim > arrays[prefix + "status"].ndim + 1:
+        layout = _with_output_axis(layout)
     present = {name: arrays[prefix + name] for name in layout if name not in absent}
     contents = _Contents(facts=facts, arrays=present, sizes=_checked_sizes(present, layout))
     require(np.isin(present["status"], list(Status)).all(), "status is unknown")
@@ -302,7 +350,7 @@ def decode(metadata: Metadata, arrays: Arrays, prefix: str = "") -> SavedModel:
         return _ensemble(contents, earlier_stages)
     if kind is Line:
         return _line(contents)
-    return _linear_fit(contents) if kind is LinearFit else _curve_fit(contents)
+    return _linear_fit(contents, arrays, prefix) if kind is LinearFit else _curve_fit(contents)
 
 
 def _checked_sizes(arrays: Arrays, layout: _Layout) -> dict[str, int]:
@@ -338,7 +386,7 @@ def _line(contents: _Contents) -> Line:
 
 def _fields_of_estimate(contents: _Contents) -> dict[str, Any]:
     """The constructor's arguments that a `LinearFit` and a `CurveFit` read in the same way."""
-    require(contents.sizes["r"] in (0, contents.sizes["q"]), "correlation does not match errors")
+    require(contents.sizes["r"] in (0, contents.sizes["q"]), "root does not match errors")
     return contents.fields() | {
         "loss": contents.loss(),
         "_method": Method[contents.facts["method"]],
@@ -346,8 +394,11 @@ def _fields_of_estimate(contents: _Contents) -> dict[str, Any]:
     }
 
 
-def _linear_fit(contents: _Contents) -> LinearFit:
-    require(contents.sizes["q"] == contents.sizes["p"] + 1, "errors does not match coef")
+def _linear_fit(contents: _Contents, arrays: Arrays, prefix: str) -> LinearFit:
+    sizes, output_names = contents.sizes, contents.facts.get("output_names")
+    require(sizes["q"] == sizes.get("k", 1) * (sizes["p"] + 1), "errors does not match coef")
+    has_names = output_names is None or len(output_names) == sizes.get("k", 2)
+    require(has_names, "output_names has the wrong length")
     groups = contents.facts["groups"]
     if groups is not None:
         require(not contents.flag("has_outputs"), "has_outputs does not go with groups")
@@ -361,7 +412,35 @@ def _linear_fit(contents: _Contents) -> LinearFit:
         _labels=None if groups is None else Labels(groups),
         _has_outputs=contents.flag("has_outputs"),
         _has_sigma="has_sigma" in contents.facts and contents.flag("has_sigma"),
+        _output_names=output_names and tuple(output_names),
+        _absorbed=_absorbed(contents, arrays, prefix),
+        _baseline=_baseline(contents),
     )
+
+
+def _absorbed(contents: _Contents, arrays: Arrays, prefix: str) -> Absorbed | None:
+    columns = contents.facts.get("absorbed")
+    require(bool(columns) == ("absorbed_rank" in contents.arrays), "absorbed lacks its arrays")
+    if not columns:
+        return None
+    layout = _LINEAR_FIT | _EFFECTS
+    layout = _with_output_axis(layout) if "k" in contents.sizes else layout
+    shared = {name: contents.arrays[name] for name in ("status", "base")}
+    effects = []
+    for i, (name, labels) in enumerate(columns):
+        parts = {key: arrays[f"{prefix}effects{i}.{key}"] for key in _EFFECTS}
+        n_levels = _checked_sizes(shared | parts, layout)["l"]
+        _require_finite({f"effects{i}.values": parts["values"]}, shared["status"])
+        traced = arrays[f"{prefix}effects{i}.labels"] if labels is None else None
+        if traced is None:
+            is_sound = labels.shape == (n_levels,) and (labels[:-1] < labels[1:]).all()
+        else:
+            is_sound = traced.shape == parts["counts"].shape and traced.dtype.kind in "biuf"
+            is_sound = is_sound and not (traced[..., :-1] > traced[..., 1:]).any()
+        require(n_levels and is_sound, f"the labels of effects{i} do not match it, in order")
+        known = None if labels is None else Labels(labels)
+        effects.append(FixedEffects(**parts, _traced_labels=traced, _labels=known, name=name))
+    return Absorbed(effects=tuple(effects), **contents.fields("_absorbed"))
 
 
 def _curve_fit(contents: _Contents) -> CurveFit:

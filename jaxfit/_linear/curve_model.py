@@ -72,7 +72,7 @@ class CurveFit(Estimate):
     @at_own_precision
     def stderr(self) -> PyTree:
         """Standard errors in the structure of `params`. An invalid one is NaN, with a warning."""
-        return self._unravelled(self._warn_if_missing(self._errors))
+        return self._unravelled(self._warn_if_missing())
 
     @at_own_precision
     def conf_int(self, level: ArrayLike = 0.95) -> PyTree:

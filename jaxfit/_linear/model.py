@@ -1,9 +1,8 @@
-"""The fitted linear model, and the compiled programs that apply it to rows."""
+"""The fitted linear model. `predictions.py` has the compiled programs that apply it to rows."""
 
-import functools
 from collections.abc import Callable, Hashable
 from operator import itemgetter
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -22,38 +21,26 @@ from jaxfit._data.precision import (
     centred,
     choose_centres,
     combine_in_jax,
-    copy_if_numpy,
     is_blurred,
     narrow,
 )
-from jaxfit._data.rows import SMALL_COLUMNS, in_blocks, is_small, on_host, padded_to, widened
+from jaxfit._data.rows import on_host
 from jaxfit._data.sparse import is_sparse
 from jaxfit._data.weights import read_weights
+from jaxfit._linear import predictions
 from jaxfit._linear.arguments import MOST_COLUMNS
-from jaxfit._linear.diagnostics import Diagnostics, robust_distances
-from jaxfit._linear.effects import Absorbed
+from jaxfit._linear.diagnostics import Diagnostics
+from jaxfit._linear.effects import Absorbed, FixedEffects
 from jaxfit._linear.labels import Labels
-from jaxfit._linear.sparse import SparseRows, filled_columns, in_one_block
+from jaxfit._linear.predictions import as_rows, in_parts
+from jaxfit._linear.sparse import filled_columns
 from jaxfit._linear.summary import LINEAR_ADVICE, Estimate, require_single_fit, summary_text
 from jaxfit._model import at_own_precision, column_labels
 from jaxfit._parallel.devices import is_hidden, is_spread
-from jaxfit._parallel.mesh import on_mesh_of, retyped
-from jaxfit._parallel.programs import program
+from jaxfit._parallel.mesh import on_mesh_of
 from jaxfit._parallel.pytree import is_traced, static
 from jaxfit._status import describe
-from jaxfit.losses import Loss
-from jaxfit.losses._baseline import Baseline
-
-_Table = FloatPair | SparseRows
-"""The `(n, p)` rows to predict, as compiled programs take them."""
-_SMALL_BLOCK_ROWS = 1024
-"""A small table is predicted in blocks of this many rows, each of which costs about as much to
-compute as to send."""
-_NOT_FOR_PREDICTIONS = (
-    *("_column_names", "_labels", "_method", "_errors", "_root", "_middle", "_error_dofs", "_dof"),
-    *("scale", "n_steps", "rank", "r_squared", "deviance", "dispersion", "l1", "_y_spread"),
-    *("_positive_scale", "_on_bound", "_penalised", "_group", "_n_rows", "_n_clusters"),
-)
+from jaxfit.losses._baseline import Baseline, survival_curves
 
 
 class _NewRows(NamedTuple):
@@ -63,6 +50,7 @@ class _NewRows(NamedTuple):
     fit_index: Data | None
     """`(n,)`, which fit of a batch of groups each row belongs to. None for a single fit."""
     offset: Data | None
+    """The rows' offsets plus their absorbed effects: `(n,)`, or `(n, K)` for `K` outputs."""
 
 
 class LinearFit(Estimate):
@@ -72,7 +60,7 @@ class LinearFit(Estimate):
     leading axis of fits.
 
     Attributes:
-        coef: `(p,)`.
+        coef: `(p,)`, or `(K, p)` for a loss of `K` outputs.
         scale: the noise's standard deviation, estimated robustly unless the loss is `Squared`.
             It is 0 if over half the rows are fitted exactly, and 1 for a loss with a link. In a
             fit with `sigma` it counts sigmas, and so is near 1 if those are right.
@@ -119,8 +107,18 @@ class LinearFit(Estimate):
     @property
     @at_own_precision
     def intercept(self) -> Array:
-        """The raw prediction where every column is 0."""
+        """The raw prediction where every column is 0: a scalar, or `(K,)` for `K` outputs.
+
+        With absorbed effects it is that of the average level.
+        """
         return _on_small_arrays(_intercept, self.coef, self._x_centres, self._y_centre, self._base)
+
+    @property
+    @at_own_precision
+    def effects(self) -> dict[Hashable, FixedEffects]:
+        """The effects of each column of `absorb`, by its name or else its position."""
+        columns = () if self._absorbed is None else self._absorbed.effects
+        return {column.name: column._without_spare_levels() for column in columns}
 
     @property
     def groups(self) -> np.ndarray | None:
@@ -132,43 +130,96 @@ class LinearFit(Estimate):
     @property
     @at_own_precision
     def stderr(self) -> Array:
-        """`(p,)` standard errors of `coef`. An invalid one is NaN, and a warning says why."""
-        return self._warn_if_missing(_on_small_arrays(lambda errors: errors[..., 1:], self._errors))
+        """Standard errors in the shape of `coef`. An invalid one is NaN, and a warning says why."""
+        return self._some_errors(slice(1, None))
 
     @property
     @at_own_precision
     def intercept_stderr(self) -> Array:
-        """The standard error of `intercept`."""
-        return self._warn_if_missing(_on_small_arrays(lambda errors: errors[..., 0], self._errors))
+        """The standard error of `intercept`. With absorbed effects it is NaN."""
+        return self._some_errors(0)
 
     @at_own_precision
     def conf_int(self, level: ArrayLike = 0.95) -> Array:
-        """`(p + 1, 2)` lower and upper confidence limits, intercept first.
+        """`(p + 1, 2)` lower and upper confidence limits, intercept first, or `(K, p + 1, 2)`.
 
         They use Student's t, whose degrees of freedom are the rows less the rank. With `clusters`
         they are Bell and McCaffrey's, or for classical errors the clusters less one. The classical
         errors of a likelihood, such as Poisson's, use the normal.
         """
-        estimates = jnp.concatenate([self.intercept[..., None], self.coef], -1)
-        return self._confidence_limits(estimates, level)
+        limits = self._confidence_limits(self._estimates, level)
+        return limits.reshape(*self._base.shape, -1, 2) if self._is_joint else limits
 
     @at_own_precision
     def predict(
-        self, X: ArrayLike, groups: ArrayLike | None = None, *, offset: ArrayLike | None = None
+        self,
+        X: ArrayLike,
+        groups: ArrayLike | None = None,
+        *,
+        offset: ArrayLike | None = None,
+        absorb: object = None,
     ) -> Array:
-        """`(n,)` predictions for an `(n, p)` table, dense or sparse, on the target's scale.
+        """`(n,)` predictions on the target's scale, or `(n, K)` for `K` outputs.
 
-        For `K` quantiles they are `(n, K)`, and sorted in each row. After `fit_groups`, the `(n,)`
-        labels `groups` say which fit each row belongs to. A fit with an `offset` needs one here.
+        Several quantiles are sorted in each row. `Softmax` gives probabilities, a `Distribution`
+        its parameters, and `Cox` the relative hazard.
+
+        Args:
+            X: shape `(n, p)`, dense or sparse.
+            groups: after `fit_groups`, the `(n,)` labels that say which fit each row belongs to.
+            offset: shape `(n,)` or `(n, K)`, or one number, if the model was fitted with one.
+            absorb: the rows' labels, if the model was fitted with `absorb`. Named columns are
+                picked by name, so this may be a whole dataframe. A label that is missing or was
+                not fitted gets the average level's effect, with a warning unless it is traced.
         """
-        return self._evaluate(_predict, X, groups, offset)
+        return self._evaluate(predictions.predict, X, self._read_rows(X, groups, offset, absorb))
 
     @at_own_precision
     def predict_raw(
-        self, X: ArrayLike, groups: ArrayLike | None = None, *, offset: ArrayLike | None = None
+        self,
+        X: ArrayLike,
+        groups: ArrayLike | None = None,
+        *,
+        offset: ArrayLike | None = None,
+        absorb: object = None,
     ) -> Array:
-        """`X @ coef + intercept + offset`: log-odds for `Logistic`, a logarithm for `Poisson`."""
-        return self._evaluate(_predict_raw, X, groups, offset)
+        """`X @ coef.T + intercept`, plus any offset and effects: `predict` before the link.
+
+        That is the log-odds for `Logistic`, and a logarithm for `Poisson`.
+        """
+        rows = self._read_rows(X, groups, offset, absorb)
+        return self._evaluate(predictions.predict_raw, X, rows)
+
+    @at_own_precision
+    def predict_distribution(
+        self,
+        X: ArrayLike,
+        groups: ArrayLike | None = None,
+        *,
+        offset: ArrayLike | None = None,
+        absorb: object = None,
+    ) -> Any:
+        """The distributions of the `n` rows' targets, as in `Ensemble.predict_distribution`."""
+        raw = self.predict_raw(X, groups, offset=offset, absorb=absorb)
+        self._require_one_fit()
+        return self.loss.predictive_distribution(raw)
+
+    @at_own_precision
+    def predict_survival(
+        self,
+        X: ArrayLike,
+        times: ArrayLike,
+        *,
+        offset: ArrayLike | None = None,
+        absorb: object = None,
+    ) -> Data:
+        """`(n, T)`: the probability that each row's time is later than each of the `(T,)` times.
+
+        It serves `Cox` and the distributions, as `Ensemble.predict_survival` does.
+        """
+        self._require_one_fit()
+        raw = self.predict_raw(X, offset=offset, absorb=absorb)
+        return survival_curves(self.loss, self._baseline, raw, times)
 
     @at_own_precision
     def outlier_weights(
@@ -179,6 +230,7 @@ class LinearFit(Estimate):
         *,
         sigma: ArrayLike | None = None,
         offset: ArrayLike | None = None,
+        absorb: object = None,
     ) -> Array:
         """`(n,)` robustness weights: each row's gradient, as a share of that in least squares.
 
@@ -187,11 +239,12 @@ class LinearFit(Estimate):
         `r = scale`, which for absolute and quantile loss gives `min(1, scale/|r|)`. A loss with a
         link discounts no row. A fit with `sigma` needs the rows' `(n,)` sigmas here.
         """
-        rows = self._read_rows(X, groups, offset)
+        self._require_residuals("outlier_weights")
+        rows = self._read_rows(X, groups, offset, absorb)
         targets, offset_left = self._read_targets(y, rows)
         sigmas = self._read_sigma(sigma, rows)
-        weights = _outlier_weights(
-            self, _as_table(rows.table), targets, rows.fit_index, offset_left, sigmas
+        weights = predictions.outlier_weights(
+            self, as_rows(rows.table), targets, rows.fit_index, offset_left, sigmas
         )
         return on_mesh_of(X, weights)
 
@@ -204,13 +257,15 @@ class LinearFit(Estimate):
         sample_weight: ArrayLike | None = None,
         sigma: ArrayLike | None = None,
         offset: ArrayLike | None = None,
+        absorb: object = None,
     ) -> Diagnostics:
         """Each row's standardised residual and robust leverage, for `(n, p)` rows and `(n,)` y.
 
-        A fit with `sigma` or an `offset` needs those of the rows here.
+        A fit with `sigma`, an `offset` or `absorb` needs those of the rows here.
         """
         self._require_one_fit()
-        rows = self._read_rows(X, None, offset)
+        self._require_residuals("diagnose")
+        rows = self._read_rows(X, None, offset, absorb)
         table = rows.table
         relative, ones = read_weights(sample_weight, None, ("X", table))
         targets, offset_left = self._read_targets(y, rows)
@@ -228,8 +283,8 @@ class LinearFit(Estimate):
                 f"diagnose takes up to {MOST_COLUMNS} dense columns, and X has {n_dense}."
             )
         sigmas = self._read_sigma(sigma, rows)
-        return _diagnose(
-            self, _as_table(table), targets, offset_left, sigmas, narrow(weights), dense_part
+        return predictions.diagnose(
+            self, as_rows(table), targets, offset_left, sigmas, narrow(weights), dense_part
         )
 
     @at_own_precision
@@ -248,23 +303,45 @@ class LinearFit(Estimate):
         return self._column_names
 
     @property
-    def params(self) -> dict[str, Array]:
-        """The trainable floats: `"coef"`, and `"base"`, which shifts every raw prediction."""
-        return {"base": self._base, "coef": self.coef}
+    def params(self) -> dict[str, Any]:
+        """The trainable floats: `"coef"`, and `"base"`, which shifts every raw prediction.
+
+        With `absorb` there are `"effects"` too: a tuple with the values of each of its columns.
+        """
+        params: dict[str, Any] = {"base": self._base, "coef": self.coef}
+        if self._absorbed is not None:
+            params["effects"] = tuple(column.values for column in self._absorbed.effects)
+        return params
 
     @at_own_precision
     def with_params(self, params: object) -> Self:
         """This model with other `params`. The scale and the errors stay those of the fit."""
-        checked = like(params, self.params)
-        return self._replace(_base=checked["base"], coef=checked["coef"])
+        checked, absorbed = like(params, self.params), self._absorbed
+        if absorbed is not None:
+            pairs = zip(absorbed.effects, checked["effects"], strict=True)
+            absorbed = absorbed._replace(effects=tuple(c._replace(values=v) for c, v in pairs))
+        return self._replace(_base=checked["base"], coef=checked["coef"], _absorbed=absorbed)
 
     def __repr__(self) -> str:
         return describe("LinearFit", self.status, coef=self.coef, scale=self.scale)
 
     @property
+    def _estimates(self) -> Array:
+        estimates = jnp.concatenate([self.intercept[..., None], self.coef], -1)
+        return estimates.reshape(self._errors.shape)
+
+    @property
     def _root_of_estimates(self) -> Array:
-        at_centres = (self._x_centres.sum(axis=-2)[..., None] * self._root[..., 1:, :]).sum(axis=-2)
-        return self._root.at[..., 0, :].subtract(at_centres)
+        root = self._root.reshape(*self.status.shape, -1, self._n_columns + 1, self._root.shape[-1])
+        centres = self._x_centres.sum(axis=-2)[..., None, :, None]
+        root = root.at[..., 0, :].subtract((centres * root[..., 1:, :]).sum(axis=-2))
+        root = root.reshape(self._root.shape)
+        return root if self._is_fitted is None else jnp.where(self._is_fitted[..., None], root, 0)
+
+    @property
+    def _is_joint(self) -> bool:
+        """Whether one fit has several outputs, which are the axis of `coef` before the columns."""
+        return self.coef.ndim > self.status.ndim + 1
 
     @property
     def _n_columns(self) -> int:
@@ -280,10 +357,32 @@ class LinearFit(Estimate):
         centre = np.asarray(self._y_centre)
         return self._replace(_y_centre=np.zeros_like(centre)), centre
 
-    def _read_rows(self, X: object, groups: object, offset: object) -> _NewRows:
+    def _some_errors(self, columns: slice | int) -> Array:
+        """The errors of these `columns` of each output's `p + 1` coefficients."""
+
+        def chosen(values: Array) -> Array:
+            return values.reshape(*self._base.shape, -1)[..., columns]
+
+        is_wanted = np.zeros((*self._base.shape, self._n_columns + 1), bool)
+        is_wanted[..., columns] = True
+        self._warn_if_missing(is_wanted.reshape(self._errors.shape))
+        return _on_small_arrays(chosen, self._errors)
+
+    def _require_residuals(self, method: str) -> None:
+        if self._is_joint or self._baseline is not None or self.loss.rows_interact:
+            reason = "has several outputs" if self._is_joint else "compares rows with one another"
+            raise TypeError(
+                f"{method} needs one residual for each row, but {self.loss!r} {reason}. For the "
+                "loss of each row, call fit.loss(fit.predict_raw(X), y)."
+            )
+
+    def _read_rows(self, X: object, groups: object, offset: object, absorb: object) -> _NewRows:
         table = on_host(as_fitted_table(X, self._n_columns, self._column_names))
-        is_grouped = self._labels is not None and self._base.ndim == 1
-        offsets = as_new_offset(offset, self._has_offset, table)
+        is_grouped = self._labels is not None and self.status.ndim == 1
+        n_outputs = self.coef.shape[-2] if self._is_joint else 1
+        offsets = as_new_offset(offset, self._has_offset, table, n_outputs)
+        if offsets is not None and self._is_joint:
+            offsets = self.loss._offsets_by_output(offsets)
         if not (is_grouped or self._n_outputs):
             self._require_one_fit()
         if is_grouped and groups is None:
@@ -295,12 +394,24 @@ class LinearFit(Estimate):
         fit_index = None
         if is_grouped and self._labels is not None:
             fit_index = self._labels.find(groups, table.shape[0], self._group)
+        if self._absorbed is not None:
+            effects = self._absorbed.of_rows(absorb, table.shape[0])
+            if offsets is not None:
+                offsets = offsets[:, None] if self._n_outputs else offsets
+                if combine_in_jax(effects, offsets):
+                    effects = effects + narrow(offsets)
+                else:
+                    effects = np.add(effects, offsets, dtype=np.float64)
+            offsets = effects
+        elif absorb is not None:
+            raise ValueError("This model was fitted without absorb, so leave it out here too.")
         return _NewRows(table=table, fit_index=fit_index, offset=offsets)
 
     def _read_targets(self, y: object, rows: _NewRows) -> tuple[FloatPair, Array | None]:
         """The targets, and the offset unless it could be taken from them before rounding."""
         targets, offset = as_vector(y, "y", ("X", rows.table)), rows.offset
-        if offset is not None and self.loss.is_residual and not combine_in_jax(targets, offset):
+        is_shift = offset is not None and offset.ndim == 1 and self.loss.is_residual
+        if offset is not None and is_shift and not combine_in_jax(targets, offset):
             targets, offset = np.asarray(targets, np.float64) - np.asarray(offset), None
         return as_float_pair(targets), None if offset is None else narrow(offset)
 
@@ -314,26 +425,30 @@ class LinearFit(Estimate):
         sigmas = as_offset(sigma, ("X", rows.table), name="sigma")
         return None if sigmas is None else narrow(sigmas)
 
-    def _evaluate(
-        self, predict: Callable[..., Array], X: object, groups: object, offset: object
-    ) -> Array:
+    def _evaluate(self, predict: Callable[..., Array], X: object, rows: _NewRows) -> Array:
         """Apply the program `predict` to the rows: whole if JAX holds them, or else in blocks."""
-        rows = self._read_rows(X, groups, offset)
         table, fit_index = rows.table, rows.fit_index
         rounded_offset = None if rows.offset is None else rows.offset.astype(self._dtype)
         if isinstance(table, Array) or is_hidden(rows.offset) or is_traced(self) or is_spread(self):
-            return on_mesh_of(X, predict(self, _as_table(table), fit_index, rounded_offset))
-        magnitude = np.abs(self._y_centre)
-        if rounded_offset is not None and self.loss.has_identity_link:
-            magnitude += np.fmax.reduce(np.abs(rounded_offset), initial=0)
+            return on_mesh_of(X, predict(self, as_rows(table), fit_index, rounded_offset))
+        shift, rest = None, rounded_offset
+        if self._is_joint and rows.offset is not None:
+            is_location = self.loss.shifts_with_targets[None]
+            shift = np.where(is_location, rows.offset, 0)
+            rest = np.where(is_location, 0, rows.offset).astype(self._dtype)
+        elif self.loss.has_identity_link and rows.offset is not None:
+            shift, rest = np.asarray(rows.offset), None
+        magnitude = np.abs(self._y_centre).reshape(*self.status.shape, -1).max(axis=-1)
+        if shift is not None:
+            magnitude += np.fmax.reduce(np.abs(shift), axis=None, initial=0).astype(self._dtype)
         if not is_blurred(magnitude, self._y_spread):
-            return _in_parts(predict, self, table, fit_index, rounded_offset)
+            return in_parts(predict, self, table, fit_index, rounded_offset)
         # Float32 would lose the predictions' variation beside their size, so the host adds the
         # large parts, and returns a NumPy array of float64.
         centred_fit, centre = self._less_centre()
-        variation = _in_parts(predict, centred_fit, table, fit_index, None)
+        variation = in_parts(predict, centred_fit, table, fit_index, rest)
         values = np.asarray(variation, float) + (centre if fit_index is None else centre[fit_index])
-        return values if rows.offset is None else (values.T + np.asarray(rows.offset)).T
+        return values if shift is None else (values.T + shift.T).T
 
 
 def _on_small_arrays(function: Callable[..., Array], *arrays: Array) -> Array:
@@ -345,164 +460,6 @@ def _on_small_arrays(function: Callable[..., Array], *arrays: Array) -> Array:
 
 
 def _intercept(coef: Array, x_centres: Array, y_centre: Array, base: Array) -> Array:
-    at_centres = (x_centres * coef[..., None, :]).sum(axis=-1)
+    by_output = x_centres[..., None, :, :] if coef.ndim == x_centres.ndim else x_centres
+    at_centres = (by_output * coef[..., None, :]).sum(axis=-1)
     return (y_centre - at_centres[..., 0]) + (base - at_centres[..., 1])
-
-
-def _in_parts(
-    predict: Callable[..., Array],
-    fit: LinearFit,
-    table: np.ndarray | sparse.csr_array,
-    fit_index: Data | None,
-    offset: Data | None,
-) -> Array:
-    """Apply the program `predict` to a table on the host, in blocks of a few shapes."""
-    # What a prediction does not read would make the program depend on the table that was fitted.
-    fit = fit._replace(**dict.fromkeys(_NOT_FOR_PREDICTIONS))
-    if is_sparse(table):
-        return in_one_block(functools.partial(predict, fit), table, fit_index, offset)
-    if fit_index is not None or not is_small(*table.shape):
-        return in_blocks(functools.partial(predict, fit), table, fit_index, offset)
-    fit = fit._replace(
-        coef=widened(fit.coef, SMALL_COLUMNS), _x_centres=widened(fit._x_centres, SMALL_COLUMNS)
-    )
-    pair, n = as_float_pair(table).with_low(), len(table)
-    results = []
-    # The inputs are concrete, so compute now, even if a transform is tracing the caller.
-    with jax.core.eval_context():
-        for first in range(0, max(n, 1), _SMALL_BLOCK_ROWS):
-            block = functools.partial(_small_block, first=first)
-            results.append(
-                predict(fit, jax.tree.map(block, pair), None, jax.tree.map(block, offset))
-            )
-        return jax.device_put(np.concatenate(results)[:n])
-
-
-def _small_block(values: Data, first: int) -> np.ndarray:
-    """The `_SMALL_BLOCK_ROWS` rows from `first` on of a vector, or of a table and its padding."""
-    given = np.asarray(values)[first : first + _SMALL_BLOCK_ROWS]
-    return padded_to(given, (_SMALL_BLOCK_ROWS, SMALL_COLUMNS)[: given.ndim])
-
-
-def _as_table(table: Data | sparse.csr_array) -> _Table:
-    return (
-        SparseRows.of(table, table.shape[0])
-        if is_sparse(table)
-        else as_float_pair(copy_if_numpy(table))
-    )
-
-
-@program()
-def _predict(fit: LinearFit, X: _Table, fit_index: Data | None, offset: Data | None) -> Array:
-    raw = _predict_raw(fit, X, fit_index, offset)
-    # Sorting quantiles that cross never raises their summed pinball loss.
-    return jnp.sort(raw, axis=1) if fit._n_outputs else fit.loss.inverse_link(raw)
-
-
-@program()
-def _predict_raw(fit: LinearFit, X: _Table, fit_index: Data | None, offset: Data | None) -> Array:
-    fit = retyped(fit, jax.typeof(X.high).sharding.mesh)
-    if fit._n_outputs:
-        return jax.vmap(_predict_raw, (0, None, None, None), 1)(fit, X, fit_index, offset)
-    raw = _by_row(fit._y_centre, fit_index) + _raw_less_centre(fit, X, fit_index)
-    return raw if offset is None else raw + offset
-
-
-def _raw_less_centre(fit: LinearFit, X: _Table, fit_index: Data | None) -> Array:
-    """The `(n,)` raw predictions less `_y_centre`, without any offset."""
-    base = _by_row(fit._base, fit_index)
-    if isinstance(X, SparseRows):
-        return base + X.centred_products(fit._x_centres, fit.coef, fit_index)
-    centres = _by_row(fit._x_centres, fit_index)
-    terms = (X.minus(centres[:, 0]) - centres[:, 1]) * _by_row(fit.coef, fit_index)
-    return base + terms.sum(axis=1)
-
-
-def _by_row(field: Array, fit_index: Data | None) -> Array:
-    """A field of the model with a leading axis of rows, which for a single fit has length 1."""
-    return field[None] if fit_index is None else field.at[fit_index].get(mode="fill")
-
-
-def _residuals_and_scale(
-    fit: LinearFit,
-    X: _Table,
-    y: FloatPair,
-    fit_index: Data | None,
-    offset: Data | None,
-    sigma: Data | None,
-) -> tuple[Array, Array]:
-    """The `(n,)` residuals over any `sigma`, and the positive scale to judge them by."""
-    residuals = y.minus(_by_row(fit._y_centre, fit_index)) - _raw_less_centre(fit, X, fit_index)
-    residuals = residuals if offset is None else residuals - offset
-    residuals = residuals if sigma is None else residuals / jnp.where(sigma > 0, sigma, jnp.nan)
-    # The exact rows of a fit with scale 0 still differ from it by rounding.
-    scale = jnp.where(fit.scale > 0, fit.scale, 4 * fit._positive_scale)
-    return residuals, _by_row(scale, fit_index)
-
-
-@program()
-def _diagnose(
-    fit: LinearFit,
-    X: _Table,
-    y: FloatPair,
-    offset: Data | None,
-    sigma: Data | None,
-    weights: Array,
-    dense_part: Data | None,
-) -> Diagnostics:
-    """For sparse rows, `dense_part` holds the centred columns that can have a robust spread."""
-    columns = X.minus(fit._x_centres[0]) if isinstance(X, FloatPair) else jnp.asarray(dense_part)
-    leverage, cutoff = robust_distances(columns, weights)
-    if fit.loss.has_identity_link:
-        residuals, scale = _residuals_and_scale(fit, X, y, None, offset, sigma)
-        return Diagnostics(residuals=residuals / scale, leverage=leverage, cutoff=cutoff)
-    raw = _predict_raw(fit, X, None, offset)
-    information = fit.loss.hessian(raw, fit.loss.inverse_link(raw))
-    pearson = -fit.loss.gradient(raw, y.high) * jnp.sqrt(weights / information)
-    if not fit.loss.is_likelihood:
-        pearson /= jnp.sqrt(jnp.nanmean(jnp.where(weights > 0, pearson, jnp.nan) ** 2))
-    return Diagnostics(residuals=pearson, leverage=leverage, cutoff=cutoff)
-
-
-@program()
-def _outlier_weights(
-    fit: LinearFit,
-    X: _Table,
-    y: FloatPair,
-    fit_index: Data | None,
-    offset: Data | None,
-    sigma: Data | None,
-) -> Array:
-    fit = retyped(fit, jax.typeof(X.high).sharding.mesh)
-    if fit._n_outputs:
-        return jax.vmap(_outlier_weights, (0, None, None, None, None, None), 1)(
-            fit, X, y, fit_index, offset, sigma
-        )
-    residuals, scale = _residuals_and_scale(fit, X, y, fit_index, offset, sigma)
-    if fit._method.is_for_kink:
-        return scale / jnp.maximum(jnp.abs(residuals), scale)
-
-    loss = jax.tree.map(lambda leaf: _by_row(jnp.asarray(leaf), fit_index), fit.loss)
-    targets = jnp.zeros_like(y.high) if loss.is_residual else y.high
-    targets = targets if sigma is None else targets / sigma
-    psi = -loss.gradient(targets - residuals, targets)
-    curvature = _inlier_curvature(loss, targets, jnp.where(residuals < 0, -scale, scale))
-    is_tiny = jnp.abs(residuals) <= scale * jnp.where(_by_row(fit.scale, fit_index) > 0, 1e-3, 1)
-    is_inlier = is_tiny | (jnp.abs(psi) >= jnp.abs(residuals) * curvature)
-    weights = jnp.where(is_inlier, 1, psi / jnp.where(is_inlier, 1, residuals * curvature))
-    has_residuals = loss.aims_at_targets(targets, jnp.ones_like(targets))
-    return jnp.where(jnp.isnan(residuals), jnp.nan, jnp.where(has_residuals, weights, 1))
-
-
-def _inlier_curvature(loss: Loss, targets: Array, signed_scale: Array) -> Array:
-    """`psi(r)/r` for an ordinary residual `r` with the sign of the `(n,)` `signed_scale`."""
-    if not loss.is_users:
-        return loss.hessian(targets, targets)
-    # At the target itself a user's loss may have an infinite second derivative, none, or that of
-    # the other side. So it is probed a little way off.
-    least = 4 * jnp.finfo(targets.dtype).eps * jnp.abs(targets)
-    small = jnp.sign(signed_scale) * jnp.maximum(jnp.abs(signed_scale) / 1e4, least)
-    curvature = loss.hessian(targets - small, targets)
-    is_parabola = jnp.abs(loss.hessian(targets - 2 * small, targets) - curvature) < curvature / 100
-    at_one_scale = -loss.gradient(targets - signed_scale, targets) / signed_scale
-    return jnp.where(is_parabola, curvature, at_one_scale)

@@ -80,7 +80,7 @@ class Estimate(Model):
         k, has_root = self._errors.shape[-1], self._root.shape[-1] > 0
         if k > MOST_COLUMNS + 1 and not has_root:
             raise ValueError(f"A penalised fit of {k:,} coefficients has no covariance.")
-        errors = self._warn_if_missing(self._errors)
+        errors = self._warn_if_missing()
         if not has_root:
             return errors[..., :, None] * errors[..., None, :]
         root = self._root_of_estimates
@@ -105,15 +105,15 @@ class Estimate(Model):
             return self._error_dofs
         return self._dof[..., None] + (jnp.inf if self._method is Method.FISHER else 0)
 
-    def _warn_if_missing(self, errors: Array) -> Array:
-        """Return these standard errors, with a warning that says why if any is NaN."""
-        if reason := _why_no_errors(self, errors):
+    def _warn_if_missing(self, is_wanted: np.ndarray | bool = True) -> Array:
+        """Return `_errors`, with a warning that says why if any that `is_wanted` is NaN."""
+        if reason := _why_no_errors(self, is_wanted):
             warn(f"Standard errors are NaN where {reason}.")
-        return errors
+        return self._errors
 
     def _confidence_limits(self, estimates: Array, level: ArrayLike) -> Array:
         """The `(k, 2)` lower and upper limits of the `(k,)` estimates."""
-        errors = self._warn_if_missing(self._errors)
+        errors = self._warn_if_missing()
         return _intervals(estimates, errors, self._test_dof, as_scalar(level, "level", PROBABILITY))
 
 
@@ -145,11 +145,11 @@ def student_quantile(level: Array, dof: Array) -> Array:
     return jnp.where(dof < 100, exact, series)
 
 
-def _why_no_errors(fit: Estimate, errors: Array) -> str | None:
-    """The reasons why any of `errors` is NaN, or None if none is, or a transform hides them."""
+def _why_no_errors(fit: Estimate, is_wanted: np.ndarray | bool = True) -> str | None:
+    """Why errors that are wanted are NaN, or None if none is, or a transform hides them."""
     if fit._method in (Method.NONE, Method.INTERACTING):
         return fit._method.value
-    if is_traced((fit, errors)):
+    if is_traced(fit):
         return None
     is_penalised = getattr(fit, "_penalised", False)
     is_absorbed = fit._error_dofs is not None and (np.asarray(fit._error_dofs) == 0).any(axis=-1)
@@ -170,7 +170,10 @@ def _why_no_errors(fit: Estimate, errors: Array) -> str | None:
         "the loss has no curvature at the fit": True,
     }
     # Each fit of a batch is explained by the first reason that applies to it.
-    is_unexplained = np.isnan(np.asarray(errors)).reshape(*fit.status.shape, -1).any(axis=-1)
+    is_missing = np.isnan(np.asarray(fit._errors)) & is_wanted
+    if (is_fitted := getattr(fit, "_is_fitted", None)) is not None:
+        is_missing &= np.asarray(is_fitted)
+    is_unexplained = is_missing.any(axis=-1)
     reasons = []
     for reason, applies in applies_to.items():
         if (is_unexplained & np.asarray(applies)).any():
@@ -239,7 +242,7 @@ def _notes(fit: Estimate, advice: dict[Status, str]) -> list[str]:
         notes.append(advice.get(status, status.message))
     if np.isfinite(np.asarray(fit._errors)).any():
         notes.append(f"Standard errors: {fit._method.value}.")
-    if reason := _why_no_errors(fit, fit._errors):
+    if reason := _why_no_errors(fit):
         notes.append(f"No standard error is given where {reason}.")
     if fit.scale == 0:
         notes.append("Over half the rows are fitted exactly, which leaves no noise to measure.")

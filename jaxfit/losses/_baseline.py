@@ -11,12 +11,15 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxfit._data.precision import Data, as_float_pair
+from jaxfit._data.arrays import as_numbers
+from jaxfit._data.checks import Range, require
+from jaxfit._data.precision import Data, as_float_pair, copy_if_numpy
 from jaxfit._data.rows import Rows, padded_size
 from jaxfit._parallel.mesh import place_rows
 from jaxfit._parallel.programs import program
 from jaxfit.losses._base import Loss, LossTargets
 
+_NUMBER = Range(lambda values: values == values, "free of NaN")
 _MOST_STEPS = 4096
 """Of more distinct event times than this, a baseline keeps evenly spaced ones, and all of the last
 1,024. Few rows are then at risk, so those steps are the highest."""
@@ -71,6 +74,15 @@ class Baseline(NamedTuple):
         high, low = as_float_pair(times)
         # A time that is already rounded has reached every step that rounds to it.
         return _survival(self, raw, high, np.inf if low is None else low[:, None])
+
+
+def survival_curves(loss: Loss, baseline: Baseline | None, raw: Data, times: ArrayLike) -> Data:
+    """What a model's `predict_survival` gives for its raw predictions and the user's `times`."""
+    values = copy_if_numpy(as_numbers(times, "times"))
+    if values.ndim != 1:
+        raise ValueError(f"times must have shape (T,), not {values.shape}.")
+    require(values, "times", _NUMBER)
+    return (loss.survival_curves if baseline is None else baseline.survival)(raw, values)
 
 
 @program()

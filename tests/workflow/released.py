@@ -1,9 +1,10 @@
 """The model files and pickles that releases have written, and the rows that they are asked about.
 
-Running this file adds any that the current format's folder lacks. It replaces none: every later
-release must open them as they are.
+Running this file adds, to the current format's folder, each model that has no file or whose arrays
+this format has changed. It replaces none: every later release must open them as they are.
 """
 
+import io
 import pickle
 from pathlib import Path
 
@@ -166,8 +167,21 @@ def answers(name, model):
     return {key: np.asarray(value) for key, value in found.items() if value is not None}
 
 
+def newest_file(name, version=VERSION):
+    """The last file of this model up to a `version` of the format, or None if there is none."""
+    files = (HERE / f"version{earlier}" / f"{name}.npz" for earlier in range(version, 0, -1))
+    return next(filter(Path.exists, files), None)
+
+
 def opened(name):
-    return jaxfit.load(HERE / f"version{VERSION}" / f"{name}.npz")
+    return jaxfit.load(newest_file(name))
+
+
+def _has_current_file(name):
+    if newest_file(name) is None:
+        return False
+    jaxfit.save(opened(name), again := io.BytesIO())
+    return set(np.load(io.BytesIO(again.getvalue()))) == set(np.load(newest_file(name)))
 
 
 def unfitted():
@@ -190,7 +204,7 @@ def add_missing_files():
     folder.mkdir(exist_ok=True)
     for name, (is_wide, fit, _) in MODELS.items():
         path = folder / f"{name}.npz"
-        if not path.exists():
+        if not _has_current_file(name):
             with jax.enable_x64(is_wide):
                 model = fit()
                 jaxfit.save(model, path)

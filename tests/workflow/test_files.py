@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 import released
 from mutating import mutations, time_limit
-from released import FRAME, GAPS, HERE, MODELS, SMALL, X, answers, opened, x, y
+from released import FRAME, GAPS, HERE, MODELS, SMALL, X, answers, newest_file, opened, x, y
 
 import jaxfit
 from jaxfit import losses
@@ -73,7 +73,7 @@ def test_a_released_file_gives_the_answers_that_it_gave_then(file):
 @pytest.mark.parametrize("name", MODELS)
 def test_saving_a_released_file_again_loses_nothing(name, path):
     jaxfit.save(opened(name), path)
-    found, released = dict(np.load(path)), dict(np.load(HERE / f"version{VERSION}" / f"{name}.npz"))
+    found, released = dict(np.load(path)), dict(np.load(newest_file(name)))
 
     def without_nulls(fields):
         # An option that has been added since is written as null.
@@ -83,7 +83,7 @@ def test_saving_a_released_file_again_loses_nothing(name, path):
         json.loads(arrays.pop("metadata").item(), object_hook=without_nulls)
         for arrays in (found, released)
     )
-    assert again == then
+    assert again == then | {"version": VERSION}
     assert_same_bits(found, released)
 
 
@@ -99,7 +99,7 @@ def test_an_earlier_file_migrates_whole(name, version, path):
     # The arrays of options and labels are numbered by their place in the file.
     numbered = [[key for key in file if key.startswith("value.")] for file in (new, found, old)]
     names = {key: others for key, *others in zip(*numbered, strict=True)}
-    for key in set(new) - {"metadata"}:
+    for key in set(new) - {"metadata", "correlation"}:
         if key.removeprefix("spread.") in trees:
             np.testing.assert_allclose(1.0 * found[key], 1.0 * new[key], rtol=1e-4, err_msg=key)
         else:
@@ -113,7 +113,7 @@ def test_a_file_of_version_3_keeps_every_array(name, path):
     found, old = np.load(path), np.load(HERE / "version3" / f"{name}.npz")
     numbered = ([key for key in file if key.startswith("value.")] for file in (old, found))
     renamed = dict(zip(*numbered, strict=True))
-    for key in set(old) - {"metadata"}:
+    for key in set(old) - {"metadata", "correlation"}:
         np.testing.assert_array_equal(found[renamed.get(key, key)], old[key], key, strict=True)
 
 
@@ -324,7 +324,7 @@ def test_an_estimator_with_a_function_for_its_loss_loads_without_it(path):
 
 
 def altered(path, name, change, version=VERSION):
-    contents = dict(np.load(HERE / f"version{version}" / f"{name}.npz"))
+    contents = dict(np.load(newest_file(name, version)))
     metadata = json.loads(str(contents.pop("metadata")))
     change(metadata, contents)
     np.savez(path, metadata=json.dumps(metadata), **contents)
@@ -414,7 +414,7 @@ def test_sizes_are_checked_before_anything_is_allocated(path):
 
 
 def test_damage_anywhere_is_refused_or_harmless(path):
-    original, whole = opened("linear"), (HERE / f"version{VERSION}/linear.npz").read_bytes()
+    original, whole = opened("linear"), newest_file("linear").read_bytes()
     refused = 0
     for place in range(0, len(whole), 11):
         path.write_bytes(whole[:place])

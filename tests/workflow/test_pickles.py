@@ -87,7 +87,8 @@ def test_a_released_pickle_gives_the_answers_that_it_gave_then(file):
     models = Recorder(file.read_bytes()).load()
     for name, model in models["fitted"].items():
         actual = answers(name, model)
-        for key, expected in np.load(file.with_name(f"{name}.answers.npz")).items():
+        saved = released.newest_file(name, int(file.parent.name.removeprefix("version")))
+        for key, expected in np.load(saved.with_suffix(".answers.npz")).items():
             if expected.dtype.kind == "f":
                 np.testing.assert_allclose(actual[key], expected, 1e-5, 1e-5, err_msg=key)
             else:
