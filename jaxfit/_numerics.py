@@ -1,8 +1,8 @@
 """Numerical tools that several fitters share.
 
-They are a line search, conjugate gradients, derivatives of a solution that do not go through its solver, functions of
-symmetric matrices, a norm that cannot overflow, and a hash that gives repeatable random numbers
-without a key.
+They are a line search, conjugate gradients, derivatives of a solution that do not go through its
+solver, functions of symmetric matrices, a norm that cannot overflow, and a hash that gives
+repeatable random numbers without a key.
 """
 
 import functools

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit._kernels import dot, factorise, weighted_sum
-from jaxfit._kernels.rows import all_rows, max_rows
+from jaxfit._kernels import dot, factorise, gram, weighted_sum
+from jaxfit._kernels.rows import all_rows
 from jaxfit._linear.design import Design, Standardisation
 from jaxfit._linear.effects import Absorbed, FixedEffects
 from jaxfit._linear.labels import Clusters, Factor, LabelledFactor, Labels
@@ -80,11 +80,13 @@ def absorb(
     is_informative, is_separated, infinite_effects = _set_rows_aside(plain, counts, sides)
 
     weights = design.weights * ~is_separated
-    columns, loadings = within_levels(levels, design.dense_columns, weights, is_informative)
+    columns, loadings, is_left = within_levels(
+        levels, design.dense_columns, weights, is_informative
+    )
     ranks = _ranks(levels.factors, clusters, is_informative)
     absorption = Absorption(
         loadings=loadings,
-        takes_column=max_rows(jnp.abs(lax.stop_gradient(columns)).T) == 0,
+        takes_column=~is_left,
         is_informative=is_informative,
         infinite_effects=infinite_effects,
         counts=plain.sums(counts),
@@ -153,19 +155,19 @@ def _ranks(factors: Sequence[Factor], clusters: Clusters | None, is_present: Arr
 
 def within_levels(
     levels: Levels, columns: Array, weights: Array, is_informative: Array
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array, Array]:
     """`Levels.partial_out` for a design's columns, with nothing left of what the levels absorb.
 
     The residuals of an absorbed column, or combination of columns, are the errors of the
-    regression. A fit would take them for variation, and so they are made exactly zero.
+    regression. A fit would take them for variation, and so they are made exactly zero. The last
+    result has `(k,)` flags for the columns of which something is left.
     """
-    residuals, loadings = levels.partial_out(columns[1:], weights)
-    fixed, weights = lax.stop_gradient(((columns[1:], residuals), weights * is_informative))
-    before, after = (jax.vmap(weighted_sum, (0, None))(jnp.square(c), weights) for c in fixed)
+    residuals, loadings = levels.partial_out(columns, weights)
+    fixed, weights = lax.stop_gradient(((columns, residuals), weights * is_informative))
+    before, after = (jnp.diag(gram(each, weights)) for each in fixed)
     eps = float(jnp.finfo(columns.dtype).eps)
     is_left = after > eps * before
     residuals = jnp.where(is_left[:, None] & is_informative[None], residuals, 0)
-    residuals, loadings = (jnp.pad(part, ((1, 0), (0, 0))) for part in (residuals, loadings))
 
     # The regression's errors grow with the share of a column that it takes away.
     growth = jnp.sqrt(jnp.max(is_left * before * reciprocal(after)))
@@ -175,7 +177,7 @@ def within_levels(
     projected = lax.cond(
         is_dependent, lambda: dot(factor.projector.T, residuals), lambda: residuals
     )
-    return projected, loadings
+    return projected, loadings, is_left
 
 
 def fitted_effects(

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -69,17 +70,24 @@ def _parts(design: Design, weights: Array, root: Array, clusters: Factor) -> ByC
 
         return by_entries
 
-    rows = dot(columns.T, root)
-
-    def by_rows(vectors: Array) -> Array:
-        factors = (rows * vectors[clusters.codes]).sum(axis=1) * weights
-        return clusters.sums(rows * factors[:, None])
-
+    turned = dot(root.T, columns)
     if clusters.n_slots * k > n:
+
+        def by_rows(vectors: Array) -> Array:
+            factors = (turned * vectors.T[:, clusters.codes]).sum(axis=0) * weights
+            return lax.map(lambda column: clusters.sums(column * factors), turned).T
+
         return by_rows
+
     # The matrices take no more room than the table, and spare a dozen passes over it.
-    matrices = lax.map(lambda column: clusters.sums(rows * (weights * column)[:, None]), rows.T)
-    return lambda vectors: (matrices * vectors.T[:, :, None]).sum(axis=0)
+    @jax.checkpoint
+    def entry(pair: tuple[Array, Array]) -> Array:
+        return clusters.sums(weights * turned[pair[0]] * turned[pair[1]])
+
+    pairs, places = np.triu_indices(k), np.zeros((k, k), np.int32)
+    places[pairs] = places.T[pairs] = np.arange(len(pairs[0]))
+    matrices = lax.map(entry, pairs)[places]
+    return lambda vectors: (matrices * vectors.T[:, None]).sum(axis=0).T
 
 
 def by_cluster(
@@ -161,7 +169,9 @@ def _degrees_of_freedom(
         unit = dot(bread, gradient) / jnp.sqrt(dot(gradient, dot(bread, gradient)))
         images = lax.stop_gradient(times_parts(jnp.broadcast_to(unit, (n_slots, len(unit)))))
         shares = dot(images, unit)
-        leading_shares, leading = lax.top_k(shares, min(len(shares), _N_LEADING_CLUSTERS))
+        # On a CPU, XLA would sort all the shares to find the largest few in float64.
+        _, leading = lax.top_k(shares.astype(jnp.float32), min(n_slots, _N_LEADING_CLUSTERS))
+        leading_shares = shares[leading]
         products = dot(images[leading], dot(bread, images[leading].T))
         leverage = jnp.diag(products) / jnp.where(leading_shares > 0, leading_shares, 1)
         is_absorbed = (leverage > _MOST_CLUSTER_LEVERAGE) & (leading_shares > _LEAST_CLUSTER_SHARE)
@@ -195,7 +205,7 @@ def _cr2_adjusted(sums: Array, times_parts: ByCluster, bread: Array) -> Array:
 def sum_rows_by_cluster(design: Design, clusters: Factor, factors: Array) -> Array:
     """The `(n_slots, k)` sums of the design's rows, each times its entry of `factors`."""
     if not isinstance(design.columns, SparseColumns):
-        return clusters.sums((design.columns * factors[None]).T)
+        return lax.map(lambda column: clusters.sums(column * factors), design.columns).T
     k, n_entries = len(design.ridge), design.columns.by_row.values.size
     if clusters.n_slots * k > max(_MOST_CLUSTER_CELLS, n_entries):
         raise ValueError(

@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 
 from jaxfit._data import spelling
-from jaxfit._data.frames import is_frame
+from jaxfit._data.frames import is_frame, label_columns
 from jaxfit._data.precision import Data
-from jaxfit._linear.labels import Labels, distinct_labels, label_columns, positions_among
+from jaxfit._linear.labels import Labels, distinct_labels, positions_among
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import Pytree, is_traced, static
 from jaxfit._status import describe

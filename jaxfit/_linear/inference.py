@@ -154,7 +154,11 @@ def estimate_covariance(
         hessians = _information(design, loss, at)
     if method.is_for_kink:
         basis = factors.gram
-        psi, hessians = _expected_at_kink(design, objective, at, basis, clusters is not None)
+        # The row that an effect passes through is the one that its level's others are judged by.
+        keeps_exact = levels is not None and method is not Method.DENSITY
+        psi, hessians = _expected_at_kink(
+            design, objective, at, basis, clusters is not None, keeps_exact
+        )
     if loss.is_least_squares:
         # All rows have one hessian, so the Hessian is a multiple of the Gram matrix.
         basis = factors.gram
@@ -222,8 +226,7 @@ def _orthogonal_to(levels: Levels, design: Design, hessians: Array) -> Design:
     weights = design.weights * (
         curvatures / design.mean(curvatures) + LEAST_DAMPING * (curvatures == 0)
     )
-    residuals, _ = levels.partial_out(design.dense_columns[1:], weights)
-    return design._replace(columns=jnp.pad(residuals, ((1, 0), (0, 0))))
+    return design._replace(columns=levels.partial_out(design.dense_columns, weights)[0])
 
 
 def _spread_of_trials(design: Design, loss: Loss) -> Array:
@@ -306,7 +309,12 @@ def _shrunk_to_mean(
 
 
 def _expected_at_kink(
-    design: Design, objective: Objective, at: Iterate, gram: InverseGramFactor, is_clustered: bool
+    design: Design,
+    objective: Objective,
+    at: Iterate,
+    gram: InverseGramFactor,
+    is_clustered: bool,
+    keeps_exact: bool,
 ) -> tuple[Array, Array]:
     """The `(n,)` psi and hessians that stand in for a kinked loss's own, up to one common factor.
 
@@ -314,19 +322,20 @@ def _expected_at_kink(
     """
     above, below = psi_beside_kink(design, objective)
     level, psi_variance = design.mean(above) / design.mean(above - below), -above * below
-    density, bandwidth = _density_at_zero(design.for_scale(), at, level, gram)
+    density, bandwidth = _density_at_zero(design.for_scale(), at, level, gram, keeps_exact)
     # Without clusters only the mean square of psi matters, and that is known exactly.
     typical = (psi_variance > 0) * jnp.sqrt(jnp.where(psi_variance > 0, psi_variance, 1))
     return bandwidth * (at.psi if is_clustered else typical), (above - below) * density
 
 
 def _density_at_zero(
-    design: Design, at: Iterate, level: Array, gram: InverseGramFactor
+    design: Design, at: Iterate, level: Array, gram: InverseGramFactor, keeps_exact: bool
 ) -> tuple[Array, Array]:
     """Powell's kernel estimate of the density of each row's residual at zero.
 
     The kernel takes in the share of the rows that Hall and Sheather (1988) recommend for the
-    quantile `level`. The density is zero if more rows than that lie on the fit.
+    quantile `level`. The density is zero if more rows than that lie on the fit. Unless
+    it `keeps_exact`, a row that lies on the fit gets the mean density of the others.
 
     Returns:
         The `(n,)` densities times the bandwidth, and the bandwidth.
@@ -344,7 +353,8 @@ def _density_at_zero(
     is_exact = jnp.abs(at.residuals) <= 2 * at.scale
     mean_of_others = (design.mean(density) - exact_share * norm.pdf(0.0)) / (1 - exact_share)
     has_many_ties = design.mean(is_exact) > share
-    return jnp.where(has_many_ties, 0, jnp.where(is_exact, mean_of_others, density)), bandwidth
+    density = density if keeps_exact else jnp.where(is_exact, mean_of_others, density)
+    return jnp.where(has_many_ties, 0, density), bandwidth
 
 
 def root_sum_square(values: Array, weights: Array) -> Array:

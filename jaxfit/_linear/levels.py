@@ -146,7 +146,9 @@ class Levels(Pytree):
     def partial_out(
         self, columns: Array, weights: Array, tol: float | None = None
     ) -> tuple[Array, Array]:
-        """Regress each of `(k, n)` columns on `D`, by least squares with these `(n,)` weights.
+        """Regress a design's `(k, n)` columns on `D`, by least squares with these `(n,)` weights.
+
+        The first column is the intercept's. The effects take its place, so both its results are 0.
 
         `tol` is the error allowed in a column's residuals, as a share of their size. None asks for
         half the digits of float64, or nearly all of float32's. The results have derivatives.
@@ -157,7 +159,8 @@ class Levels(Pytree):
         eps = float(jnp.finfo(columns.dtype).eps)
         share, hessian = tol or max(1e-7, 100 * eps), self.hessian(lax.stop_gradient(weights))
 
-        def regress(column: Array) -> tuple[Array, Array]:
+        def regress(place: Array) -> Array:
+            column = columns[place]
             size = lax.stop_gradient(weighted_sum(jnp.square(column), weights))
 
             def goal(explained: Array) -> Array:
@@ -175,11 +178,14 @@ class Levels(Pytree):
 
             fixed, right = lax.stop_gradient((self, self.sums(weights * column)))
             found = fixed.solve(hessian, right, goal)
-            effects = lax.custom_root(normal_equations, found, lambda _, x: x, solve_tangent)
-            return column - self.fitted(effects), effects
+            return lax.custom_root(normal_equations, found, lambda _, x: x, solve_tangent)
 
         # XLA's sums by level are twice as fast on one column at a time.
-        return lax.map(regress, columns)
+        places = jnp.arange(len(columns))
+        loadings = jnp.pad(lax.map(regress, places[1:]), ((1, 0), (0, 0)))
+        return jnp.where(
+            places[:, None] > 0, columns - jax.vmap(self.fitted)(loadings), 0
+        ), loadings
 
     def leverages(self, weights: Array, counts: Array, rank: Array) -> Array:
         """The `(n,)` leverage of one copy of each row in a weighted regression on `D`.

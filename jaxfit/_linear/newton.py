@@ -113,10 +113,7 @@ class NewtonStep(NamedTuple):
 def as_hessian(design: Design, weights: Array) -> Hessian:
     """The Hessian of the whole loss, given the rows' `(n,)` weighted curvatures."""
     if design.levels is not None:
-        columns, loadings = design.levels.partial_out(
-            design.dense_columns[1:], weights, EFFECTS_TOL
-        )
-        columns, loadings = (jnp.pad(part, ((1, 0), (0, 0))) for part in (columns, loadings))
+        columns, loadings = design.levels.partial_out(design.dense_columns, weights, EFFECTS_TOL)
         of_columns = as_hessian(design.of_columns()._replace(columns=columns), weights)
         return absorbing(design, of_columns, loadings)
     if design.constraints is None:

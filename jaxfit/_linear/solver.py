@@ -246,7 +246,7 @@ def _status_if_unbounded(design: Design, solution: Solution, is_saturated: Array
             return (design.power_sums(weights, 1) + design.ridge > 0).sum()
         if design.levels is None:
             return design.factorise(weights).rank
-        columns, _ = within_levels(design.levels, design.dense_columns, weights, weights > 0)
+        columns, *_ = within_levels(design.levels, design.dense_columns, weights, weights > 0)
         return design.of_columns()._replace(columns=columns).factorise(weights).rank
 
     full_rank = rank(design.weights) if solution.gram_factor is None else solution.gram_factor.rank
@@ -274,6 +274,8 @@ class _NewtonState(NamedTuple):
     first_abs_psi: Array
     """The weighted sum of `|psi|` at the start."""
     effects_damping: EffectsDamping | None
+    kept_weights: Array | None
+    """With effects and a link, the rows' `(n,)` weights in the Hessian that `solution` holds."""
 
 
 def solve(
@@ -313,6 +315,7 @@ def solve(
         is_slow=jnp.bool(not is_warm),
         first_abs_psi=zero,
         effects_damping=design.levels and EffectsDamping.start(design.levels.size, zero.dtype),
+        kept_weights=None if design.levels is None or objective.is_residual else 0 * first_weights,
     )
     end = lax.while_loop(
         lambda state: is_running(state.solution, stopping), functools.partial(_step, problem), start
@@ -356,7 +359,7 @@ def _step(problem: _NewtonProblem, state: _NewtonState) -> _NewtonState:
     at, is_first = objective.at(old.coef, design.fitted(old.coef), old.scale), old.n_steps == 0
     is_irls = should_use_irls(objective, state.scale_search, old.n_steps)
     weights = _hessian_weights(problem, state, objective.curvatures(at, state.damping, is_irls))
-    hessian = _current_hessian(problem, state, weights)
+    hessian, kept_weights = _current_hessian(problem, state, weights)
     gram_factor, factor = old.gram_factor, factor_of(hessian)
     if gram_factor is not None and not objective.is_quadratic:
         gram_factor = jax.tree.map(functools.partial(jnp.where, is_first), factor, gram_factor)
@@ -427,6 +430,7 @@ def _step(problem: _NewtonProblem, state: _NewtonState) -> _NewtonState:
         is_slow=is_slow,
         first_abs_psi=first_abs_psi,
         effects_damping=effects_damping,
+        kept_weights=kept_weights,
     )
 
 
@@ -463,20 +467,30 @@ def _hessian_weights(problem: _NewtonProblem, state: _NewtonState, curvatures: A
     return jnp.where(state.solution.n_steps == 0, problem.first_weights, weights)
 
 
-def _current_hessian(problem: _NewtonProblem, state: _NewtonState, weights: Array) -> Hessian:
-    """The Hessian for these `(n,)` weights. A large table keeps the last one while it works."""
+def _current_hessian(
+    problem: _NewtonProblem, state: _NewtonState, weights: Array
+) -> tuple[Hessian, Array | None]:
+    """The Hessian for these `(n,)` weights, and the next `kept_weights`.
+
+    A large table keeps the last Hessian while it works.
+    """
     design, objective, old = problem.design, problem.objective, state.solution.hessian
+    kept_weights, (k, n) = state.kept_weights, design.columns.shape
     assert old is not None
     if objective.is_quadratic:
-        return old
-    k, n = design.columns.shape
-    # With a link, the curvature can vanish along one direction without changing its total.
-    can_keep = objective.is_residual or problem.first_weights is None
+        return old, None
+    # With a link, the curvature can vanish along one direction without changing its total. Where a
+    # new Hessian is costly enough, each row's weight is watched instead.
+    can_keep = objective.is_residual or problem.first_weights is None or kept_weights is not None
     is_cheap = design.is_matrix_free or n * n_devices() * k * k <= _CHEAP_GRAM_PRODUCTS
+    is_cheap &= design.levels is None
     if is_cheap or not can_keep or objective.scale_role is ScaleRole.SMOOTHING:
-        return as_hessian(design, weights)
-    has_drifted = jnp.abs(weighted_sum(1, weights) - old.weight) > old.weight / 2
-    return lax.cond(state.is_slow | has_drifted, lambda: as_hessian(design, weights), lambda: old)
+        return as_hessian(design, weights), kept_weights
+    is_stale = state.is_slow | (jnp.abs(weighted_sum(1, weights) - old.weight) > old.weight / 2)
+    if kept_weights is not None:
+        is_stale = ~all_rows(jnp.abs(weights - kept_weights) <= kept_weights / 2)
+        kept_weights = jnp.where(is_stale, weights, kept_weights)
+    return lax.cond(is_stale, lambda: as_hessian(design, weights), lambda: old), kept_weights
 
 
 def measure_convergence(
