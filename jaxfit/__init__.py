@@ -28,6 +28,7 @@ from jaxfit._linear.groups import fit_groups
 from jaxfit._linear.mm import fit_mm
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.path import fit_path
+from jaxfit._linear.wald import WaldTest
 from jaxfit._status import ConvergenceWarning, Status
 
 __all__ = [
@@ -47,6 +48,7 @@ __all__ = [
     "Line",
     "LinearFit",
     "Status",
+    "WaldTest",
     "analytic",
     "bin_table",
     "check_gradients",

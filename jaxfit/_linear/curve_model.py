@@ -24,7 +24,9 @@ from jaxfit._data.dataset import as_new_offset
 from jaxfit._data.precision import Data, copy_if_numpy, float_dtype, host_median, narrow
 from jaxfit._data.rowwise import is_rowwise, with_rows_repeated
 from jaxfit._linear.arguments import as_sides
-from jaxfit._linear.summary import Estimate, require_single_fit, summary_text
+from jaxfit._linear.bands import curve_band
+from jaxfit._linear.estimate import Estimate
+from jaxfit._linear.summary import summary_text
 from jaxfit._linear.tangent import with_sound_derivatives
 from jaxfit._model import at_own_precision
 from jaxfit._parallel.hashes import fingerprint
@@ -67,6 +69,7 @@ class CurveFit(Estimate):
     params: PyTree
     _model: Curve | None = static()
     _has_offset: bool = static(default=False)
+    _entry_signs = "[."
 
     @property
     @at_own_precision
@@ -77,31 +80,32 @@ class CurveFit(Estimate):
     @at_own_precision
     def conf_int(self, level: ArrayLike = 0.95) -> PyTree:
         """Confidence limits in the structure of `params`, with a last axis of lower and upper."""
-        return self._unravelled(self._confidence_limits(self._flat, level))
+        return self._unravelled(self._confidence_limits(level))
 
     @at_own_precision
     def predict(self, X: PyTree, *, offset: ArrayLike | None = None) -> Array:
         """`(n,)` predictions on the target's scale. A fit with an `offset` needs one here too."""
-        self._require_one_fit()
-        if self._model is None:
-            raise RuntimeError(
-                "A model file holds no code, so this CurveFit lacks its function. Give it back "
-                "with fit.with_model(model)."
-            )
-        X = jax.tree.map(jnp.asarray, as_curve_input(self._model, self.params, X))
-        raw = jnp.asarray(self._model(self.params, X))
-        if is_traced(self.params) and raw.ndim == 1 and raw.size:
-            curve = FlatCurve.of(self._model, self.params, X, len(raw))
-            raw = with_sound_derivatives(lambda at: curve(at, X), self._flat)
-        offsets = as_new_offset(offset, self._has_offset, jnp.atleast_1d(raw))
-        return self.loss.inverse_link(raw if offsets is None else raw + narrow(offsets))
+        X, raw, offsets = self._on_rows(X, offset)
+        if is_traced(self.params):
+            raw = self._as_function(X, raw)(self._estimates)
+        return self.loss.inverse_link(raw if offsets is None else raw + offsets)
+
+    @at_own_precision
+    def confidence_band(
+        self, X: PyTree, level: ArrayLike = 0.95, *, offset: ArrayLike | None = None
+    ) -> Array:
+        """`(n, 2)` lower and upper confidence limits for `predict`, by the delta method.
+
+        They say how well the curve is known at each row, and not where a new target may lie. A row
+        that depends on a parameter without a standard error gets NaN, with a warning.
+        """
+        X, raw, offsets = self._on_rows(X, offset)
+        return curve_band(self, self._as_function(X, raw), offsets, level)
 
     @at_own_precision
     def summary(self) -> str:
-        """A table of the parameters, their errors, 95% intervals and tests, with notes."""
-        require_single_fit(self)
-        names = parameter_names(self.params)
-        return summary_text(self, names, np.asarray(self._flat), CURVE_ADVICE)
+        """The parameters, their errors, 95% intervals and tests as text, with notes on the fit."""
+        return summary_text(self, CURVE_ADVICE)
 
     @at_own_precision
     def with_params(self, params: PyTree) -> Self:
@@ -121,10 +125,35 @@ class CurveFit(Estimate):
         return describe("CurveFit", self.status, scale=self.scale)
 
     @property
-    def _flat(self) -> Array:
-        """The parameters as one `(k,)` vector, after any axis of fits."""
+    def _names(self) -> list[str]:
+        return parameter_names(self.params, self.status.ndim)
+
+    @property
+    def _estimates(self) -> Array:
         leaves = jax.tree.leaves(self.params)
         return jnp.concatenate([leaf.reshape(*self.status.shape, -1) for leaf in leaves], axis=-1)
+
+    def _on_rows(self, X: PyTree, offset: object) -> tuple[PyTree, Array, Array | None]:
+        """The checked `X`, the function's values there, and the checked offsets."""
+        self._require_one_fit()
+        if self._model is None:
+            raise RuntimeError(
+                "A model file holds no code, so this CurveFit lacks its function. Give it back "
+                "with fit.with_model(model)."
+            )
+        X = jax.tree.map(jnp.asarray, as_curve_input(self._model, self.params, X))
+        raw = jnp.asarray(self._model(self.params, X))
+        offsets = as_new_offset(offset, self._has_offset, jnp.atleast_1d(raw))
+        return X, raw, None if offsets is None else narrow(offsets)
+
+    def _as_function(self, X: PyTree, raw: Array) -> Callable[[Array], Array]:
+        """The values `raw` at `X` as a function of the `(k,)` estimates, to be differentiated."""
+        model = self._model
+        assert model is not None
+        if raw.ndim != 1 or not raw.size:
+            return lambda flat: jnp.asarray(model(self._unravelled(flat), X), flat.dtype)
+        curve = FlatCurve.of(model, self.params, X, len(raw))
+        return lambda flat: with_sound_derivatives(lambda at: curve(at, X), flat)
 
     def _unravelled(self, flat: Array) -> PyTree:
         """Split the axis of `k` values into the structure of `params`."""
@@ -225,12 +254,12 @@ def _unravel(
     return structure.unflatten(piece.reshape(*before, *shape, *after) for piece, shape in pieces)
 
 
-def parameter_names(params: PyTree) -> list[str]:
-    """A name for each number in `params`, such as `rate` or `peak.width[1]`."""
+def parameter_names(params: PyTree, n_batch_axes: int = 0) -> list[str]:
+    """A name for each number in one fit's `params`, such as `rate` or `peak.width[1]`."""
     return [
         jax.tree_util.keystr(path, simple=True, separator=".") + (str(list(index)) if index else "")
         for path, leaf in jax.tree.leaves_with_path(params)
-        for index in np.ndindex(leaf.shape)
+        for index in np.ndindex(leaf.shape[n_batch_axes:])
     ]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from operator import itemgetter
+from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -26,21 +27,25 @@ from jaxfit._data.precision import (
 )
 from jaxfit._data.rows import on_host
 from jaxfit._data.sparse import is_sparse
+from jaxfit._data.spelling import printable
 from jaxfit._data.weights import read_weights
 from jaxfit._linear import predictions
 from jaxfit._linear.arguments import MOST_COLUMNS
+from jaxfit._linear.bands import linear_band
 from jaxfit._linear.diagnostics import Diagnostics
 from jaxfit._linear.effects import Absorbed, FixedEffects
+from jaxfit._linear.estimate import Estimate
 from jaxfit._linear.labels import Labels
 from jaxfit._linear.predictions import as_rows, in_parts
 from jaxfit._linear.sparse import filled_columns
-from jaxfit._linear.summary import LINEAR_ADVICE, Estimate, require_single_fit, summary_text
+from jaxfit._linear.summary import LINEAR_ADVICE, summary_text
 from jaxfit._model import at_own_precision, column_labels
 from jaxfit._parallel.devices import is_hidden, is_spread
 from jaxfit._parallel.mesh import on_mesh_of
 from jaxfit._parallel.pytree import is_traced, static
 from jaxfit._status import describe
 from jaxfit.losses._baseline import Baseline, survival_curves
+from jaxfit.losses._likelihoods import LocationScale
 
 
 class _NewRows(NamedTuple):
@@ -103,6 +108,7 @@ class LinearFit(Estimate):
     _has_sigma: bool = static(default=False)
     _has_outputs: bool = static(default=False)
     """Whether a batch holds the quantiles of one call, which predict together."""
+    _entry_signs = "="
 
     @property
     @at_own_precision
@@ -147,7 +153,7 @@ class LinearFit(Estimate):
         they are Bell and McCaffrey's, or for classical errors the clusters less one. The classical
         errors of a likelihood, such as Poisson's, use the normal.
         """
-        limits = self._confidence_limits(self._estimates, level)
+        limits = self._confidence_limits(level)
         return limits.reshape(*self._base.shape, -1, 2) if self._is_joint else limits
 
     @at_own_precision
@@ -189,6 +195,31 @@ class LinearFit(Estimate):
         """
         rows = self._read_rows(X, groups, offset, absorb)
         return self._evaluate(predictions.predict_raw, X, rows)
+
+    @at_own_precision
+    def confidence_band(
+        self,
+        X: ArrayLike,
+        level: ArrayLike = 0.95,
+        *,
+        groups: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+    ) -> Data:
+        """`(n, 2)` lower and upper confidence limits for `predict`, or `(n, K, 2)` for `K` outputs.
+
+        They say how well each row's mean or quantile is known, and not where a new target may lie.
+        They are set before the link, and for `Softmax` on each class's log-odds against the rest.
+        A row that depends on a coefficient without a standard error gets NaN, with a warning.
+        `groups` and `offset` are those of `predict`.
+        """
+        if self._absorbed is not None:
+            raise ValueError(
+                "confidence_band needs the errors of the absorbed effects, which are not computed. "
+                "Test the coefficients with wald_test, or fit the effects as indicator columns."
+            )
+        rows = self._read_rows(X, groups, offset, None)
+        raw = self._evaluate(predictions.predict_raw, X, rows)
+        return on_mesh_of(X, linear_band(self, rows.table, rows.fit_index, raw, level))
 
     @at_own_precision
     def predict_distribution(
@@ -289,13 +320,15 @@ class LinearFit(Estimate):
 
     @at_own_precision
     def summary(self) -> str:
-        """A table of the coefficients, their errors, 95% intervals and tests, with notes."""
+        """The coefficients, their errors, 95% intervals and tests as text, with notes on the fit.
+
+        It leaves out coefficients that are not fitted, and most levels of a large category.
+        `table` has them all.
+        """
         if self._n_outputs and not is_traced(self):
             fits = (jax.tree.map(itemgetter(i), self) for i in range(self._n_outputs))
             return "\n\n".join(fit.summary() for fit in fits)
-        require_single_fit(self)
-        names = ["intercept", *column_labels(self, self._n_columns)]
-        return summary_text(self, names, np.append(self.intercept, self.coef), LINEAR_ADVICE)
+        return summary_text(self, LINEAR_ADVICE)
 
     @property
     def column_names(self) -> tuple[Hashable, ...] | None:
@@ -327,16 +360,79 @@ class LinearFit(Estimate):
 
     @property
     def _estimates(self) -> Array:
-        estimates = jnp.concatenate([self.intercept[..., None], self.coef], -1)
-        return estimates.reshape(self._errors.shape)
+        def joined(intercept: Array, coef: Array) -> Array:
+            xp = np if isinstance(coef, np.ndarray) else jnp
+            return xp.concatenate([intercept[..., None], coef], -1).reshape(self._errors.shape)
+
+        return _on_small_arrays(joined, self.intercept, self.coef)
 
     @property
-    def _root_of_estimates(self) -> Array:
-        root = self._root.reshape(*self.status.shape, -1, self._n_columns + 1, self._root.shape[-1])
+    def _names(self) -> list[str]:
+        return ["intercept", *column_labels(self, self._n_columns)]
+
+    @property
+    def _outputs(self) -> list[Hashable] | None:
+        if not self._is_joint:
+            return None
+        names = self._output_names or getattr(self.loss, "parameters", None)
+        if isinstance(self.loss, LocationScale):
+            names = "location", "scale"
+        n_outputs = self.coef.shape[-2]
+        is_named = isinstance(names, tuple) and len(names) == n_outputs
+        return list(names if names and is_named else range(n_outputs))
+
+    @property
+    def _is_free(self) -> Data:
+        return super()._is_free if self._is_fitted is None else self._is_fitted
+
+    @property
+    def _batch_labels(self) -> tuple[str, Any]:
+        if self._n_outputs and hasattr(self.loss, "q"):
+            return "quantile", self.loss.q if is_traced(self.loss) else np.asarray(self.loss.q)
+        if self.status.ndim == 1 and self._labels is not None:
+            return "group", self.groups
+        return super()._batch_labels
+
+    def _about_origin(self, root: Array) -> Array:
+        by_output = root.reshape(*self.status.shape, -1, self._n_columns + 1, root.shape[-1])
         centres = self._x_centres.sum(axis=-2)[..., None, :, None]
-        root = root.at[..., 0, :].subtract((centres * root[..., 1:, :]).sum(axis=-2))
-        root = root.reshape(self._root.shape)
-        return root if self._is_fitted is None else jnp.where(self._is_fitted[..., None], root, 0)
+        by_output = by_output.at[..., 0, :].subtract((centres * by_output[..., 1:, :]).sum(axis=-2))
+        return jnp.where(self._is_free[..., None], by_output.reshape(root.shape), 0)
+
+    def _about_centres(self, xp: ModuleType, matrix: Data) -> tuple[Data, Data]:
+        batch, p = self.status.shape, self._n_columns
+        centres, coef, base, y_centre = (
+            xp.asarray(array, matrix.dtype).reshape(*batch, 1, -1, size)
+            for array, size in [
+                (self._x_centres, p),
+                (self.coef, p),
+                (self._base, 1),
+                (self._y_centre, 1),
+            ]
+        )
+        by_output = matrix.reshape(*matrix.shape[:-1], -1, p + 1)
+        first = by_output[..., :1]
+        rest = (by_output[..., 1:] - first * centres[..., :1, :]) - first * centres[..., 1:, :]
+        combinations = (first * (y_centre + base)).sum(axis=(-2, -1)) + (rest * coef).sum((-2, -1))
+        return xp.concatenate([first, rest], axis=-1).reshape(matrix.shape), combinations
+
+    def _notes(self) -> list[str]:
+        notes = [] if self._absorbed is None else self._absorbed.notes()
+        if self._output_names and not self._is_joint:
+            other, predicted = map(printable, self._output_names)
+            notes.append(f"The coefficients give the log-odds of {predicted} against {other}.")
+        return notes
+
+    def _own_reasons(self, is_missing: np.ndarray) -> dict[str, Any]:
+        is_penalised = np.asarray(self._penalised)[..., None]
+        reasons = {"l1 or l2 biases the coefficients, so that intervals would miss": is_penalised}
+        if self._absorbed is not None:
+            taken = np.insert(np.asarray(self._absorbed.takes_column), 0, False, axis=-1)
+            taken = np.tile(taken, is_missing.shape[-1] // taken.shape[-1])
+            is_named = (taken & is_missing).reshape(-1, self._n_columns + 1).any(axis=0)
+            names = [name for name, flag in zip(self._names, is_named, strict=True) if flag]
+            reasons[f"the effects absorb a column, as they do {names}"] = taken
+        return reasons
 
     @property
     def _is_joint(self) -> bool:

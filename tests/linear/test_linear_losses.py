@@ -20,7 +20,7 @@ from scipy import optimize, special, stats
 from sklearn import linear_model
 
 from jaxfit import ConvergenceWarning, Status, fit_linear, losses
-from jaxfit._linear.summary import student_quantile
+from jaxfit._linear.significance import student_quantile
 
 pytestmark = pytest.mark.slow
 X, Y = problem()
