@@ -85,11 +85,11 @@ def calibrate(
 
 
 def predict_limits(
-    model: RegressionModel, calibration: Calibration, X: Matrix, level: float, offset: object
+    model: RegressionModel, calibration: Calibration, rows: Dataset, level: float
 ) -> np.ndarray:
     """`(n, 2)` lower and upper limits, which hold a share `level` of new targets on average."""
-    means = point_predictions(model, X, offset)[:, None]
-    limits = means + _exposure_spreads(model, means) * calibration.margins(X, level)
+    means = point_predictions(model, rows.X, rows.offset, rows.absorb)[:, None]
+    limits = means + _exposure_spreads(model, means) * calibration.margins(rows.X, level)
     range_of_link = _RANGE_OF_LINK.get(model.loss.link, (-np.inf, np.inf))
     return limits.clip(*range_of_link).clip(*calibration.support)
 
@@ -119,7 +119,7 @@ def fit_spread(
 
 def scaled_residuals(model: RegressionModel, rows: Dataset) -> np.ndarray:
     """The `(n,)` residuals, divided by the part of their spread that exposures explain."""
-    means = point_predictions(model, rows.X, rows.offset)
+    means = point_predictions(model, rows.X, rows.offset, rows.absorb)
     with np.errstate(invalid="ignore", divide="ignore"):
         return (rows.y - means) / _exposure_spreads(model, means)
 

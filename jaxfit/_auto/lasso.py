@@ -99,7 +99,9 @@ def _standard_deviations(X: Matrix, weights: np.ndarray) -> np.ndarray:
 
 
 def _random_folds(rows: Dataset, generator: np.random.RandomState) -> list[Split]:
-    """Up to five folds, in which clusters or copies stay whole."""
+    """Up to five folds, in which copies or clusters stay whole: those of the first way, of two."""
+    if rows.groups is not None:
+        rows = rows._replace(groups=rows.groups[:, 0])
     units = units_of(rows, Squared())
     units = np.arange(rows.n_rows) if units is None else units
     present = np.flatnonzero(np.bincount(units, rows.counts))

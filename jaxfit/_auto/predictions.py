@@ -17,7 +17,14 @@ from jaxfit.losses import Loss
 RegressionModel = Ensemble | LinearFit
 
 
-def point_predictions(model: RegressionModel, X: AnyTable, offset: Any = None) -> np.ndarray:
+def absorbing(model: LinearFit, codes: np.ndarray | None) -> dict[str, Any]:
+    """The keyword `absorb` of a prediction, from the `(n, m)` codes of the absorbed columns."""
+    return {} if codes is None else {"absorb": codes}
+
+
+def point_predictions(
+    model: RegressionModel, X: AnyTable, offset: Any = None, absorb: np.ndarray | None = None
+) -> np.ndarray:
     """The loss's `point_prediction` for each row of `X`, as `(n, *point_shape)` float64 values.
 
     The model predicts relative to the centre of its targets, and the centre is added here in
@@ -32,11 +39,13 @@ def point_predictions(model: RegressionModel, X: AnyTable, offset: Any = None) -
     elif isinstance(model, LinearFit) and offset is not None and model.loss.has_identity_link:
         # The offset may be far from zero too, so it is also added in float64.
         shift = np.asarray(as_offset(offset, ("X", X)))
-        return (point_predictions(model._replace(_has_offset=False), X).T + shift).T
+        return (point_predictions(model._replace(_has_offset=False), X, None, absorb).T + shift).T
     elif isinstance(centred_model, Ensemble):
         centred = centred_model._predict_encoded(X, offset, is_raw=False)
     else:
-        centred = np.asarray(centred_model.predict(X, offset=offset))
+        centred = np.asarray(
+            centred_model.predict(X, offset=offset, **absorbing(centred_model, absorb))
+        )
     return np.asarray(model.loss.point_prediction(np.add(centred, centre, dtype=float)))
 
 

@@ -63,6 +63,7 @@ class Dataset(NamedTuple):
     groups: Any = None
     column_names: tuple[Hashable, ...] | None = None
     sigma: Data | None = None
+    absorb: Any = None
 
     @classmethod
     def read(

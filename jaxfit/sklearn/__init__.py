@@ -8,6 +8,6 @@ from jaxfit._extras import needing
 
 with needing("sklearn"):
     from jaxfit.sklearn._boosting import BoostingClassifier, BoostingRegressor
-    from jaxfit.sklearn._linear import RobustRegressor
+    from jaxfit.sklearn._linear import LinearClassifier, RobustRegressor
 
-__all__ = ["BoostingClassifier", "BoostingRegressor", "RobustRegressor"]
+__all__ = ["BoostingClassifier", "BoostingRegressor", "LinearClassifier", "RobustRegressor"]

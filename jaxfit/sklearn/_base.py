@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.base import BaseEstimator, RegressorMixin, is_classifier
 from sklearn.metrics import d2_pinball_score, r2_score
 from sklearn.utils import Tags, check_array, check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted
@@ -39,7 +39,7 @@ from jaxfit.losses._functions import PROBABILITY
 from jaxfit.pickling import reduce_estimator
 from jaxfit.sklearn._encoding import Encoding
 
-_Model = TypeVar("_Model", bound=RegressionModel)
+Model = TypeVar("Model", bound=RegressionModel)
 
 Labels = np.ndarray | Structure
 """`y` on the host: `(n,)` numbers or text, `(n, K)` numbers, or a tuple or dict of arrays."""
@@ -87,26 +87,26 @@ def for_final_fit(rows: Dataset, held_out: HeldOut | None) -> Dataset:
     return rows.without(~held_out.split.fitted)
 
 
-class Estimator(BaseEstimator, Generic[_Model]):
-    """The base of all three estimators.
+class Estimator(BaseEstimator, Generic[Model]):
+    """The base of all the estimators.
 
     `fit` sets `model_` and `_encoding` as its last step, so a fit that fails changes nothing.
     """
 
-    model_: _Model
+    model_: Model
     _encoding: Encoding
     categorical: Any
     cv: Any
     random_state: int | np.random.RandomState | None
-    # With metadata routing, a search's groups reach `fit` as they reach its splitter, unasked.
-    __metadata_request__fit: ClassVar = {"groups": True}
 
     def encode(self, X: object) -> Matrix:
         """`X` as the `(n, p)` numbers that `model_` takes, for use in JAX code.
 
-        A sparse `X` gives a CSR array.
+        A sparse `X` gives a CSR array. A column that a linear model absorbs is left out.
         """
         encoded = self._numbers(X)
+        if is_sparse(encoded) and not is_sparse(X):
+            encoded = encoded.toarray()
         return encoded if is_sparse(encoded) else np.require(encoded, requirements=["WRITEABLE"])
 
     @property
@@ -143,7 +143,7 @@ class Estimator(BaseEstimator, Generic[_Model]):
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return twin
 
-    def _fitted_model(self) -> _Model:
+    def _fitted_model(self) -> Model:
         """`model_`, or scikit-learn's `NotFittedError`."""
         # scikit-learn's check takes as long as reading a row, so it runs only to raise its error.
         if not hasattr(self, "model_"):
@@ -152,15 +152,19 @@ class Estimator(BaseEstimator, Generic[_Model]):
 
     def _numbers(self, X: object) -> Matrix:
         """The `X` of a prediction, encoded as the training table was."""
+        return self._new_rows(X).X
+
+    def _new_rows(self, X: object, offset: Any = None) -> Dataset:
+        """The encoded rows of a prediction. They have no targets, and `offset` is unchecked."""
         self._fitted_model()
         table = as_estimator_table(X, self)
-        encoded = self._encode(table, self._encoding)
+        rows = self._encoded(Dataset(X=table, y=None, offset=offset), self._encoding, is_new=True)
         self._encoding.warn_if_names_are_lost(table, type(self).__name__)
-        return encoded
+        return rows
 
-    def _encode(self, table: Table, encoding: Encoding, counts: np.ndarray | None = None) -> Matrix:
-        """`table` as numbers. A fit passes its rows' `counts`, and a prediction passes None."""
-        return encoding.encode(table, type(self).__name__, warns=counts is None)
+    def _encoded(self, rows: Dataset, encoding: Encoding, is_new: bool = False) -> Dataset:
+        """`rows` with numbers for their `Table`. Those of a prediction warn about new levels."""
+        return rows._replace(X=encoding.encode(rows.X, type(self).__name__, warns=is_new))
 
     def _read(
         self,
@@ -179,7 +183,9 @@ class Estimator(BaseEstimator, Generic[_Model]):
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
-        labels, n_outputs = self._read_labels(y, table), None if self._is_multi_output else 1
+        # A classifier may have an offset for each class.
+        n_outputs = None if self._is_multi_output or is_classifier(self) else 1
+        labels = self._read_labels(y, table)
         rows = Dataset.of_labels(
             table, labels, sample_weight, frequency, offset, n_outputs=n_outputs
         )
@@ -262,7 +268,7 @@ class Estimator(BaseEstimator, Generic[_Model]):
             rows = self._read(
                 arguments.X, arguments.y, arguments.sample_weight, offset=arguments.offset
             )
-            rows = rows._replace(X=self._encode(rows.X, encoding, rows.counts))
+            rows = self._encoded(rows, encoding)
         except (TypeError, ValueError) as error:
             error.args = (f"With X_{suffix} as X and y_{suffix} as y: {error}",)
             raise
@@ -330,17 +336,20 @@ _LOSS_CONSTANTS = {"quantile": ("quantile", 0.5), "tweedie": ("power", 1.5)}
 """For each named loss that has a constant: the option that gives the constant, and its default."""
 
 
-class Regressor(RegressorMixin, Estimator[_Model]):
+class Regressor(RegressorMixin, Estimator[Model]):
     """The base of `BoostingRegressor` and `RobustRegressor`."""
 
     loss: LossOption
     calibration_fraction: float | None
     outliers_: np.ndarray
     _calibration: Calibration | None
+    # With metadata routing, a search's groups reach `fit` as they reach its splitter, unasked.
+    __metadata_request__fit: ClassVar = {"groups": True}
 
     def predict(self, X: object, *, offset: object = None) -> np.ndarray:
         """`(n,)` float64 predictions, or `(n, K)` for `K` quantiles or targets."""
-        return point_predictions(self._fitted_model(), self._numbers(X), offset)
+        rows = self._new_rows(X)
+        return point_predictions(self._fitted_model(), rows.X, offset, rows.absorb)
 
     def predict_interval(
         self, X: object, level: float = 0.9, *, offset: object = None
@@ -357,7 +366,7 @@ class Regressor(RegressorMixin, Estimator[_Model]):
                 "calibration_fraction=0.2, or pass X_cal and y_cal, and fit again."
             )
         as_scalar(level, "level", PROBABILITY)
-        return predict_limits(model, self._calibration, self._numbers(X), float(level), offset)
+        return predict_limits(model, self._calibration, self._new_rows(X, offset), float(level))
 
     def score(
         self, X: object, y: object, sample_weight: object = None, *, offset: object = None

@@ -2,8 +2,8 @@
 
 `Encoding.learn` records each column's kind, and each category's levels. Numbers stay as they are,
 and dates and durations become seconds. For a booster a category becomes one column of codes, and a
-missing value stays NaN. For a linear model a category becomes indicator columns, and a missing
-number is filled with its column's median.
+missing value stays NaN. For a linear model a category becomes indicator columns, or is absorbed if
+it has many levels, and a missing number is filled with its column's median.
 
 A model file stores the fields of `Encoding` and `Column` by name, and the ONNX export repeats
 `Encoding.encode` as a graph.
@@ -23,11 +23,16 @@ from jaxfit._data.arrays import first_text
 from jaxfit._data.checks import FINITE, holds_everywhere
 from jaxfit._data.frames import KINDS, Cells, Table
 from jaxfit._data.sparse import Matrix, as_sparse, is_sparse
-from jaxfit._parallel.devices import array_module
+from jaxfit._parallel.devices import array_module, is_resident
 from jaxfit._status import warn
 from jaxfit.sklearn._text import refuse_numbers_or_dates
 
 _MAX_INDICATORS = 1000
+"""A linear model absorbs a category of more levels than this."""
+_MAX_DENSE_CELLS, _MAX_CELLS_PER_ENTRY = 2**20, 8
+"""A table with indicators is better sparse if it exceeds both of these."""
+PLACEHOLDER = "<no columns>"
+"""The label of a column of zeros, which a fit needs if all the table's own are absorbed."""
 _MIN_ROWS_TO_WARN = 10
 """If this many rows all have new levels, a change of spelling is likelier than chance."""
 _MEDIAN_SAMPLE_ROWS = 50_000
@@ -50,6 +55,9 @@ class Column(NamedTuple):
     spellings: tuple[str, ...] = ()
     """The other ways in which the fit saw its levels written, such as `"Ely "` for `"Ely"`. An ONNX
     graph cannot tidy text, so it looks these up."""
+    is_absorbed: bool = False
+    """Whether a linear model takes this category through `absorb`, and not as a part of `X`. Its
+    labels there are the positions in `levels`."""
 
     @classmethod
     def learn(cls, cells: Cells, weights: np.ndarray, is_category: bool, keeps_order: bool) -> Self:
@@ -106,7 +114,7 @@ class Column(NamedTuple):
         """The position in `levels` of each value, however it is spelled, or -1 if it is new."""
         return spelling.matched(values, {level: place for place, level in enumerate(self.levels)})
 
-    def encode(self, cells: Cells, warns: bool, stays_sparse: bool = False) -> Matrix:
+    def encode(self, cells: Cells, warns: bool) -> np.ndarray:
         """The cells as `(n,)` numbers or codes, or as a table of indicators.
 
         `warns` says whether to warn about levels that were not fitted.
@@ -114,7 +122,7 @@ class Column(NamedTuple):
         if self.kind == "category":
             if self.n_dropped is None:
                 return self._as_codes(cells, warns)
-            return self._as_indicators(cells, self.n_dropped, warns, stays_sparse)
+            return self.indicators(self.level_codes(cells, warns))
         kind, floats = cells.quantities()
         if kind == self.kind and floats is not None:
             return floats
@@ -127,6 +135,36 @@ class Column(NamedTuple):
             by_row[cells.present] = cells.values
             error.args = (f"{error} It holds {first_text(by_row)}.",)
         raise error
+
+    def level_codes(self, cells: Cells, warns: bool) -> np.ndarray:
+        """For a linear model: the `(n,)` positions in `levels`. A new level comes after all."""
+        distinct, index = self._categories(cells)
+        places = {level: place for place, level in enumerate(self.levels)}
+        codes = spelling.matched(distinct, places, absent=len(self.levels))[index]
+        is_new = codes == len(self.levels)
+        if warns and is_new.any():
+            examples = [distinct[place] for place in np.unique(index[is_new])[:5]]
+            warn(
+                f"Column {self.name!r} of X holds levels that were not fitted, such as {examples}. "
+                "Their rows get the average level's effect."
+            )
+        return codes
+
+    def indicators(self, codes: np.ndarray) -> np.ndarray:
+        """A column for each level that is not dropped, from the `(n,)` `level_codes`.
+
+        The row of a new level holds the `shares`, which gives it the average level's effect.
+        """
+        kept = np.arange(len(self.levels))[self.n_dropped :]
+        indicators = (codes[:, None] == kept).astype(np.float32)
+        indicators[codes == len(self.levels)] = self.shares[self.n_dropped :]
+        return indicators
+
+    def sparse_indicators(self, codes: np.ndarray) -> sparse.csr_array:
+        """`indicators` as a sparse table."""
+        parts = [sparse.eye_array(len(self.levels)), sparse.csr_array([self.shares])]
+        by_code = sparse.csr_array(sparse.vstack(parts), dtype=np.float32)
+        return by_code[:, self.n_dropped :][codes]
 
     def describe(self, encoded: np.ndarray) -> list[Any]:
         """A booster's `(n,)` encoded values for display: levels and dates become text again."""
@@ -148,29 +186,6 @@ class Column(NamedTuple):
                 f"its values, such as {distinct[0]!r}, count as missing."
             )
         return np.where(codes >= 0, codes, np.nan).astype(np.float32)[index]
-
-    def _as_indicators(self, cells: Cells, first: int, warns: bool, stays_sparse: bool) -> Matrix:
-        """An indicator column for each level from the `first` on.
-
-        The row of a new level holds the `shares`, which gives it the average level's effect.
-        """
-        distinct, index = self._categories(cells)
-        n_levels = len(self.levels)
-        places = {level: place for place, level in enumerate(self.levels)}
-        codes = spelling.matched(distinct, places, absent=n_levels)[index]
-        is_new = codes == n_levels
-        if warns and is_new.any():
-            examples = [distinct[place] for place in np.unique(index[is_new])[:5]]
-            warn(
-                f"Column {self.name!r} of X holds levels that were not fitted, such as {examples}. "
-                "Their rows get the average level's effect."
-            )
-        if stays_sparse:
-            by_code = sparse.vstack([sparse.eye_array(n_levels), sparse.csr_array([self.shares])])
-            return sparse.csr_array(by_code, dtype=np.float32)[:, first:][codes]
-        indicators = (codes[:, None] == np.arange(first, n_levels)).astype(np.float32)
-        indicators[is_new] = self.shares[first:]
-        return indicators
 
     def _categories(self, cells: Cells) -> tuple[list[Any], np.ndarray]:
         """`cells.categories()`, once they are known to be comparable with the fitted levels."""
@@ -230,27 +245,25 @@ class Encoding(NamedTuple):
         )
         return self._replace(columns=tuple(columns))
 
-    def with_indicators(self, has_intercept: bool) -> Self:
+    def with_indicators(self, has_intercept: bool, may_absorb: bool = True) -> Self:
         """This encoding with indicator columns in place of codes, for a linear model.
 
         A category's indicators add up to a constant, so its first level is dropped. Without an
-        intercept, the first category keeps all its levels and plays that part.
+        intercept, the first category keeps all its levels and plays that part, unless one is
+        absorbed, whose effects do.
         """
-        columns = []
-        for column in self.columns:
-            if len(column.levels) > _MAX_INDICATORS:
-                raise ValueError(
-                    f"Column {column.name!r} of X has {len(column.levels)} levels, and a linear "
-                    f"model's limit is {_MAX_INDICATORS}. Drop it, convert it if it holds numbers "
-                    "or dates as text, or use BoostingRegressor or jaxfit.fit_groups."
-                )
-            if column.kind == "category":
-                column = column._replace(n_dropped=int(has_intercept))
-                has_intercept = True
+        are_absorbed = [may_absorb and len(c.levels) > _MAX_INDICATORS for c in self.columns]
+        columns, has_constant = [], has_intercept or any(are_absorbed)
+        for column, is_absorbed in zip(self.columns, are_absorbed, strict=True):
+            if is_absorbed:
+                column = column._replace(is_absorbed=True)
+            elif column.kind == "category":
+                column = column._replace(n_dropped=int(has_constant))
+                has_constant = True
             columns.append(column)
         encoding = self._replace(columns=tuple(columns))
         # A fit needs at least one column, even if it is a constant one.
-        return encoding if encoding.labels else self.with_indicators(False)
+        return encoding if encoding.width or encoding.absorbed else self.with_indicators(False)
 
     def with_fills(self, X: Matrix, counts: np.ndarray) -> Self:
         """This encoding with `fills` and `flagged`, learned from the `(n, p)` encoded table.
@@ -289,23 +302,51 @@ class Encoding(NamedTuple):
         flagged = np.flatnonzero(rows_by_column(np.isnan(X.data)))
         return self._replace(fills=tuple(fills.tolist()), flagged=tuple(flagged.tolist()))
 
-    def encode(self, table: Table, owner: str, warns: bool = True) -> Matrix:
+    def encode(
+        self, table: Table, owner: str, warns: bool = True, may_be_sparse: bool = False
+    ) -> Matrix:
         """`table` as `(n, len(labels))` numbers.
 
         A dataframe's columns are matched by label, and an array's by position. `owner` is the
-        estimator's name, for messages. `warns` says whether to warn about new levels.
+        estimator's name, for messages. `warns` says whether to warn about new levels. A sparse
+        table stays sparse, and if it `may_be_sparse`, so becomes a large one of many indicators.
         """
-        columns, places = self.columns, self._places_in(table, owner)
+        pairs = zip(self.columns, self._places_in(table, owner), strict=True)
+        listed = [(column, place) for column, place in pairs if not column.is_absorbed]
+        if not self.width:
+            return np.zeros((len(table), 1), np.float32)
+        columns, places = zip(*listed, strict=True)
+        has_indicators = [column.n_dropped is not None for column in columns]
+        stays_sparse = any(has_indicators) and (
+            is_sparse(table.source) or (may_be_sparse and self._is_better_sparse(table))
+        )
 
-        def encode_column(i: int) -> Matrix:
-            return columns[i].encode(table.cells(places[i]), warns, is_sparse(table.source))
+        def encode_column(i: int) -> np.ndarray:
+            cells = table.cells(places[i])
+            if stays_sparse and has_indicators[i]:
+                return columns[i].level_codes(cells, warns).astype(np.float32)
+            return columns[i].encode(cells, warns)
 
         as_is = [table.is_plain[p] and columns[i].kind == "number" for i, p in enumerate(places)]
         X = table.read(places, as_is, encode_column)
         # A frame gives float32 or float64, whichever integer or boolean dtypes its columns have.
         if table.is_frame and X.dtype != np.float32:
             X = X.astype(np.float64, copy=False)
-        return self.filled(X)
+        return self.filled(_with_sparse_indicators(X, columns) if stays_sparse else X)
+
+    def _is_better_sparse(self, table: Table) -> bool:
+        """Whether the encoded `table` would be large and mostly zeros, and is on the host."""
+        is_large = len(table) * self.width > _MAX_DENSE_CELLS
+        is_mostly_zeros = self.width > _MAX_CELLS_PER_ENTRY * len(self.columns)
+        return is_large and is_mostly_zeros and not (self.absorbed or is_resident(table.source))
+
+    def absorbed_codes(self, table: Table, owner: str, warns: bool = True) -> np.ndarray | None:
+        """The `(n, m)` `level_codes` of the `m` absorbed columns, or None. See `encode`."""
+        if not self.absorbed:
+            return None
+        pairs = zip(self.columns, self._places_in(table, owner), strict=True)
+        codes = [c.level_codes(table.cells(place), warns) for c, place in pairs if c.is_absorbed]
+        return np.stack(codes, axis=1)
 
     def _places_in(self, table: Table, owner: str) -> list[int]:
         """The position in `table` of each of the `columns`."""
@@ -346,9 +387,9 @@ class Encoding(NamedTuple):
     @property
     def labels(self) -> tuple[Hashable, ...]:
         """The names of the columns that `encode` gives. An indicator's is `"column=level"`."""
-        labels = []
-        for column in self.columns:
-            name = column.name if self.is_named else f"x{column.name}"
+        labels: list[Hashable] = [] if self.width else [PLACEHOLDER]
+        for column in (column for column in self.columns if not column.is_absorbed):
+            name = self.label_of(column)
             if column.n_dropped is None:
                 labels.append(name)
             else:
@@ -358,6 +399,24 @@ class Encoding(NamedTuple):
         # A table may already have a column that is named like an indicator.
         counts = Counter(labels)
         return tuple(f"{v} ({place})" if counts[v] > 1 else v for place, v in enumerate(labels))
+
+    def label_of(self, column: Column) -> Hashable:
+        """The name of one of the `columns` in a model. An array has "x0", "x1" and so on."""
+        return column.name if self.is_named else f"x{column.name}"
+
+    @property
+    def width(self) -> int:
+        """How many encoded columns the `columns` make, without the flags of missing numbers."""
+        return sum(
+            1 if column.n_dropped is None else len(column.levels) - column.n_dropped
+            for column in self.columns
+            if not column.is_absorbed
+        )
+
+    @property
+    def absorbed(self) -> list[Column]:
+        """The categories that a linear model absorbs."""
+        return [column for column in self.columns if column.is_absorbed]
 
     @property
     def categorical(self) -> list[int]:
@@ -377,6 +436,17 @@ class Encoding(NamedTuple):
                 )
         elif table.is_frame and not self.is_named and all(isinstance(n, str) for n in table.names):
             warn(f"X has feature names, but {owner} was fitted without feature names")
+
+
+def _with_sparse_indicators(X: Matrix, columns: Sequence[Column]) -> sparse.csr_array:
+    """Replace the `level_codes` of each category in `X` with its indicators."""
+    table, parts, first = sparse.csc_array(X), [], 0
+    for j, column in enumerate(columns):
+        if column.n_dropped is not None:
+            codes = table[:, [j]].toarray()[:, 0].astype(int)
+            parts += [table[:, first:j].tocsr(), column.sparse_indicators(codes)]
+            first = j + 1
+    return as_sparse(sparse.hstack([*parts, table[:, first:].tocsr()]), "X")
 
 
 def _declared_ranks(cells: Cells) -> dict[Hashable, int]:

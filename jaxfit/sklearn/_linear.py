@@ -1,17 +1,19 @@
-"""`RobustRegressor`, the linear estimator.
+"""`RobustRegressor` and `LinearClassifier`, the linear estimators.
 
-Its `fit` encodes categories as indicator columns and fills the gaps. It then calls `fit_linear` or
-`fit_mm`, through the screen for rows of high leverage and the lasso's cross-validation in `_auto`.
+Each `fit` encodes its table, as `_linear_base.py` describes, and calls `fit_linear`. The regressor
+may call `fit_mm` instead, and goes through the screen for rows of high leverage and the lasso's
+cross-validation in `_auto`.
 """
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from scipy.special import log_softmax
 from sklearn.utils import Tags
 
 from jaxfit._auto.folds import Folding, Split
@@ -19,21 +21,12 @@ from jaxfit._auto.gross_errors import announce
 from jaxfit._auto.intervals import calibrate
 from jaxfit._auto.lasso import choose_lasso
 from jaxfit._auto.leverage import ScreenedFit, fit_without_bad_leverage, is_robust
-from jaxfit._data.arrays import as_flag
-from jaxfit._data.checks import FINITE, first_place, holds_everywhere
 from jaxfit._data.dataset import Dataset
-from jaxfit._data.frames import Table
-from jaxfit._data.precision import loses_digits
-from jaxfit._data.sparse import Matrix, entry_rows, is_sparse
 from jaxfit._linear.arguments import as_sides, in_order
 from jaxfit._linear.diagnostics import Diagnostics
-from jaxfit._linear.fit import fit_linear
-from jaxfit._linear.labels import as_clusters
 from jaxfit._linear.mm import fit_mm
 from jaxfit._linear.model import LinearFit
-from jaxfit._parallel.devices import array_module, crosses_whole
-from jaxfit._parallel.mesh import place_rows
-from jaxfit.losses import Loss, Quantile
+from jaxfit.losses import Logistic, Loss, Quantile, Softmax
 from jaxfit.sklearn._base import (
     HeldOutArguments,
     LossOption,
@@ -41,15 +34,24 @@ from jaxfit.sklearn._base import (
     for_final_fit,
     require_one_process,
 )
+from jaxfit.sklearn._classes import Classifier
 from jaxfit.sklearn._encoding import Encoding
+from jaxfit.sklearn._linear_base import (
+    LinearEstimator,
+    float_or_array,
+    require_finite,
+    with_clusters,
+)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class RobustRegressor(Regressor[LinearFit]):
+class RobustRegressor(Regressor[LinearFit], LinearEstimator):
     """A robust linear model, fitted by `fit_linear` or `fit_mm`.
 
     Text and categories become indicator columns, and dates and durations become seconds. A missing
     number is filled with its column's median, and an added indicator column marks those rows.
+    A column of over 1,000 levels is absorbed, as by `fit_linear(absorb=)`: its effects are fitted
+    without a penalty, and are in `effects_` and not in `coef_`.
 
     Args:
         loss: a name such as `"huber"` or `"tukey"`, an object from `jaxfit.losses`, or a JAX
@@ -60,8 +62,8 @@ class RobustRegressor(Regressor[LinearFit]):
             `X` looks mistyped. Of over 4,096 columns, it looks only at those in which a tenth of
             the rows are not zero. `"auto"` is `"screen"` with a robust loss, and `"m"` with any
             other, such as `"squared"` or `"poisson"`. `"mm"` resists outliers in `X` and `y`
-            alike. It always uses Tukey's loss, and takes no penalty, bounds, `max_steps`, `tol` or
-            sparse `X`.
+            alike. It always uses Tukey's loss, and takes no penalty, bounds, `max_steps`, `tol`,
+            sparse `X` or column of over 1,000 levels.
         categorical: the labels or positions of columns whose numbers are really categories.
         l1: the lasso penalty of `fit_linear`, or `"cv"` for the one that best predicts held-out
             rows. That penalty applies to columns of standard deviation 1.
@@ -124,14 +126,8 @@ class RobustRegressor(Regressor[LinearFit]):
             "cal", X=X_cal, y=y_cal, sample_weight=sample_weight_cal, offset=offset_cal
         )
         rows = self._read(X, y, sample_weight, frequency, offset, groups)
-        numbered = as_clusters(clusters, ("X", rows.X), rows.counts)
-        coded = rows = rows._replace(y=self._as_targets(rows.y, rows.counts))
-        rows, folding = (
-            rows._replace(
-                groups=None if numbered is None else np.stack([w.codes for w in numbered[:2]], 1)
-            ),
-            Folding(),
-        )
+        coded = rows._replace(y=self._as_targets(rows.y, rows.counts))
+        rows, folding = with_clusters(coded, clusters), Folding()
         if self.calibration_fraction is not None or isinstance(self.l1, str):
             # Copies and dates are found before the indicators, which depend on what is held out.
             codes = Encoding.learn(rows.X, rows.total_weights, self._categorical(rows.X))
@@ -140,11 +136,11 @@ class RobustRegressor(Regressor[LinearFit]):
         drawn = self._calibration_rows(coded, folding, cal_arguments)
 
         def fit_on(training: Dataset) -> tuple[ScreenedFit, Encoding, Dataset]:
-            encoding, encoded = self._learn_and_encode(training, mesh)
-            _require_finite(encoded, encoding, rows.counts)
+            encoding, encoded = self._learn_and_encode(training, mesh, self.method != "mm")
+            require_finite(encoded.X, encoding, rows.counts)
             folds = self._lasso_folds(coded._replace(frequency=training.frequency), folding)
-            result = self._fit_screened(training._replace(X=encoded), encoding, folds, mesh)
-            return result, encoding, rows._replace(X=encoded)
+            result = self._fit_screened(encoded, encoding, folds, mesh)
+            return result, encoding, encoded._replace(frequency=rows.frequency)
 
         result, encoding, encoded = fit_on(training := for_final_fit(rows, drawn))
         announce(training, result.outliers, "their values of X look mistyped", "method='m'")
@@ -168,26 +164,14 @@ class RobustRegressor(Regressor[LinearFit]):
             return None
         return folding.splits(rows, self._fold_loss(rows.y), self._generator()) or None
 
-    def _learn_and_encode(self, rows: Dataset, mesh: Mesh | None) -> tuple[Encoding, Matrix]:
-        """The encoding of the `rows` that count, and the whole table in that encoding."""
-        encoding = Encoding.learn(
-            rows.X, rows.total_weights, self._categorical(rows.X), keeps_order=True
-        ).with_indicators(as_flag(self.fit_intercept, "fit_intercept"))
-        encoded = encoding.encode(rows.X, type(self).__name__, warns=False)
-        is_long = crosses_whole(rows.counts) and crosses_whole(encoded)
-        if is_long and mesh is None and not loses_digits(encoded):
-            # One transfer to the accelerator then serves the screen and every fit. Such a table
-            # is not padded, so a shorter one gains more by staying here and sharing its programs.
-            encoded = place_rows(encoded, None)
-        encoding = encoding.with_fills(encoded, rows.counts)
-        return encoding, encoding.filled(encoded)
-
     def _fit_screened(
         self, rows: Dataset, encoding: Encoding, folds: list[Split] | None, mesh: Mesh | None
     ) -> ScreenedFit:
         """Fit encoded rows. Those that look mistyped are set aside first, if `method` says so."""
-        loss, bounds = self._loss(), _bounds_by_position(self.bounds, encoding.labels)
-        fit = functools.partial(self._fit_rows, loss=loss, bounds=bounds, folds=folds, mesh=mesh)
+        loss = self._loss()
+        fit = functools.partial(
+            self._fit_rows, loss=loss, encoding=encoding, folds=folds, mesh=mesh
+        )
         if not (is_robust(loss, rows.n_rows) if self.method == "auto" else self.method == "screen"):
             return ScreenedFit(model=fit(rows), outliers=np.zeros(rows.n_rows, bool))
         if isinstance(loss, Loss) and loss.output_shape and loss.output_quantile_levels is not None:
@@ -197,34 +181,46 @@ class RobustRegressor(Regressor[LinearFit]):
         return fit_without_bad_leverage(rows, fit)
 
     def _fit_rows(
-        self, rows: Dataset, loss: Loss, bounds: Any, folds: list[Split] | None, mesh: Mesh | None
+        self,
+        rows: Dataset,
+        loss: Loss,
+        encoding: Encoding,
+        folds: list[Split] | None,
+        mesh: Mesh | None,
     ) -> LinearFit:
         """One call of `fit_mm` or `fit_linear`, after choosing the penalty if `l1="cv"`."""
-        arguments: dict[str, Any] = rows.weighting | {
-            "offset": rows.offset,
-            "clusters": rows.groups,
-        }
-        arguments |= {"covariance": self.covariance, "mesh": mesh}
         if self.method == "mm":
-            return fit_mm(
-                rows.X, rows.y, key=self._key(), fit_intercept=self.fit_intercept, **arguments
-            )
-        options = {
-            name: getattr(self, name) for name in ("fit_intercept", "l2", "max_steps", "tol")
-        }
-        options["bounds"] = bounds
+            return self._fit_mm(rows, encoding, mesh)
+        bounds, penalty = _bounds_by_position(self.bounds, encoding.labels), {"l1": self.l1}
         if isinstance(self.l1, str):
-            options |= choose_lasso(rows, loss, folds, self._generator(), **options)._asdict()
-        else:
-            options["l1"] = self.l1
-        return fit_linear(rows.X, rows.y, loss, **arguments, **options)
+            options = self._solver_options(encoding) | {"bounds": bounds}
+            penalty = choose_lasso(rows, loss, folds, self._generator(), **options)._asdict()
+        return self._fit_linear(rows, encoding, mesh, loss=loss, bounds=bounds, **penalty)
+
+    def _fit_mm(self, rows: Dataset, encoding: Encoding, mesh: Mesh | None) -> LinearFit:
+        for column in encoding.absorbed:
+            raise ValueError(
+                f"Column {column.name!r} of X has {len(column.levels)} levels, which are too many "
+                "for method='mm'. Drop it, or use loss='tukey' with method='auto'."
+            )
+        return fit_mm(
+            rows.X,
+            rows.y,
+            **rows.weighting,
+            offset=rows.offset,
+            clusters=rows.groups,
+            fit_intercept=self.fit_intercept,
+            covariance=self.covariance,
+            key=self._key(),
+            mesh=mesh,
+        )
 
     def summary(self) -> str:
         """A table of the named coefficients, their standard errors, 95% intervals and tests.
 
         A last line counts the rows that were set aside, if any were.
         """
-        text = self._fitted_model().summary()
+        text = super().summary()
         # The earliest files hold no flags.
         outliers = getattr(self, "outliers_", np.zeros(0, bool))
         if not outliers.any():
@@ -236,54 +232,25 @@ class RobustRegressor(Regressor[LinearFit]):
 
     def outlier_weights(self, X: object, y: Any, *, offset: Any = None) -> np.ndarray:
         """The loss's `(n,)` weights: 1 for an ordinary row, and near 0 for an outlier."""
-        weights = self._fitted_model().outlier_weights(self._numbers(X), y, offset=offset)
-        return np.asarray(weights, np.float64)
+        return np.asarray(self._apply("outlier_weights", X, y, offset=offset), np.float64)
 
     def diagnose(
         self, X: object, y: Any, *, sample_weight: Any = None, offset: Any = None
     ) -> Diagnostics:
         """Each row's `(n,)` standardised residual and robust leverage."""
-        model, encoded = self._fitted_model(), self._numbers(X)
         return jax.device_get(
-            model.diagnose(encoded, y, sample_weight=sample_weight, offset=offset)
+            self._apply("diagnose", X, y, sample_weight=sample_weight, offset=offset)
         )
-
-    @property
-    def coef_(self) -> np.ndarray:
-        """One coefficient for each column that `encode` gives, and a row for each quantile."""
-        return np.asarray(self._fitted_model().coef, np.float64)
-
-    @property
-    def named_coef_(self) -> dict[Hashable, float]:
-        """`coef_` by name. An indicator's name is `"column=level"`."""
-        coefficients = self.coef_.T.tolist()
-        return dict(zip(self._encoding.labels, coefficients, strict=True))
-
-    @property
-    def intercept_(self) -> float | np.ndarray:
-        """The raw prediction where every encoded column is 0."""
-        model = self._fitted_model()
-        # It is computed in float64, so that it agrees with `coef_` on columns far from zero.
-        centres, y_centre, base = (
-            np.asarray(array, np.float64)
-            for array in (model._x_centres, model._y_centre, model._base)
-        )
-        return _float_or_array(y_centre + base - (centres.sum(axis=-2) * self.coef_).sum(axis=-1))
 
     @property
     def scale_(self) -> float | np.ndarray:
         """The robust estimate of the noise's standard deviation."""
-        return _float_or_array(self._fitted_model().scale)
+        return float_or_array(self._fitted_model().scale)
 
     @property
     def l1_(self) -> float:
         """The lasso penalty that was given, or chosen."""
         return float(np.asarray(self._fitted_model().l1).max())
-
-    @property
-    def n_iter_(self) -> int:
-        """The number of the solver's steps."""
-        return int(np.asarray(self._fitted_model().n_steps).max())
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -310,15 +277,85 @@ class RobustRegressor(Regressor[LinearFit]):
             if is_changed[name]:
                 raise ValueError(f"method='mm' takes no {name}. Leave it out, or use method='m'.")
 
-    def _encode(self, table: Table, encoding: Encoding, counts: np.ndarray | None = None) -> Matrix:
-        encoded = super()._encode(table, encoding, counts)
-        _require_finite(encoded, encoding, counts)
-        return encoded
 
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class LinearClassifier(Classifier[LinearFit], LinearEstimator):
+    """Logistic regression for two classes, and multinomial for more, fitted by `fit_linear`.
 
-def _float_or_array(values: Any) -> float | np.ndarray:
-    """One value as a float, or those of several quantiles as a float64 array."""
-    return np.asarray(values, np.float64) if np.ndim(values) else float(values)
+    The labels may be text, booleans or whole numbers. `X` is encoded as in `RobustRegressor`.
+
+    Unlike scikit-learn's `LogisticRegression` it has no penalty by default, so it has standard
+    errors and equals statsmodels' `Logit` and `MNLogit`. If the columns separate a class perfectly
+    there is no best fit: a warning names the class, and its probabilities are close to 0 and 1.
+
+    Args:
+        categorical: the labels or positions of columns whose numbers are really categories.
+        class_weight: a dict of factors on the weights of some classes' rows, or `"balanced"` to
+            give every class the same total. Probabilities are then those of the weighted rows.
+        l2: the ridge penalty of `fit_linear`, which is `1 / C` in `LogisticRegression`.
+        fit_intercept, covariance, l1, max_steps, tol: as in `fit_linear`.
+
+    Attributes:
+        model_: the fitted `LinearFit`, which has the standard errors.
+        classes_: the `(K,)` sorted labels.
+    """
+
+    categorical: Sequence[Hashable] = ()
+    class_weight: Mapping[Hashable, float] | Literal["balanced"] | None = None
+    fit_intercept: bool = True
+    covariance: Literal["robust", "classical"] = "robust"
+    l1: float = 0.0
+    l2: float = 0.0
+    max_steps: int = 1000
+    tol: float | None = None
+
+    def fit(
+        self,
+        X: object,
+        y: object,
+        sample_weight: object = None,
+        *,
+        frequency: object = None,
+        offset: object = None,
+        clusters: object = None,
+        mesh: Mesh | None = None,
+    ) -> Self:
+        """Fit a dataframe, or an `(n, p)` array or sparse matrix, to `(n,)` labels.
+
+        Args:
+            sample_weight, frequency, clusters, mesh: as in `fit_linear`.
+            offset: `(n,)` for two classes and otherwise `(n, K)`, added to `decision_function`.
+        """
+        require_one_process(mesh)
+        rows, classes, _ = self._with_classes(self._read(X, y, sample_weight, frequency, offset))
+        encoding, rows = self._learn_and_encode(with_clusters(rows, clusters), mesh)
+        require_finite(rows.X, encoding, rows.counts)
+        loss = Logistic() if len(classes) == 2 else Softmax(len(classes))
+        names = tuple(classes.tolist())
+        model = self._fit_linear(rows, encoding, mesh, loss=loss, l1=self.l1, output_names=names)
+        self.model_, self._encoding, self.classes_ = model, encoding, classes
+        return self
+
+    def decision_function(self, X: object, *, offset: Any = None) -> np.ndarray:
+        """The `(n,)` log-odds of the second of two classes, or the `(n, K)` logits of more."""
+        return np.asarray(self._apply("predict_raw", X, offset=offset), np.float64)
+
+    def predict_log_proba(self, X: object, *, offset: object = None) -> np.ndarray:
+        """The logarithm of `predict_proba`, which stays finite where that is rounded to zero."""
+        return log_softmax(self._logits(X, offset), axis=1)
+
+    @property
+    def coef_(self) -> np.ndarray:
+        """`(1, p)` for two classes, and otherwise `(K, p)`, for the columns that `encode` gives.
+
+        Without a penalty the first of `K` classes is the reference, and its row is zero.
+        """
+        return np.atleast_2d(super().coef_)
+
+    @property
+    def intercept_(self) -> np.ndarray:
+        """`(1,)` or `(K,)`: `decision_function` where every encoded column is 0."""
+        return np.atleast_1d(super().intercept_)
 
 
 def _bounds_by_position(bounds: object, labels: tuple[Hashable, ...]) -> tuple[Any, ...] | None:
@@ -332,21 +369,3 @@ def _bounds_by_position(bounds: object, labels: tuple[Hashable, ...]) -> tuple[A
         raise ValueError(f"bounds names {unknown[0]!r}, but the coefficients are {list(labels)}.")
     pairs = [as_sides(bounds.get(name, (None, None))) for name in labels]
     return tuple(zip(*pairs, strict=True))
-
-
-def _require_finite(X: Any, encoding: Encoding, counts: np.ndarray | None) -> None:
-    """Refuse an infinity in an encoded table, and name its column. Rows of count 0 are skipped."""
-    if is_sparse(X):
-        rows = entry_rows(X)
-        is_bad = ~np.isfinite(X.data) & (True if counts is None else counts[rows] > 0)
-    elif holds_everywhere(X, FINITE):
-        return
-    else:
-        is_bad = ~array_module(X).isfinite(X) & (True if counts is None else counts[:, None] > 0)
-    if is_bad.any():
-        place = first_place(is_bad)
-        row, column = (rows[place[0]], X.indices[place[0]]) if is_sparse(X) else place
-        raise ValueError(
-            f"Column {encoding.labels[column]!r} of X is {X[row, column]} in row {row}, which "
-            "this linear model cannot use. Replace it, drop the row, or use BoostingRegressor."
-        )

@@ -3,7 +3,7 @@
 import pytest
 from sklearn.utils import estimator_checks
 
-from jaxfit.sklearn import BoostingClassifier, BoostingRegressor, RobustRegressor
+from jaxfit.sklearn import BoostingClassifier, BoostingRegressor, LinearClassifier, RobustRegressor
 
 pytestmark = pytest.mark.slow
 
@@ -12,6 +12,7 @@ ESTIMATORS = [
     BoostingClassifier(),
     RobustRegressor(),
     RobustRegressor(method="mm"),
+    LinearClassifier(),
 ]
 WEIGHTS_AS_REPEATS = "check_sample_weight_equivalence"
 """The start of the names of the checks that take a weight of 3 for three identical rows."""

@@ -87,58 +87,107 @@ def _in_blocks(function: Callable[..., Array], *arrays: Array) -> tuple[Array, A
 def factorise(
     columns: Array, weights: Array, ridge: Array, tolerance: Array, *, gram: Callable
 ) -> InverseGramFactor:
-    """Factor the inverse Gram matrix by Cholesky, or by `_reveal_rank` if it is ill-conditioned.
+    """Factor the inverse Gram matrix by Cholesky, and correct that if it is ill-conditioned.
 
-    The first takes one pass over the columns, and the second takes another.
+    The first takes one pass over the columns, and the correction takes another.
     """
     plain = gram(columns, weights)
     total = sum_rows(weights)
     sizes = jnp.sqrt(jnp.diag(plain) / jnp.where(total > 0, total, 1))
     matrix = plain + jnp.diag(ridge)
+    root, inflation = _inverse_cholesky(matrix)
+    is_well_conditioned = inflation < jnp.finfo(matrix.dtype).eps ** (-1 / 3)
+
+    def correct(
+        columns: Array, weights: Array, ridge: Array, *first_pass: Array
+    ) -> tuple[Array, Array]:
+        def in_basis(basis: Array) -> Array:
+            return gram(columns, weights, basis) + dot(basis.T * ridge[None], basis)
+
+        return _second_pass(in_basis, *first_pass)
+
+    by_cholesky = root, _onto_present(matrix)
+    arguments = columns, weights, ridge, matrix, root, inflation, tolerance
+    root, projector = _where_needed(~is_well_conditioned, correct, arguments, otherwise=by_cholesky)
+    rank = root.any(axis=0).sum(dtype=jnp.int32)
+    return InverseGramFactor(root=root, projector=projector, sizes=sizes, weight=total, rank=rank)
+
+
+def _inverse_cholesky(matrix: Array) -> tuple[Array, Array]:
+    """A triangular `root` with `root @ root.T` the inverse, and the largest variance inflation.
+
+    An empty column gets zeros. The inflation is huge or infinite if the others are dependent.
+    """
     present = jnp.diag(matrix) > 0
     unit = jnp.where(present, lax.rsqrt(jnp.diag(matrix)), 0)
     scaled = unit[:, None] * matrix * unit[None] + jnp.diag(~present)
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     inverse = solve_triangular(lax.linalg.cholesky(scaled), identity, lower=True)
-    is_well_conditioned = jnp.square(inverse).sum(axis=0).max() < jnp.finfo(matrix.dtype).eps ** (
-        -1 / 3
-    )
-
-    def reveal(
-        columns: Array, weights: Array, ridge: Array, matrix: Array, tolerance: Array
-    ) -> tuple[Array, Array]:
-        def in_basis(basis: Array) -> Array:
-            return gram(columns, weights, basis) + dot(basis.T * ridge[None], basis)
-
-        return _reveal_rank(in_basis, matrix, tolerance)
-
-    by_cholesky = unit[:, None] * inverse.T, identity * present[None]
-    arguments = columns, weights, ridge, matrix, tolerance
-    root, projector = _where_needed(~is_well_conditioned, reveal, arguments, otherwise=by_cholesky)
-    rank = root.any(axis=0).sum(dtype=jnp.int32)
-    return InverseGramFactor(root=root, projector=projector, sizes=sizes, weight=total, rank=rank)
+    inflations = jnp.square(inverse).sum(axis=0)
+    # On a CPU the maximum of many values can pass over a NaN.
+    return unit[:, None] * inverse.T, jnp.where(jnp.isnan(inflations), jnp.inf, inflations).max()
 
 
-def _reveal_rank(in_basis: Callable, matrix: Array, tolerance: Array) -> tuple[Array, Array]:
-    """An `InverseGramFactor`'s `root` and `projector`, from the SVD of the columns.
+def _onto_present(matrix: Array) -> Array:
+    """The projector onto the columns that are not empty."""
+    return jnp.diag(jnp.diag(matrix) > 0).astype(matrix.dtype)
+
+
+def _second_pass(
+    in_basis: Callable, matrix: Array, root: Array, inflation: Array, tolerance: Array
+) -> tuple[Array, Array]:
+    """An `InverseGramFactor`'s `root` and `projector`, for an ill-conditioned Gram `matrix`.
 
     A Gram matrix hides singular values below `sqrt(eps)`. So the columns are whitened with the
-    first one, `matrix`, and `in_basis` computes a second, which resolves them down to near `eps`.
+    first one, and `in_basis` computes a second, which resolves them down to near `eps`.
+
+    If Cholesky's `root` has kept a third of the digits, the columns have full rank. It then
+    whitens them, and a second Cholesky factor corrects it (CholeskyQR2). The indicators of many
+    levels are such a case. Otherwise it takes the SVD of the columns, which is ten times as slow.
     """
     eps = jnp.finfo(matrix.dtype).eps
+    has_full_rank = inflation < eps ** (-2 / 3)
     to_standard, from_standard = _standardisation(matrix)
-    values, vectors = jnp.linalg.eigh(dot(from_standard.T, dot(matrix, from_standard)))
-    lengths = jnp.sqrt(jnp.maximum(values, eps * values[-1]))
-    values, turn = jnp.linalg.eigh(in_basis(dot(from_standard, vectors / lengths[None])))
-    factor = dot(turn.T, (vectors * lengths[None]).T) * jnp.sqrt(jnp.abs(values))[:, None]
-    _, singular, directions = jnp.linalg.svd(factor)
-    kept = singular > tolerance * singular[0]
-    basis = dot(from_standard, directions.T)
-    root = jnp.where(kept[None], basis / singular[None], 0)
-    dropped = dot(jnp.where(kept[None], 0, basis), dot(directions, to_standard))
-    present = jnp.diag(matrix) > 0
-    projector = jnp.eye(len(matrix), dtype=matrix.dtype) - dropped
-    return root * present[:, None], projector * (present[:, None] & present[None])
+
+    def by_eigenvectors() -> tuple[Array, Array]:
+        values, vectors = jnp.linalg.eigh(dot(from_standard.T, dot(matrix, from_standard)))
+        lengths = jnp.sqrt(jnp.maximum(values, eps * values[-1]))
+        return dot(from_standard, vectors / lengths[None]), vectors * lengths[None]
+
+    whitener, first_factor = lax.cond(has_full_rank, lambda: (root, root), by_eigenvectors)
+    whitened = in_basis(whitener)
+
+    def by_cholesky() -> tuple[Array, Array]:
+        return dot(root, _inverse_cholesky(whitened)[0]), _onto_present(matrix)
+
+    def by_singular_values() -> tuple[Array, Array]:
+        values, turn = jnp.linalg.eigh(whitened)
+        factor = dot(turn.T, first_factor.T) * jnp.sqrt(jnp.abs(values))[:, None]
+        singular, directions = _right_singular_vectors(factor)
+        kept = singular > tolerance * singular[0]
+        basis = dot(from_standard, directions.T)
+        root = jnp.where(kept[None], basis / singular[None], 0)
+        dropped = dot(jnp.where(kept[None], 0, basis), dot(directions, to_standard))
+        present = jnp.diag(matrix) > 0
+        projector = jnp.eye(len(matrix), dtype=matrix.dtype) - dropped
+        return root * present[:, None], projector * (present[:, None] & present[None])
+
+    return lax.cond(has_full_rank, by_cholesky, by_singular_values)
+
+
+def _right_singular_vectors(matrix: Array) -> tuple[Array, Array]:
+    """The falling singular values of a square matrix, and its right singular vectors as rows.
+
+    LAPACK can fail to converge on hundreds of nearly equal values, as indicators have them. That is
+    an accident of rounding, so the transpose then gets a turn.
+    """
+
+    def by_transpose() -> tuple[Array, Array]:
+        vectors, singular, _ = jnp.linalg.svd(matrix.T)
+        return singular, vectors.T
+
+    _, singular, directions = jnp.linalg.svd(matrix)
+    return lax.cond(jnp.isnan(singular[0]), by_transpose, lambda: (singular, directions))
 
 
 def _standardisation(matrix: Array) -> tuple[Array, Array]:
