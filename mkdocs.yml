@@ -16,6 +16,7 @@ nav:
   - Guide:
       - guide/predict.md
       - guide/effects.md
+      - guide/panels.md
       - guide/rates.md
       - guide/boosting.md
       - guide/distributions.md

@@ -12,7 +12,7 @@ from importlib import metadata
 import jax
 
 import jaxfit
-from benchmarks import boosting, curves, first_answer, growth, linear, models, peers, sparse
+from benchmarks import boosting, curves, first_answer, growth, linear, models, panels, peers, sparse
 from benchmarks.report import FULL_ROWS, Line, Options
 
 SUITES = {
@@ -20,6 +20,7 @@ SUITES = {
     "boosting": boosting.ROWS,
     "models": models.ROWS,
     "linear": linear.ROWS,
+    "panels": panels.ROWS,
     "curves": curves.ROWS,
     "sparse": sparse.ROWS,
     "growth": growth.ROWS,

@@ -94,6 +94,29 @@ def _generalised(has_classes: bool, size: Size) -> Iterator[Contest]:
     )
 
 
+def _multinomial(size: Size) -> Iterator[Contest]:
+    """Neither library has a penalty. Each of scikit-learn's solvers has its default tolerance."""
+    columns = 3 if size.is_small else 30
+    for n_classes in (3,) if size.is_small else (3, 5, 10):
+        rng = np.random.default_rng(0)
+        slopes = 2 * rng.standard_normal((columns, n_classes)) / columns**0.5
+        X, X_new = (rng.standard_normal((rows, columns)) for rows in (size.rows, HELD_OUT))
+        y, y_new = (rng.gumbel(table @ slopes).argmax(axis=1) for table in (X, X_new))
+        solvers = {"L-BFGS": "lbfgs", "Newton solver": "newton-cholesky"}
+        models = {
+            name: linear_model.LogisticRegression(C=np.inf, solver=solver)
+            for name, solver in solvers.items()
+        }
+        yield Contest(
+            f"Multinomial, {n_classes} classes",
+            shape(X),
+            partial(jaxfit.fit_linear, X, y, losses.Softmax(n_classes)),
+            {f"scikit-learn's {name}": partial(model.fit, X, y) for name, model in models.items()},
+            partial(log_loss, X_new, y_new),
+            "Log loss",
+        )
+
+
 def _groups(size: Size) -> Iterator[Contest]:
     rng, n_groups = np.random.default_rng(0), size.rows // GROUP_ROWS
     n_looped = min(n_groups, 200)
@@ -172,6 +195,7 @@ ROWS = {
     ),
     "linear-logistic": _row(partial(_generalised, True), {1000: 1, 100_000: 3}),
     "linear-poisson": _row(partial(_generalised, False), {1000: 1, 100_000: 1}),
+    "multinomial": _row(_multinomial, {1000: 1, 100_000: 1}),
     "median": _row(_median, {1000: 1, 100_000: 20}),
     "mm": _row(_mm, {1000: 1, 20_000: 1}),
     "robust-regressor": _row(_estimator, {1000: 1, 100_000: 1}),

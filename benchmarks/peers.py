@@ -17,6 +17,7 @@ MODULES = {
     "scikit-learn": "sklearn",
     "statsmodels": "statsmodels",
     "glum": "glum",
+    "pyfixest": "pyfixest",
     "SciPy": "scipy",
 }
 """Every peer, and the module that it is imported as."""

@@ -20,7 +20,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxfit._auto.gross_errors import CODES, MIN_POPULATION, separated_by_gap
-from jaxfit._auto.predictions import absorbing, point_predictions
+from jaxfit._auto.predictions import knowing_codes, point_predictions
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import Data, narrow
 from jaxfit._data.samples import Sample, quantile
@@ -440,5 +440,7 @@ def _raw_predictions(model: LinearFit, rows: Dataset) -> np.ndarray:
     """The `(n,)` predictions before the inverse link, in float64."""
     if model.loss.has_identity_link:
         return point_predictions(model, rows.X, rows.offset, rows.absorb)
-    raw = model.predict_raw(rows.X, offset=rows.offset, **absorbing(model, rows.absorb))
+    raw = knowing_codes(model, rows.absorb).predict_raw(
+        rows.X, offset=rows.offset, absorb=rows.absorb
+    )
     return np.asarray(raw, np.float64)

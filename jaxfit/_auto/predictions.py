@@ -9,6 +9,8 @@ from jaxfit._boosting.model import Ensemble, predict_binned
 from jaxfit._data.binned_table import AnyTable, BinnedTable
 from jaxfit._data.dataset import Dataset, as_offset
 from jaxfit._data.sparse import Matrix
+from jaxfit._linear.effects import FixedEffects
+from jaxfit._linear.labels import Labels
 from jaxfit._linear.model import LinearFit
 from jaxfit._model import at_own_precision
 from jaxfit._parallel.programs import program
@@ -17,9 +19,24 @@ from jaxfit.losses import Loss
 RegressionModel = Ensemble | LinearFit
 
 
-def absorbing(model: LinearFit, codes: np.ndarray | None) -> dict[str, Any]:
-    """The keyword `absorb` of a prediction, from the `(n, m)` codes of the absorbed columns."""
-    return {} if codes is None else {"absorb": codes}
+def knowing_codes(model: LinearFit, codes: np.ndarray | None) -> LinearFit:
+    """`model` with an effect for each of the `(n, m)` codes, which are an estimator's `absorb`.
+
+    A code that was not fitted gets the average effect, which is 0. The model would do so itself,
+    but with a warning, which is out of place for a held-out row and could only show the code.
+    """
+    if codes is None or model._absorbed is None:
+        return model
+
+    def completed(effects: FixedEffects, wanted: np.ndarray) -> FixedEffects:
+        fitted, known = np.asarray(effects.values), np.asarray(effects.labels)
+        labels = np.arange(max(known.max(), wanted.max(initial=0)) + 1)
+        values = np.zeros((*fitted.shape[:-1], len(labels)), fitted.dtype)
+        values[..., known] = fitted
+        return effects._replace(values=values, counts=np.ones(len(labels)), _labels=Labels(labels))
+
+    effects = tuple(map(completed, model._absorbed.effects, codes.T))
+    return model._replace(_absorbed=model._absorbed._replace(effects=effects))
 
 
 def point_predictions(
@@ -31,6 +48,7 @@ def point_predictions(
     float64. So targets far from zero keep their digits when the model works in float32.
 
     A `BinnedTable` must be the one that the model was fitted on, and takes no offset.
+    `absorb` is as in `knowing_codes`.
     """
     centred_model, centre = model._less_centre()
     if isinstance(X, BinnedTable):
@@ -43,9 +61,8 @@ def point_predictions(
     elif isinstance(centred_model, Ensemble):
         centred = centred_model._predict_encoded(X, offset, is_raw=False)
     else:
-        centred = np.asarray(
-            centred_model.predict(X, offset=offset, **absorbing(centred_model, absorb))
-        )
+        knowing = knowing_codes(centred_model, absorb)
+        centred = np.asarray(knowing.predict(X, offset=offset, absorb=absorb))
     return np.asarray(model.loss.point_prediction(np.add(centred, centre, dtype=float)))
 
 

@@ -1,10 +1,11 @@
-"""Small public-domain tables, as float64 NumPy arrays."""
+"""Small public tables, as NumPy arrays. All but `gapminder` are in the public domain."""
 
+import csv
 from importlib import resources
 
 import numpy as np
 
-__all__ = ["engel", "stackloss"]
+__all__ = ["engel", "gapminder", "stackloss"]
 
 
 def engel() -> tuple[np.ndarray, np.ndarray]:
@@ -15,6 +16,25 @@ def engel() -> tuple[np.ndarray, np.ndarray]:
     """
     table = _read("engel.csv")
     return table[:, 0], table[:, 1]
+
+
+def gapminder() -> dict[str, np.ndarray]:
+    """A panel of 142 countries, every five years from 1952 to 2007.
+
+    The data is from [Gapminder](https://www.gapminder.org/data/), under the licence
+    [CC BY 3.0](https://creativecommons.org/licenses/by/3.0/). This is Jennifer Bryan's excerpt of
+    it, the R package `gapminder` (CC0), with other names for three columns.
+
+    Returns:
+        Columns of shape `(1704,)`, for `pandas.DataFrame` or `polars.DataFrame`: `country`,
+        `continent`, `year`, `life_expectancy` at birth in years, `population`, and
+        `gdp_per_capita` in US dollars, adjusted for inflation.
+    """
+    with (resources.files(__name__) / "gapminder.csv").open(encoding="utf-8") as file:
+        columns = zip(*csv.reader(file), strict=True)
+    dtypes = str, str, np.int64, np.float64, np.int64, np.float64
+    pairs = zip(columns, dtypes, strict=True)
+    return {column[0]: np.array(column[1:]).astype(dtype) for column, dtype in pairs}
 
 
 def stackloss() -> tuple[np.ndarray, np.ndarray]:

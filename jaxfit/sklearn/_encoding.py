@@ -144,10 +144,7 @@ class Column(NamedTuple):
         is_new = codes == len(self.levels)
         if warns and is_new.any():
             examples = [distinct[place] for place in np.unique(index[is_new])[:5]]
-            warn(
-                f"Column {self.name!r} of X holds levels that were not fitted, such as {examples}. "
-                "Their rows get the average level's effect."
-            )
+            spelling.warn_about_new_levels(f"Column {self.name!r} of X", examples)
         return codes
 
     def indicators(self, codes: np.ndarray) -> np.ndarray:

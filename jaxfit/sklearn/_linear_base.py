@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxfit._auto.predictions import absorbing
+from jaxfit._auto.predictions import knowing_codes
 from jaxfit._data.arrays import as_flag
 from jaxfit._data.checks import FINITE, first_place, holds_everywhere
 from jaxfit._data.dataset import Dataset
@@ -28,6 +28,9 @@ from jaxfit.sklearn._encoding import Encoding
 
 _MOST_SINGLETONS = 0.75
 """A column is taken for an id if over this share of the rows are each a level of their own."""
+_CLUSTER_CELLS_PER_ROW, _MOST_CLUSTER_CELLS = 32, 2**25
+"""Errors by cluster work on a dense table of clusters by coefficients. Beyond the first size that
+takes longer with a sparse `X` than with a dense one, and near the second it is refused."""
 
 
 class LinearEstimator(Estimator[LinearFit]):
@@ -81,14 +84,28 @@ class LinearEstimator(Estimator[LinearFit]):
         return float_or_array(y_centre + base - (centres.sum(axis=-2) * coef).sum(axis=-1))
 
     @property
+    def effects_(self) -> dict[Hashable, dict[Hashable, Any]]:
+        """For each column of over 1,000 levels, its effects by level. The average level's is 0.
+
+        A missing value is the level None. Each effect is a list if there are several outputs.
+        """
+        by_name, found = self._fitted_model().effects, {}
+        for column, effects in zip(self._encoding.absorbed, by_name.values(), strict=True):
+            levels = (column.levels[code] for code in effects.labels.tolist())
+            values = np.asarray(effects.values, np.float64).T.tolist()
+            found[effects.name] = dict(zip(levels, values, strict=True))
+        return found
+
+    @property
     def n_iter_(self) -> int:
         """The number of the solver's steps."""
         return int(np.asarray(self._fitted_model().n_steps).max())
 
     def _apply(self, method: str, X: object, *args: Any, **kwargs: Any) -> Any:
         """Call the named method of `model_` on the raw table `X`."""
-        model, rows = self._fitted_model(), self._new_rows(X)
-        return getattr(model, method)(rows.X, *args, **kwargs, **absorbing(model, rows.absorb))
+        rows = self._new_rows(X)
+        model = knowing_codes(self._fitted_model(), rows.absorb)
+        return getattr(model, method)(rows.X, *args, **kwargs, absorb=rows.absorb)
 
     def _learn_and_encode(
         self, rows: Dataset, mesh: Mesh | None, takes_sparse: bool = True
@@ -102,8 +119,7 @@ class LinearEstimator(Estimator[LinearFit]):
         absorb = encoding.absorbed_codes(table, owner, warns=False)
         if absorb is not None:
             _refuse_ids(absorb[rows.counts > 0], encoding)
-        # An accelerator is quick on a dense table, and sums a sparse one in an order that varies.
-        may_be_sparse = takes_sparse and mesh is None and not has_accelerator()
+        may_be_sparse = takes_sparse and _gains_by_sparsity(rows, encoding.width, mesh)
         encoded = encoding.encode(table, owner, warns=False, may_be_sparse=may_be_sparse)
         is_long = crosses_whole(rows.counts) and crosses_whole(encoded)
         if is_long and mesh is None and not loses_digits(encoded):
@@ -158,6 +174,17 @@ def with_clusters(rows: Dataset, clusters: object) -> Dataset:
 def float_or_array(values: Any) -> float | np.ndarray:
     """One value as a float, or those of several outputs as a float64 array."""
     return np.asarray(values, np.float64) if np.ndim(values) else float(values)
+
+
+def _gains_by_sparsity(rows: Dataset, n_columns: int, mesh: Mesh | None) -> bool:
+    """Whether a fit of `rows`, once they are encoded, is better off with sparse indicators."""
+    # An accelerator is quick on a dense table, and sums a sparse one in an order that varies.
+    if mesh is not None or has_accelerator():
+        return False
+    if rows.groups is None:
+        return True
+    n_clusters = min((rows.groups.max(axis=0) + 1.0).prod(), rows.n_rows)
+    return n_clusters * n_columns <= min(_CLUSTER_CELLS_PER_ROW * rows.n_rows, _MOST_CLUSTER_CELLS)
 
 
 def _refuse_ids(codes: np.ndarray, encoding: Encoding) -> None:
