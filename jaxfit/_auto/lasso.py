@@ -2,6 +2,7 @@
 
 A path of 50 penalties is fitted to all rows, and again without each fold. The penalty whose
 held-out predictions have the least loss is chosen. While that is the last one, the path goes on.
+`fit_path` absorbs no effects, so with those each penalty has a fit of its own, and there are fewer.
 """
 
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxfit._auto.folds import N_FOLDS, Split, units_of
+from jaxfit._auto.predictions import raw_predictions
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import Data
 from jaxfit._data.samples import Sample, quantile
@@ -24,7 +26,7 @@ from jaxfit._parallel.devices import array_module
 from jaxfit._parallel.programs import program
 from jaxfit.losses import Huber, Loss, Squared
 
-_N_PENALTIES = 50
+_N_PENALTIES, _N_ABSORBING_PENALTIES = 50, 13
 _HUBER_THRESHOLD = 1.345
 """In robust standard deviations. It keeps 95% of squared loss's efficiency on normal noise."""
 
@@ -42,16 +44,23 @@ def choose_lasso(
     loss: Loss | Callable,
     folds: list[Split] | None,
     generator: np.random.RandomState,
+    fit: Callable[..., LinearFit],
     **options: Any,
 ) -> LassoChoice:
     """The penalty that best predicts held-out rows. `options` are passed to `fit_path`.
 
     Without `folds` they are random, as they are for a sample of the table that those divide.
+    `fit(rows, l1=, l1_weights=, bounds=)` is `fit_linear` with the same loss and options.
     """
     present = rows if rows.counts.all() else rows.take(rows.counts > 0)
     deviations = _standard_deviations(present.X, present.total_weights)
     options |= {"l1_weights": deviations, "offset": rows.offset}
-    whole = fit_path(rows.X, rows.y, loss, n_penalties=_N_PENALTIES, **rows.weighting, **options)
+    n_penalties = _N_PENALTIES
+    if rows.absorb is not None:
+        # With the effects of the null fit as an offset, a path starts at the right penalty.
+        options["offset"] = raw_predictions(fit(rows, bounds=(0, 0)), rows)
+        n_penalties = _N_ABSORBING_PENALTIES
+    whole = fit_path(rows.X, rows.y, loss, n_penalties=n_penalties, **rows.weighting, **options)
     fitting = [fold for fold in folds or () if len(fold.held) == rows.n_rows]
     folds = [fold for fold in fitting if rows.counts @ fold.fitted > 0]
     folds = folds or _random_folds(rows, generator)
@@ -69,6 +78,9 @@ def choose_lasso(
         training = rows._replace(frequency=np.round(rows.counts * fold.fitted))
         # The loss is a sum over the rows, so fewer rows are balanced by a smaller penalty.
         l1 = penalties * float(training.total_weights.sum() / rows.total_weights.sum())
+        if rows.absorb is not None:
+            fits = (fit(training, l1=amount, l1_weights=deviations) for amount in l1)
+            return np.stack([raw_predictions(model, sampled.take(held)) for model in fits], axis=1)
         path = fit_path(rows.X, rows.y, loss, l1=l1, **training.weighting, **options)
         return _path_predictions(path, sampled.take(held))
 

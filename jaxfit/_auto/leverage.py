@@ -20,7 +20,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxfit._auto.gross_errors import CODES, MIN_POPULATION, separated_by_gap
-from jaxfit._auto.predictions import knowing_codes, point_predictions
+from jaxfit._auto.predictions import raw_predictions
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import Data, narrow
 from jaxfit._data.samples import Sample, quantile
@@ -35,7 +35,8 @@ from jaxfit.losses._user import as_loss, as_loss_object
 _SAMPLE_ROWS = 20_000
 """Medians, spreads and the central rows' noise come from at most this many rows."""
 _MAX_CENTRAL_FIT_ROWS = 5 * _SAMPLE_ROWS
-"""Of a longer table, the fit of the central rows takes only the sample."""
+"""Of a longer table, the fit of the central rows takes only the sample, unless it absorbs effects,
+for most of which a sample would have too few rows."""
 _MIN_NONZERO_SHARE = 0.1
 """A column counts as dense if this share of its rows is not zero."""
 _MAX_STANDARD_ERRORS = 3
@@ -101,7 +102,8 @@ def fit_without_bad_leverage(rows: Dataset, fit: Callable[[Dataset], LinearFit])
 
     # A short table keeps its shape, so that all its fits share one compiled program.
     trimmed = rows.without(is_high)
-    central_model = fit(trimmed.take(sample) if rows.n_rows > _MAX_CENTRAL_FIT_ROWS else trimmed)
+    is_sampled = rows.n_rows > _MAX_CENTRAL_FIT_ROWS and rows.absorb is None
+    central_model = fit(trimmed.take(sample) if is_sampled else trimmed)
     central = rows.take(sample[~is_high[sample]])
     positions = np.arange(rows.X.shape[1])[columns]
     tails = {int(positions[j]): tail for j, tail in leverage.tails.items()}
@@ -112,7 +114,7 @@ def fit_without_bad_leverage(rows: Dataset, fit: Callable[[Dataset], LinearFit])
     model = fit(rows.without(is_placeholder))
     if (is_suspect & ~is_placeholder).any():
         stricter = fit(rows.without(is_suspect))
-        shifts = _raw_predictions(model, central) - _raw_predictions(stricter, central)
+        shifts = raw_predictions(model, central) - raw_predictions(stricter, central)
         allowance = _MAX_STANDARD_ERRORS**2 + 2 * len(tails)
         if central.counts @ shifts**2 > allowance * _noise(central_model, central) ** 2:
             return ScreenedFit(model=stricter, outliers=is_suspect)
@@ -367,7 +369,7 @@ def _judge(
             if (is_outside := distances[end] > tail.fence).any():
                 ends.append((end, distances[end], is_outside))
 
-    raw = _raw_predictions(model, far)
+    raw = raw_predictions(model, far)
     contradicts = _contradicts(model, central, far, raw)
     raw_targets = far.y if model.loss.has_identity_link else model.loss.apply_link(narrow(far.y))
     is_plain = np.abs(effects) > _MIN_NOISE_PER_SPREAD * _noise(model, central) * spreads_out
@@ -403,7 +405,7 @@ def _contradicts(model: LinearFit, central: Dataset, far: Dataset, raw: np.ndarr
     if model.loss.has_identity_link:
         return ~(np.abs(far.y - raw) <= _MAX_STANDARD_ERRORS * float(model.scale))
     at_far = _derivatives(model, raw, far.y)
-    at_central = _derivatives(model, _raw_predictions(model, central), central.y)
+    at_central = _derivatives(model, raw_predictions(model, central), central.y)
     limits = _MAX_STANDARD_ERRORS * np.sqrt(
         at_far.curvatures * np.square(at_central.gradients).sum() / at_central.curvatures.sum()
     )
@@ -417,7 +419,7 @@ def _noise(model: LinearFit, rows: Dataset) -> float:
     """
     if model.loss.has_identity_link:
         return float(model.scale)
-    derivatives = _derivatives(model, _raw_predictions(model, rows), rows.y)
+    derivatives = _derivatives(model, raw_predictions(model, rows), rows.y)
     return np.sqrt(np.square(derivatives.gradients).mean()) / derivatives.curvatures.mean()
 
 
@@ -434,13 +436,3 @@ def _derivatives(model: LinearFit, raw: np.ndarray, y: np.ndarray) -> _RowDeriva
         gradients=np.asarray(model.loss.gradient(predictions, targets), float),
         curvatures=np.asarray(model.loss.hessian(predictions, targets), float),
     )
-
-
-def _raw_predictions(model: LinearFit, rows: Dataset) -> np.ndarray:
-    """The `(n,)` predictions before the inverse link, in float64."""
-    if model.loss.has_identity_link:
-        return point_predictions(model, rows.X, rows.offset, rows.absorb)
-    raw = knowing_codes(model, rows.absorb).predict_raw(
-        rows.X, offset=rows.offset, absorb=rows.absorb
-    )
-    return np.asarray(raw, np.float64)

@@ -66,6 +66,16 @@ def point_predictions(
     return np.asarray(model.loss.point_prediction(np.add(centred, centre, dtype=float)))
 
 
+def raw_predictions(model: LinearFit, rows: Dataset) -> np.ndarray:
+    """The `(n,)` predictions before the inverse link, in float64."""
+    if model.loss.has_identity_link:
+        return point_predictions(model, rows.X, rows.offset, rows.absorb)
+    raw = knowing_codes(model, rows.absorb).predict_raw(
+        rows.X, offset=rows.offset, absorb=rows.absorb
+    )
+    return np.asarray(raw, np.float64)
+
+
 def staged_point_predictions(model: Ensemble, X: Matrix, offset: Any = None) -> np.ndarray:
     """`point_predictions` after each round, with shape `(rounds, n, *point_shape)`."""
     centred_model, centre = model._less_centre()

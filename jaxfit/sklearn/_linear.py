@@ -191,11 +191,16 @@ class RobustRegressor(Regressor[LinearFit], LinearEstimator):
         """One call of `fit_mm` or `fit_linear`, after choosing the penalty if `l1="cv"`."""
         if self.method == "mm":
             return self._fit_mm(rows, encoding, mesh)
-        bounds, penalty = _bounds_by_position(self.bounds, encoding.labels), {"l1": self.l1}
-        if isinstance(self.l1, str):
-            options = self._solver_options(encoding) | {"bounds": bounds}
-            penalty = choose_lasso(rows, loss, folds, self._generator(), **options)._asdict()
-        return self._fit_linear(rows, encoding, mesh, loss=loss, bounds=bounds, **penalty)
+        bounds = _bounds_by_position(self.bounds, encoding.labels)
+        fit = functools.partial(
+            self._fit_linear, encoding=encoding, mesh=mesh, loss=loss, bounds=bounds
+        )
+        if not isinstance(self.l1, str):
+            return fit(rows, l1=self.l1)
+        options = self._solver_options(encoding) | {"bounds": bounds}
+        return fit(
+            rows, **choose_lasso(rows, loss, folds, self._generator(), fit, **options)._asdict()
+        )
 
     def _fit_mm(self, rows: Dataset, encoding: Encoding, mesh: Mesh | None) -> LinearFit:
         for column in encoding.absorbed:

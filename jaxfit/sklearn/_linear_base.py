@@ -17,14 +17,14 @@ from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import loses_digits
 from jaxfit._data.sparse import entry_rows, is_sparse
 from jaxfit._linear.arguments import Options
-from jaxfit._linear.fit import RowArguments, fit_dataset, run_fitter
+from jaxfit._linear.fit import CheckedFit, RowArguments, fit_dataset, run_fitter
 from jaxfit._linear.labels import as_clusters
 from jaxfit._linear.model import LinearFit
 from jaxfit._parallel.devices import array_module, crosses_whole, has_accelerator
 from jaxfit._parallel.mesh import place_rows
 from jaxfit._parallel.programs import in_standard_modes
 from jaxfit.sklearn._base import Estimator
-from jaxfit.sklearn._encoding import Encoding
+from jaxfit.sklearn._encoding import PLACEHOLDER, Encoding
 
 _MOST_SINGLETONS = 0.75
 """A column is taken for an id if over this share of the rows are each a level of their own."""
@@ -155,7 +155,9 @@ class LinearEstimator(Estimator[LinearFit]):
         )
         options |= self._solver_options(encoding)
         settings = Options(covariance=self.covariance, column_names=encoding.labels, **options)
-        return run_fitter(fit_dataset, arguments, settings, mesh)
+        return run_fitter(
+            fit_dataset if encoding.width else _fit_effects_alone, arguments, settings, mesh
+        )
 
     def _solver_options(self, encoding: Encoding) -> dict[str, Any]:
         """The arguments that both `fit_linear` and `fit_path` take from the estimator's options."""
@@ -174,6 +176,12 @@ def with_clusters(rows: Dataset, clusters: object) -> Dataset:
 def float_or_array(values: Any) -> float | np.ndarray:
     """One value as a float, or those of several outputs as a float64 array."""
     return np.asarray(values, np.float64) if np.ndim(values) else float(values)
+
+
+def _fit_effects_alone(dataset: Dataset, options: Options, mesh: Mesh | None) -> CheckedFit:
+    """`fit_dataset` for a table that is only the `PLACEHOLDER`, which is no fault of the user's."""
+    checked = fit_dataset(dataset, options, mesh)
+    return CheckedFit(checked.fit, [text for text in checked.warnings if PLACEHOLDER not in text])
 
 
 def _gains_by_sparsity(rows: Dataset, n_columns: int, mesh: Mesh | None) -> bool:
