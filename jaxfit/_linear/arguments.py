@@ -108,6 +108,8 @@ class FitFlags(NamedTuple):
     has_l1: bool
     is_matrix_free: bool
     """Whether the fit forms no Gram matrix. None of over `MOST_COLUMNS` columns does."""
+    varying: tuple[bool, ...] = ()
+    """In a joint fit, flags for the outputs that depend on the columns. Otherwise empty."""
 
     @property
     def is_factorised(self) -> bool:
@@ -133,24 +135,30 @@ class Settings(Pytree):
             **(dict.fromkeys(Lasso._fields) if lasso is None else lasso._asdict()),
             "fit_intercept": self.flags.fit_intercept,
             "covariance": self.flags.is_classical,
+            "varying": self.flags.varying,
         }
 
 
 def read_settings(
-    options: Options, loss: Loss, n_columns: int, names: Names, takes_quantiles: bool = False
+    options: Options,
+    loss: Loss,
+    n_columns: int,
+    names: Names,
+    takes_quantiles: bool = False,
+    is_joint: bool = False,
 ) -> Settings:
     """Check the options of a fit of `n_columns` columns, or raise an error that names the bad one.
 
-    `loss` is `options.loss` as a `Loss` object. It must have one output, unless its outputs are
-    quantiles and the fitter `takes_quantiles`.
+    `loss` is `options.loss` as a `Loss` object. It must have one output, unless the fit `is_joint`,
+    or its outputs are quantiles and the fitter `takes_quantiles`.
     """
-    # Only the built-in loss of several quantiles can be taken apart into one fit for each.
-    has_quantiles = loss.output_quantile_levels is not None and not loss.is_users
-    if loss.output_shape and not (takes_quantiles and has_quantiles):
+    if loss.output_shape and not (is_joint or (takes_quantiles and has_separate_outputs(loss))):
         raise ValueError(
-            f"{loss!r} has several outputs, and a linear fit has one. Use fit_boosting, or fit "
-            "each output on its own. For several quantiles, use fit_linear with a number as l1."
+            f"{loss!r} has several outputs, and this fit has one. Use fit_linear, with a number as "
+            "any l1, or fit_boosting."
         )
+    if options.varying is not None and not is_joint:
+        raise ValueError(f"varying chooses among the outputs of one fit, and {loss!r} has one.")
     penalty = _read_penalty(options, loss, n_columns, names)
     if options.covariance not in ("robust", "classical"):
         raise ValueError(f"covariance must be 'robust' or 'classical', not {options.covariance!r}.")
@@ -159,9 +167,31 @@ def read_settings(
         is_classical=options.covariance == "classical",
         has_l1=penalty.has_l1,
         is_matrix_free=n_columns > MOST_COLUMNS,
+        varying=_read_varying(options.varying, loss) if is_joint else (),
     )
     stopping = _read_stopping_rule(options, loss, flags)
     return Settings(loss=loss, penalty=penalty, stopping=stopping, flags=flags)
+
+
+def has_separate_outputs(loss: Loss) -> bool:
+    """Whether it is the built-in loss of several quantiles, which is taken apart into fits."""
+    return loss.output_quantile_levels is not None and not loss.is_users
+
+
+def _read_varying(varying: Any, loss: Loss) -> tuple[bool, ...]:
+    """A flag for each output, from `"all"`, from positions and names, or from None."""
+    if varying is None:
+        # The regressions of the named families are those of the textbooks, with one spread.
+        return tuple((loss._spread_chances < 1).tolist())
+    places = range(loss.n_outputs)
+    known: dict[Hashable, int] = {place: place for place in places}
+    known |= {name: place for place, name in enumerate(getattr(loss, "parameters", ()))}
+    chosen = np.array(varying, object, ndmin=1).tolist()
+    if chosen == ["all"]:
+        chosen = list(places)
+    if not chosen or any(isinstance(each, bool | list) or each not in known for each in chosen):
+        raise ValueError(f"varying must be 'all' or some of {list(known)}, not {varying!r}.")
+    return tuple(place in map(known.get, chosen) for place in places)
 
 
 def _read_stopping_rule(options: Options, loss: Loss, flags: FitFlags) -> SolverStopping:

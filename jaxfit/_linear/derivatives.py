@@ -45,7 +45,7 @@ def with_derivatives(
     solution = lax.stop_gradient(solution)
     linearise = linearise or (lambda coef: (design, design.fitted(coef)))
     coordinates = _coordinates(design, objective, solution, linearise)
-    has_matrix = not design.is_matrix_free and design.levels is None
+    has_matrix = not (design.is_matrix_free or design.levels or objective.joint)
     unit, base, constraints = solution.scale, solution.coef, design.constraints
     l1_descent = jnp.zeros_like(base)
     if constraints is not None:
@@ -86,7 +86,11 @@ def with_derivatives(
         )
 
     def invert(linear: _LinearMap, vector: Array) -> Array:
-        answer = (_solve if has_matrix else _solve_matrix_free)(linear, vector)
+        # On a mesh, the transpose of `linear` sums the devices' vectors and gives each device a
+        # share of the result. The mean over devices is the true map, and changes nothing otherwise.
+        answer = (_solve if has_matrix else _solve_matrix_free)(
+            lambda part: total(linear(part)) / n_devices(), vector
+        )
         # A failed fit that nothing depends on must not spoil the gradient of the rest of its batch.
         failure = jnp.where(vector.any(), jnp.nan, 0)
         return jnp.where(is_converged(solution.status) & vector.any(), answer, failure)
@@ -124,11 +128,13 @@ def _coordinates(
     design: Design, objective: Objective, solution: Solution, linearise: Linearise
 ) -> _Coordinates:
     """The coordinates of the coefficients that are free to move."""
-    if solution.gram_factor is not None and design.levels is None:
+    if solution.gram_factor is not None and design.levels is None and objective.joint is None:
         return _of_factor(solution.factors.hessian)
     local, fitted = linearise(solution.coef)
+    is_chosen = jnp.ones(len(solution.coef), bool)
     if design.constraints is not None:
-        local = local.only(~design.constraints.holds(solution.coef))
+        is_chosen = ~design.constraints.holds(solution.coef)
+        local = local if objective.joint else local.only(is_chosen)
     at = objective.at(solution.coef, fitted, solution.scale)
     curvatures = objective.curvatures(at)
     local, weights = lax.stop_gradient((local, local.weights * curvatures))
@@ -139,7 +145,10 @@ def _coordinates(
             is_free, jnp.sqrt(weight / (local.power_sums(weights, 2) + local.ridge)), 0
         )
         return _Coordinates(lambda change: roots * change, is_free, weight, None)
-    whole = as_hessian(local._replace(constraints=None), weights)
+    if objective.joint is None:
+        whole = as_hessian(local._replace(constraints=None), weights)
+    else:
+        whole = lax.stop_gradient(objective.joint.factor(at, is_chosen[: design.n_of_columns]))
     factor, levels = factor_of(whole), local.levels
     assert factor is not None
     if levels is None or not isinstance(whole, AbsorbingHessian):
@@ -192,9 +201,7 @@ def _refined_psi(objective: Objective, fitted: Array, step: Array, width: Array)
 
 def _solve(linear: _LinearMap, vector: Array) -> Array:
     """Solve `linear(x) == vector` by forming the matrix."""
-    # On a mesh, the transpose of `linear` sums the devices' vectors and gives each device a share
-    # of the result. The mean over devices is the true matrix then, and changes nothing otherwise.
-    return jnp.linalg.solve(total(jax.jacfwd(linear)(vector)) / n_devices(), vector)
+    return jnp.linalg.solve(jax.jacfwd(linear)(vector), vector)
 
 
 def _solve_matrix_free(linear: _LinearMap, vector: Array) -> Array:

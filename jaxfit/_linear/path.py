@@ -24,7 +24,8 @@ from jaxfit._linear.arguments import Lasso, Options, Settings, SolverStopping, r
 from jaxfit._linear.data import LinearData, centred_data, placed
 from jaxfit._linear.derivatives import with_derivatives
 from jaxfit._linear.design import Design, Standardisation
-from jaxfit._linear.fit import CheckedFit, RowArguments, check_fit, run_fitter
+from jaxfit._linear.faults import CheckedFit, check_fit
+from jaxfit._linear.fit import RowArguments, run_fitter
 from jaxfit._linear.inference import root_sum_square
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.objective import ScaleRole, as_objective

@@ -73,6 +73,7 @@ class Distribution(Loss):
     )
     _is_discrete: bool = dataclasses.field(default=False, init=False, metadata={"static": True})
     _constants: ClassVar[dict[str, Range]] = {"df": POSITIVE_FINITE}
+    is_likelihood: ClassVar[bool] = True
     outputs_interact = True
 
     def __post_init__(self) -> None:

@@ -1,0 +1,329 @@
+"""Solving a `JointProblem`, and the standard errors and the model that follow."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import block_diag
+
+from jaxfit._data.rows import Rows
+from jaxfit._data.weights import relative_weights
+from jaxfit._kernels import dot, gram, invert, maximum, weighted_sum
+from jaxfit._linear.absorption import absorb, fitted_effects
+from jaxfit._linear.arguments import FitFlags, Settings, SolverStopping
+from jaxfit._linear.clusters import ClusterHessians, by_cluster
+from jaxfit._linear.data import LinearData
+from jaxfit._linear.derivatives import with_derivatives
+from jaxfit._linear.design import Absorption, Standardisation
+from jaxfit._linear.inference import Covariance, Method
+from jaxfit._linear.joint import JointProblem, joint_problem
+from jaxfit._linear.joint_hessian import (
+    Basis,
+    hessian_matrix,
+    inverse_root,
+    joint_objective,
+    outer_sums,
+)
+from jaxfit._linear.labels import Clusters
+from jaxfit._linear.levels import Levels, finest_tol, reciprocal
+from jaxfit._linear.model import LinearFit
+from jaxfit._linear.objective import Iterate
+from jaxfit._linear.results import Determined, FitStatistics, linear_model
+from jaxfit._linear.solver import Solution, solve
+from jaxfit._linear.standardise import prepare
+from jaxfit._parallel.programs import program
+from jaxfit._parallel.pytree import is_traced
+from jaxfit._status import Status
+from jaxfit.losses import Loss, Squared
+from jaxfit.losses._baseline import Baseline
+
+_RUNAWAY_STEP = 0.1
+"""At a minimum, Newton's step is nearly zero. Where the loss falls for ever, as `exp(-t)` does, it
+still moves some row by about one unit, however small the gradient has become."""
+
+
+def fit_joint(data: LinearData, settings: Settings) -> LinearFit:
+    """`fit_one` for a loss that `is_joint`."""
+    # The table and the weights are prepared as for least squares.
+    no_targets = data.rows._replace(targets=0 * data.rows.weights, offsets=None)
+    table, scaling = prepare(
+        data._replace(rows=no_targets, event_times=None), settings._replace(loss=Squared())
+    )
+    absorption, flags = None, settings.flags
+    if data.factors is not None:
+        table, scaling, absorption = absorb(table, scaling, None, data.factors, data.clusters)
+    problem, scaling = joint_problem(
+        table, scaling, data.rows, settings.loss, settings.penalty, flags
+    )
+    is_differentiable = is_traced(problem) or settings.loss.holds_tracers
+    fixed = lax.stop_gradient(problem) if is_differentiable else problem
+    solution = _minimise(fixed, scaling.is_valid, settings.stopping)
+    effects = None if absorption is None else _Effects(table.levels, absorption)
+    scaling, statistics = _statistics(
+        problem,
+        scaling,
+        solution,
+        data.clusters,
+        data.event_times,
+        effects,
+        flags,
+        is_differentiable,
+    )
+    return linear_model(scaling, settings.penalty, statistics, flags)
+
+
+class _Effects(NamedTuple):
+    levels: Levels
+    """Those of one output."""
+    absorption: Absorption
+
+
+@program()
+def _minimise(problem: JointProblem, is_valid: Array, stopping: SolverStopping) -> Solution:
+    stopping = stopping._replace(max_steps=jnp.where(is_valid, stopping.max_steps, 0))
+    scale = jnp.ones((), problem.start.dtype)
+    solution = solve(problem.design, joint_objective(problem), problem.start, scale, stopping)
+    return lax.stop_gradient(solution.without_matrices())
+
+
+@program("flags", "is_differentiable")
+def _statistics(
+    problem: JointProblem,
+    scaling: Standardisation,
+    solution: Solution,
+    clusters: Clusters | None,
+    event_times: Array | None,
+    effects: _Effects | None,
+    flags: FitFlags,
+    is_differentiable: bool,
+) -> tuple[Standardisation, FitStatistics]:
+    """The statistics of the fit, and a standardisation with a leading axis of outputs."""
+    design, loss, objective = problem.design, problem.loss, joint_objective(problem)
+    if is_differentiable:
+        solution = with_derivatives(design, objective, solution)
+    at = objective.at(solution.coef, design.fitted(solution.coef), solution.scale)
+    method = _choose_method(loss, flags.is_classical, clusters is not None)
+    covariance = Covariance(root=None, middle=None, dof=scaling.n_rows, method=method)
+    determined, rank = None, problem.is_fitted.sum(dtype=jnp.int32)
+    if design.constraints is not None:
+        rank = (~design.constraints.holds(at.coef))[: design.n_of_columns].sum(dtype=jnp.int32)
+    if flags.is_factorised:
+        curvature = _Curvature.at(problem, at)
+        determined = curvature.determined(problem)
+        is_unbounded = _runs_away(problem, at, curvature) & (solution.status != Status.DIVERGED)
+        solution = solution._replace(
+            status=jnp.where(is_unbounded, Status.UNBOUNDED, solution.status)
+        )
+        if method is not Method.INTERACTING:
+            absorption = effects and effects.absorption
+            covariance = _covariance(method, problem, scaling, at, curvature, clusters, absorption)
+        # Each row is one observation of all the outputs.
+        rank = determined.rank // len(problem.units)
+
+    coef, absorbed = at.coef[: design.n_of_columns].reshape(problem.is_fitted.shape), None
+    units = problem.units
+    by_output = scaling._replace(
+        units=scaling.units[None] / units[:, None],
+        intercept_unit=1 / units,
+        y_centre=scaling.y_centre * loss.shifts_with_targets,
+        y_shift=problem.y_shift * loss.shifts_with_targets,
+    )
+    if effects is not None and design.levels is not None:
+        parts = design.levels.by_factor(at.coef[design.n_of_columns :])
+        values = jnp.hstack([part.reshape(len(units), -1) for part in parts])
+        values -= dot(coef, effects.absorption.loadings)
+        table = problem.table._replace(levels=effects.levels)
+        intercepts, absorbed = fitted_effects(
+            table,
+            scaling._replace(intercept_unit=(1 / units).reshape(loss.output_shape)),
+            effects.absorption,
+            values.reshape(*loss.output_shape, -1),
+        )
+        # A free shift takes one effect away.
+        n_sets = (
+            design.levels.fitted(jnp.ones_like(at.coef[design.n_of_columns :]))
+            .reshape(len(units), -1)
+            .any(axis=1)
+            .sum(dtype=jnp.int32)
+        )
+        absorbed = absorbed._replace(
+            rank=absorbed.rank * n_sets - (problem.is_shift_free & loss.rows_interact)
+        )
+        coef = coef.at[:, 0].add(intercepts)
+    shift = _free_shift(problem, coef)
+    coef = coef.at[:, 0].subtract(shift / units)
+    raw, rows = problem.raw(at.fitted), problem.rows
+    statistics = FitStatistics(
+        solution=solution._replace(coef=coef),
+        rank=rank,
+        determined=determined,
+        covariance=covariance,
+        has_collapsed=jnp.bool(False),
+        r_squared=jnp.full_like(at.scale, jnp.nan),
+        deviance=2 * _total(loss, raw, rows) / scaling.weight_factor,
+        loss=loss,
+        absorbed=absorbed,
+        is_fitted=problem.is_fitted.ravel(),
+        baseline=None if event_times is None else Baseline.of(loss, raw - shift, rows, event_times),
+    )
+    return by_output, statistics
+
+
+def _free_shift(problem: JointProblem, coef: Array) -> Array:
+    """What to take from all the raw predictions, if that changes nothing, to make them canonical.
+
+    Where rows interact, the average row then predicts 0. Where every output has slopes, as in a
+    penalised softmax, the outputs add up to 0 in that row.
+    """
+    table = problem.table
+    means = dot(coef, table.combine_rows(table.weights) / table.sum(1)) * problem.units
+    return jnp.where(
+        problem.is_shift_free & problem.is_fitted[0, 1] & table.has_intercept, means.mean(), 0
+    )
+
+
+def _total(loss: Loss, raw: Array, rows: Rows) -> Array:
+    if loss.rows_interact:
+        return loss.total(raw, rows.targets, rows.weights)
+    return weighted_sum(jnp.where(rows.weights > 0, loss(raw, rows.targets), 0), rows.weights)
+
+
+def _choose_method(loss: Loss, is_classical: bool, is_clustered: bool) -> Method:
+    if loss.rows_interact and not loss.takes_weights:
+        return Method.INTERACTING
+    if is_clustered:
+        return Method.CR1
+    return Method.FISHER if is_classical and loss.is_likelihood else Method.SANDWICH
+
+
+class _Curvature(NamedTuple):
+    """The Hessian at the solution. The fields are the results of the functions that give them."""
+
+    basis: Basis
+    matrix: Array
+    loadings: Array | None
+    root: Array
+    flat_directions: Array
+
+    @classmethod
+    def at(cls, problem: JointProblem, at: Iterate) -> "_Curvature":
+        basis = Basis.of(problem)
+        matrix, loadings = hessian_matrix(problem, at, basis, finest_tol(at.scale.dtype))
+        root, flat = inverse_root(lax.stop_gradient(matrix), basis.is_free.ravel())
+        return cls(basis=basis, matrix=matrix, loadings=loadings, root=root, flat_directions=flat)
+
+    @property
+    def rank(self) -> Array:
+        return self.root.any(axis=0).sum(dtype=jnp.int32)
+
+    def determined(self, problem: JointProblem) -> Determined:
+        """What the columns determine in each output that has slopes, less the flat directions."""
+        projector, identity = problem.whitening.projector, jnp.eye(problem.is_fitted.shape[1])
+        blocks = (jnp.where(flags[1], projector, identity) for flags in problem.is_fitted)
+        flat = dot(self.basis.matrix, self.flat_directions)
+        flat *= jnp.sqrt(reciprocal(jnp.square(flat).sum(axis=0)))[None]
+        return Determined(rank=self.rank, projector=block_diag(*blocks) - dot(flat, flat.T))
+
+    def fitted(self, problem: JointProblem, coordinates: Array) -> Array:
+        """The change of the fitted values along a direction of the basis, with its best effects."""
+        coef = dot(self.basis.matrix, coordinates)
+        if self.loadings is not None:
+            coef = jnp.append(coef, -dot(coordinates, self.loadings))
+        return problem.design.fitted(coef)
+
+
+def _runs_away(problem: JointProblem, at: Iterate, curvature: _Curvature) -> Array:
+    """Whether the loss falls for ever in some direction of the columns' coefficients."""
+    problem, at, curvature = lax.stop_gradient((problem, at, curvature))
+    design, objective, k = problem.design, joint_objective(problem), problem.design.n_of_columns
+    gradient = design.negative_gradient(at.psi, at.coef)
+    descent = dot(gradient[:k], curvature.basis.matrix)
+    if curvature.loadings is not None:
+        descent -= dot(curvature.loadings, gradient[k:])
+    step = dot(curvature.root, dot(descent, curvature.root))
+    moves = jnp.abs(design.of_columns().fitted(dot(curvature.basis.matrix, step)))
+    is_moving = maximum(jnp.where(design.weights > 0, moves, 0)) > _RUNAWAY_STEP
+
+    def has_flattened() -> Array:
+        """A direction may have gone so far that its curvature is lost in rounding."""
+        start = objective.at(problem.start, design.fitted(problem.start), at.scale)
+        return _Curvature.at(problem, start).rank > curvature.rank
+
+    is_flat = lax.cond(curvature.flat_directions.any(), has_flattened, lambda: jnp.bool(False))
+    if design.constraints is None:
+        return is_moving | is_flat
+    is_held = design.constraints.holds(at.coef)[:k] & problem.is_fitted.ravel()
+    return (is_moving | is_flat) & ~is_held.any()
+
+
+def _covariance(
+    method: Method,
+    problem: JointProblem,
+    scaling: Standardisation,
+    at: Iterate,
+    curvature: _Curvature,
+    clusters: Clusters | None,
+    absorption: Absorption | None,
+) -> Covariance:
+    """The inverse of the Hessian, or the sandwich of which that is the bread."""
+    table, basis, turn = problem.table, curvature.basis, curvature.root
+    whitened = dot(turn.T, dot(curvature.matrix, turn))
+    root, bread = dot(basis.matrix, turn), invert(whitened + jnp.diag(~turn.any(axis=0)))
+    rank = rank_for_clusters = curvature.rank / len(problem.units)
+    if absorption is not None:
+        table = absorption.informative(table)
+        rank, rank_for_clusters = rank + absorption.rank, rank + absorption.rank_beyond_clusters
+    n_rows = weighted_sum(1, table.counts)
+    if method is Method.FISHER:
+        root *= jnp.sqrt(scaling.weight_factor)
+        return Covariance(root=root, middle=bread, dof=n_rows - rank, method=method)
+
+    scores_along = _scores(problem, at, curvature)
+    if clusters is not None:
+        sums = lax.map(
+            lambda vector: [way.sums(table.weights * scores_along(vector)) for way in clusters],
+            turn.T,
+        )
+        identity = jnp.eye(len(turn), dtype=turn.dtype)
+        hessians = ClusterHessians(design=table, root=identity, bread=bread, parts=None)
+        meat, n_clusters, _ = by_cluster(
+            clusters, [each.T for each in sums], hessians, root, rank_for_clusters, is_cr2=False
+        )
+        return Covariance(
+            root=root,
+            middle=dot(bread, dot(meat, bread)),
+            dof=n_clusters.min() - 1,
+            method=method,
+            n_clusters=n_clusters,
+        )
+    squares = table.weights * relative_weights(table.weights, table.counts)
+    if absorption is None and not problem.loss.rows_interact:
+        psi = at.psi.reshape(len(problem.units), -1)
+        meat = outer_sums(problem, basis, lambda j: (squares * psi[j])[None] * psi)
+        meat = dot(turn.T, dot(meat, turn))
+    else:
+        meat = gram(lax.map(scores_along, turn.T), squares)
+    middle = dot(bread, dot(meat, bread)) * n_rows / (n_rows - rank)
+    return Covariance(root=root, middle=middle, dof=n_rows - rank, method=method)
+
+
+def _scores(problem: JointProblem, at: Iterate, curvature: _Curvature) -> Callable[[Array], Array]:
+    """From a direction of the basis to how the loss's slope along it grows with each row's weight.
+
+    That is the `(n,)` infinitesimal jackknife. For Cox's loss it gives the score residuals of Lin
+    and Wei (1989), and where rows do not interact, their own gradients.
+    """
+    rows = problem.rows
+
+    def by_weight(fitted: Array) -> Array:
+        return jax.grad(problem.loss.total, 2)(problem.raw(fitted), rows.targets, rows.weights)
+
+    def scores_along(vector: Array) -> Array:
+        change = curvature.fitted(problem, vector)
+        if problem.loss.rows_interact:
+            return jnp.where(rows.weights > 0, jax.jvp(by_weight, (at.fitted,), (change,))[1], 0)
+        return -(at.psi * change).reshape(len(problem.units), -1).sum(axis=0)
+
+    return scores_along
