@@ -69,6 +69,7 @@ def fit(
     *,
     group: object = None,
     offset: ArrayLike | None = None,
+    absorb: object = None,
     cutoff: float = 3.0,
     ax: Axes | None = None,
 ) -> Axes:
@@ -80,22 +81,22 @@ def fit(
     Args:
         X, y: `n` rows as the model takes them, and their `(n,)` targets.
         group: after `fit_groups`, the label of the fit to draw. Pass only that group's rows.
-        offset: `(n,)`, for a model that was fitted with one.
+        offset, absorb: as in the model's `predict`, if it was fitted with them.
         cutoff: an outlier lies more than this many robust standard deviations from the fit.
     """
     if group is not None or (getattr(model, "groups", None) is not None and model.status.ndim):
         model = _one_group(model, group)
     inner = inner_model(model, (Line, LinearFit, Ensemble), "plot.fit")
     table, targets = _rows(model, inner, X, y)
-    shift = {} if offset is None else {"offset": offset}
-    predicted = np.asarray(model.predict(X, **shift), np.float64)
+    predicted = np.asarray(model.predict(X, **_given(offset=offset, absorb=absorb)), np.float64)
     sizes = np.abs(targets - predicted)
     # If most rows are fitted exactly the scale is 0, and a rounding error must not be an outlier.
     rounding = 4 * np.finfo(inner._dtype).eps * np.nanmedian(np.abs(predicted))
     is_outlier = sizes > cutoff * max(np.nanmedian(sizes) / 0.6745, rounding)
 
     ax = _axes(ax)
-    if table.shape[1] == 1 and not (shift or _is_category(model, inner, 0)):
+    is_shifted = offset is not None or getattr(inner, "_absorbed", None) is not None
+    if table.shape[1] == 1 and not (is_shifted or _is_category(model, inner, 0)):
         grid = _grid(table[:, 0])
         x, curve = _label_x_axis(ax, model, inner, X, 0, table[:, 0], grid)
         ax.plot(curve, np.asarray(inner.predict(grid)), label="fit")
@@ -126,6 +127,7 @@ def outliers(
     sample_weight: ArrayLike | None = None,
     sigma: ArrayLike | None = None,
     offset: ArrayLike | None = None,
+    absorb: object = None,
     cutoff: float = 2.5,
     ax: Axes | None = None,
 ) -> Axes:
@@ -136,13 +138,12 @@ def outliers(
     `fit_mm`. The eight most extreme rows are marked with their numbers.
 
     Args:
-        X, y, sample_weight, sigma, offset: as in the model's `diagnose`.
+        X, y, sample_weight, sigma, offset, absorb: as in the model's `diagnose`.
         cutoff: a residual is large beyond this many robust standard deviations.
     """
     inner_model(model, (LinearFit,), "plot.outliers")
-    # An estimator takes no `sigma`.
-    noise = {} if sigma is None else {"sigma": sigma}
-    diagnostics = model.diagnose(X, y, sample_weight=sample_weight, offset=offset, **noise)
+    options = _given(sample_weight=sample_weight, sigma=sigma, offset=offset, absorb=absorb)
+    diagnostics = model.diagnose(X, y, **options)
     residuals, leverage = np.asarray(diagnostics.residuals), np.asarray(diagnostics.leverage)
     limit = np.asarray(diagnostics.cutoff)
     is_outlier, has_leverage, ax = np.abs(residuals) > cutoff, leverage > limit, _axes(ax)
@@ -274,6 +275,11 @@ def importances(model: Fitted, *, top: int = 20, ax: Axes | None = None) -> Axes
 
 def _axes(ax: Axes | None) -> Axes:
     return pyplot.subplots(layout="constrained")[1] if ax is None else ax
+
+
+def _given(**options: object) -> dict[str, Any]:
+    """The `options` that are not None. Not every model takes them all."""
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _marker_area(rows: np.ndarray) -> float:

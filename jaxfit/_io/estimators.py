@@ -16,7 +16,9 @@ from jaxfit._io.values import Arrays, Metadata, require
 from jaxfit._linear.model import LinearFit
 from jaxfit.losses import Distribution
 from jaxfit.sklearn._base import Estimator
+from jaxfit.sklearn._classes import Classifier
 from jaxfit.sklearn._encoding import Column, Encoding
+from jaxfit.sklearn._linear_base import LinearEstimator
 
 _Model = TypeVar("_Model", LinearFit, Ensemble)
 
@@ -55,7 +57,8 @@ def encode(estimator: Estimator, arrays: Arrays) -> Metadata:
 
 
 def _encode_column(column: Column, arrays: Arrays) -> Metadata:
-    fields = {name: v for name, v in column._asdict().items() if v or name != "spellings"}
+    optional = "spellings", "is_absorbed"
+    fields = {name: v for name, v in column._asdict().items() if v or name not in optional}
     return values.encode_each(fields, arrays)
 
 
@@ -76,7 +79,7 @@ def decode(metadata: Metadata, arrays: Arrays) -> Estimator:
     estimator = KINDS[metadata["kind"]](**values.decode_each(metadata["params"], arrays))
     encoding = estimator._encoding = _decode_encoding(metadata, arrays)
     model: LinearFit | Ensemble
-    if isinstance(estimator, sklearn.RobustRegressor):
+    if isinstance(estimator, LinearEstimator):
         model = _decode_model(metadata["model"], arrays, LinearFit, encoding)
     else:
         model = _decode_model(metadata["model"], arrays, Ensemble, encoding)
@@ -85,7 +88,7 @@ def decode(metadata: Metadata, arrays: Arrays) -> Estimator:
     estimator.model_ = model
     if "outliers" in arrays:
         estimator.outliers_ = arrays["outliers"]
-    if isinstance(estimator, sklearn.BoostingClassifier):
+    if isinstance(estimator, Classifier):
         estimator.classes_ = values.decode(metadata["classes"], arrays)
         n_classes = max(2, model.loss.n_outputs)
         require(estimator.classes_.shape == (n_classes,), "classes does not match the model")
@@ -110,6 +113,7 @@ def _decode_encoding(metadata: Metadata, arrays: Arrays) -> Encoding:
             and len({isinstance(level, str) for level in column.levels if level is not None}) < 2
             and all(isinstance(share, float) and 0 <= share <= 1 for share in column.shares)
             and column.n_dropped in (None, 0, 1)
+            and column.is_absorbed in (False, column.kind == "category")
             and column.with_spellings(()) == column,
             f"the column {column.name!r} is malformed",
         )
@@ -131,6 +135,12 @@ def _decode_model(
             and list(model._columns.categorical) == encoding.categorical,
             "the model does not match the columns",
         )
+    effects = model._absorbed.effects if isinstance(model, LinearFit) and model._absorbed else ()
+    is_matched = len(effects) == len(encoding.absorbed) and all(
+        np.isin(of_column.labels, np.arange(len(column.levels))).all()
+        for of_column, column in zip(effects, encoding.absorbed, strict=True)
+    )
+    require(is_matched, "the absorbed effects do not match the columns")
     return model
 
 

@@ -1,8 +1,9 @@
 """`to_onnx`: a model's or an estimator's `predict`, as an ONNX graph.
 
 The graph follows the steps of `predict`: encode the columns, compute the raw predictions, add any
-offset, and apply the inverse link. `onnx_trees.py` builds the trees, and `onnx_graph.py` holds the
-builder. A `str` that these functions take or return is the name of a value in the graph.
+absorbed effects and offset, and apply the inverse link. `onnx_trees.py` builds the trees, and
+`onnx_graph.py` holds the builder. A `str` that these functions take or return is the name of a
+value in the graph.
 """
 
 from __future__ import annotations
@@ -15,9 +16,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxfit._boosting.model import Ensemble
+from jaxfit._data import spelling
+from jaxfit._data.frames import Cells
 from jaxfit._descent.line import Line
 from jaxfit._io.onnx_trees import tree_sums
 from jaxfit._linear.curve_model import CurveFit
+from jaxfit._linear.effects import FixedEffects
 from jaxfit._linear.model import LinearFit
 from jaxfit._model import at_own_precision, is_estimator
 from jaxfit._parallel.pytree import is_traced
@@ -52,8 +56,10 @@ def to_onnx(model: Ensemble | LinearFit | Line | Estimator) -> onnx.ModelProto:
     The input is `X`, of `(n, p)` doubles. An estimator that was fitted on a dataframe has instead
     one `(n, 1)` input for each column, by name: strings with `''` for a missing value, or doubles
     with NaN. Booleans are 0 and 1, and times are seconds since 1970 in UTC. A model that was fitted
-    with offsets has a last input, `offset`, of `(n, 1)` doubles, or `(n, K)` for a booster's `K`
-    outputs.
+    with offsets has a last input, `offset`, of `(n, 1)` doubles, or `(n, K)` for `K` outputs.
+
+    A `LinearFit` with absorbed effects has, after `X`, an input of that form for each column of
+    `absorb`. It has the column's name, or else is `absorb0`, `absorb1` and so on.
 
     The graph knows each level in every spelling that the training table had, and also without stray
     spaces. Unlike `predict`, it takes any other spelling for an unseen level.
@@ -76,9 +82,19 @@ def to_onnx(model: Ensemble | LinearFit | Line | Estimator) -> onnx.ModelProto:
 def _graph_of_model(model_or_other: object) -> onnx.ModelProto:
     from jaxfit._io.onnx_graph import Graph
 
-    model, graph = _as_exportable(model_or_other), Graph(reserved=["X"])
+    model = _as_exportable(model_or_other)
+    names = [
+        f"absorb{place}" if column.name == place else str(column.name)
+        for place, column in enumerate(_effects_of(model))
+    ]
+    _require_distinct(["X", *names])
+    graph = Graph(reserved=["X", *names])
     X = graph.input("X", [1 if isinstance(model, Line) else model._n_columns])
-    predictions = _predictions(graph, model, _raw_predictions(graph, model, X))
+    labels = []
+    for name, column in zip(names, _effects_of(model), strict=True):
+        kind, keys = _label_keys(column)
+        labels.append(graph.input(name, [1], keys.dtype, _INPUT_DESCRIPTIONS[kind]))
+    predictions = _predictions(graph, model, _raw_predictions(graph, model, X, labels))
     _output_predictions(graph, predictions, _output_shape(model))
     return graph.model
 
@@ -94,14 +110,15 @@ def _graph_of_estimator(estimator: Any) -> onnx.ModelProto:
     model, encoding = _as_exportable(estimator._fitted_model()), estimator._encoding
     names = _input_names(encoding)
     graph = Graph(reserved=names or ["X"])
-    raw = _raw_predictions(graph, model, _encoded_table(graph, encoding, names))
+    raw = _raw_predictions(graph, model, *_encoded_table(graph, encoding, names))
     if hasattr(estimator, "classes_"):
         n_logits = estimator.model_.loss.n_outputs
         _output_classes(graph, raw, n_logits, estimator.classes_, estimator._is_multilabel)
         return graph.model
     predictions, shape = _predictions(graph, model, raw), _output_shape(model)
-    if isinstance(model, Ensemble) and (shape or overrides(model.loss, "point_prediction")):
-        columns, shape = _point_columns(model.loss), model.loss.point_shape
+    is_one_fit = not isinstance(model, Line) and not _n_quantile_fits(model)
+    if is_one_fit and (shape or overrides(estimator.model_.loss, "point_prediction")):
+        columns, shape = _point_columns(estimator.model_.loss), estimator.model_.loss.point_shape
         predictions = graph.columns(predictions, columns)
     _output_predictions(graph, predictions, shape)
     return graph.model
@@ -139,7 +156,13 @@ def _n_quantile_fits(model: _Exportable) -> int:
 
 def _output_shape(model: _Exportable) -> tuple[int, ...]:
     """The shape of the model's prediction for one row."""
-    return model.loss.output_shape if isinstance(model, Ensemble) else model.status.shape
+    if isinstance(model, Line):
+        return ()
+    return model.loss.output_shape if isinstance(model, Ensemble) else model._base.shape
+
+
+def _effects_of(model: _Exportable) -> list[FixedEffects]:
+    return list(model.effects.values()) if isinstance(model, LinearFit) else []
 
 
 # The inputs of an estimator.
@@ -151,50 +174,60 @@ def _input_names(encoding: Encoding) -> list[str]:
         has_text = any(_is_text(encoding.columns[j], encoding) for j in encoding.categorical)
         return [f"x{column.name}" for column in encoding.columns] if has_text else []
     names = [str(column.name) for column in encoding.columns]
+    _require_distinct(names)
+    return names
+
+
+def _require_distinct(names: list[str]) -> None:
     clashes = [name for name, count in Counter(names).items() if count > 1 or not name]
     if clashes:
         raise ValueError(
             f"to_onnx cannot name an input {clashes[0]!r}: the columns' labels, as text, must "
             "differ and not be empty. Rename the column, and fit again."
         )
-    return names
 
 
-def _encoded_table(graph: Graph, encoding: Encoding, names: list[str]) -> str:
-    """Declare the inputs, and turn them into the table that the estimator's `model_` takes."""
+def _encoded_table(graph: Graph, encoding: Encoding, names: list[str]) -> tuple[str, list[str]]:
+    """Declare the inputs, and turn them into the `X` and the `absorb` that `model_` takes."""
     blocks = _named_inputs(graph, encoding, names) if names else _array_input(graph, encoding)
-    table = graph.side_by_side(blocks)
+    codes = [block for block, is_absorbed in blocks if is_absorbed]
+    if not encoding.width:
+        zeros = graph.apply("ConstantOfShape", graph.apply("Shape", codes[0]), value=np.zeros(1))
+        return zeros, codes
+    table = graph.side_by_side([block for block, is_absorbed in blocks if not is_absorbed])
     if encoding.fills is None:
-        return table
+        return table, codes
     is_missing = graph.apply("IsNaN", table)
     table = graph.apply("Where", is_missing, np.array(encoding.fills, np.float64), table)
-    if not encoding.flagged:
-        return table
-    indicators = graph.cast(graph.columns(is_missing, encoding.flagged), np.float64)
-    return graph.side_by_side([table, indicators])
+    if encoding.flagged:
+        indicators = graph.cast(graph.columns(is_missing, encoding.flagged), np.float64)
+        table = graph.side_by_side([table, indicators])
+    return table, codes
 
 
-def _named_inputs(graph: Graph, encoding: Encoding, names: list[str]) -> list[str]:
-    """Declare an input for each column, and return its encoded block of the table."""
+def _named_inputs(graph: Graph, encoding: Encoding, names: list[str]) -> list[tuple[str, bool]]:
+    """Declare an input for each column. Return its encoded block, and whether it is absorbed."""
     blocks = []
     for name, column in zip(names, encoding.columns, strict=True):
         is_text = _is_text(column, encoding)
         description = _INPUT_DESCRIPTIONS["text" if is_text else column.kind]
         value = graph.input(name, [1], object if is_text else np.float64, description)
-        blocks.append(_encoded_category(graph, value, column, is_text) if column.levels else value)
+        block = _encoded_category(graph, value, column, is_text) if column.levels else value
+        blocks.append((block, column.is_absorbed))
     return blocks
 
 
-def _array_input(graph: Graph, encoding: Encoding) -> list[str]:
-    """Declare the input `X`, and return its blocks: each category, and each run of numbers."""
+def _array_input(graph: Graph, encoding: Encoding) -> list[tuple[str, bool]]:
+    """`_named_inputs` for the one input `X`. A block is a category, or a run of numbers."""
     n_columns = len(encoding.columns)
     X, blocks, first = graph.input("X", [n_columns]), [], 0
     for j in [*encoding.categorical, n_columns]:
         if first < j:
-            blocks.append(graph.slice(X, first, j, axis=1))
+            blocks.append((graph.slice(X, first, j, axis=1), False))
         if j < n_columns:
-            value = graph.columns(X, [j])
-            blocks.append(_encoded_category(graph, value, encoding.columns[j], is_text=False))
+            column = encoding.columns[j]
+            block = _encoded_category(graph, graph.columns(X, [j]), column, is_text=False)
+            blocks.append((block, column.is_absorbed))
         first = j + 1
     return blocks
 
@@ -206,14 +239,14 @@ def _is_text(column: Column, encoding: Encoding) -> bool:
 
 
 def _encoded_category(graph: Graph, value: str, column: Column, is_text: bool) -> str:
-    """A category as `(n, 1)` codes for a booster, or as `(n, levels)` indicators for a line."""
-    keys, has_indicators = _level_keys(column, is_text), column.n_dropped is not None
-    if not has_indicators and column.levels[-1] is None:
+    """A category as `(n, levels)` indicators, or as `(n, 1)` codes for a booster or to absorb."""
+    keys = _level_keys(column, is_text)
+    if column.n_dropped is None and not column.is_absorbed and column.levels[-1] is None:
         keys = keys[:-1]
     spelled = np.append(keys, np.array(column.spellings, keys.dtype))
     places = np.append(np.arange(len(keys), dtype=np.float64), column.find(column.spellings))
     codes = graph.look_up(value, spelled, places, default=np.nan)
-    if column.n_dropped is None:
+    if column.n_dropped is None or column.is_absorbed:
         return codes
     kept = np.arange(column.n_dropped, len(keys))
     indicators = graph.cast(graph.apply("Equal", codes, kept.astype(np.float64)), np.float64)
@@ -240,14 +273,34 @@ def _level_keys(column: Column, is_text: bool) -> np.ndarray:
     return np.array(column.levels, np.float64)
 
 
+def _label_keys(effects: FixedEffects) -> tuple[str, np.ndarray]:
+    """The kind of an absorbed column's input, and each label as that spells it."""
+    labels = np.asarray(effects.labels)
+    cells = Cells(name=effects.name, present=np.ones(len(labels), bool), values=labels)
+    kind, numbers = cells.quantities()
+    if numbers is None:
+        return "text", labels.astype(object)
+    if kind == "number" and numbers.tolist() != labels.tolist():
+        raise ValueError(
+            f"The absorbed column {effects.name!r} has labels such as {labels[-1]}, which a "
+            "graph's doubles cannot hold. Convert them to text, and fit again."
+        )
+    return "category" if kind == "number" else kind, numbers.astype(np.float64)
+
+
 # The models.
 
 
-def _raw_predictions(graph: Graph, model: _Exportable, X: str) -> str:
-    """The `(n, K)` predictions before the link. A model with offsets gets an input for them."""
+def _raw_predictions(graph: Graph, model: _Exportable, X: str, labels: list[str]) -> str:
+    """The `(n, K)` predictions before the link. A model with offsets gets an input for them.
+
+    `labels` are the `(n, 1)` labels of each absorbed column.
+    """
     if isinstance(model, Line):
         return _line(model, graph, X)
     raw = _boosted(model, graph, X) if isinstance(model, Ensemble) else _linear(model, graph, X)
+    for column, value in zip(_effects_of(model), labels, strict=True):
+        raw = graph.apply("Add", raw, _effects(column, graph, value))
     return graph.apply("Add", raw, _offset_input(graph, model)) if model._has_offset else raw
 
 
@@ -272,6 +325,21 @@ def _linear(model: LinearFit, graph: Graph, X: str) -> str:
     return graph.apply("Add", graph.apply("Add", terms, base), _doubles(model._y_centre))
 
 
+def _effects(column: FixedEffects, graph: Graph, labels: str) -> str:
+    """The `(n, K)` effects of `(n, 1)` labels. One that was not fitted has the average, 0."""
+    kind, keys = _label_keys(column)
+    places = dict(zip(keys.tolist(), range(len(keys)), strict=True))
+    if kind == "text":
+        places = {spelling.tidied(key): place for key, place in places.items()} | places
+    elif column.labels.dtype == np.float32:
+        labels = graph.cast(graph.cast(labels, np.float32), np.float64)
+    found = graph.look_up(
+        labels, np.array(list(places), keys.dtype), _doubles(list(places.values())), len(keys)
+    )
+    table = np.pad(np.atleast_2d(_doubles(column.values)).T, ((0, 1), (0, 0)))
+    return graph.apply("Gather", table, graph.cast(graph.columns(found, 0), np.int64))
+
+
 @at_own_precision
 def _boosted(model: Ensemble, graph: Graph, X: str) -> str:
     n_outputs = model.loss.n_outputs
@@ -286,9 +354,9 @@ def _boosted(model: Ensemble, graph: Graph, X: str) -> str:
 
 
 def _offset_input(graph: Graph, model: Ensemble | LinearFit) -> str:
-    """Declare the `(n, 1)` offsets. For a booster with `K` outputs they may be `(n, K)`."""
+    """Declare the `(n, 1)` offsets. For a loss of `K` outputs they may be `(n, K)`."""
     name, description = graph.unreserved("offset"), "Added to the raw prediction."
-    if isinstance(model, LinearFit) or model.loss.n_outputs == 1:
+    if _n_quantile_fits(model) or not _output_shape(model):
         return graph.input(name, [1], description=description)
     description += " One column, or one for each output."
     offsets = graph.input(name, ["offsets"], description=description)

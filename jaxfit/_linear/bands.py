@@ -24,11 +24,12 @@ from jaxfit._data.rows import in_blocks
 from jaxfit._data.sparse import is_sparse
 from jaxfit._kernels import dot
 from jaxfit._linear.predictions import as_rows, less_centres
-from jaxfit._linear.significance import critical_value
+from jaxfit._linear.significance import critical_value, least_share
 from jaxfit._parallel.devices import is_hidden, is_spread
 from jaxfit._parallel.mesh import retyped
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced
+from jaxfit._status import warn
 from jaxfit.losses import Distribution, Loss
 from jaxfit.losses._base import overrides
 from jaxfit.losses._functions import PROBABILITY
@@ -48,7 +49,7 @@ def curve_band(
     factors = _critical_values(fit, level)
     gradients, raw = jax.jacfwd(lambda at: (curve(at),) * 2, has_aux=True)(fit._estimates)
     margins = _curve_margins(gradients.reshape(-1, len(factors)), fit._root, fit._middle, factors)
-    _warn_if_missing(fit, margins)
+    _warn_if_missing(fit, raw.ravel(), margins)
     return _limits(fit.loss, raw if offsets is None else raw + offsets, margins.reshape(raw.shape))
 
 
@@ -72,7 +73,7 @@ def linear_band(
         margins = _margins_of_rows(fit, factors, table, fit_index, raw.astype(fit._dtype))
     else:
         margins = jnp.full(raw.shape, jnp.nan, fit._dtype)
-    _warn_if_missing(fit, margins)
+    _warn_if_missing(fit, raw, margins)
     # Raw predictions come as NumPy's float64 where float32 would blur them.
     is_float64 = isinstance(raw, np.ndarray) and not is_traced(margins)
     if not is_float64:
@@ -89,9 +90,21 @@ def _critical_values(fit: Estimate, level: ArrayLike) -> Data:
     return xp.where(xp.asarray(fit._is_free), values, 0).astype(fit._dtype)
 
 
-def _warn_if_missing(fit: Estimate, margins: Array) -> None:
-    if not is_traced(margins) and fit._why_missing() and np.isnan(np.asarray(margins)).any():
-        fit._warn_if_missing()
+def _warn_if_missing(fit: Estimate, raw: Data, margins: Array) -> None:
+    """Say why a row that has a prediction has no band."""
+    if is_traced((raw, margins)) or not _lacks_margin(raw.astype(margins.dtype), margins):
+        return
+    reason = fit._why_missing() or (
+        "the variance is lost in rounding, as it is with very few clusters, or in a model from a "
+        "file before format 8 whose columns lie far from zero"
+    )
+    warn(f"confidence_band is NaN where {reason}.")
+
+
+def _lacks_margin(raw: Data, margins: Array) -> bool:
+    xp = jnp if is_spread((raw, margins)) else np
+    with jax.core.eval_context():
+        return bool((xp.isnan(xp.asarray(margins)) & xp.isfinite(xp.asarray(raw))).any())
 
 
 def _margins_of_rows(
@@ -176,10 +189,14 @@ def _largest(factors: Array, is_involved: Array | bool) -> Array:
 
 
 def _deviations(loadings: Array, middle: Array) -> Array:
-    """`sqrt(v @ middle @ v)` for each row `v`, without overflow, and with finite derivatives."""
+    """`sqrt(v @ middle @ v)` for each row `v`, without overflow. NaN if it is lost in rounding."""
     sizes = lax.stop_gradient(jnp.abs(loadings).max(axis=-1))
     scaled = loadings / jnp.where(sizes == 0, 1, sizes)[:, None]
-    return sizes * jnp.sqrt(jnp.where(sizes == 0, 1, (dot(scaled, middle) * scaled).sum(axis=-1)))
+    variances = (dot(scaled, middle) * scaled).sum(axis=-1)
+    terms = (dot(jnp.abs(scaled), jnp.abs(middle)) * jnp.abs(scaled)).sum(axis=-1)
+    is_lost = variances < least_share(middle.dtype) * terms
+    deviations = sizes * jnp.sqrt(jnp.where((sizes == 0) | is_lost, 1, variances))
+    return jnp.where(is_lost, jnp.nan, deviations)
 
 
 def _other_classes(raw: Array) -> Array:

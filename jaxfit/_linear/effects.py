@@ -10,10 +10,9 @@ import numpy as np
 from jax import Array
 
 from jaxfit._data import spelling
-from jaxfit._data.frames import is_frame
+from jaxfit._data.frames import is_frame, label_columns
 from jaxfit._data.precision import Data
-from jaxfit._linear.labels import Labels, distinct_labels, label_columns, positions_among
-from jaxfit._linear.summary import counted
+from jaxfit._linear.labels import Labels, distinct_labels, positions_among
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import Pytree, is_traced, static
 from jaxfit._status import describe
@@ -110,25 +109,6 @@ class Absorbed(Pytree):
             holder = "absorb" if names == [0] else f"absorb[{effects.name!r}]"
             parts.append(effects._of_rows(column, n_rows, holder))
         return sum(parts[1:], parts[0])
-
-    def notes(self) -> list[str]:
-        """The lines of `summary` on the effects, and on the rows that they set aside."""
-        is_named = _are_named([column.name for column in self.effects])
-        columns = [
-            f"{spelling.printable(column.name) if is_named else f'column {column.name}'} "
-            f"({counted(np.count_nonzero(np.asarray(column.counts)), 'level')})"
-            for column in self.effects
-        ]
-        notes = [
-            f"Absorbed effects: {', '.join(columns)}, which take the place of the intercept and "
-            f"use {counted(self.rank, 'degree')} of freedom."
-        ]
-        set_aside = {
-            "fitted exactly by an effect of their own (singletons)": self.n_singletons,
-            "in levels whose best effect is infinite (separated)": self.n_separated,
-        }
-        parts = [f"{counted(n, 'row')} {words}" for words, n in set_aside.items() if n > 0]
-        return notes + [f"Set aside: {', and '.join(parts)}."] * bool(parts)
 
 
 def _are_named(names: list[Hashable]) -> bool:

@@ -38,7 +38,7 @@ from jaxfit._linear.estimate import Estimate
 from jaxfit._linear.labels import Labels
 from jaxfit._linear.predictions import as_rows, in_parts
 from jaxfit._linear.sparse import filled_columns
-from jaxfit._linear.summary import LINEAR_ADVICE, summary_text
+from jaxfit._linear.summary import LINEAR_ADVICE, notes_on_effects, summary_text
 from jaxfit._model import at_own_precision, column_labels
 from jaxfit._parallel.devices import is_hidden, is_spread
 from jaxfit._parallel.mesh import on_mesh_of
@@ -204,20 +204,21 @@ class LinearFit(Estimate):
         *,
         groups: ArrayLike | None = None,
         offset: ArrayLike | None = None,
+        absorb: object = None,
     ) -> Data:
         """`(n, 2)` lower and upper confidence limits for `predict`, or `(n, K, 2)` for `K` outputs.
 
         They say how well each row's mean or quantile is known, and not where a new target may lie.
         They are set before the link, and for `Softmax` on each class's log-odds against the rest.
         A row that depends on a coefficient without a standard error gets NaN, with a warning.
-        `groups` and `offset` are those of `predict`.
+        `groups` and `offset` are those of `predict`. A fit with `absorb` has no band.
         """
         if self._absorbed is not None:
             raise ValueError(
                 "confidence_band needs the errors of the absorbed effects, which are not computed. "
                 "Test the coefficients with wald_test, or fit the effects as indicator columns."
             )
-        rows = self._read_rows(X, groups, offset, None)
+        rows = self._read_rows(X, groups, offset, absorb)
         raw = self._evaluate(predictions.predict_raw, X, rows)
         return on_mesh_of(X, linear_band(self, rows.table, rows.fit_index, raw, level))
 
@@ -417,7 +418,7 @@ class LinearFit(Estimate):
         return xp.concatenate([first, rest], axis=-1).reshape(matrix.shape), combinations
 
     def _notes(self) -> list[str]:
-        notes = [] if self._absorbed is None else self._absorbed.notes()
+        notes = [] if self._absorbed is None else notes_on_effects(self._absorbed)
         if self._output_names and not self._is_joint:
             other, predicted = map(printable, self._output_names)
             notes.append(f"The coefficients give the log-odds of {predicted} against {other}.")

@@ -14,6 +14,11 @@ from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced
 
 
+def least_share(dtype: np.dtype) -> float:
+    """A variance under this share of the terms that add up to it has not two right digits left."""
+    return 100 * float(np.finfo(dtype).eps)
+
+
 def critical_value(level: Data, dof: Data) -> Data:
     """The `t` with `P(|T| <= t) = level` under Student's distribution."""
     if is_traced((level, dof)):

@@ -19,6 +19,7 @@ from jaxfit.losses import Cox, Distribution
 from jaxfit.losses._likelihoods import LocationScale
 
 if TYPE_CHECKING:
+    from jaxfit._linear.effects import Absorbed
     from jaxfit._linear.estimate import Estimate
 
 LINEAR_ADVICE = {
@@ -142,15 +143,15 @@ def _folded(rows: list[int], names: list[str]) -> Iterator[int | str]:
         yield f"... and {len(levels) - _FIRST_LEVELS:,} more levels of {column}: see table()"
 
 
-def counted(number: Any, noun: str) -> str:
+def _counted(number: Any, noun: str) -> str:
     """A count with its noun, such as "1,200 rows". Frequencies need not be whole numbers."""
     return f"{round(float(number), 2):,.12g} {noun}{'' if number == 1 else 's'}"
 
 
 def _notes(fit: Estimate, advice: dict[Status, str]) -> list[str]:
-    sample = [] if np.isnan(fit._n_rows) else [counted(fit._n_rows, "row")]
+    sample = [] if np.isnan(fit._n_rows) else [_counted(fit._n_rows, "row")]
     if fit._n_clusters is not None:
-        sample.append(" and ".join(counted(n, "cluster") for n in np.asarray(fit._n_clusters)))
+        sample.append(" and ".join(_counted(n, "cluster") for n in np.asarray(fit._n_clusters)))
     notes = [f"Sample: {' in '.join(sample)}."] * bool(sample) + fit._notes()
     kind = "Pseudo " if fit._method.is_for_kink else "" if fit.loss.is_least_squares else "Robust "
     measures = {f"{kind}R-squared": float(fit.r_squared)}
@@ -162,7 +163,7 @@ def _notes(fit: Estimate, advice: dict[Status, str]) -> list[str]:
         measures["Dispersion"] = float(fit.dispersion)
     notes += [f"{name}: {value:.6g}." for name, value in measures.items() if np.isfinite(value)]
     status = Status(int(fit.status))
-    notes.append(f"Status: {status.name} after {counted(fit.n_steps, 'step')}.")
+    notes.append(f"Status: {status.name} after {_counted(fit.n_steps, 'step')}.")
     if status not in (Status.CONVERGED, Status.PRECISION_LIMIT):
         notes.append(advice.get(status, status.message))
     if (np.isfinite(np.asarray(fit._errors)) & np.asarray(fit._is_free)).any():
@@ -174,6 +175,25 @@ def _notes(fit: Estimate, advice: dict[Status, str]) -> list[str]:
     return notes
 
 
+def notes_on_effects(absorbed: Absorbed) -> list[str]:
+    """The lines of `summary` on absorbed effects, and on the rows that they set aside."""
+    columns = [
+        f"{f'column {place}' if column.name == place else printable(column.name)} "
+        f"({_counted(np.count_nonzero(np.asarray(column.counts)), 'level')})"
+        for place, column in enumerate(absorbed.effects)
+    ]
+    notes = [
+        f"Absorbed effects: {', '.join(columns)}. With the intercept, they use "
+        f"{_counted(absorbed.rank, 'degree')} of freedom."
+    ]
+    set_aside = {
+        "that an effect fits exactly (singletons)": absorbed.n_singletons,
+        "in levels whose best effect is infinite (separated)": absorbed.n_separated,
+    }
+    parts = [f"{_counted(n, 'row')} {words}" for words, n in set_aside.items() if n > 0]
+    return notes + [f"Set aside: {', and '.join(parts)}."] * bool(parts)
+
+
 def _formula(fit: Estimate) -> str:
     """The standard errors' formula, by the name that it has for this loss."""
     loss, method = fit.loss, fit._method
@@ -182,7 +202,7 @@ def _formula(fit: Estimate) -> str:
         words += ", by Powell's sandwich" * method.is_for_kink
         if method.name.endswith("CR2"):
             return f"{words}, with a correction for leverage (CR2) and Bell and McCaffrey's df"
-        return f"{words} (CR1), with {counted(fit._dof, 'degree')} of freedom"
+        return f"{words} (CR1), with {_counted(fit._dof, 'degree')} of freedom"
     match method:
         case Method.HC3 if not loss.is_least_squares:
             fault = "heteroscedasticity" if loss.has_identity_link else "a misspecified variance"

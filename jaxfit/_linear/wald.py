@@ -19,7 +19,7 @@ import numpy as np
 from jaxfit._data import checks, spelling
 from jaxfit._data.arrays import as_numbers
 from jaxfit._data.precision import Data
-from jaxfit._linear.significance import f_tail
+from jaxfit._linear.significance import f_tail, least_share
 from jaxfit._parallel.pytree import is_traced
 from jaxfit._status import warn
 
@@ -121,12 +121,12 @@ def _quadratic_form(
     basis, triangle = xp.linalg.qr(xp.concatenate([loadings / sizes[..., None], spare], -1).mT)
     main, extra = basis[..., : root.shape[-1], :], basis[..., root.shape[-1] :, :]
     core = main.mT @ middle @ main
-    largest = _without_derivatives(xp, xp.abs(core).max(axis=(-2, -1), keepdims=True))
-    core += largest * (extra.mT @ extra)
+    sums = _without_derivatives(xp, xp.abs(main).mT @ xp.abs(middle) @ xp.abs(main))
+    largest = sums.max(axis=(-2, -1))
+    core += largest[..., None, None] * (extra.mT @ extra)
 
-    eigenvalues = xp.linalg.eigvalsh(_without_derivatives(xp, core))
-    rounding = 8 * np.finfo(fit._dtype).eps
-    has_variance &= eigenvalues[..., 0] > rounding * eigenvalues[..., -1]
+    least = xp.linalg.eigvalsh(_without_derivatives(xp, core))[..., 0]
+    has_variance &= least > least_share(fit._dtype) * largest
     has_variance &= (xp.diagonal(triangle, axis1=-2, axis2=-1) != 0).all(axis=-1)
     triangle, core = (
         xp.where(has_variance[..., None, None], a, identity) for a in (triangle, core)
@@ -314,5 +314,6 @@ def _why_untestable(
         )
     return (
         f"{tested}: some combination of these has no variance, as when the fit is exact, has no "
-        "intercept to test, or has too few rows or clusters that tell them apart"
+        "intercept to test, or has too few rows or clusters that tell them apart. A model from a "
+        "file before format 8 may have rounded the variance away"
     )

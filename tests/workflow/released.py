@@ -17,7 +17,7 @@ from scipy import sparse
 import jaxfit
 from jaxfit import losses
 from jaxfit._io.files import VERSION
-from jaxfit.sklearn import BoostingClassifier, BoostingRegressor, RobustRegressor
+from jaxfit.sklearn import BoostingClassifier, BoostingRegressor, LinearClassifier, RobustRegressor
 
 HERE = Path(__file__).parent
 N = 240
@@ -39,6 +39,10 @@ FRAME = pd.DataFrame(
 )
 SPARSE = sparse.hstack([GAPS * (x > -1)[:, None], sparse.eye_array(N, 600)], format="csr")
 CLASSES = np.array(["low", "mid", "high"])[np.digitize(y, [1, 3])]
+LABELS = pd.DataFrame({"region": GROUPS, "minute": _seconds // 60})
+# Over 1,000 levels, and a missing one, which an estimator absorbs.
+SHOPS = pd.DataFrame({"size": np.tile(x, 9), "shop": [f"s{i % 1080}" for i in range(9 * N)]})
+SHOPS.loc[:1, "shop"] = None
 SMALL = {"n_trees": 6, "max_depth": 3, "max_bins": 16, "learning_rate": 0.5}
 
 
@@ -86,6 +90,11 @@ MODELS = {
         lambda: jaxfit.fit_linear(X, np.abs(y), losses.Poisson(), offset=x / 4, clusters=_codes),
         (X,),
     ),
+    "absorbed": (
+        False,
+        lambda: jaxfit.fit_linear(X, y, absorb=LABELS, clusters=(_codes, _seconds // 30)),
+        (X,),
+    ),
     "curve": (False, lambda: jaxfit.fit_curve(wave, {"size": 1, "shape": [1, 0]}, x, y), (x,)),
     "groups": (False, lambda: jaxfit.fit_groups(X, y, GROUPS), (X, GROUPS)),
     "boosting": (
@@ -127,6 +136,12 @@ MODELS = {
         lambda: RobustRegressor(calibration_fraction=0.25).fit(FRAME, y),
         (FRAME,),
     ),
+    "absorbing_regressor": (
+        False,
+        lambda: RobustRegressor("squared").fit(SHOPS, np.tile(y, 9)),
+        (SHOPS[:N],),
+    ),
+    "binary_classifier": (False, lambda: LinearClassifier().fit(FRAME, _noise > x), (FRAME,)),
     "boosting_regressor": (
         False,
         lambda: BoostingRegressor(
@@ -149,18 +164,26 @@ MODELS = {
 }
 
 
+def keywords(name):
+    """The keyword arguments of a model's `predict`."""
+    if name.startswith("absorbed"):
+        return {"absorb": LABELS}
+    return {"offset": x / 4} if name.endswith("exposures") else {}
+
+
 def answers(name, model):
     """All that a model says about its rows, by the name of the method or attribute."""
     arguments = MODELS[name][2]
     if name == "curve":
         found = model.with_model(wave).predict(x), jax.tree.leaves(model.conf_int())
         return dict(zip(["predict", "conf_int"], map(np.asarray, found), strict=True))
-    offset = {"offset": x / 4} if name.endswith("exposures") else {}
-    methods = "predict", "predict_proba", "predict_interval"
-    found = {m: getattr(model, m)(*arguments, **offset) for m in methods if hasattr(model, m)}
+    known = keywords(name)
+    methods = ["predict", "predict_proba"]
+    methods += ["predict_interval"] * (getattr(model, "_calibration", None) is not None)
+    found = {m: getattr(model, m)(*arguments, **known) for m in methods if hasattr(model, m)}
     if hasattr(model, "conf_int"):
         found["conf_int"] = model.conf_int()
-        found["outlier_weights"] = model.outlier_weights(X, y, *arguments[1:], **offset)
+        found["outlier_weights"] = model.outlier_weights(X, y, *arguments[1:], **known)
     attributes = "path intercept covariance feature_importances validation_loss coef_ train_score_"
     attributes += " l1 r_squared deviance validation_metric learning_rate_"
     found |= {a: getattr(model, a, None) for a in attributes.split()}

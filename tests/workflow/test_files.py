@@ -375,6 +375,47 @@ def test_a_bad_file_is_refused_with_its_fault(name, change, message, version, pa
 
 
 @pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("absorbed", lambda m, a: m.pop("absorbed"), "absorbed lacks its arrays"),
+        ("absorbed", lambda m, a: m["absorbed"].reverse(), "labels of effects0"),
+        ("absorbed", lambda m, a: a["effects1.values"].put(0, np.nan), "effects1.values holds"),
+        ("absorbed", lambda m, a: a.update({"effects0.counts": np.ones(9, "f4")}), "of counts"),
+        (
+            "absorbing_regressor",
+            lambda m, a: a[m["model"]["absorbed"][0][1]["array"]].put(-1, 9999),
+            "effects do not match",
+        ),
+        ("binary_classifier", lambda m, a: m["model"].update(output_names=[1]), "output_names"),
+    ],
+)
+def test_effects_or_outputs_that_do_not_match_are_refused(name, change, message, path):
+    with pytest.raises(ValueError, match=message):
+        jaxfit.load(altered(path, name, change))
+
+
+@pytest.mark.parametrize("name", ["curve", "robust_regressor", "exposures"])
+def test_a_correlation_of_version_7_gives_the_same_tests(name):
+    old, new = (getattr(m, "model_", m) for m in (jaxfit.load(newest_file(name, 7)), opened(name)))
+    np.testing.assert_array_equal(old._n_rows, np.nan if name == "exposures" else new._n_rows)
+    np.testing.assert_array_equal(old._n_clusters, new._n_clusters)
+    found, expected = (fit.wald_test(fit.table()["name"][1:3]).statistic for fit in (old, new))
+    np.testing.assert_allclose(found, expected, rtol=1e-3)
+
+
+def test_a_band_from_version_7_is_right_or_missing():
+    found, expected = (
+        jaxfit.load(newest_file("curve", version)).with_model(released.wave).confidence_band(x)
+        for version in (7, 8)
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    # Its errors were about the origin, which is 1.7e9 away in the last column.
+    with pytest.warns(UserWarning, match="lost in rounding"):
+        assert np.isnan(jaxfit.load(newest_file("linear", 7)).confidence_band(X)).all()
+    assert np.isfinite(opened("linear").confidence_band(X)).all()
+
+
+@pytest.mark.parametrize(
     ("array", "value"),
     [*(("children", child) for child in (0, 7, ~8, ~5)), ("cut", 256)],
 )

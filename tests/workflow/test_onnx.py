@@ -10,7 +10,22 @@ import numpy as np
 import onnx
 import pandas as pd
 import pytest
-from released import CLASSES, FRAME, GAPS, HERE, MODELS, SMALL, N, X, opened, x, y
+from released import (
+    CLASSES,
+    FRAME,
+    GAPS,
+    HERE,
+    LABELS,
+    MODELS,
+    SHOPS,
+    SMALL,
+    N,
+    X,
+    keywords,
+    opened,
+    x,
+    y,
+)
 from scipy import sparse
 
 import jaxfit
@@ -19,8 +34,8 @@ from jaxfit._io import onnx_trees as trees
 from jaxfit.sklearn import BoostingClassifier, BoostingRegressor, RobustRegressor
 
 slow = pytest.mark.slow
-QUICK = "line", "quantiles", "boosting", "robust_regressor", "boosting_classifier"
-pytestmark = pytest.mark.filterwarnings("ignore:Column .* holds levels that were not fitted")
+QUICK = "line", "quantiles", "boosting", "robust_regressor", "boosting_classifier", "absorbed"
+pytestmark = pytest.mark.filterwarnings("ignore:.* holds levels that were not fitted")
 
 
 @pytest.fixture(scope="module")
@@ -61,13 +76,15 @@ def as_inputs(rows):
     return {str(name): values(column)[:, None] for name, column in rows.items()}
 
 
-def check(serve, model, rows, offset=None, offset_name="offset"):
+def check(serve, model, rows, offset=None, offset_name="offset", absorb=None):
     inputs, known = as_inputs(rows), {}
+    if absorb is not None:
+        inputs, known["absorb"] = inputs | as_inputs(absorb), absorb
     if offset is not None:
         inputs[offset_name], known["offset"] = offset.reshape(len(rows), -1), offset
     answer = serve(model, inputs)
     *labels, found = answer.values()
-    if isinstance(model, BoostingClassifier):
+    if hasattr(model, "classes_"):
         assert labels[0].tolist() == model.predict(rows, **known).tolist()
     expected = getattr(model, "predict_proba", model.predict)(rows, **known)
     assert (found.shape, found.dtype) == (expected.shape, np.float64)
@@ -88,8 +105,28 @@ def check(serve, model, rows, offset=None, offset_name="offset"):
 )
 def test_a_graph_predicts_as_its_model_does(serve, name):
     (rows,) = MODELS[name][2]
-    answer = check(serve, opened(name), rows, x / 4 if name.endswith("exposures") else None)
+    answer = check(serve, opened(name), rows, **keywords(name))
     assert list(answer) == (["labels", "probabilities"] if "class" in name else ["predictions"])
+
+
+def test_new_and_missing_labels_get_the_average_effect(serve):
+    labels = LABELS.assign(region=LABELS.region.where(x > -1).replace("east", "south"))
+    check(serve, opened("absorbed"), X, absorb=labels.assign(minute=LABELS.minute.where(x < 1) + 1))
+    check(serve, opened("absorbing_regressor"), SHOPS[:N].replace("s5", "new"))
+
+
+@slow
+def test_effects_export_in_every_form(serve):
+    days = pd.DataFrame({"absorb0": FRAME["at"].dt.floor("60s"), "absorb1": x > 0})
+    for loss in losses.Squared(), losses.Quantile([0.2, 0.8]):
+        fit = jaxfit.fit_linear(X, y, loss, absorb=list(days.to_numpy().T), offset=x)
+        check(serve, fit, X, x, absorb=days)
+    codes = np.c_[SHOPS["size"], np.arange(len(SHOPS)) % 1080]
+    for table, categorical in (SHOPS[["shop"]], ()), (codes, [1]):
+        model = RobustRegressor("squared", categorical=categorical).fit(table, np.tile(y, 9))
+        check(serve, model, table)
+    with pytest.raises(ValueError, match="doubles cannot hold"):
+        jaxfit.to_onnx(jaxfit.fit_linear(X, y, losses.Squared(), absorb=2**60 + LABELS.minute))
 
 
 @slow
