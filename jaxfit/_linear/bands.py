@@ -7,7 +7,6 @@ those of a probability stay between 0 and 1.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -26,7 +25,7 @@ from jaxfit._kernels import dot
 from jaxfit._linear.predictions import as_rows, less_centres
 from jaxfit._linear.significance import critical_value, least_share
 from jaxfit._parallel.devices import is_hidden, is_spread
-from jaxfit._parallel.mesh import retyped
+from jaxfit._parallel.mesh import retyped, row_by_row
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced
 from jaxfit._status import warn
@@ -127,19 +126,25 @@ def _margins_of_rows(
         ]
         return jnp.concatenate(parts)
     if isinstance(table, Array) or is_hidden((raw, factors, fit_index)) or is_spread(fit):
-        return _linear_margins(fit, factors, as_rows(table), fit_index, raw)
-    margins = functools.partial(_linear_margins, fit, factors)
-    return in_blocks(margins, table, fit_index, np.asarray(raw))
+        return row_by_row(_linear_margins, (fit, factors), (as_rows(table), fit_index, raw))
+    return in_blocks(
+        lambda *rows: _linear_margins((fit, factors), rows), table, fit_index, np.asarray(raw)
+    )
 
 
 @program()
 def _linear_margins(
-    fit: LinearFit, factors: Array, X: FloatPair, fit_index: Data | None, raw: Array
+    model: tuple[LinearFit, Array], new_rows: tuple[FloatPair, Data | None, Array]
 ) -> Array:
-    """Half the width of each row's band, in the shape of `raw`. For `Softmax` it is in log-odds."""
-    fit, factors = retyped((fit, factors), jax.typeof(X.high).sharding.mesh)
+    """Half the width of each row's band, in the shape of the raw predictions.
+
+    For `Softmax` it is in log-odds. `model` is the fit and its `_critical_values`. `new_rows` is
+    the table, each row's position in a batch of groups, and the raw predictions.
+    """
+    X, fit_index, raw = new_rows
+    fit, factors = retyped(model, jax.typeof(X.high).sharding.mesh)
     if fit._n_outputs:
-        return jax.vmap(_linear_margins, (0, 0, None, None, 1), 1)(fit, factors, X, None, raw)
+        return jax.vmap(_linear_margins, (0, (None, None, 1)), 1)((fit, factors), new_rows)
     p, k = fit._n_columns, fit._errors.shape[-1]
 
     def of_row(row: tuple[Array, Array, Array, Array | None]) -> Array:

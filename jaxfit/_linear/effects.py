@@ -13,6 +13,7 @@ from jaxfit._data import spelling
 from jaxfit._data.frames import is_frame, label_columns
 from jaxfit._data.precision import Data
 from jaxfit._linear.labels import Labels, distinct_labels, positions_among
+from jaxfit._parallel.mesh import row_by_row
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import Pytree, is_traced, static
 from jaxfit._status import describe
@@ -60,13 +61,15 @@ class FixedEffects(Pytree):
         """The `(n,)` or `(n, K)` effects of these labels, of the argument named `holder`."""
         is_hidden = is_traced(column) or not getattr(column, "is_fully_addressable", True)
         column = column if isinstance(column, Array) else _as_array(column)
+        if not column.ndim:
+            column = (jnp if is_traced(column) else np).broadcast_to(column, (n_rows,))
         if column.shape not in ((n_rows,), (n_rows, 1)):
             raise ValueError(
                 f"{holder} must have one label for each of {n_rows} rows, not {column.shape}."
             )
         if is_hidden or is_traced(self._traced_labels):
             wanted, known = _as_comparable(column.reshape(n_rows), self.labels, holder)
-            return _look_up(wanted, known, self.values)
+            return row_by_row(_look_up, (known, self.values), wanted)
         wanted, row_codes = _distinct(np.asarray(column).ravel())
         known = np.asarray(self.labels).reshape(-1, self.counts.shape[-1])[0]
         counts = self.counts
@@ -213,8 +216,9 @@ def _as_comparable(wanted: Data, known: Data, holder: str) -> tuple[Array, Array
 
 
 @program()
-def _look_up(wanted: Array, known: Array, values: Array) -> Array:
-    """`values.T` at the position of each wanted label among the sorted `known`, or else 0."""
+def _look_up(effects: tuple[Array, Array], wanted: Array) -> Array:
+    """The effect of each `wanted` label, or else 0. `effects` are the sorted labels and values."""
+    known, values = effects
     known = known.reshape(-1, known.shape[-1])[0]
     positions = jnp.searchsorted(known, wanted)
     positions = jnp.where(known[positions] == wanted, positions, len(known))

@@ -17,6 +17,7 @@ from jaxfit._linear.arguments import MOST_COLUMNS
 from jaxfit._linear.inference import Method
 from jaxfit._linear.significance import student_quantile
 from jaxfit._model import Model, at_own_precision
+from jaxfit._parallel.devices import eagerly
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced, static
 from jaxfit._status import Status, is_converged, warn
@@ -101,7 +102,8 @@ class Estimate(Model):
         columns, which come first: `output`, and `quantile`, `group` or else `fit`, its position.
         """
         self._warn_if_missing()
-        return summary.table(self, as_scalar(level, "level", PROBABILITY))
+        table = summary.table if is_traced((self, level)) else eagerly(summary.table)
+        return table(self, as_scalar(level, "level", PROBABILITY))
 
     @at_own_precision
     def wald_test(self, restrictions: object, value: ArrayLike = 0.0) -> wald.WaldTest:
@@ -121,7 +123,8 @@ class Estimate(Model):
             ValueError: if a restriction cannot be tested. The message names it. In a batch the
                 result is NaN, with a warning, and under a transform without one.
         """
-        return wald.wald_test(self, restrictions, value)
+        is_hidden = is_traced((self, restrictions, value))
+        return (wald.wald_test if is_hidden else eagerly(wald.wald_test))(self, restrictions, value)
 
     # A subclass says what its estimates are.
 

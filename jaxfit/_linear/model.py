@@ -175,8 +175,9 @@ class LinearFit(Estimate):
             groups: after `fit_groups`, the `(n,)` labels that say which fit each row belongs to.
             offset: shape `(n,)` or `(n, K)`, or one number, if the model was fitted with one.
             absorb: the rows' labels, if the model was fitted with `absorb`. Named columns are
-                picked by name, so this may be a whole dataframe. A label that is missing or was
-                not fitted gets the average level's effect, with a warning unless it is traced.
+                picked by name, so this may be a whole dataframe. One label serves all rows. A label
+                that is missing or was not fitted gets the average level's effect, with a warning
+                unless it is traced.
         """
         return self._evaluate(predictions.predict, X, self._read_rows(X, groups, offset, absorb))
 

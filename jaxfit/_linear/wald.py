@@ -40,9 +40,9 @@ class WaldTest(NamedTuple):
         p_value: the probability of a larger `F`, if the restrictions hold.
     """
 
-    statistic: Data
-    df: tuple[Data, Data]
-    p_value: Data
+    statistic: Data | float
+    df: tuple[Data | int, Data | float]
+    p_value: Data | float
 
 
 class _Restrictions(NamedTuple):
@@ -57,6 +57,7 @@ def wald_test(fit: Estimate, restrictions: object, value: object) -> WaldTest:
     given, values = _read_restrictions(fit, restrictions), as_numbers(value, "value")
     checks.require(values, "value", checks.FINITE)
     is_concrete = not is_traced((fit, given.matrix, values))
+    is_single = is_concrete and not fit.status.ndim
     xp, dtype = (np, np.dtype(np.float64)) if is_concrete else (jnp, fit._dtype)
     matrix = xp.asarray(given.matrix.astype(dtype))
     matrix = xp.broadcast_to(matrix, fit.status.shape + matrix.shape)
@@ -90,10 +91,10 @@ def wald_test(fit: Estimate, restrictions: object, value: object) -> WaldTest:
         one = jax.tree.map(lambda leaf: leaf[first], fit) if first else fit
         flags = (a[first] for a in (lacks_error, is_active, is_redundant, is_too_many))
         reason = _why_untestable(one, given, *flags)
-        if not first:
+        if is_single:
             raise ValueError(f"wald_test cannot test {reason}.")
         warn(f"wald_test is NaN for {has_failed.sum()} fits. In the first it cannot test {reason}.")
-    return result
+    return jax.tree.map(lambda number: number.item(), result) if is_single else result
 
 
 def _quadratic_form(

@@ -57,6 +57,8 @@ def test_an_unseen_or_missing_label_gets_the_average_effect():
     assert "['new', None, nan]. Their rows get the average" in str(caught[0].message)
     firm, year = fit.effects["firm"].values[3], fit.effects["year"].values[1]
     assert_close(found, [firm + year, year, 0, 0])
+    found = fit.predict(np.zeros((2, 3)), absorb={"firm": "firm 03", "year": 2001})
+    assert_close(found - fit.intercept, [firm + year] * 2)
 
 
 @pytest.mark.filterwarnings("error")
@@ -114,6 +116,18 @@ def test_labels_and_models_may_be_traced():
     assert_close(exported.call(np.float32(X[:7]), np.int32(labels[:7])), PEER.fittedvalues[:7])
     with pytest.raises(TypeError, match=r"Traced labels are numbers, but absorb\['firm'\]"):
         jax.jit(predict)(fit_panel(), X, labels)
+
+
+@pytest.mark.slow
+def test_labels_may_be_sharded_on_a_mesh(mesh):
+    fit = fit_panel(absorb=(FIRMS, YEARS))
+    rows = jax.device_put((X, FIRMS, YEARS), jax.NamedSharding(mesh, jax.P("data")))
+
+    def predict(X, *labels):
+        return fit.predict(X, absorb=labels)
+
+    for found in predict(*rows), jax.jit(predict)(*rows):
+        assert_close(found, PEER.fittedvalues)
 
 
 @pytest.mark.slow

@@ -140,6 +140,21 @@ def test_transforms_give_the_same_results(dtype):
     assert list(batch.table()["fit"]) == [0] * 4 + [1] * 4
 
 
+def test_a_transform_may_close_over_a_fit():
+    fit = fit_linear(X, Y, SQUARED)
+    jax.tree.map(assert_close, jax.jit(lambda: results(fit))(), results(fit))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_a_band_stays_on_the_mesh_of_its_rows(kind):
+    mesh = jax.make_mesh((4,), ("data",), axis_types=(jax.sharding.AxisType[kind],))
+    fit, rows = fit_linear(X, Y, SQUARED), jax.device_put(X, jax.NamedSharding(mesh, jax.P("data")))
+    for band in fit.confidence_band(rows), jax.jit(fit.confidence_band)(rows):
+        assert band.sharding.num_devices == 4
+        assert_close(band, fit.confidence_band(X))
+
+
 @pytest.mark.slow
 def test_gradients_match_finite_differences(float64):
     def numbers(y):
