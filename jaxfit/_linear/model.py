@@ -220,7 +220,7 @@ class LinearFit(Estimate):
                 "Test the coefficients with wald_test, or fit the effects as indicator columns."
             )
         rows = self._read_rows(X, groups, offset, absorb)
-        raw = self._evaluate(predictions.predict_raw, X, rows)
+        raw = self._evaluate(predictions.predict_raw, rows.table, rows)
         return on_mesh_of(X, linear_band(self, rows.table, rows.fit_index, raw, level))
 
     @at_own_precision
