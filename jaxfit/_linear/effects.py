@@ -1,5 +1,6 @@
 """Fixed effects as a fitted model holds them, and the look-up of new rows' labels among them."""
 
+import contextlib
 import numbers
 from collections.abc import Hashable, Mapping
 from typing import Any, Self
@@ -17,6 +18,9 @@ from jaxfit._parallel.mesh import row_by_row
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import Pytree, is_traced, static
 from jaxfit._status import describe
+
+_FEW_LABELS = 16
+"""New labels are found by bisection if there are this many times as many fitted ones."""
 
 
 class FixedEffects(Pytree):
@@ -60,6 +64,10 @@ class FixedEffects(Pytree):
     def _of_rows(self, column: Any, n_rows: int, holder: str) -> Data:
         """The `(n,)` or `(n, K)` effects of these labels, of the argument named `holder`."""
         is_hidden = is_traced(column) or not getattr(column, "is_fully_addressable", True)
+        if hasattr(column, "factorize") and len(column) == n_rows and not is_traced(self):
+            # pandas numbers its own text and categories several times as fast.
+            by_row, column = column.factorize(use_na_sentinel=False)
+            return self._of_rows(np.asarray(column), len(column), holder)[by_row]
         column = column if isinstance(column, Array) else _as_array(column)
         if not column.ndim:
             column = (jnp if is_traced(column) else np).broadcast_to(column, (n_rows,))
@@ -180,6 +188,12 @@ def _positions(wanted: np.ndarray, known: np.ndarray, holder: str) -> np.ndarray
     elif known.dtype == np.float32 and wanted.dtype.kind == "f":
         # The fit saw its labels after JAX had rounded them.
         wanted = wanted.astype(np.float32)
+    if _FEW_LABELS * len(wanted) < len(known):
+        # To hash all the known labels would take far longer than to predict a few rows.
+        with contextlib.suppress(TypeError):
+            nearest = np.searchsorted(known, wanted).clip(max=len(known) - 1)
+            if known[nearest].tolist() == wanted.tolist():
+                return nearest
     return positions_among(wanted, known)
 
 

@@ -61,6 +61,15 @@ def test_an_unseen_or_missing_label_gets_the_average_effect():
     assert_close(found - fit.intercept, [firm + year] * 2)
 
 
+@pytest.mark.parametrize("labels", [np.arange(N) // 2, np.char.mod("id %d", np.arange(N) // 2)])
+def test_a_few_rows_get_the_effects_that_they_get_among_many(labels):
+    fit = fit_linear(X, Y, SQUARED, absorb=labels)
+    assert_close(fit.predict(X[7:9], absorb=labels[7:9]), fit.predict(X, absorb=labels)[7:9])
+    with pytest.warns(UserWarning, match="not fitted"):
+        found = fit.predict(0 * X[:2], absorb=[labels[0], None])
+    assert_close(found - fit.intercept, [fit.effects[0].values[0], 0])
+
+
 @pytest.mark.filterwarnings("error")
 def test_dates_match_in_any_unit_or_as_objects():
     days = np.datetime64("2020-01-01") + FIRMS
