@@ -7,7 +7,6 @@ those of a probability stay between 0 and 1.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -24,11 +23,12 @@ from jaxfit._data.rows import in_blocks
 from jaxfit._data.sparse import is_sparse
 from jaxfit._kernels import dot
 from jaxfit._linear.predictions import as_rows, less_centres
-from jaxfit._linear.significance import critical_value
+from jaxfit._linear.significance import critical_value, least_share
 from jaxfit._parallel.devices import is_hidden, is_spread
-from jaxfit._parallel.mesh import retyped
+from jaxfit._parallel.mesh import retyped, row_by_row
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced
+from jaxfit._status import warn
 from jaxfit.losses import Distribution, Loss
 from jaxfit.losses._base import overrides
 from jaxfit.losses._functions import PROBABILITY
@@ -48,7 +48,7 @@ def curve_band(
     factors = _critical_values(fit, level)
     gradients, raw = jax.jacfwd(lambda at: (curve(at),) * 2, has_aux=True)(fit._estimates)
     margins = _curve_margins(gradients.reshape(-1, len(factors)), fit._root, fit._middle, factors)
-    _warn_if_missing(fit, margins)
+    _warn_if_missing(fit, raw.ravel(), margins)
     return _limits(fit.loss, raw if offsets is None else raw + offsets, margins.reshape(raw.shape))
 
 
@@ -72,7 +72,7 @@ def linear_band(
         margins = _margins_of_rows(fit, factors, table, fit_index, raw.astype(fit._dtype))
     else:
         margins = jnp.full(raw.shape, jnp.nan, fit._dtype)
-    _warn_if_missing(fit, margins)
+    _warn_if_missing(fit, raw, margins)
     # Raw predictions come as NumPy's float64 where float32 would blur them.
     is_float64 = isinstance(raw, np.ndarray) and not is_traced(margins)
     if not is_float64:
@@ -89,9 +89,21 @@ def _critical_values(fit: Estimate, level: ArrayLike) -> Data:
     return xp.where(xp.asarray(fit._is_free), values, 0).astype(fit._dtype)
 
 
-def _warn_if_missing(fit: Estimate, margins: Array) -> None:
-    if not is_traced(margins) and fit._why_missing() and np.isnan(np.asarray(margins)).any():
-        fit._warn_if_missing()
+def _warn_if_missing(fit: Estimate, raw: Data, margins: Array) -> None:
+    """Say why a row that has a prediction has no band."""
+    if is_traced((raw, margins)) or not _lacks_margin(raw.astype(margins.dtype), margins):
+        return
+    reason = fit._why_missing() or (
+        "the variance is lost in rounding, as it is with very few clusters, or in a model from a "
+        "file before format 8 whose columns lie far from zero"
+    )
+    warn(f"confidence_band is NaN where {reason}.")
+
+
+def _lacks_margin(raw: Data, margins: Array) -> bool:
+    xp = jnp if is_spread((raw, margins)) else np
+    with jax.core.eval_context():
+        return bool((xp.isnan(xp.asarray(margins)) & xp.isfinite(xp.asarray(raw))).any())
 
 
 def _margins_of_rows(
@@ -114,19 +126,25 @@ def _margins_of_rows(
         ]
         return jnp.concatenate(parts)
     if isinstance(table, Array) or is_hidden((raw, factors, fit_index)) or is_spread(fit):
-        return _linear_margins(fit, factors, as_rows(table), fit_index, raw)
-    margins = functools.partial(_linear_margins, fit, factors)
-    return in_blocks(margins, table, fit_index, np.asarray(raw))
+        return row_by_row(_linear_margins, (fit, factors), (as_rows(table), fit_index, raw))
+    return in_blocks(
+        lambda *rows: _linear_margins((fit, factors), rows), table, fit_index, np.asarray(raw)
+    )
 
 
 @program()
 def _linear_margins(
-    fit: LinearFit, factors: Array, X: FloatPair, fit_index: Data | None, raw: Array
+    model: tuple[LinearFit, Array], new_rows: tuple[FloatPair, Data | None, Array]
 ) -> Array:
-    """Half the width of each row's band, in the shape of `raw`. For `Softmax` it is in log-odds."""
-    fit, factors = retyped((fit, factors), jax.typeof(X.high).sharding.mesh)
+    """Half the width of each row's band, in the shape of the raw predictions.
+
+    For `Softmax` it is in log-odds. `model` is the fit and its `_critical_values`. `new_rows` is
+    the table, each row's position in a batch of groups, and the raw predictions.
+    """
+    X, fit_index, raw = new_rows
+    fit, factors = retyped(model, jax.typeof(X.high).sharding.mesh)
     if fit._n_outputs:
-        return jax.vmap(_linear_margins, (0, 0, None, None, 1), 1)(fit, factors, X, None, raw)
+        return jax.vmap(_linear_margins, (0, (None, None, 1)), 1)((fit, factors), new_rows)
     p, k = fit._n_columns, fit._errors.shape[-1]
 
     def of_row(row: tuple[Array, Array, Array, Array | None]) -> Array:
@@ -176,10 +194,14 @@ def _largest(factors: Array, is_involved: Array | bool) -> Array:
 
 
 def _deviations(loadings: Array, middle: Array) -> Array:
-    """`sqrt(v @ middle @ v)` for each row `v`, without overflow, and with finite derivatives."""
+    """`sqrt(v @ middle @ v)` for each row `v`, without overflow. NaN if it is lost in rounding."""
     sizes = lax.stop_gradient(jnp.abs(loadings).max(axis=-1))
     scaled = loadings / jnp.where(sizes == 0, 1, sizes)[:, None]
-    return sizes * jnp.sqrt(jnp.where(sizes == 0, 1, (dot(scaled, middle) * scaled).sum(axis=-1)))
+    variances = (dot(scaled, middle) * scaled).sum(axis=-1)
+    terms = (dot(jnp.abs(scaled), jnp.abs(middle)) * jnp.abs(scaled)).sum(axis=-1)
+    is_lost = variances < least_share(middle.dtype) * terms
+    deviations = sizes * jnp.sqrt(jnp.where((sizes == 0) | is_lost, 1, variances))
+    return jnp.where(is_lost, jnp.nan, deviations)
 
 
 def _other_classes(raw: Array) -> Array:

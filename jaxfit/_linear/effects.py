@@ -1,5 +1,6 @@
 """Fixed effects as a fitted model holds them, and the look-up of new rows' labels among them."""
 
+import contextlib
 import numbers
 from collections.abc import Hashable, Mapping
 from typing import Any, Self
@@ -13,10 +14,13 @@ from jaxfit._data import spelling
 from jaxfit._data.frames import is_frame, label_columns
 from jaxfit._data.precision import Data
 from jaxfit._linear.labels import Labels, distinct_labels, positions_among
-from jaxfit._linear.summary import counted
+from jaxfit._parallel.mesh import row_by_row
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import Pytree, is_traced, static
 from jaxfit._status import describe
+
+_FEW_LABELS = 16
+"""New labels are found by bisection if there are this many times as many fitted ones."""
 
 
 class FixedEffects(Pytree):
@@ -60,14 +64,20 @@ class FixedEffects(Pytree):
     def _of_rows(self, column: Any, n_rows: int, holder: str) -> Data:
         """The `(n,)` or `(n, K)` effects of these labels, of the argument named `holder`."""
         is_hidden = is_traced(column) or not getattr(column, "is_fully_addressable", True)
+        if hasattr(column, "factorize") and len(column) == n_rows and not is_traced(self):
+            # pandas numbers its own text and categories several times as fast.
+            by_row, column = column.factorize(use_na_sentinel=False)
+            return self._of_rows(np.asarray(column), len(column), holder)[by_row]
         column = column if isinstance(column, Array) else _as_array(column)
+        if not column.ndim:
+            column = (jnp if is_traced(column) else np).broadcast_to(column, (n_rows,))
         if column.shape not in ((n_rows,), (n_rows, 1)):
             raise ValueError(
                 f"{holder} must have one label for each of {n_rows} rows, not {column.shape}."
             )
         if is_hidden or is_traced(self._traced_labels):
             wanted, known = _as_comparable(column.reshape(n_rows), self.labels, holder)
-            return _look_up(wanted, known, self.values)
+            return row_by_row(_look_up, (known, self.values), wanted)
         wanted, row_codes = _distinct(np.asarray(column).ravel())
         known = np.asarray(self.labels).reshape(-1, self.counts.shape[-1])[0]
         counts = self.counts
@@ -110,25 +120,6 @@ class Absorbed(Pytree):
             holder = "absorb" if names == [0] else f"absorb[{effects.name!r}]"
             parts.append(effects._of_rows(column, n_rows, holder))
         return sum(parts[1:], parts[0])
-
-    def notes(self) -> list[str]:
-        """The lines of `summary` on the effects, and on the rows that they set aside."""
-        is_named = _are_named([column.name for column in self.effects])
-        columns = [
-            f"{spelling.printable(column.name) if is_named else f'column {column.name}'} "
-            f"({counted(np.count_nonzero(np.asarray(column.counts)), 'level')})"
-            for column in self.effects
-        ]
-        notes = [
-            f"Absorbed effects: {', '.join(columns)}, which take the place of the intercept and "
-            f"use {counted(self.rank, 'degree')} of freedom."
-        ]
-        set_aside = {
-            "fitted exactly by an effect of their own (singletons)": self.n_singletons,
-            "in levels whose best effect is infinite (separated)": self.n_separated,
-        }
-        parts = [f"{counted(n, 'row')} {words}" for words, n in set_aside.items() if n > 0]
-        return notes + [f"Set aside: {', and '.join(parts)}."] * bool(parts)
 
 
 def _are_named(names: list[Hashable]) -> bool:
@@ -197,6 +188,12 @@ def _positions(wanted: np.ndarray, known: np.ndarray, holder: str) -> np.ndarray
     elif known.dtype == np.float32 and wanted.dtype.kind == "f":
         # The fit saw its labels after JAX had rounded them.
         wanted = wanted.astype(np.float32)
+    if _FEW_LABELS * len(wanted) < len(known):
+        # To hash all the known labels would take far longer than to predict a few rows.
+        with contextlib.suppress(TypeError):
+            nearest = np.searchsorted(known, wanted).clip(max=len(known) - 1)
+            if known[nearest].tolist() == wanted.tolist():
+                return nearest
     return positions_among(wanted, known)
 
 
@@ -233,8 +230,9 @@ def _as_comparable(wanted: Data, known: Data, holder: str) -> tuple[Array, Array
 
 
 @program()
-def _look_up(wanted: Array, known: Array, values: Array) -> Array:
-    """`values.T` at the position of each wanted label among the sorted `known`, or else 0."""
+def _look_up(effects: tuple[Array, Array], wanted: Array) -> Array:
+    """The effect of each `wanted` label, or else 0. `effects` are the sorted labels and values."""
+    known, values = effects
     known = known.reshape(-1, known.shape[-1])[0]
     positions = jnp.searchsorted(known, wanted)
     positions = jnp.where(known[positions] == wanted, positions, len(known))
