@@ -45,6 +45,15 @@ def total(sums: _Sums) -> _Sums:
     return lax.psum(sums, _axes()) if is_split() else sums
 
 
+def device_mean(values: Array) -> Array:
+    """The mean over devices, which changes nothing where all hold the same values.
+
+    In a reverse derivative, each device holds a share of a value that they all had in common. An
+    iterative solver needs the same input on all, or they would stop after different iterations.
+    """
+    return total(values) / n_devices() if is_split() else values
+
+
 def from_each(summary: Array) -> Array:
     """Every device's small `summary`, stacked along a new first axis."""
     return lax.all_gather(summary, _axes()) if is_split() else summary[None]

@@ -33,8 +33,13 @@ _N_LEADING_CLUSTERS = 32
 largest shares. The others' would change an interval by under 1%."""
 
 
-ByCluster = Callable[[Array], Array]
-"""From an `(n_slots, k)` vector for each cluster `g` to its product with `H[g]`."""
+class Parts(NamedTuple):
+    """Products with the Hessian `H[g]` of each cluster `g`."""
+
+    times: Callable[[Array], Array]
+    """From an `(n_slots, k)` vector for each cluster to its product with `H[g]`."""
+    along: Callable[[Array], tuple[Array, Callable[[Array], Array]]]
+    """From one vector `c` to each `c'H[g]c`, and a function that gives `H[g]c` for some `g`."""
 
 
 class ClusterHessians(NamedTuple):
@@ -45,7 +50,7 @@ class ClusterHessians(NamedTuple):
     """`(k, k)`, from the basis to the design's coefficients."""
     bread: Array
     """`(k, k)`, the inverse of the whole Hessian."""
-    parts: Callable[[Factor], ByCluster] | None
+    parts: Callable[[Factor], Parts] | None
     """None serves CR1 alone, which then cannot tell if a cluster's noise is absorbed."""
 
     @classmethod
@@ -60,35 +65,45 @@ class ClusterHessians(NamedTuple):
         )
 
 
-def _parts(design: Design, weights: Array, root: Array, clusters: Factor) -> ByCluster:
-    """The products with each cluster's Hessian, given the rows' `(n,)` weighted curvatures."""
+def _parts(design: Design, weights: Array, root: Array, clusters: Factor) -> Parts:
+    """The parts of a Hessian in which the rows have these `(n,)` weighted curvatures."""
     columns, (k, n) = design.columns, design.columns.shape
-    if isinstance(columns, SparseColumns):
+    if not isinstance(columns, SparseColumns) and clusters.n_slots * k <= n:
+        return _as_matrices(dot(root.T, columns), weights, clusters)
 
-        def by_entries(vectors: Array) -> Array:
+    def times(vectors: Array) -> Array:
+        if isinstance(columns, SparseColumns):
             fitted = columns.cluster_products(dot(vectors, root.T), clusters.codes)
             return dot(sum_rows_by_cluster(design, clusters, weights * fitted), root)
+        turned = design._replace(columns=dot(root.T, columns))
+        fitted = (turned.dense_columns * vectors.T[:, clusters.codes]).sum(axis=0)
+        return sum_rows_by_cluster(turned, clusters, weights * fitted)
 
-        return by_entries
+    def along(vector: Array) -> tuple[Array, Callable[[Array], Array]]:
+        coef = dot(root, vector)
+        sums = sum_rows_by_cluster(design, clusters, weights * design.fitted(coef))
+        return dot(sums, coef), lambda chosen: dot(sums[chosen], root)
 
-    turned = dot(root.T, columns)
-    if clusters.n_slots * k > n:
+    return Parts(times=times, along=along)
 
-        def by_rows(vectors: Array) -> Array:
-            factors = (turned * vectors.T[:, clusters.codes]).sum(axis=0) * weights
-            return lax.map(lambda column: clusters.sums(column * factors), turned).T
 
-        return by_rows
+def _as_matrices(columns: Array, weights: Array, clusters: Factor) -> Parts:
+    """`_parts` where the matrices take no more room than the table. They spare a dozen passes."""
+    k = len(columns)
 
-    # The matrices take no more room than the table, and spare a dozen passes over it.
     @jax.checkpoint
     def entry(pair: tuple[Array, Array]) -> Array:
-        return clusters.sums(weights * turned[pair[0]] * turned[pair[1]])
+        return clusters.sums(weights * columns[pair[0]] * columns[pair[1]])
 
     pairs, places = np.triu_indices(k), np.zeros((k, k), np.int32)
     places[pairs] = places.T[pairs] = np.arange(len(pairs[0]))
     matrices = lax.map(entry, pairs)[places]
-    return lambda vectors: (matrices * vectors.T[:, None]).sum(axis=0).T
+
+    def along(vector: Array) -> tuple[Array, Callable[[Array], Array]]:
+        images = (matrices * vector[:, None, None]).sum(axis=0)
+        return dot(vector, images), lambda chosen: images[:, chosen].T
+
+    return Parts(times=lambda vectors: (matrices * vectors.T[:, None]).sum(axis=0).T, along=along)
 
 
 def by_cluster(
@@ -120,18 +135,18 @@ def by_cluster(
     n_clusters = jnp.stack([(way.sums(design.counts) > 0).sum() for way in clusters[:2]])
     n_clusters = n_clusters.astype(bread.dtype)
     fewest, meats = n_clusters.min(), []
-    for of_way, times_parts in zip(gradients, parts, strict=True):
+    for of_way, parts_of_way in zip(gradients, parts, strict=True):
         sums = dot(of_way, hessians.root)
-        sums = _cr2_adjusted(sums, times_parts, bread) if is_cr2 and times_parts else sums
+        sums = _cr2_adjusted(sums, parts_of_way, bread) if is_cr2 and parts_of_way else sums
         meats.append(dot(sums.T, sums))
     meat = meats[0] if len(meats) == 1 else _made_definite(meats[0] + meats[1] - meats[2])
     if not is_cr2:
         meat *= fewest / (fewest - 1) * (n_rows - 1) / (n_rows - rank)
     has_missing_label = sum(design.sum(jnp.less(way.codes, 0)) for way in clusters) > 0
     dofs = [
-        _degrees_of_freedom(times_parts, way.n_slots, bread, directions)
-        for way, times_parts in zip(clusters[:2], parts, strict=False)
-        if times_parts
+        _degrees_of_freedom(parts_of_way, bread, directions)
+        for parts_of_way in parts[:2]
+        if parts_of_way
     ]
     least = functools.reduce(jnp.fmin, dofs, fewest - 1)
     error_dofs = least if is_cr2 else jnp.where(least == 0, 0, fewest - 1)
@@ -146,9 +161,7 @@ def _made_definite(meat: Array) -> Array:
     return matrix_function(jnp.abs, meat)
 
 
-def _degrees_of_freedom(
-    times_parts: ByCluster, n_slots: int, bread: Array, directions: Array
-) -> Array:
+def _degrees_of_freedom(parts: Parts, bread: Array, directions: Array) -> Array:
     """Bell and McCaffrey's (2002) degrees of freedom along each of the `(k, k)` directions.
 
     Let the unit vector `c` give a coefficient. The share of cluster `g` in its variance is
@@ -169,12 +182,12 @@ def _degrees_of_freedom(
     def dof_of(gradient: Array) -> Array:
         gradient = gradient / jnp.abs(gradient).max()
         unit = dot(bread, gradient) / jnp.sqrt(dot(gradient, dot(bread, gradient)))
-        images = lax.stop_gradient(times_parts(jnp.broadcast_to(unit, (n_slots, len(unit)))))
-        shares = dot(images, unit)
+        shares, images_of = parts.along(unit)
+        shares = lax.stop_gradient(shares)
         # On a CPU, XLA would sort all the shares to find the largest few in float64.
-        _, leading = lax.top_k(shares.astype(jnp.float32), min(n_slots, _N_LEADING_CLUSTERS))
-        leading_shares = shares[leading]
-        products = dot(images[leading], dot(bread, images[leading].T))
+        _, leading = lax.top_k(shares.astype(jnp.float32), min(len(shares), _N_LEADING_CLUSTERS))
+        leading_shares, images = shares[leading], lax.stop_gradient(images_of(leading))
+        products = dot(images, dot(bread, images.T))
         leverage = jnp.diag(products) / jnp.where(leading_shares > 0, leading_shares, 1)
         is_absorbed = (leverage > _MOST_CLUSTER_LEVERAGE) & (leading_shares > _LEAST_CLUSTER_SHARE)
         rest = 1 - jnp.minimum(leverage, _MOST_CLUSTER_LEVERAGE)
@@ -185,7 +198,7 @@ def _degrees_of_freedom(
     return lax.stop_gradient(lax.map(dof_of, directions))
 
 
-def _cr2_adjusted(sums: Array, times_parts: ByCluster, bread: Array) -> Array:
+def _cr2_adjusted(sums: Array, parts: Parts, bread: Array) -> Array:
     """Bell and McCaffrey's (2002) `(I - H)**-0.5 @ sums`, where `H` is each cluster's leverage.
 
     The power is a Chebyshev series in `H`, which Clenshaw's recurrence evaluates by products alone.
@@ -193,7 +206,7 @@ def _cr2_adjusted(sums: Array, times_parts: ByCluster, bread: Array) -> Array:
 
     def times_leverage(vectors: Array) -> Array:
         """The product with `H`, after its range is mapped onto the series' own, [-1, 1]."""
-        return 2 / _MOST_CLUSTER_LEVERAGE * times_parts(dot(vectors, bread)) - vectors
+        return 2 / _MOST_CLUSTER_LEVERAGE * parts.times(dot(vectors, bread)) - vectors
 
     def clenshaw(carry: tuple[Array, Array], term: Array) -> tuple[tuple[Array, Array], None]:
         last, before = carry

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit._kernels import InverseGramFactor, dot, rounding_level
-from jaxfit._kernels.rows import n_devices, total
+from jaxfit._kernels.rows import device_mean
 from jaxfit._linear.design import Design
 from jaxfit._linear.levels import reciprocal
 from jaxfit._linear.newton import (
@@ -86,11 +86,8 @@ def with_derivatives(
         )
 
     def invert(linear: _LinearMap, vector: Array) -> Array:
-        # On a mesh, the transpose of `linear` sums the devices' vectors and gives each device a
-        # share of the result. The mean over devices is the true map, and changes nothing otherwise.
-        answer = (_solve if has_matrix else _solve_matrix_free)(
-            lambda part: total(linear(part)) / n_devices(), vector
-        )
+        vector, solve = device_mean(vector), _solve if has_matrix else _solve_matrix_free
+        answer = solve(lambda part: device_mean(linear(part)), vector)
         # A failed fit that nothing depends on must not spoil the gradient of the rest of its batch.
         failure = jnp.where(vector.any(), jnp.nan, 0)
         return jnp.where(is_converged(solution.status) & vector.any(), answer, failure)

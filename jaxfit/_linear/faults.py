@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import Mesh
 from scipy import sparse
 
@@ -88,7 +89,11 @@ def absorbed_columns(fit: LinearFit, is_deficient: bool) -> list[str]:
     assert fit._absorbed is not None
     names = np.array(column_labels(fit, fit.coef.shape[-1]), object)
     is_taken = np.asarray(fit._absorbed.takes_column).reshape(-1, len(names)).any(axis=0)
-    has_none = np.isnan(np.asarray(fit._errors)).reshape(-1, len(names) + 1).any(axis=0)[1:]
+    has_none = (
+        np.isnan(np.asarray(lax.stop_gradient(fit._errors)))
+        .reshape(-1, len(names) + 1)
+        .any(axis=0)[1:]
+    )
     sentences = []
     if is_taken.any():
         sentences.append(
@@ -165,7 +170,7 @@ def unbounded_advice(loss: Loss) -> str:
 
 def separated_classes(fit: LinearFit, dataset: Dataset, weights: Data) -> list[str]:
     """Sentences on the classes because of which a fit of `Logistic` or `Softmax` has no minimum."""
-    if is_traced(fit.status) or fit.status.ndim or fit.status != Status.UNBOUNDED:
+    if is_traced(fit) or fit.status.ndim or fit.status != Status.UNBOUNDED:
         return []
     if fit.loss.link not in ("logit", "softmax") or is_structure(dataset.y) or is_spread(dataset.X):
         return []

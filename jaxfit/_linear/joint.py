@@ -23,6 +23,7 @@ from jaxfit._linear.standardise import as_constraints
 from jaxfit._numerics import scrambled
 from jaxfit._parallel.programs import program
 from jaxfit.losses import Loss
+from jaxfit.losses._base import LossTargets
 
 
 class JointProblem(NamedTuple):
@@ -45,6 +46,8 @@ class JointProblem(NamedTuple):
     """Of the Gram matrix of `table`."""
     is_fitted: Array
     """`(K, k)`, False for each coefficient that is held at zero."""
+    has_effects: Array
+    """`(K,)` flags for the outputs that have absorbed effects."""
     is_shift_free: Array
     """Whether adding one number to all the predictions leaves the loss as it is."""
 
@@ -56,13 +59,7 @@ class JointProblem(NamedTuple):
 
     def psi(self, fitted: Array) -> Array:
         """The `(K * n,)` negative gradients for the fitted values, per unit of a row's weight."""
-        raw, targets, weights = self.raw(fitted), self.rows.targets, self.rows.weights
-        if self.loss.rows_interact:
-            gradients = jax.grad(self.loss.total)(raw, targets, weights)
-            gradients = jnp.atleast_2d(gradients.T) * reciprocal(weights)[None]
-        else:
-            gradients = jnp.atleast_2d(self.loss.gradient(raw, targets).T)
-        return jnp.where(weights[None] > 0, -gradients * self.units[:, None], 0).ravel()
+        return _psi(self.loss, self.raw(fitted), self.rows.targets, self.rows.weights, self.units)
 
     def hessian_times(self, fitted: Array, change: Array) -> Array:
         """How `-psi` changes along a `(K * n,)` change of the fitted values."""
@@ -82,6 +79,17 @@ class JointProblem(NamedTuple):
         _, diagonal = self.loss.derivatives(self.raw(fitted), self.rows.targets, weights)
         factors = jnp.outer(jnp.square(self.units), reciprocal(weights))
         return (jnp.abs(jnp.atleast_2d(diagonal.T)) * factors).ravel()
+
+
+@jax.jit
+def _psi(loss: Loss, raw: Array, targets: LossTargets, weights: Array, units: Array) -> Array:
+    """A fit needs this at many points, and `jit` differentiates the formula only once for all."""
+    if loss.rows_interact:
+        gradients = jnp.atleast_2d(jax.grad(loss.total)(raw, targets, weights).T)
+        gradients *= reciprocal(weights)[None]
+    else:
+        gradients = jnp.atleast_2d(loss.gradient(raw, targets).T)
+    return jnp.where(weights[None] > 0, -gradients * units[:, None], 0).ravel()
 
 
 @program("flags")
@@ -114,6 +122,7 @@ def joint_problem(
         start=omitted,
         whitening=cast(InverseGramFactor, None),
         is_fitted=omitted,
+        has_effects=omitted,
         is_shift_free=omitted,
     )
     units, curvature, is_shift_free = _survey(lax.stop_gradient(problem), jnp.repeat(best, n))
@@ -147,6 +156,7 @@ def joint_problem(
         start=jnp.pad(start, (0, len(design.ridge) - len(start))),
         whitening=penalised.factorise(rows.weights),
         is_fitted=is_fitted,
+        has_effects=has_effects,
         is_shift_free=is_shift_free,
     ), scaling
 

@@ -11,12 +11,14 @@ from jax.scipy.linalg import block_diag
 from jaxfit._data.rows import Rows
 from jaxfit._data.weights import relative_weights
 from jaxfit._kernels import dot, gram, invert, maximum, weighted_sum
+from jaxfit._kernels.rows import all_rows
 from jaxfit._linear.absorption import absorb, fitted_effects
 from jaxfit._linear.arguments import FitFlags, Settings, SolverStopping
 from jaxfit._linear.clusters import ClusterHessians, by_cluster
 from jaxfit._linear.data import LinearData
 from jaxfit._linear.derivatives import with_derivatives
 from jaxfit._linear.design import Absorption, Standardisation
+from jaxfit._linear.effects import Absorbed
 from jaxfit._linear.inference import Covariance, Method
 from jaxfit._linear.joint import JointProblem, joint_problem
 from jaxfit._linear.joint_hessian import (
@@ -35,7 +37,7 @@ from jaxfit._linear.solver import Solution, solve
 from jaxfit._linear.standardise import prepare
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced
-from jaxfit._status import Status
+from jaxfit._status import Status, is_converged
 from jaxfit.losses import Loss, Squared
 from jaxfit.losses._baseline import Baseline
 
@@ -106,57 +108,37 @@ def _statistics(
     at = objective.at(solution.coef, design.fitted(solution.coef), solution.scale)
     method = _choose_method(loss, flags.is_classical, clusters is not None)
     covariance = Covariance(root=None, middle=None, dof=scaling.n_rows, method=method)
-    determined, rank = None, problem.is_fitted.sum(dtype=jnp.int32)
-    if design.constraints is not None:
-        rank = (~design.constraints.holds(at.coef))[: design.n_of_columns].sum(dtype=jnp.int32)
+    determined, is_unbounded = None, _pushes_one_way(problem, at) & flags.fit_intercept
     if flags.is_factorised:
         curvature = _Curvature.at(problem, at)
         determined = curvature.determined(problem)
-        is_unbounded = _runs_away(problem, at, curvature) & (solution.status != Status.DIVERGED)
-        solution = solution._replace(
-            status=jnp.where(is_unbounded, Status.UNBOUNDED, solution.status)
-        )
+        is_unbounded |= _runs_away(problem, at, curvature)
         if method is not Method.INTERACTING:
             absorption = effects and effects.absorption
             covariance = _covariance(method, problem, scaling, at, curvature, clusters, absorption)
-        # Each row is one observation of all the outputs.
-        rank = determined.rank // len(problem.units)
+        rank = curvature.rank_by_output(problem)
+    else:
+        assert design.constraints is not None
+        rank = (~design.constraints.holds(at.coef)).sum(dtype=jnp.int32)
+        rank -= len(at.coef) - design.n_of_columns
+    has_stopped = is_converged(solution.status) | (solution.status == Status.STALLED)
+    status = jnp.where(is_unbounded & has_stopped, Status.UNBOUNDED, solution.status)
 
     coef, absorbed = at.coef[: design.n_of_columns].reshape(problem.is_fitted.shape), None
-    units = problem.units
+    if effects is not None:
+        intercepts, absorbed = _effects_by_output(problem, scaling, effects, at.coef)
+        coef = coef.at[:, 0].add(intercepts)
+        rank += 0 if flags.is_factorised else absorbed.rank
+    shift, units = _free_shift(problem, at), problem.units
+    raw, rows = problem.raw(at.fitted) - shift, problem.rows
     by_output = scaling._replace(
         units=scaling.units[None] / units[:, None],
         intercept_unit=1 / units,
         y_centre=scaling.y_centre * loss.shifts_with_targets,
-        y_shift=problem.y_shift * loss.shifts_with_targets,
+        y_shift=problem.y_shift * loss.shifts_with_targets - shift,
     )
-    if effects is not None and design.levels is not None:
-        parts = design.levels.by_factor(at.coef[design.n_of_columns :])
-        values = jnp.hstack([part.reshape(len(units), -1) for part in parts])
-        values -= dot(coef, effects.absorption.loadings)
-        table = problem.table._replace(levels=effects.levels)
-        intercepts, absorbed = fitted_effects(
-            table,
-            scaling._replace(intercept_unit=(1 / units).reshape(loss.output_shape)),
-            effects.absorption,
-            values.reshape(*loss.output_shape, -1),
-        )
-        # A free shift takes one effect away.
-        n_sets = (
-            design.levels.fitted(jnp.ones_like(at.coef[design.n_of_columns :]))
-            .reshape(len(units), -1)
-            .any(axis=1)
-            .sum(dtype=jnp.int32)
-        )
-        absorbed = absorbed._replace(
-            rank=absorbed.rank * n_sets - (problem.is_shift_free & loss.rows_interact)
-        )
-        coef = coef.at[:, 0].add(intercepts)
-    shift = _free_shift(problem, coef)
-    coef = coef.at[:, 0].subtract(shift / units)
-    raw, rows = problem.raw(at.fitted), problem.rows
-    statistics = FitStatistics(
-        solution=solution._replace(coef=coef),
+    return by_output, FitStatistics(
+        solution=solution._replace(coef=coef, status=status),
         rank=rank,
         determined=determined,
         covariance=covariance,
@@ -166,22 +148,47 @@ def _statistics(
         loss=loss,
         absorbed=absorbed,
         is_fitted=problem.is_fitted.ravel(),
-        baseline=None if event_times is None else Baseline.of(loss, raw - shift, rows, event_times),
+        baseline=None if event_times is None else Baseline.of(loss, raw, rows, event_times),
     )
-    return by_output, statistics
 
 
-def _free_shift(problem: JointProblem, coef: Array) -> Array:
+def _effects_by_output(
+    problem: JointProblem, scaling: Standardisation, effects: _Effects, solution: Array
+) -> tuple[Array, Absorbed]:
+    """`fitted_effects` for each output, from all the coefficients of the `solution`."""
+    design, shape, n_outputs = problem.design, problem.loss.output_shape, len(problem.units)
+    assert design.levels is not None
+    coef, stacked = jnp.split(solution, [design.n_of_columns])
+    values = jnp.hstack([part.reshape(n_outputs, -1) for part in design.levels.by_factor(stacked)])
+    values -= dot(coef.reshape(n_outputs, -1), effects.absorption.loadings)
+    intercepts, absorbed = fitted_effects(
+        problem.table._replace(levels=effects.levels),
+        scaling._replace(intercept_unit=1 / problem.units.reshape(shape)),
+        effects.absorption,
+        values.reshape(*shape, -1),
+    )
+    # Where rows interact, a free shift takes one effect away.
+    n_lost = problem.is_shift_free & problem.loss.rows_interact
+    n_sets = problem.has_effects.sum(dtype=jnp.int32)
+    return intercepts, absorbed._replace(rank=absorbed.rank * n_sets - n_lost)
+
+
+def _free_shift(problem: JointProblem, at: Iterate) -> Array:
     """What to take from all the raw predictions, if that changes nothing, to make them canonical.
 
     Where rows interact, the average row then predicts 0. Where every output has slopes, as in a
     penalised softmax, the outputs add up to 0 in that row.
     """
-    table = problem.table
-    means = dot(coef, table.combine_rows(table.weights) / table.sum(1)) * problem.units
-    return jnp.where(
-        problem.is_shift_free & problem.is_fitted[0, 1] & table.has_intercept, means.mean(), 0
-    )
+    means = jax.vmap(problem.table.mean)(at.fitted.reshape(len(problem.units), -1)) * problem.units
+    is_free = problem.is_shift_free & problem.is_fitted[0, 1] & problem.table.has_intercept
+    return jnp.where(is_free, means.mean(), 0)
+
+
+def _pushes_one_way(problem: JointProblem, at: Iterate) -> Array:
+    """Whether all rows push some output the same way, as they do a class that never occurs."""
+    signs = jnp.sign(at.psi).reshape(len(problem.units), -1)
+    is_absent = problem.rows.weights[None] == 0
+    return jnp.stack([jax.vmap(all_rows)((signs == side) | is_absent) for side in (1, -1)]).any()
 
 
 def _total(loss: Loss, raw: Array, rows: Rows) -> Array:
@@ -217,6 +224,10 @@ class _Curvature(NamedTuple):
     @property
     def rank(self) -> Array:
         return self.root.any(axis=0).sum(dtype=jnp.int32)
+
+    def rank_by_output(self, problem: JointProblem) -> Array:
+        """What the degrees of freedom lose, since each row is an observation of all the outputs."""
+        return self.rank // jnp.maximum(problem.is_fitted[:, 1].sum(dtype=jnp.int32), 1)
 
     def determined(self, problem: JointProblem) -> Determined:
         """What the columns determine in each output that has slopes, less the flat directions."""
@@ -271,7 +282,7 @@ def _covariance(
     table, basis, turn = problem.table, curvature.basis, curvature.root
     whitened = dot(turn.T, dot(curvature.matrix, turn))
     root, bread = dot(basis.matrix, turn), invert(whitened + jnp.diag(~turn.any(axis=0)))
-    rank = rank_for_clusters = curvature.rank / len(problem.units)
+    rank = rank_for_clusters = curvature.rank_by_output(problem)
     if absorption is not None:
         table = absorption.informative(table)
         rank, rank_for_clusters = rank + absorption.rank, rank + absorption.rank_beyond_clusters

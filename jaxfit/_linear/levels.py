@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxfit._kernels import dot, factorise, gram, weighted_sum
-from jaxfit._kernels.rows import all_rows, from_each, total
+from jaxfit._kernels.rows import all_rows, device_mean, from_each, total
 from jaxfit._linear.labels import Factor
 from jaxfit._numerics import conjugate_gradients, mixed
 from jaxfit._parallel.pytree import Pytree
@@ -193,7 +193,7 @@ class Levels(Pytree):
 
             def solve_tangent(times: Callable[[Array], Array], right: Array) -> Array:
                 def solve(_: object, right: Array) -> Array:
-                    return self.solve(hessian, right, lambda gain: share**2 * gain)
+                    return self.solve(hessian, device_mean(right), lambda gain: share**2 * gain)
 
                 return lax.custom_linear_solve(times, right, solve, symmetric=True)
 

@@ -23,6 +23,7 @@ from jaxfit._kernels import (
     sum_coefficients,
     weighted_sum,
 )
+from jaxfit._kernels.rows import device_mean
 from jaxfit._linear.design import Design
 from jaxfit._linear.levels import LevelsHessian, reciprocal
 from jaxfit._linear.objective import LEAST_DAMPING, Iterate, Objective
@@ -306,6 +307,7 @@ def coupled_effects_solver(
         return levels.sums(design.weights * changes) + diagonal.ridge * effects
 
     def solve(times: SolveForEffects, right: Array) -> Array:
+        right = device_mean(right)
         effects = conjugate_gradients(times, right, inverse, lambda gain: tol**2 * gain)
         # Far from its minimum, a likelihood may curve downwards in the very first direction.
         return jnp.where(effects.any(), effects, inverse * right)

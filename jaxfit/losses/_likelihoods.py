@@ -366,7 +366,10 @@ class Cox(_Competition):
         rivals, mean_weight, _ = self._rivals(logs, targets, weights)
         reach = _reach(logs.dtype)
         won = self.observed(targets, weights) * (logs - reach)
-        return (mean_weight * (jnp.log(rivals) - reach) - won).sum()
+        # The higher derivatives of a logarithm take powers of its argument, which could overflow.
+        size = lax.stop_gradient(rivals)
+        log_rivals = (jnp.log(size) - reach) + jnp.log(rivals / size)
+        return (mean_weight * log_rivals - won).sum()
 
     def survival_curves(self, raw: Data, times: Data) -> Data:
         # A model that has its baseline hazard does not ask.

@@ -334,7 +334,6 @@ def test_bad_data_is_named(fitter, change, message):
         ({"loss": "huber"}, "loss must be an object"),
         ({"loss": losses.Logistic()}, r"in \[0, 1\] for Logistic"),
         ({"loss": losses.Poisson()}, r"in \[0, inf\) for Poisson"),
-        ({"loss": losses.Normal()}, "has several outputs"),
         ({"loss": losses.Residual(jnp.sum)}, "one value per row"),
     ],
 )

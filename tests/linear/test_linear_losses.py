@@ -19,7 +19,7 @@ from linear_tools import (
 from scipy import optimize, special, stats
 from sklearn import linear_model
 
-from jaxfit import ConvergenceWarning, Status, fit_linear, losses
+from jaxfit import ConvergenceWarning, Status, fit_linear, fit_path, losses
 from jaxfit._linear.significance import student_quantile
 
 pytestmark = pytest.mark.slow
@@ -124,9 +124,9 @@ def test_amounts_match_glm(loss, family, y, unit, tolerance):
 
 
 @pytest.mark.parametrize("loss", [losses.Softmax(2), losses.Normal()])
-def test_several_outputs_are_refused(loss):
-    with pytest.raises(ValueError, match="has several outputs, and a linear fit has one"):
-        fit_linear(X, CLASSES, loss)
+def test_a_path_refuses_several_outputs(loss):
+    with pytest.raises(ValueError, match="has several outputs, and this fit has one"):
+        fit_path(X, CLASSES, loss)
 
 
 @pytest.mark.parametrize(
