@@ -54,6 +54,18 @@ def test_jaxfit_and_its_peers_do_the_same_work(command, suite):
                 assert min(abs(found[0] / error - 1) for error in found[1:]) < tolerance, line
 
 
+def test_the_panels_agree_with_pyfixest_and_every_row_of_them_runs(command, monkeypatch):
+    pytest.importorskip("pyfixest")
+    panels, options = command.panels, command.Options(rows=5000, repeats=1)
+    assert [line.targets[0].is_met for line in panels.agreement(options)] == [True] * 4
+    monkeypatch.setattr(panels, "in_new_process", lambda function, *arguments: 1e6)
+    lines = panels.huber_time(options) + panels.coverage(options)
+    lines += panels.ROWS["effects-memory"][0](options)
+    for name in "fixed-effects", "indicators":
+        lines += panels.ROWS[name][-1].run_here(options)
+    assert [len(line.targets) for line in lines] == [1] * 9
+
+
 def test_the_command_ends_with_its_tables_and_then_its_targets(command, monkeypatch, capsys):
     monkeypatch.setattr(command.first_answer, "TARGETS", {"fit_linear": (0.5, 0.1)})
     rows = "first-fits grid-search linear-growth files line"

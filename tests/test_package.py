@@ -61,6 +61,8 @@ for use in "plot", "sklearn", "explain(0, 0)", "load(file)", "to_onnx(0)":
 
 def test_the_tables_give_their_published_least_squares_fits():
     np.testing.assert_allclose(np.polyfit(*datasets.engel(), 1), [0.485178, 147.4754], rtol=1e-6)
+    panel = datasets.gapminder()
+    assert (len(set(panel["country"])), panel["life_expectancy"].shape) == (142, (1704,))
     X, y = datasets.stackloss()
     coefficients = np.linalg.lstsq(np.c_[np.ones(21), X], y)[0]
     np.testing.assert_allclose(coefficients, [-39.9197, 0.7156, 1.2953, -0.1521], atol=5e-5)

@@ -20,6 +20,7 @@ from jaxfit._linear.arguments import Options
 from jaxfit._linear.fit import CheckedFit, RowArguments, fit_dataset, run_fitter
 from jaxfit._linear.labels import as_clusters
 from jaxfit._linear.model import LinearFit
+from jaxfit._linear.wald import WaldTest
 from jaxfit._parallel.devices import array_module, crosses_whole, has_accelerator
 from jaxfit._parallel.mesh import place_rows
 from jaxfit._parallel.programs import in_standard_modes
@@ -46,17 +47,25 @@ class LinearEstimator(Estimator[LinearFit]):
         """A table of the named coefficients, their standard errors, 95% intervals and tests."""
         return self._fitted_model().summary()
 
-    def table(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def table(self, level: float = 0.95) -> dict[str, Any]:
         """The coefficients and their tests as a dict of columns, as in `LinearFit.table`."""
-        return self._fitted_model().table(*args, **kwargs)
+        return self._fitted_model().table(level)
 
-    def wald_test(self, *args: Any, **kwargs: Any) -> Any:
-        """Test several coefficients together, as in `LinearFit.wald_test`."""
-        return self._fitted_model().wald_test(*args, **kwargs)
+    def wald_test(self, restrictions: object, value: Any = 0.0) -> WaldTest:
+        """Test several coefficients together, as in `LinearFit.wald_test`.
+
+        The name of a column of text or categories stands for all its indicators.
+        """
+        return self._fitted_model().wald_test(restrictions, value)
 
     def confidence_band(self, X: object, level: float = 0.95, *, offset: Any = None) -> np.ndarray:
-        """Confidence limits for the mean in each row of `X`, as in `LinearFit.confidence_band`."""
-        return np.asarray(self._apply("confidence_band", X, level, offset=offset), np.float64)
+        """`(n, 2)` confidence limits for each row's mean, or `(n, K, 2)` for `K` outputs.
+
+        A classifier's are for its probabilities: of the second of two classes, or of each of more.
+        A model with an absorbed column has none, since its effects have no standard errors.
+        """
+        band = self._fitted_model().confidence_band(self._numbers(X), level, offset=offset)
+        return np.asarray(band, np.float64)
 
     @property
     def coef_(self) -> np.ndarray:

@@ -90,3 +90,19 @@ def test_intervals_hold_at_small_and_large_exposures(rng):
     low, high = model.predict_interval(x, **options).T
     for size in 5, 400:
         assert 0.87 < ((low <= y) & (y <= high))[exposures == size].mean() < 0.93
+
+
+def test_tables_tests_and_bands_of_a_raw_frame_are_those_of_statsmodels():
+    formulas = pytest.importorskip("statsmodels.formula.api")
+    frame, y = FRAME[["age"]].assign(broker=BROKERS), FRAME["age"] + FRAME["noise"]
+    model = RobustRegressor("squared", covariance="classical").fit(frame, y)
+    expected = formulas.ols("y ~ age + broker", frame.assign(y=y)).fit()
+    table = pd.DataFrame(model.table(0.9)).set_index("name")
+    limits = expected.conf_int(0.1).loc[["age", "broker[T.c]"]]
+    np.testing.assert_allclose(
+        table.loc[["age", "broker=c"], ["lower", "upper"]], limits, atol=1e-5
+    )
+    joint = expected.f_test(np.eye(9)[1:8])
+    np.testing.assert_allclose(model.wald_test("broker").p_value, joint.pvalue, rtol=1e-4)
+    band = expected.get_prediction(frame).conf_int(alpha=0.1)
+    np.testing.assert_allclose(model.confidence_band(frame, 0.9), band, atol=1e-5)
