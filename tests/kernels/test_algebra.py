@@ -137,6 +137,25 @@ def test_only_the_collinear_lanes_of_a_vmap_are_decomposed(rng, monkeypatch):
     assert len(decomposed) == 2 * 10
 
 
+def test_indicators_of_a_rare_first_level_need_no_decomposition(monkeypatch):
+    codes = np.append(0, np.arange(2000) % 39 + 1)
+    columns = np.r_[np.ones((1, 2001)), codes == np.arange(1, 40)[:, None]].astype(np.float32)
+    monkeypatch.setattr(jnp.linalg, "eigh", lambda matrix: (matrix[0] * np.nan, matrix * np.nan))
+    factor = run(_kernels.factorise, columns, np.ones(2001, np.float32), np.zeros(40, np.float32))
+    whitened = factor.root.T.astype(float) @ columns
+    np.testing.assert_allclose(whitened @ whitened.T, np.eye(40), atol=1e-5)
+
+
+def test_a_decomposition_that_fails_to_converge_is_tried_on_the_transpose(rng, monkeypatch):
+    columns, svd, factors = rng.normal(size=(3, 30)), jnp.linalg.svd, iter([np.nan, 1])
+    columns[2] = columns[1]
+    monkeypatch.setattr(jnp.linalg, "svd", lambda matrix: svd(matrix * next(factors)))
+    with plain_jax():
+        factor = run(_kernels.factorise, columns, np.ones(30), np.zeros(3))
+    whitened = factor.root.T @ columns
+    np.testing.assert_allclose(whitened @ whitened.T, np.diag([1, 1, 0]), atol=1e-5)
+
+
 def test_a_quadratics_minimum_meets_the_conditions_of_optimality(rng, stages, dtype):
     m, k = 30, 25
     X = rng.normal(size=(m, k, 20)) + rng.normal(size=(m, 1, 20))
