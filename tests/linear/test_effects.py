@@ -57,6 +57,17 @@ def test_an_unseen_or_missing_label_gets_the_average_effect():
     assert "['new', None, nan]. Their rows get the average" in str(caught[0].message)
     firm, year = fit.effects["firm"].values[3], fit.effects["year"].values[1]
     assert_close(found, [firm + year, year, 0, 0])
+    found = fit.predict(np.zeros((2, 3)), absorb={"firm": "firm 03", "year": 2001})
+    assert_close(found - fit.intercept, [firm + year] * 2)
+
+
+@pytest.mark.parametrize("labels", [np.arange(N) // 2, np.char.mod("id %d", np.arange(N) // 2)])
+def test_a_few_rows_get_the_effects_that_they_get_among_many(labels):
+    fit = fit_linear(X, Y, SQUARED, absorb=labels)
+    assert_close(fit.predict(X[7:9], absorb=labels[7:9]), fit.predict(X, absorb=labels)[7:9])
+    with pytest.warns(UserWarning, match="not fitted"):
+        found = fit.predict(0 * X[:2], absorb=[labels[0], None])
+    assert_close(found - fit.intercept, [fit.effects[0].values[0], 0])
 
 
 @pytest.mark.filterwarnings("error")
@@ -114,6 +125,18 @@ def test_labels_and_models_may_be_traced():
     assert_close(exported.call(np.float32(X[:7]), np.int32(labels[:7])), PEER.fittedvalues[:7])
     with pytest.raises(TypeError, match=r"Traced labels are numbers, but absorb\['firm'\]"):
         jax.jit(predict)(fit_panel(), X, labels)
+
+
+@pytest.mark.slow
+def test_labels_may_be_sharded_on_a_mesh(mesh):
+    fit = fit_panel(absorb=(FIRMS, YEARS))
+    rows = jax.device_put((X, FIRMS, YEARS), jax.NamedSharding(mesh, jax.P("data")))
+
+    def predict(X, *labels):
+        return fit.predict(X, absorb=labels)
+
+    for found in predict(*rows), jax.jit(predict)(*rows):
+        assert_close(found, PEER.fittedvalues)
 
 
 @pytest.mark.slow
