@@ -45,7 +45,8 @@ class ClusterHessians(NamedTuple):
     """`(k, k)`, from the basis to the design's coefficients."""
     bread: Array
     """`(k, k)`, the inverse of the whole Hessian."""
-    parts: Callable[[Factor], ByCluster]
+    parts: Callable[[Factor], ByCluster] | None
+    """None serves CR1 alone, which then cannot tell if a cluster's noise is absorbed."""
 
     @classmethod
     def of_rows(cls, design: Design, hessians: Array, basis: InverseGramFactor) -> Self:
@@ -114,14 +115,14 @@ def by_cluster(
         the errors of the user's coefficients.
     """
     design, bread = hessians.design, hessians.bread
-    parts = [hessians.parts(way) for way in clusters]
+    parts = [hessians.parts and hessians.parts(way) for way in clusters]
     n_rows = weighted_sum(1, design.counts)
     n_clusters = jnp.stack([(way.sums(design.counts) > 0).sum() for way in clusters[:2]])
     n_clusters = n_clusters.astype(bread.dtype)
     fewest, meats = n_clusters.min(), []
     for of_way, times_parts in zip(gradients, parts, strict=True):
         sums = dot(of_way, hessians.root)
-        sums = _cr2_adjusted(sums, times_parts, bread) if is_cr2 else sums
+        sums = _cr2_adjusted(sums, times_parts, bread) if is_cr2 and times_parts else sums
         meats.append(dot(sums.T, sums))
     meat = meats[0] if len(meats) == 1 else _made_definite(meats[0] + meats[1] - meats[2])
     if not is_cr2:
@@ -130,6 +131,7 @@ def by_cluster(
     dofs = [
         _degrees_of_freedom(times_parts, way.n_slots, bread, directions)
         for way, times_parts in zip(clusters[:2], parts, strict=False)
+        if times_parts
     ]
     least = functools.reduce(jnp.fmin, dofs, fewest - 1)
     error_dofs = least if is_cr2 else jnp.where(least == 0, 0, fewest - 1)

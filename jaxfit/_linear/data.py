@@ -19,6 +19,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from scipy import sparse
 
+from jaxfit._boosting.constants import centre_of
 from jaxfit._data import checks
 from jaxfit._data.binned_table import BinnedTable
 from jaxfit._data.dataset import Dataset
@@ -43,6 +44,7 @@ from jaxfit._parallel.mesh import ROWS, WHOLE, place_rows
 from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced
 from jaxfit.losses import Loss
+from jaxfit.losses._baseline import event_times
 
 _Result = TypeVar("_Result")
 _BLOCK_CELLS = 2**19
@@ -83,6 +85,8 @@ class LinearData(NamedTuple):
     """`(n,)`, by which each row's residual is divided."""
     factors: tuple[Factor, ...] | None = None
     """The columns of `absorb`."""
+    event_times: Data | None = None
+    """`(n, 2)`, for a loss whose model needs a baseline hazard."""
 
 
 DATA_SPECS = LinearData(
@@ -161,19 +165,30 @@ def one_quantile(loss: Loss, level: Data | float) -> Loss:
 def centred_data(dataset: Dataset, settings: Settings) -> LinearData:
     """Check the rows and centre the targets. The table stays as it came."""
     table, loss, fit_intercept = dataset.X, settings.loss, settings.flags.fit_intercept
-    rows, weight_factor = checked_rows(dataset, loss, fit_intercept)
-    clusters = as_clusters(dataset.groups, ("X", table), rows.weights)
     x_centres, y_centre = np.zeros(table.shape[1], float_dtype()), np.zeros(1, float_dtype())
-    if fit_intercept and loss.is_residual:
-        y_centre = choose_centres(rows.targets[:, None], rows.weights)
+    if settings.flags.varying:
+        rows, weight_factor = dataset.rows(loss, can_centre=fit_intercept)
+        y_centre = centre_of(rows, loss)[None] if fit_intercept else y_centre
+    else:
+        rows, weight_factor = checked_rows(dataset, loss, fit_intercept)
+        if fit_intercept and loss.is_residual:
+            y_centre = choose_centres(rows.targets[:, None], rows.weights)
+    if not is_structure(rows.targets):
+        targets = centred(rows.targets.reshape(-1, 1), y_centre).reshape(rows.targets.shape)
+        rows = rows._replace(targets=targets)
+    # The rows of one query of a ranking depend on one another.
+    labels = dataset.groups
+    if labels is None and loss.rows_interact:
+        labels = loss.fold_groups(rows.targets)
     return LinearData(
         X=table,
-        rows=rows._replace(targets=centred(rows.targets[:, None], y_centre)[:, 0]),
-        clusters=clusters,
+        rows=rows,
+        clusters=as_clusters(labels, ("X", table), rows.weights),
         weight_factor=weight_factor,
         x_centres=x_centres,
         y_centre=y_centre[0],
         sigma=checked_sigma(dataset.sigma, loss, rows.weights),
+        event_times=event_times(loss, dataset.y, dataset.n_rows),
     )
 
 
@@ -212,8 +227,8 @@ def placed(
 
 def _can_share_shape(data: LinearData, settings: Settings) -> bool:
     """Whether a fit of rows on the host may take the shape of all small tables."""
-    # Sums by cluster or level are no kernels, and so would work through all of the padding.
-    if data.clusters or data.factors or not settings.loss._takes_padding:
+    # Sums by cluster, level or output are no kernels, and so would work through the padding.
+    if data.clusters or data.factors or settings.flags.varying or not settings.loss._takes_padding:
         return False
     return is_small(*cast(Data, data.X).shape) and not is_hidden(settings)
 
@@ -243,7 +258,10 @@ def with_rows_placed(data: LinearData, n_rows: int, mesh: Mesh | None) -> Linear
         # JAX takes this copy as it is, and would copy one from `np.pad` again.
         return padded_to(values, (n_rows, *values.shape[1:]))
 
-    by_row = {name: getattr(data, name) for name in ("rows", "clusters", "sigma", "factors")}
+    by_row = {
+        name: getattr(data, name)
+        for name in ("rows", "clusters", "sigma", "factors", "event_times")
+    }
     return data._replace(**jax.tree.map(place, by_row))
 
 

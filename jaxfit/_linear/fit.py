@@ -4,7 +4,7 @@
 warnings. `fit_one` is the pure core, from placed rows to a model.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, cast
 
 import jax
@@ -15,10 +15,16 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxfit._data.dataset import Dataset, holding_own_rows
-from jaxfit._data.precision import Data, loses_digits, spaced_rows
-from jaxfit._data.sparse import is_sparse
+from jaxfit._data.precision import Data
+from jaxfit._data.targets import is_structure
 from jaxfit._linear.absorption import absorb, with_labels
-from jaxfit._linear.arguments import Options, Settings, read_settings
+from jaxfit._linear.arguments import (
+    MOST_COLUMNS,
+    Options,
+    Settings,
+    has_separate_outputs,
+    read_settings,
+)
 from jaxfit._linear.data import (
     DATA_SPECS,
     LinearData,
@@ -28,40 +34,32 @@ from jaxfit._linear.data import (
     require_dense,
     require_numeric_table,
 )
+from jaxfit._linear.faults import CheckedFit, check_fit, separated_classes, unbounded_advice
 from jaxfit._linear.iterative import fit_iteratively, is_worth_iterating
+from jaxfit._linear.joint_fit import fit_joint
 from jaxfit._linear.labels import LabelledFactor, read_factors
 from jaxfit._linear.long_tables import find_solution_of_any_length
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.results import fit_statistics, linear_model, without_padding
-from jaxfit._linear.sparse import sparse_rank
 from jaxfit._linear.standardise import prepare
 from jaxfit._linear.summary import LINEAR_ADVICE
-from jaxfit._model import column_labels
-from jaxfit._parallel.devices import is_hidden, is_spread
+from jaxfit._parallel.devices import is_hidden
 from jaxfit._parallel.hosts import pooled, require_agreement
 from jaxfit._parallel.mesh import (
     WHOLE,
     as_mesh,
     outside_mesh,
     over_rows,
-    place_rows,
     released,
     retyped,
     typed_mesh,
 )
 from jaxfit._parallel.programs import in_standard_modes, program
 from jaxfit._parallel.pytree import is_traced
-from jaxfit._status import ConvergenceWarning, Status, is_converged, warn
+from jaxfit._status import ConvergenceWarning, Status, warn
 from jaxfit.losses import Huber, Loss
-from jaxfit.losses._user import as_loss, as_split_loss
-
-RANK_SAMPLE_ROWS = 20_000
-"""After a rank-deficient fit, the host checks the rank of about this many rows in float64."""
-LOST_RANK_ADVICE = (
-    "the columns of X are too nearly dependent for the working precision, one far row dwarfs the "
-    "others, or the loss ignores the rows that tell the columns apart. Centre columns before "
-    "taking powers or products of them, drop such a row, or pass float64 columns."
-)
+from jaxfit.losses._base import LossTargets
+from jaxfit.losses._user import as_loss, as_loss_object, as_split_loss
 
 
 class RowArguments(NamedTuple):
@@ -77,20 +75,11 @@ class RowArguments(NamedTuple):
     absorb: object = None
 
 
-class CheckedFit(NamedTuple):
-    """A fit, with what the host found wrong with it."""
-
-    fit: LinearFit
-    warnings: list[str]
-    needs_float64: bool = False
-    """Whether rounding the table may have lost it a coefficient, so that it should be refitted."""
-
-
 @in_standard_modes
 def fit_linear(
     X: ArrayLike,
-    y: ArrayLike,
-    loss: Loss | Callable[[Array, Array], Array] = Huber(),
+    y: LossTargets,
+    loss: Loss | Callable[..., Array] = Huber(),
     *,
     sample_weight: ArrayLike | None = None,
     frequency: ArrayLike | None = None,
@@ -100,6 +89,7 @@ def fit_linear(
     covariance: Literal["robust", "classical"] = "robust",
     clusters: object = None,
     absorb: object = None,
+    varying: Literal["all"] | Sequence[int | str] | None = None,
     l1: ArrayLike = 0.0,
     l1_weights: ArrayLike | None = None,
     l2: ArrayLike = 0.0,
@@ -120,15 +110,17 @@ def fit_linear(
     Args:
         X: shape `(n, p)`, or `(n,)` for one column. A SciPy sparse matrix is never made dense.
             Over 4,096 columns need `l1` or `l2`.
-        y: shape `(n,)` or `(n, 1)`.
+        y: shape `(n,)` or `(n, 1)`, or the tuple or dict of arrays that the loss takes.
         loss: a `losses.Loss`, or a JAX function `(predictions, targets)` giving one loss per row.
-            `losses.Quantile` with `K` values of `q` gives a batch of `K` fits.
+            `losses.Quantile` with `K` values of `q` gives a batch of `K` fits. Any other loss of
+            `K` outputs, such as `Softmax(K)`, gives one fit whose `coef` has shape `(K, p)`.
         sample_weight: shape `(n,)`, relative weights of the rows. Zero removes a row.
         frequency: shape `(n,)`, how many identical rows each row stands for.
         sigma: shape `(n,)`, the standard deviation of each row's noise, up to a common factor,
             which `scale` estimates. Each residual is divided by it before the loss sees it, so a
             `delta` counts sigmas. A loss with a link takes none.
-        offset: shape `(n,)`, added to the raw prediction, such as the log of an exposure.
+        offset: shape `(n,)`, added to the raw prediction, such as the log of an exposure. For
+            `K` outputs it may be `(n, K)`.
         fit_intercept: whether to fit an intercept, which is never penalised.
         covariance: `"robust"` gives sandwich errors, which allow for heteroscedastic noise.
             `"classical"` assumes one variance, or the likelihood's own, as R and statsmodels do.
@@ -138,6 +130,9 @@ def fit_linear(
         absorb: one or several columns of labels, in the same forms. Each level gets a fixed effect,
             which is fitted and not listed among the coefficients. `X` must be dense. The
             intercept is that of the average level, and `predict` needs the labels too.
+        varying: which of a loss's outputs depend on `X` and `absorb`: `"all"`, or a list of
+            positions or of a `Distribution`'s parameters. The others are constants. None means all
+            but the spread of a named `Distribution`.
         l1: the lasso penalty, in the units of `X` and `y`. It makes coefficients exactly zero.
         l1_weights: shape `(p,)`, a factor on each coefficient's `l1`. Zero leaves it unpenalised.
         l2: the ridge penalty, in the units of `X` and `y`.
@@ -179,6 +174,7 @@ def fit_linear(
         bounds=bounds,
         max_steps=max_steps,
         tol=tol,
+        varying=varying,
     )
     return run_fitter(fit_dataset, arguments, options, mesh)
 
@@ -187,9 +183,11 @@ def fit_dataset(dataset: Dataset, options: Options, mesh: Mesh | None) -> Checke
     """The fitter that `fit_linear` gives to `run_fitter`."""
     if mesh is not None:
         require_dense(dataset, "a linear fit on a mesh", "leave out mesh")
-    loss = (as_loss if mesh is None else as_split_loss)(options.loss, dataset.n_rows)
+    loss, is_joint = _read_loss(dataset, options.loss, mesh)
     n_columns, names = dataset.X.shape[1], dataset.column_names
-    settings = read_settings(options, loss, n_columns, names, takes_quantiles=True)
+    settings = read_settings(
+        options, loss, n_columns, names, takes_quantiles=True, is_joint=is_joint
+    )
     data, factors = centred_data(dataset, settings), []
     if dataset.absorb is not None:
         factors = _read_absorb(dataset, data, settings)
@@ -206,7 +204,37 @@ def fit_dataset(dataset: Dataset, options: Options, mesh: Mesh | None) -> Checke
     if fit._absorbed is not None:
         fit = fit._replace(_absorbed=with_labels(fit._absorbed, factors))
     fit = fit._replace(_column_names=names, _output_names=options.output_names)
-    return check_fit(fit, data, settings, mesh, "fit_linear", LINEAR_ADVICE)
+    causes = separated_classes(fit, dataset, data.rows.weights)
+    advice = LINEAR_ADVICE | {Status.UNBOUNDED: " ".join([*causes, unbounded_advice(loss)])}
+    return check_fit(fit, data, settings, mesh, "fit_linear", advice)
+
+
+def _read_loss(dataset: Dataset, argument: object, mesh: Mesh | None) -> tuple[Loss, bool]:
+    """The checked loss, and whether its fit is a joint one: see `joint.py`."""
+    loss, targets, (n, p) = as_loss_object(argument), dataset.y, dataset.X.shape
+    is_separate = has_separate_outputs(loss)
+    # `checked_rows` refuses several columns of targets for a loss that takes one.
+    has_own_form = is_structure(targets) or loss.takes_weights or loss.output_shape
+    form = targets if has_own_form and not is_separate else None
+    loss = (as_loss if mesh is None else as_split_loss)(loss, n, form)
+    if form is None and not loss.rows_interact:
+        return loss, False
+    faults = {
+        "sigma divides the residuals of one output": dataset.sigma is not None,
+        "each device of a mesh would see only its own rows": loss.rows_interact
+        and mesh is not None,
+        "a row cannot stand for several, as frequency says": (
+            loss.rows_interact and dataset.frequency is not None
+        ),
+        "a loss with a kink must have one output and one target": loss.is_kinked,
+        f"it would have {loss.n_outputs * p:,} coefficients, and the limit is {MOST_COLUMNS:,}": (
+            loss.n_outputs * p > MOST_COLUMNS
+        ),
+    }
+    for fault, applies in faults.items():
+        if applies:
+            raise ValueError(f"This linear fit cannot take {loss!r}: {fault}.")
+    return loss, True
 
 
 def _read_absorb(dataset: Dataset, data: LinearData, settings: Settings) -> list[LabelledFactor]:
@@ -290,6 +318,8 @@ def fit_one(data: LinearData, settings: Settings) -> LinearFit:
     Each stage is a program of its own, so that a new loss or number of rows compiles only the
     stages that it changes.
     """
+    if settings.flags.varying:
+        return fit_joint(data, settings)
     design, scaling = prepare(data, settings)
     absorption = None
     if data.factors is not None:
@@ -336,106 +366,3 @@ def fit_one(data: LinearData, settings: Settings) -> LinearFit:
 def _fit_on_mesh(data: LinearData, settings: Settings, mesh: Mesh) -> LinearFit:
     """`fit_one`, with each device of `mesh` working on its own rows."""
     return over_rows(fit_one, mesh, (DATA_SPECS, WHOLE), WHOLE)(data, settings)
-
-
-def check_fit(
-    fit: LinearFit,
-    data: LinearData,
-    settings: Settings,
-    mesh: Mesh | None,
-    fitter: str,
-    advice: dict[Status, str],
-) -> CheckedFit:
-    """Word a warning for each way in which the fits of one table failed.
-
-    `data` is from before it was placed, so that its table has all its digits. `fitter` is the name
-    that the user called.
-    """
-    if is_traced(fit.status):
-        return CheckedFit(fit=fit, warnings=[])
-    warnings = [f"{fitter}: {advice.get(status, status.message)}" for status in failures(fit)]
-    is_deficient = Status.RANK_DEFICIENT in np.asarray(fit.status).ravel().tolist()
-    if fit._absorbed is not None:
-        lost_columns = absorbed_columns(fit, is_deficient)
-        warnings = [f"{fitter}: {message}" for message in lost_columns] + warnings
-        needs_float64 = bool(lost_columns) and loses_digits(cast(Data, data.X))
-        return CheckedFit(fit=fit, warnings=warnings, needs_float64=needs_float64)
-    if is_deficient:
-        table, fitted_rank = cast(Data, data.X), np.asarray(fit.rank).min()
-        rank = _table_rank(table, data.rows.weights, settings.flags.fit_intercept, mesh)
-        # Columns that really depend on one another are no fault, and the status tells of them.
-        if rank > fitted_rank:
-            lost = f"Only {fitted_rank} of {rank} coefficients could be fitted: {LOST_RANK_ADVICE}"
-            return CheckedFit(
-                fit=fit, warnings=[lost, *warnings], needs_float64=loses_digits(table)
-            )
-    return CheckedFit(fit=fit, warnings=warnings)
-
-
-def absorbed_columns(fit: LinearFit, is_deficient: bool) -> list[str]:
-    """Sentences on the columns whose coefficients the fixed effects leave undetermined."""
-    assert fit._absorbed is not None
-    names = np.array(column_labels(fit, fit.coef.shape[-1]), object)
-    is_taken = np.asarray(fit._absorbed.takes_column).reshape(-1, len(names)).any(axis=0)
-    has_none = np.isnan(np.asarray(fit._errors)).reshape(-1, len(names) + 1).any(axis=0)[1:]
-    sentences = []
-    if is_taken.any():
-        sentences.append(
-            f"The effects absorb the columns {names[is_taken].tolist()}: each is constant within "
-            "the levels, or a sum of such columns. Their coefficients are set to 0. Drop them."
-        )
-    n_lost = len(names) - int(np.min(np.asarray(fit.rank) - np.asarray(fit._absorbed.rank)))
-    if is_deficient and n_lost > is_taken.sum():
-        sentences.append(
-            f"The columns {names[has_none & ~is_taken].tolist()} depend on one another, given the "
-            "effects, so their coefficients are not determined. Drop one of them."
-        )
-    return sentences
-
-
-def failures(fit: LinearFit) -> list[Status]:
-    """The distinct statuses of the fits in a batch that did not converge."""
-    codes = sorted(set(np.asarray(fit.status).ravel().tolist()))
-    return [Status(code) for code in codes if not is_converged(code)]
-
-
-def _table_rank(table: Data, weights: Data, fit_intercept: bool, mesh: Mesh | None) -> int:
-    """How many coefficients the user's table determines. A sample of rows gives a lower bound."""
-    if is_sparse(table):
-        return sparse_rank(table, np.asarray(weights) > 0, fit_intercept)
-    if mesh is not None and is_spread(table):
-        table = _sample_of_own_shards(table, weights, mesh)
-        weights = np.ones(len(table))
-    sample = spaced_rows(table, weights, RANK_SAMPLE_ROWS)
-    return dense_rank(sample, fit_intercept) if len(sample) else 0
-
-
-def _sample_of_own_shards(table: Data, weights: Data, mesh: Mesh) -> np.ndarray:
-    """Evenly spaced rows of positive weight from the shards that this process holds."""
-    table_shards = place_rows(table, mesh).addressable_shards
-    weight_shards = place_rows(weights, mesh).addressable_shards
-    samples = []
-    for table_shard, weight_shard in zip(table_shards, weight_shards, strict=True):
-        rows = np.flatnonzero(np.asarray(weight_shard.data))
-        stride = 1 + len(rows) * len(table_shards) // RANK_SAMPLE_ROWS
-        samples.append(np.asarray(table_shard.data[rows[::stride]]))
-    return np.concatenate(samples)
-
-
-def dense_rank(table: np.ndarray, fit_intercept: bool) -> int:
-    """How many coefficients these rows determine, beyond the rounding of the table's own dtype."""
-    sample = table.astype(np.float64)
-    eps = jnp.finfo(table.dtype if jnp.issubdtype(table.dtype, jnp.floating) else float).eps
-    rounding = 4 * float(eps) * np.abs(sample)
-    if fit_intercept:
-        sample -= np.median(sample, axis=0)
-    # Each column is divided by the median size of its non-zero values, and each row by its largest
-    # entry, so that one extreme row cannot hide the others.
-    sizes = np.sort(np.abs(sample), axis=0)
-    middles = np.minimum((len(sizes) + (sizes == 0).sum(axis=0)) // 2, len(sizes) - 1)
-    units = sizes[middles, np.arange(sizes.shape[1])]
-    units[units == 0] = np.inf
-    design = np.c_[np.full(len(sample), float(fit_intercept)), sample / units]
-    row_sizes = np.maximum(np.abs(design).max(axis=1, keepdims=True), 1)
-    noise = np.linalg.norm(rounding / units / row_sizes) + 1e-10 * len(sample) ** 0.5
-    return int(np.linalg.matrix_rank(design / row_sizes, tol=noise))

@@ -33,16 +33,14 @@ from jaxfit._linear.data import (
     require_dense,
     require_finite_table,
 )
-from jaxfit._linear.fit import (
+from jaxfit._linear.faults import (
     LOST_RANK_ADVICE,
     RANK_SAMPLE_ROWS,
     CheckedFit,
-    RowArguments,
     dense_rank,
     failures,
-    fit_one,
-    run_fitter,
 )
+from jaxfit._linear.fit import RowArguments, fit_one, run_fitter
 from jaxfit._linear.labels import Clusters, Labels, as_clusters, encode_labels
 from jaxfit._linear.model import LinearFit
 from jaxfit._linear.summary import LINEAR_ADVICE

@@ -15,9 +15,8 @@ from jax.scipy.stats import norm
 from jaxfit._data.weights import relative_weights
 from jaxfit._kernels import InverseGramFactor, dot, maximum, weighted_sum
 from jaxfit._kernels.rows import all_rows
-from jaxfit._linear.absorption import Absorption
 from jaxfit._linear.clusters import ClusterHessians, by_cluster, sum_rows_by_cluster
-from jaxfit._linear.design import Design, Standardisation
+from jaxfit._linear.design import Absorption, Design, Standardisation
 from jaxfit._linear.labels import Clusters
 from jaxfit._linear.levels import Levels
 from jaxfit._linear.objective import (

@@ -60,7 +60,13 @@ def is_worth_iterating(data: LinearData, dataset: Dataset, settings: Settings) -
     table, loss, penalty = dataset.X, settings.loss, settings.penalty
     if not is_sparse(table) or settings.flags.is_matrix_free or loss.is_kinked:
         return False
-    if not loss.is_convex or loss.holds_tracers or is_traced((data, settings)) or is_tracing():
+    if (
+        settings.flags.varying
+        or not loss.is_convex
+        or loss.holds_tracers
+        or is_traced((data, settings))
+        or is_tracing()
+    ):
         return False
     l1 = np.zeros(()) if penalty.lasso is None else penalty.lasso.l1 * penalty.lasso.l1_weights
     return table.shape[1] > _FEW_COLUMNS and bool((l1 + penalty.l2 > 0).all())

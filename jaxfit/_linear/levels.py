@@ -12,8 +12,9 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from jaxfit._kernels import weighted_sum
+from jaxfit._kernels import dot, factorise, gram, weighted_sum
 from jaxfit._kernels.rows import all_rows, from_each, total
 from jaxfit._linear.labels import Factor
 from jaxfit._numerics import conjugate_gradients, mixed
@@ -94,6 +95,29 @@ class Levels(Pytree):
         ends = list(itertools.accumulate(factor.n_slots for factor in self.factors))
         return jnp.split(effects, ends[:-1], axis=-1)
 
+    def for_outputs(self, has_effects: Array) -> Self:
+        """For `K` outputs end to end, each with its own effects if its flag says so.
+
+        The effects of a factor are then `(K, n_slots)`, flattened.
+        """
+        n_outputs = len(has_effects)
+
+        def stacked(numbers: Array, size: int) -> Array:
+            return (
+                numbers[None] + size * jnp.arange(n_outputs, dtype=numbers.dtype)[:, None]
+            ).ravel()
+
+        factors = tuple(
+            SummedInRuns(
+                codes=stacked(jnp.asarray(factor.codes), factor.n_slots),
+                n_slots=n_outputs * factor.n_slots,
+                runs=stacked(factor.runs, len(factor.run_codes)),
+                run_codes=stacked(factor.run_codes, factor.n_slots),
+            )
+            for factor in self.factors
+        )
+        return type(self)(factors, jnp.repeat(has_effects, len(self.factors[0].codes)))
+
     def fitted(self, effects: Array) -> Array:
         """`D @ effects`, shape `(n,)`."""
         parts = zip(self.factors, self.by_factor(effects), strict=True)
@@ -150,14 +174,14 @@ class Levels(Pytree):
 
         The first column is the intercept's. The effects take its place, so both its results are 0.
 
-        `tol` is the error allowed in a column's residuals, as a share of their size. None asks for
-        half the digits of float64, or nearly all of float32's. The results have derivatives.
+        `tol` is the error allowed in a column's residuals, as a share of their size. None stands
+        for `finest_tol`. The results have derivatives.
 
         Returns:
             The `(k, n)` residuals, and the `(k, L)` effects, which are called its loadings.
         """
         eps = float(jnp.finfo(columns.dtype).eps)
-        share, hessian = tol or max(1e-7, 100 * eps), self.hessian(lax.stop_gradient(weights))
+        share, hessian = tol or finest_tol(columns.dtype), self.hessian(lax.stop_gradient(weights))
 
         def regress(place: Array) -> Array:
             column = columns[place]
@@ -195,6 +219,38 @@ class Levels(Pytree):
         """
         shares = self.fitted(reciprocal(self.hessian(weights).diagonal)) * self.entries * weights
         return shares * reciprocal(counts) * rank * reciprocal(weighted_sum(1, shares))
+
+
+def finest_tol(dtype: DTypeLike) -> float:
+    """The relative error of a regression on levels, where standard errors rest on it."""
+    return max(1e-7, 100 * float(jnp.finfo(dtype).eps))
+
+
+def within_levels(
+    levels: Levels, columns: Array, weights: Array, is_informative: Array
+) -> tuple[Array, Array, Array]:
+    """`Levels.partial_out` for a design's columns, with nothing left of what the levels absorb.
+
+    The residuals of an absorbed column, or combination of columns, are the errors of the
+    regression. A fit would take them for variation, and so they are made exactly zero. The last
+    result has `(k,)` flags for the columns of which something is left.
+    """
+    residuals, loadings = levels.partial_out(columns, weights)
+    fixed, weights = lax.stop_gradient(((columns, residuals), weights * is_informative))
+    before, after = (jnp.diag(gram(each, weights)) for each in fixed)
+    eps = float(jnp.finfo(columns.dtype).eps)
+    is_left = after > eps * before
+    residuals = jnp.where(is_left[:, None] & is_informative[None], residuals, 0)
+
+    # The regression's errors grow with the share of a column that it takes away.
+    growth = jnp.sqrt(jnp.max(is_left * before * reciprocal(after)))
+    tolerance = jnp.clip(32 * eps * growth, 1e-6, 1e-2)
+    factor = factorise(residuals, weights, jnp.zeros(len(columns), columns.dtype), least=tolerance)
+    is_dependent = factor.rank < is_left.sum()
+    projected = lax.cond(
+        is_dependent, lambda: dot(factor.projector.T, residuals), lambda: residuals
+    )
+    return projected, loadings, is_left
 
 
 def reciprocal(values: Array) -> Array:

@@ -45,7 +45,8 @@ from jaxfit._linear.data import (
 )
 from jaxfit._linear.derivatives import with_derivatives
 from jaxfit._linear.design import Design, Standardisation
-from jaxfit._linear.fit import CheckedFit, RowArguments, check_fit, run_fitter
+from jaxfit._linear.faults import CheckedFit, check_fit
+from jaxfit._linear.fit import RowArguments, run_fitter
 from jaxfit._linear.inference import Covariance, Method, hc3_scores
 from jaxfit._linear.labels import Clusters
 from jaxfit._linear.model import LinearFit

@@ -24,9 +24,9 @@ from jaxfit._kernels import (
     weighted_sum,
 )
 from jaxfit._linear.design import Design
-from jaxfit._linear.levels import reciprocal
+from jaxfit._linear.levels import LevelsHessian, reciprocal
 from jaxfit._linear.objective import LEAST_DAMPING, Iterate, Objective
-from jaxfit._numerics import Probe, find_minimum
+from jaxfit._numerics import Probe, conjugate_gradients, find_minimum
 
 _MOST_CG_ITERATIONS = 200
 _CG_REDUCTION = 0.05
@@ -134,7 +134,7 @@ def absorbing(design: Design, of_columns: Hessian, loadings: Array | None = None
         return of_columns
     assert isinstance(of_columns, InverseGramFactor | DenseHessian)
     if loadings is None:
-        loadings = jnp.zeros((design.columns.shape[0], design.levels.size), design.ridge.dtype)
+        loadings = jnp.zeros((design.n_of_columns, design.levels.size), design.ridge.dtype)
     return AbsorbingHessian(of_columns=of_columns, loadings=loadings)
 
 
@@ -285,7 +285,32 @@ def effects_solver(
         safe = levels.hessian(design.weights * irls).diagonal - hessian.diagonal
         safe = jnp.where(objective.aims_at_targets, safe, jnp.abs(negative_gradient) / _SAFE_STEP)
         hessian = hessian.at_least(shares * safe)
+    if objective.joint is not None:
+        return coupled_effects_solver(design, objective, at, hessian, EFFECTS_TOL)
     return lambda descent: levels.solve(hessian, descent, lambda gain: EFFECTS_TOL**2 * gain)
+
+
+def coupled_effects_solver(
+    design: Design, objective: Objective, at: Iterate, diagonal: LevelsHessian, tol: float
+) -> SolveForEffects:
+    """As `effects_solver`, for a joint curvature whose diagonal gives the Hessian `diagonal`.
+
+    `tol` is the relative error that is allowed. The solution has derivatives.
+    """
+    levels, no_shift = design.levels, jnp.zeros_like(at.fitted)
+    assert levels is not None
+    inverse = reciprocal(diagonal.diagonal)
+
+    def times(effects: Array) -> Array:
+        changes = objective.hessian_times(at, no_shift, levels.fitted(effects))
+        return levels.sums(design.weights * changes) + diagonal.ridge * effects
+
+    def solve(times: SolveForEffects, right: Array) -> Array:
+        effects = conjugate_gradients(times, right, inverse, lambda gain: tol**2 * gain)
+        # Far from its minimum, a likelihood may curve downwards in the very first direction.
+        return jnp.where(effects.any(), effects, inverse * right)
+
+    return lambda right: lax.custom_linear_solve(times, right, solve, symmetric=True)
 
 
 def _curvature_along(
@@ -323,8 +348,7 @@ def line_search(
         shift = length * fitted_change
         psi = objective.psi(at.fitted, shift, at.scale)
         descent = weighted_sum(psi, weighted_change)
-        hessians = objective.hessian(at.fitted, shift, at.scale)
-        curvature = weighted_sum(hessians * fitted_change, weighted_change)
+        curvature = weighted_sum(objective.hessian_times(at, shift, fitted_change), weighted_change)
         slope = ridge_slope + length * ridge_curvature + l1_slope - descent
         return psi, Probe(slope=slope, curvature=ridge_curvature + curvature)
 

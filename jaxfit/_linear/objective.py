@@ -9,7 +9,7 @@ coefficients and, through `update_scale`, the scale.
 import enum
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,9 @@ from jaxfit._kernels.rows import max_rows, min_rows, n_devices, sum_rows
 from jaxfit._linear.design import Design
 from jaxfit._numerics import known
 from jaxfit.losses import Loss
+
+if TYPE_CHECKING:
+    from jaxfit._linear.newton import Hessian
 
 LEAST_DAMPING = 1e-5
 FAR = 1e4
@@ -55,6 +58,17 @@ class Iterate(NamedTuple):
     psi: Array
 
 
+class JointCurvature(NamedTuple):
+    """The curvature of a loss whose outputs or rows interact. `joint.py` supplies it."""
+
+    times: Callable[[Array, Array], Array]
+    """From the fitted values and a change in them to the change in `-psi`."""
+    hessian: Callable[[Iterate, Array], "Hessian"]
+    """The Hessian for a Newton step with some damping."""
+    factor: Callable[[Iterate, Array], "Hessian"]
+    """The undamped and factorised Hessian of the coefficients of the columns that are flagged."""
+
+
 class Objective(NamedTuple):
     """A loss on given rows, as functions of the `(n,)` fitted values."""
 
@@ -62,8 +76,8 @@ class Objective(NamedTuple):
     """Each row's negative gradient."""
     hessian: RowFunction
     """Each row's second derivative."""
-    value: RowFunction
-    """Each row's loss, divided by the scale so that it cannot overflow."""
+    value: RowFunction | None
+    """Each row's loss, divided by the scale so that it cannot overflow. Only a curve needs it."""
     residuals: Callable[[Array], Array]
     residual_scale: Callable[[Array], Array]
     """From the residuals to their robust standard deviation, or in least squares mean size."""
@@ -75,6 +89,8 @@ class Objective(NamedTuple):
     is_quadratic: bool = False
     """Whether it is least squares. Its Hessian is the same everywhere. Without constraints the
     first step reaches the minimum but for rounding, and later ones refine it."""
+    joint: JointCurvature | None = None
+    """If given, `hessian` is only a diagonal, by which to scale."""
 
     def at(self, coef: Array, fitted: Array, scale: Array) -> Iterate:
         """The iterate with these coefficients, whose fitted values are `fitted`."""
@@ -86,6 +102,12 @@ class Objective(NamedTuple):
     def hessians(self, at: Iterate) -> Array:
         """The `(n,)` second derivatives."""
         return self.hessian(at.fitted, jnp.zeros_like(at.fitted), at.scale)
+
+    def hessian_times(self, at: Iterate, shift: Array, change: Array) -> Array:
+        """The Hessian for the fitted values at `at.fitted + shift`, times an `(n,)` change."""
+        if self.joint is not None:
+            return self.joint.times(at.fitted + shift, change)
+        return self.hessian(at.fitted, shift, at.scale) * change
 
     def curvatures(
         self, at: Iterate, damping: Array | float = LEAST_DAMPING, is_irls: Array | bool = False

@@ -24,10 +24,9 @@ from jaxfit._kernels import (
     weighted_sum,
 )
 from jaxfit._kernels.rows import all_rows, n_devices, sum_rows
-from jaxfit._linear.absorption import within_levels
 from jaxfit._linear.arguments import SolverStopping
 from jaxfit._linear.design import Design, Standardisation
-from jaxfit._linear.levels import reciprocal
+from jaxfit._linear.levels import reciprocal, within_levels
 from jaxfit._linear.newton import (
     EffectsDamping,
     Hessian,
@@ -260,7 +259,7 @@ class _NewtonProblem(NamedTuple):
     design: Design
     objective: Objective
     first_weights: Array | None
-    """The rows' weights in the first step's Hessian, or None after a warm start."""
+    """The rows' weights in the first step's Hessian, or None if it is like any other step."""
     least_scale: Array
     tol: Array
 
@@ -275,7 +274,7 @@ class _NewtonState(NamedTuple):
     """The weighted sum of `|psi|` at the start."""
     effects_damping: EffectsDamping | None
     kept_weights: Array | None
-    """With effects and a link, the rows' `(n,)` weights in the Hessian that `solution` holds."""
+    """Where `_current_hessian` watches them, the `(n,)` weights of the Hessian in `solution`."""
 
 
 def solve(
@@ -303,11 +302,12 @@ def solve(
     problem = _NewtonProblem(
         design=design,
         objective=objective,
-        first_weights=None if is_warm else first_weights,
+        first_weights=None if is_warm or objective.joint else first_weights,
         least_scale=jnp.finfo(scale.dtype).eps * scale,
         tol=jnp.asarray(stopping.tol),
     )
     zero = jnp.zeros_like(scale)
+    is_watched = objective.joint or (design.levels and not objective.is_residual)
     start = _NewtonState(
         solution=starting_solution(coef, scale)._replace(gram_factor=gram_factor, hessian=hessian),
         damping=zero + (1e-3 if is_warm else 1),
@@ -315,7 +315,7 @@ def solve(
         is_slow=jnp.bool(not is_warm),
         first_abs_psi=zero,
         effects_damping=design.levels and EffectsDamping.start(design.levels.size, zero.dtype),
-        kept_weights=None if design.levels is None or objective.is_residual else 0 * first_weights,
+        kept_weights=0 * first_weights if is_watched else None,
     )
     end = lax.while_loop(
         lambda state: is_running(state.solution, stopping), functools.partial(_step, problem), start
@@ -359,7 +359,7 @@ def _step(problem: _NewtonProblem, state: _NewtonState) -> _NewtonState:
     at, is_first = objective.at(old.coef, design.fitted(old.coef), old.scale), old.n_steps == 0
     is_irls = should_use_irls(objective, state.scale_search, old.n_steps)
     weights = _hessian_weights(problem, state, objective.curvatures(at, state.damping, is_irls))
-    hessian, kept_weights = _current_hessian(problem, state, weights)
+    hessian, kept_weights = _current_hessian(problem, state, at, weights)
     gram_factor, factor = old.gram_factor, factor_of(hessian)
     if gram_factor is not None and not objective.is_quadratic:
         gram_factor = jax.tree.map(functools.partial(jnp.where, is_first), factor, gram_factor)
@@ -368,11 +368,11 @@ def _step(problem: _NewtonProblem, state: _NewtonState) -> _NewtonState:
     negative_gradient = design.negative_gradient(at.psi, at.coef)
     abs_psi = design.sum(jnp.abs(at.psi))
     first_abs_psi = jnp.where(is_first, abs_psi, state.first_abs_psi)
-    k, effects_damping, solve_for_effects = design.columns.shape[0], state.effects_damping, None
+    k, effects_damping, solve_for_effects = design.n_of_columns, state.effects_damping, None
     effects_rounding: Array | float = 0
     if effects_damping is not None:
         effects_damping = effects_damping.after(negative_gradient[k:])
-        shares = effects_damping.shares * ~is_first
+        shares = effects_damping.shares * ~(is_first & (problem.first_weights is not None))
         solve_for_effects = effects_solver(
             design, objective, at, weights, negative_gradient[k:], shares
         )
@@ -468,7 +468,7 @@ def _hessian_weights(problem: _NewtonProblem, state: _NewtonState, curvatures: A
 
 
 def _current_hessian(
-    problem: _NewtonProblem, state: _NewtonState, weights: Array
+    problem: _NewtonProblem, state: _NewtonState, at: Iterate, weights: Array
 ) -> tuple[Hessian, Array | None]:
     """The Hessian for these `(n,)` weights, and the next `kept_weights`.
 
@@ -479,18 +479,28 @@ def _current_hessian(
     assert old is not None
     if objective.is_quadratic:
         return old, None
+
+    def new() -> Hessian:
+        if objective.joint is None:
+            return as_hessian(design, weights)
+        return objective.joint.hessian(at, state.damping)
+
+    if objective.joint is not None:
+        # The probabilities of a softmax decide its gradients and its curvature alike.
+        weights = design.weights * jnp.abs(at.psi)
     # With a link, the curvature can vanish along one direction without changing its total. Where a
     # new Hessian is costly enough, each row's weight is watched instead.
     can_keep = objective.is_residual or problem.first_weights is None or kept_weights is not None
     is_cheap = design.is_matrix_free or n * n_devices() * k * k <= _CHEAP_GRAM_PRODUCTS
-    is_cheap &= design.levels is None
+    is_cheap &= design.levels is None and objective.joint is None
     if is_cheap or not can_keep or objective.scale_role is ScaleRole.SMOOTHING:
-        return as_hessian(design, weights), kept_weights
+        return new(), kept_weights
     is_stale = state.is_slow | (jnp.abs(weighted_sum(1, weights) - old.weight) > old.weight / 2)
     if kept_weights is not None:
-        is_stale = ~all_rows(jnp.abs(weights - kept_weights) <= kept_weights / 2)
+        has_moved = ~all_rows(jnp.abs(weights - kept_weights) <= kept_weights / 2)
+        is_stale = has_moved | state.is_slow
         kept_weights = jnp.where(is_stale, weights, kept_weights)
-    return lax.cond(is_stale, lambda: as_hessian(design, weights), lambda: old), kept_weights
+    return lax.cond(is_stale, new, lambda: old), kept_weights
 
 
 def measure_convergence(

@@ -185,8 +185,8 @@ def as_loss(loss: object, n_rows: int, targets: LossTargets = None, is_split: bo
         loss: a `Loss`, or a function of predictions and targets.
         n_rows: the number of rows with which a user's loss is traced.
         targets: the fit's targets, of which only the form and the dtypes are used. With `(n, K)`
-            targets, a loss of one output is applied to each column. None stands for a linear fit,
-            which takes nothing but a vector.
+            targets, a loss of one output is applied to each column. None stands for a fit that
+            takes nothing but a vector.
         is_split: whether it must also take other numbers of rows: see `as_split_loss`.
     """
     loss = as_loss_object(loss)
@@ -196,8 +196,9 @@ def as_loss(loss: object, n_rows: int, targets: LossTargets = None, is_split: bo
         _require_consistent_facts(loss)
     if targets is None and (loss.takes_weights or not isinstance(loss.valid_targets, Range)):
         raise ValueError(
-            f"A linear fit needs one target and one loss for each row, but {loss!r} takes several "
-            "arrays of targets, or the weights of rows that interact. Use fit_boosting."
+            f"This fit needs one target and one loss for each row, but {loss!r} takes several "
+            "arrays of targets, or the weights of rows that interact. Use fit_linear or "
+            "fit_boosting."
         )
     if targets is not None:
         loss._require_form(targets)
