@@ -22,6 +22,7 @@ from jaxfit._auto.intervals import calibrate
 from jaxfit._auto.lasso import choose_lasso
 from jaxfit._auto.leverage import ScreenedFit, fit_without_bad_leverage, is_robust
 from jaxfit._data.dataset import Dataset
+from jaxfit._data.targets import is_structure
 from jaxfit._linear.arguments import as_sides, in_order
 from jaxfit._linear.diagnostics import Diagnostics
 from jaxfit._linear.mm import fit_mm
@@ -29,6 +30,7 @@ from jaxfit._linear.model import LinearFit
 from jaxfit.losses import Logistic, Loss, Quantile, Softmax
 from jaxfit.sklearn._base import (
     HeldOutArguments,
+    Labels,
     LossOption,
     Regressor,
     for_final_fit,
@@ -158,6 +160,14 @@ class RobustRegressor(Regressor[LinearFit], LinearEstimator):
         self._encoding, self._calibration, self.outliers_ = encoding, calibration, result.outliers
         return self
 
+    def _read_labels(self, y: Any, table: Any) -> Labels:
+        if is_structure(y):
+            raise ValueError(
+                "y must hold one number for each row. For a tuple or dict of arrays, such as "
+                "(time, event), use jaxfit.fit_linear or BoostingRegressor."
+            )
+        return super()._read_labels(y, table)
+
     def _lasso_folds(self, rows: Dataset, folding: Folding) -> list[Split] | None:
         """The folds that `cv`, groups or dates give to `l1="cv"`, or None for random ones."""
         if not isinstance(self.l1, str) or folding.is_default(rows):
@@ -174,7 +184,12 @@ class RobustRegressor(Regressor[LinearFit], LinearEstimator):
         )
         if not (is_robust(loss, rows.n_rows) if self.method == "auto" else self.method == "screen"):
             return ScreenedFit(model=fit(rows), outliers=np.zeros(rows.n_rows, bool))
-        if isinstance(loss, Loss) and loss.output_shape and loss.output_quantile_levels is not None:
+        if isinstance(loss, Loss) and loss.output_shape:
+            if loss.output_quantile_levels is None:
+                raise ValueError(
+                    f"method='screen' judges one prediction for each row, and {loss!r} has several "
+                    "outputs. Use method='m'."
+                )
             # The screen needs one prediction for each row, so several quantiles share the median's.
             median = fit_without_bad_leverage(rows, functools.partial(fit, loss=Quantile(0.5)))
             return median._replace(model=fit(rows.without(median.outliers)))

@@ -39,6 +39,19 @@ def test_mistyped_rows_and_intervals_allow_for_the_offset(rng):
 
 
 @slow
+def test_a_distribution_predicts_its_mean_and_what_it_cannot_do_is_refused(rng):
+    y = rng.poisson(np.exp(1 + FRAME["age"] / 2 + OFFSET) * rng.gamma(2, 0.5, 240))
+    model = RobustRegressor("negative_binomial").fit(FRAME, y, offset=OFFSET)
+    means = np.exp(FRAME @ model.coef_[0] + model.intercept_[0] + OFFSET)
+    np.testing.assert_allclose(model.coef_[0], [0.5, 0, 0], atol=0.15)
+    np.testing.assert_allclose(model.predict(FRAME, offset=OFFSET), means, rtol=1e-5)
+    with pytest.raises(ValueError, match="method='screen' judges one prediction"):
+        RobustRegressor("normal", method="screen").fit(FRAME, y)
+    with pytest.raises(ValueError, match=r"such as \(time, event\), use jaxfit.fit_linear"):
+        RobustRegressor("cox").fit(FRAME, (y, y > 0))
+
+
+@slow
 def test_bounds_by_name():
     model = RobustRegressor("poisson", bounds={"age": (-0.1, None)}).fit(FRAME, CLAIMS)
     assert model.named_coef_["age"] == np.float32(-0.1)

@@ -5,7 +5,8 @@ from sklearn.utils import estimator_checks
 
 from jaxfit.sklearn import BoostingClassifier, BoostingRegressor, LinearClassifier, RobustRegressor
 
-pytestmark = pytest.mark.slow
+# Most of the checks' classes can be told apart perfectly, which an unpenalised fit reports.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.* perfectly separated")]
 
 ESTIMATORS = [
     BoostingRegressor(),
