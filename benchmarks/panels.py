@@ -91,12 +91,16 @@ def _works(size: Size) -> Iterator[tuple[str, losses.Loss, pd.DataFrame, str]]:
 
 def _speed(size: Size) -> Iterator[Contest]:
     for work, loss, frame, words in _works(size):
-        theirs = {"pyfixest": partial(_pyfixest, frame, loss)}
+        theirs = {}
+        if peers.is_installed("pyfixest"):
+            # Its first call loads modules for a second, which must not count as a warm turn.
+            _pyfixest(_sized_panel(1000, "counts")[0], loss)
+            theirs["pyfixest"] = partial(_pyfixest, frame, loss)
         yield Contest(
             f"{work}, clustered",
             words,
             partial(_ours, frame, loss),
-            theirs if peers.is_installed("pyfixest") else {},
+            theirs,
             lambda found: np.abs(found[0] - SLOPES).mean(),
             "MAE of slopes",
         )
@@ -109,10 +113,10 @@ def _check(work: str, size: str, measure: str, found: str, target: str, is_met: 
 
 def agreement(options: Options) -> list[Line]:
     """The largest difference from pyfixest, as a share of the largest value of its kind."""
+    if not peers.is_installed("pyfixest"):
+        return []
     lines = []
     for work, loss, frame, words in _works(Size(FULL_ROWS, options)):
-        if not peers.is_installed("pyfixest"):
-            break
         with jax.enable_x64(True), warnings.catch_warnings(action="ignore"):
             ours, theirs = _ours(frame, loss), _pyfixest(frame, loss, is_exact=True)
         gaps = np.abs(ours - theirs).max(axis=1) / np.abs(theirs).max(axis=1)
