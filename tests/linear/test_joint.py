@@ -56,7 +56,8 @@ def test_softmax_equals_the_multinomial_of_statsmodels(dtype, options):
         correction = len(sums) / (len(sums) - 1) * (N - 1) / (N - 3)
         covariance = correction * bread @ sums.T @ sums @ bread
     assert (fit.status, fit.rank) in ((Status.CONVERGED, 6), (Status.PRECISION_LIMIT, 6))
-    assert not (estimates(fit)[0].any() or errors(fit)[0].any())
+    assert not (estimates(fit)[0].any())
+    assert not (errors(fit)[0].any())
     assert_close(estimates(fit)[1:], reference.params.T, 0, digits(dtype))
     assert_close(errors(fit)[1:].ravel(), np.sqrt(np.diag(covariance)), 0, digits(dtype))
     assert_close(fit.predict(X), reference.predict(), digits(dtype))
