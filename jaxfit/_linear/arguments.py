@@ -110,11 +110,13 @@ class FitFlags(NamedTuple):
     """Whether the fit forms no Gram matrix. None of over `MOST_COLUMNS` columns does."""
     varying: tuple[bool, ...] = ()
     """In a joint fit, flags for the outputs that depend on the columns. Otherwise empty."""
+    is_joint_ridge: bool = False
+    """Whether a joint fit is known to have `l2`. It then has no errors, which cost it dearly."""
 
     @property
     def is_factorised(self) -> bool:
         """Whether the fit ends by factorising its whole Gram matrix, for the rank and errors."""
-        return not (self.has_l1 or self.is_matrix_free)
+        return not (self.has_l1 or self.is_matrix_free or self.is_joint_ridge)
 
 
 class Settings(Pytree):
@@ -168,6 +170,7 @@ def read_settings(
         has_l1=penalty.has_l1,
         is_matrix_free=n_columns > MOST_COLUMNS,
         varying=_read_varying(options.varying, loss) if is_joint else (),
+        is_joint_ridge=is_joint and not is_traced(penalty.l2) and bool(penalty.l2 > 0),
     )
     stopping = _read_stopping_rule(options, loss, flags)
     return Settings(loss=loss, penalty=penalty, stopping=stopping, flags=flags)

@@ -15,9 +15,8 @@ from jax import Array, lax
 from jaxfit._kernels import InverseGramFactor, dot, rounding_level
 from jaxfit._kernels.rows import device_mean
 from jaxfit._linear.design import Design
-from jaxfit._linear.levels import reciprocal
+from jaxfit._linear.levels import finest_tol, reciprocal
 from jaxfit._linear.newton import (
-    EFFECTS_TOL,
     AbsorbingHessian,
     as_hessian,
     factor_of,
@@ -162,7 +161,9 @@ def _coordinates(
 
     def inverse_hessian(gradient: Array) -> Array:
         coef = of_columns.inverse_hessian(gradient[:k] - dot(whole.loadings, gradient[k:]))
-        effects = levels.solve(of_levels, gradient[k:], lambda gain: EFFECTS_TOL**4 * gain)
+        effects = levels.solve(
+            of_levels, gradient[k:], lambda gain: finest_tol(gain.dtype) ** 2 * gain
+        )
         return jnp.append(coef, effects - dot(coef, whole.loadings))
 
     is_free = jnp.append(of_columns.is_free, roots > 0)

@@ -25,7 +25,7 @@ from jaxfit._kernels import (
     row_lengths,
     weighted_sum,
 )
-from jaxfit._kernels.rows import sum_rows, total
+from jaxfit._kernels.rows import sum_rows
 from jaxfit._linear.arguments import MOST_COLUMNS
 from jaxfit._linear.levels import Levels
 from jaxfit._linear.sparse import SparseColumns
@@ -146,9 +146,10 @@ class Design(NamedTuple):
             return jnp.append(self.of_columns().combine_rows(factors), self.levels.sums(factors))
         if self.n_outputs > 1:
             by_output = factors.reshape(self.n_outputs, -1)
-            if isinstance(self.columns, SparseColumns):
-                return lax.map(self.columns.combine_rows, by_output).ravel()
-            return total(dot(by_output, self.columns.T)).ravel()
+            return lax.map(self._combine_rows, by_output).ravel()
+        return self._combine_rows(factors)
+
+    def _combine_rows(self, factors: Array) -> Array:
         if isinstance(self.columns, SparseColumns):
             return self.columns.combine_rows(factors)
         return combine_rows(self.columns, factors)

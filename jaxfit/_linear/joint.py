@@ -6,6 +6,7 @@ millions can be fitted beside the logarithm of a spread. `joint_hessian.py` give
 curvature, and `joint_fit.py` runs it and makes the model.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple, cast
 
 import jax
@@ -15,7 +16,6 @@ from jax import Array, lax
 from jaxfit._boosting.constants import constant_model
 from jaxfit._data.rows import Rows
 from jaxfit._kernels import Constraints, InverseGramFactor
-from jaxfit._kernels.rows import sum_rows
 from jaxfit._linear.arguments import FitFlags, Lasso, LinearPenalty
 from jaxfit._linear.design import Design, Standardisation
 from jaxfit._linear.levels import reciprocal
@@ -65,16 +65,21 @@ class JointProblem(NamedTuple):
         """How `-psi` changes along a `(K * n,)` change of the fitted values."""
         return -jax.jvp(self.psi, (fitted,), (change,))[1]
 
-    def hessians_with(self, fitted: Array, output: Array) -> Array:
-        """`(K, n)`: each row's second derivatives for this `output` and for each of the outputs."""
-        change = jnp.repeat(jnp.arange(len(self.units)) == output, len(self.rows.weights))
-        return self.hessian_times(fitted, change.astype(fitted.dtype)).reshape(len(self.units), -1)
+    def row_hessians(self, fitted: Array) -> Callable[[Array], Array]:
+        """From an output `j` to the `(K, n)` row `j` of each row's Hessian."""
+        n_outputs, (_, change_of_psi) = len(self.units), jax.linearize(self.psi, fitted)
+
+        def of_output(output: Array) -> Array:
+            change = jnp.repeat(jnp.arange(n_outputs) == output, len(self.rows.weights))
+            return -change_of_psi(change.astype(fitted.dtype)).reshape(n_outputs, -1)
+
+        return of_output
 
     def diagonal(self, fitted: Array) -> Array:
         """The sizes of the `(K * n,)` diagonal of `hessian_times`, or a guess if rows interact."""
         if not self.loss.rows_interact:
-            outputs = jnp.arange(len(self.units))
-            return jnp.abs(lax.map(lambda j: self.hessians_with(fitted, j)[j], outputs)).ravel()
+            outputs, hessians = jnp.arange(len(self.units)), self.row_hessians(fitted)
+            return jnp.abs(lax.map(lambda j: hessians(j)[j], outputs)).ravel()
         weights = self.rows.weights
         _, diagonal = self.loss.derivatives(self.raw(fitted), self.rows.targets, weights)
         factors = jnp.outer(jnp.square(self.units), reciprocal(weights))
@@ -171,8 +176,7 @@ def _survey(problem: JointProblem, constants: Array) -> tuple[Array, Array, Arra
     constants, weights = lax.stop_gradient(constants), problem.rows.weights
 
     def mean_sizes(values: Array) -> Array:
-        shares = weights / sum_rows(weights)
-        return sum_rows(jnp.abs(values).reshape(-1, len(weights)).T * shares[:, None])
+        return jax.vmap(problem.table.mean)(jnp.abs(values).reshape(-1, len(weights)))
 
     gradients, curvatures = map(mean_sizes, (problem.psi(constants), problem.diagonal(constants)))
     units = gradients / curvatures

@@ -118,9 +118,10 @@ def _statistics(
             covariance = _covariance(method, problem, scaling, at, curvature, clusters, absorption)
         rank = curvature.rank_by_output(problem)
     else:
-        assert design.constraints is not None
-        rank = (~design.constraints.holds(at.coef)).sum(dtype=jnp.int32)
-        rank -= len(at.coef) - design.n_of_columns
+        is_free = problem.is_fitted.ravel()
+        if design.constraints is not None:
+            is_free &= ~design.constraints.holds(at.coef)[: len(is_free)]
+        rank = is_free.sum(dtype=jnp.int32)
     has_stopped = is_converged(solution.status) | (solution.status == Status.STALLED)
     status = jnp.where(is_unbounded & has_stopped, Status.UNBOUNDED, solution.status)
 
@@ -312,7 +313,7 @@ def _covariance(
     squares = table.weights * relative_weights(table.weights, table.counts)
     if absorption is None and not problem.loss.rows_interact:
         psi = at.psi.reshape(len(problem.units), -1)
-        meat = outer_sums(problem, basis, lambda j: (squares * psi[j])[None] * psi)
+        meat = outer_sums(problem, basis, squares, lambda j: psi[j][None] * psi)
         meat = dot(turn.T, dot(meat, turn))
     else:
         meat = gram(lax.map(scores_along, turn.T), squares)

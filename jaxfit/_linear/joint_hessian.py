@@ -96,10 +96,17 @@ class Basis(NamedTuple):
         return jnp.kron(identity, self.of_columns) * self.is_free.reshape(1, -1)
 
 
-def outer_sums(problem: JointProblem, basis: Basis, factors_of: Callable[[Array], Array]) -> Array:
-    """The sum over the rows of `kron(F, outer(x, x))` in a basis, where each `F` is symmetric.
+def outer_sums(
+    problem: JointProblem,
+    basis: Basis,
+    weights: Array,
+    factors_of: Callable[[Array], Array],
+    is_averaged: Array | None = None,
+) -> Array:
+    """The weighted sum over the rows of `kron(F, outer(x, x))` in a basis, for symmetric `F`.
 
-    `x` is a row of the table, and `factors_of(j)` gives the `(K, n)` row `j` of every `F`.
+    `x` is a row of the table, and `factors_of(j)` gives the `(K, n)` row `j` of every `F`. If it
+    `is_averaged`, their mean stands for each `F`, which takes one Gram matrix in place of dozens.
     """
     table, n_outputs = problem.table, len(problem.units)
     gram_of = functools.partial(table.gram, basis=basis.of_columns)
@@ -107,23 +114,40 @@ def outer_sums(problem: JointProblem, basis: Basis, factors_of: Callable[[Array]
         gram_of = functools.partial(gram, dot(basis.of_columns.T, table.columns))
     # Each output is paired with the half of the others that follow it in a circle.
     outputs, gaps = np.arange(n_outputs), np.arange(n_outputs // 2 + 1)
+    is_used = basis.is_free.any(axis=1)
+    if is_averaged is not None:
+        shared = gram_of(weights * is_averaged)
 
     @jax.checkpoint
     def blocks_of(output: Array) -> Array:
         factors = factors_of(output)
-        return lax.map(lambda gap: gram_of(factors[(output + gap) % n_outputs]), gaps)
+
+        def block(gap: Array) -> Array:
+            other = (output + gap) % n_outputs
+            is_repeat = (2 * gap == n_outputs) & (other < output)
+            # The kernel takes no time over weights of zero.
+            is_needed = is_used[output] & is_used[other] & ~is_repeat
+            if is_averaged is None:
+                return gram_of(weights * factors[other] * is_needed)
+            own = gram_of(weights * factors[other] * (is_needed & ~is_averaged))
+            return own + shared * table.mean(factors[other])
+
+        return lax.map(block, gaps)
 
     ahead = (outputs[None] - outputs[:, None]) % n_outputs
-    first = np.where(ahead < len(gaps), outputs[:, None], outputs[None])
-    blocks = lax.map(blocks_of, outputs)[first, np.where(ahead < len(gaps), ahead, ahead.T)]
+    is_first = (ahead < ahead.T) | ((ahead == ahead.T) & (outputs[:, None] <= outputs[None]))
+    first = np.where(is_first, outputs[:, None], outputs[None])
+    blocks = lax.map(blocks_of, outputs)[first, np.minimum(ahead, ahead.T)]
     matrix = blocks.transpose(0, 2, 1, 3).reshape(basis.is_free.size, -1)
     return jnp.where(jnp.outer(basis.is_free, basis.is_free), matrix, 0)
 
 
 def hessian_matrix(
-    problem: JointProblem, at: Iterate, basis: Basis, tol: float
+    problem: JointProblem, at: Iterate, basis: Basis, tol: float, is_averaged: Array | None = None
 ) -> tuple[Array, Array | None]:
     """The Hessian in a basis, with the L2 penalty, and with any effects eliminated to within `tol`.
+
+    `is_averaged` is that of `outer_sums`.
 
     Returns:
         The `(K * k, K * k)` matrix, and with effects the `(K * k, L)` loadings of the basis.
@@ -131,8 +155,9 @@ def hessian_matrix(
     design, weights, vectors = problem.design, problem.rows.weights, basis.matrix
     ridge = dot(vectors.T * design.ridge[None, : len(vectors)], vectors)
     if design.levels is None and not problem.loss.rows_interact:
-        hessians_with = functools.partial(problem.hessians_with, at.fitted)
-        return ridge + outer_sums(problem, basis, lambda j: weights[None] * hessians_with(j)), None
+        return ridge + outer_sums(
+            problem, basis, weights, problem.row_hessians(at.fitted), is_averaged
+        ), None
 
     levels, of_columns = design.levels, design.of_columns()
     if levels is not None:
@@ -181,10 +206,13 @@ def _curvature_sizes(damping: Array | float, eigenvalues: Array) -> Array:
     return jnp.maximum(jnp.abs(eigenvalues), least)
 
 
-def _damped_hessian(problem: JointProblem, at: Iterate, damping: Array) -> Hessian:
-    """A positive definite Hessian for a step from `at`, in the form that the solver takes."""
+def _damped_hessian(problem: JointProblem, at: Iterate, damping: Array, is_first: Array) -> Hessian:
+    """A positive definite Hessian for a step from `at`, in the form that the solver takes.
+
+    At the constants from which the fit starts, the rows have much the same curvature.
+    """
     basis = Basis.of(problem)
-    matrix, loadings = hessian_matrix(problem, at, basis, EFFECTS_TOL)
+    matrix, loadings = hessian_matrix(problem, at, basis, EFFECTS_TOL, is_averaged=is_first)
     # As in `Objective.curvatures`, a loss that is straight gets a share of its gradient.
     mean_psi = jax.vmap(problem.table.mean)(jnp.abs(at.psi).reshape(len(problem.units), -1))
     least = damping * jnp.outer(mean_psi, basis.squares).ravel()

@@ -63,8 +63,8 @@ class JointCurvature(NamedTuple):
 
     times: Callable[[Array, Array], Array]
     """From the fitted values and a change in them to the change in `-psi`."""
-    hessian: Callable[[Iterate, Array], "Hessian"]
-    """The Hessian for a Newton step with some damping."""
+    hessian: Callable[[Iterate, Array, Array], "Hessian"]
+    """The Hessian for a Newton step, given its damping and whether it is the first."""
     factor: Callable[[Iterate, Array], "Hessian"]
     """The undamped and factorised Hessian of the coefficients of the columns that are flagged."""
 

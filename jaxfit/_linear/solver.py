@@ -483,7 +483,7 @@ def _current_hessian(
     def new() -> Hessian:
         if objective.joint is None:
             return as_hessian(design, weights)
-        return objective.joint.hessian(at, state.damping)
+        return objective.joint.hessian(at, state.damping, state.solution.n_steps == 0)
 
     if objective.joint is not None:
         # The probabilities of a softmax decide its gradients and its curvature alike.

@@ -84,6 +84,15 @@ class Softmax(Loss):
         own = jnp.where(chosen, jnp.broadcast_to(logits, shape), 0).sum(axis=-1)
         return jnp.where(chosen.any(axis=-1), jnp.broadcast_to(log_total, own.shape) - own, jnp.nan)
 
+    def gradient(self, predictions: Array, targets: Array) -> Array:
+        if predictions.shape != (*jnp.shape(targets), self.n_classes) or predictions.ndim != 2:
+            return super().gradient(predictions, targets)
+        # The fitters hold the classes as rows, and XLA is slow to sum along a short last axis.
+        logits = predictions.T
+        odds = jnp.exp(logits - lax.stop_gradient(logits.max(axis=0, keepdims=True)))
+        chosen = jnp.arange(self.n_classes)[:, None] == jnp.asarray(targets)[None]
+        return (odds * (1 / odds.sum(axis=0, keepdims=True)) - chosen).T
+
     def best_constant(self, targets: Array, mean: Mean) -> Array:
         chosen = targets[:, None] == jnp.arange(self.n_classes)[None]
         return _finite_log(mean(chosen.astype(targets.dtype)))
