@@ -18,11 +18,12 @@ from jax.typing import ArrayLike
 from jaxfit import _kernels
 from jaxfit._boosting import regularization, tables
 from jaxfit._boosting.arguments import Task, in_validation
+from jaxfit._boosting.constants import centre_of
 from jaxfit._boosting.grow import n_level_words
 from jaxfit._boosting.metrics import Metric, as_labels, as_metric
 from jaxfit._boosting.model import Ensemble, Origin
 from jaxfit._boosting.round import with_score
-from jaxfit._boosting.set_up import SetUpInputs, SetUpResults, StartingPoint, centre_of, set_up
+from jaxfit._boosting.set_up import SetUpInputs, SetUpResults, StartingPoint, set_up
 from jaxfit._boosting.state import (
     STATE_SPECS,
     Fit,

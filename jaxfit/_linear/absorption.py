@@ -7,19 +7,25 @@ returns them to the user's columns.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit._kernels import dot, factorise, gram, weighted_sum
+from jaxfit._kernels import dot, weighted_sum
 from jaxfit._kernels.rows import all_rows
-from jaxfit._linear.design import Design, Standardisation
+from jaxfit._linear.design import Absorption, Design, Standardisation
 from jaxfit._linear.effects import Absorbed, FixedEffects
 from jaxfit._linear.labels import Clusters, Factor, LabelledFactor, Labels
-from jaxfit._linear.levels import Levels, SummedInRuns, is_nested, rank_of, reciprocal
+from jaxfit._linear.levels import (
+    Levels,
+    SummedInRuns,
+    is_nested,
+    rank_of,
+    reciprocal,
+    within_levels,
+)
 from jaxfit._linear.objective import FAR, flat_sides
 from jaxfit._parallel.devices import is_hidden
 from jaxfit._parallel.programs import program
@@ -28,33 +34,6 @@ from jaxfit.losses import Loss
 _MOST_ROUNDS = 50
 """Setting rows aside can leave further levels with one row, or with all their rows on one side. The
 search for those ends after this many rounds, since a chain of levels could take one for each."""
-
-
-class Absorption(NamedTuple):
-    """What `absorb` found out. A row is informative unless it is a singleton or separated."""
-
-    loadings: Array
-    """`(k, L)`: what was taken from each column is `D @ loadings[j]`."""
-    takes_column: Array
-    """`(k,)` flags for the columns of which nothing was left."""
-    is_informative: Array
-    """`(n,)`."""
-    infinite_effects: Array
-    """`(L,)`: a stand-in for each effect that is infinite, and zero for the others."""
-    counts: Array
-    """`(L,)`, the rows of each level."""
-    n_singletons: Array
-    n_separated: Array
-    rank: Array
-    """That of the effects, on the informative rows."""
-    rank_beyond_clusters: Array
-    """That of a constant and the factors that are not nested in clusters. A nested one costs errors
-    by cluster no degrees of freedom (Cameron and Miller, 2015)."""
-
-    def informative(self, design: Design) -> Design:
-        """The design without the other rows."""
-        weights, counts = (self.is_informative * each for each in (design.weights, design.counts))
-        return design._replace(weights=weights, counts=counts)
 
 
 @program()
@@ -153,33 +132,6 @@ def _ranks(factors: Sequence[Factor], clusters: Clusters | None, is_present: Arr
     return lax.map(rank_among, jnp.stack([jnp.ones_like(is_crossed), is_crossed]))
 
 
-def within_levels(
-    levels: Levels, columns: Array, weights: Array, is_informative: Array
-) -> tuple[Array, Array, Array]:
-    """`Levels.partial_out` for a design's columns, with nothing left of what the levels absorb.
-
-    The residuals of an absorbed column, or combination of columns, are the errors of the
-    regression. A fit would take them for variation, and so they are made exactly zero. The last
-    result has `(k,)` flags for the columns of which something is left.
-    """
-    residuals, loadings = levels.partial_out(columns, weights)
-    fixed, weights = lax.stop_gradient(((columns, residuals), weights * is_informative))
-    before, after = (jnp.diag(gram(each, weights)) for each in fixed)
-    eps = float(jnp.finfo(columns.dtype).eps)
-    is_left = after > eps * before
-    residuals = jnp.where(is_left[:, None] & is_informative[None], residuals, 0)
-
-    # The regression's errors grow with the share of a column that it takes away.
-    growth = jnp.sqrt(jnp.max(is_left * before * reciprocal(after)))
-    tolerance = jnp.clip(32 * eps * growth, 1e-6, 1e-2)
-    factor = factorise(residuals, weights, jnp.zeros(len(columns), columns.dtype), least=tolerance)
-    is_dependent = factor.rank < is_left.sum()
-    projected = lax.cond(
-        is_dependent, lambda: dot(factor.projector.T, residuals), lambda: residuals
-    )
-    return projected, loadings, is_left
-
-
 def fitted_effects(
     design: Design, scaling: Standardisation, absorption: Absorption, effects: Array
 ) -> tuple[Array, Absorbed]:
@@ -197,7 +149,9 @@ def fitted_effects(
     for place, (values, sums, infinite, counts) in enumerate(zip(*by_factor, strict=True)):
         mean = dot(values, sums * reciprocal(sums.sum()))
         sums, infinite = (jnp.broadcast_to(each, values.shape) for each in (sums, infinite))
-        centred = jnp.where(sums > 0, values - mean[..., None], 0) / scaling.intercept_unit
+        centred = (
+            jnp.where(sums > 0, values - mean[..., None], 0) / scaling.intercept_unit[..., None]
+        )
         values = jnp.where(scaling.is_valid, jnp.where(infinite != 0, infinite, centred), jnp.nan)
         parts.append(FixedEffects(values, counts, _traced_labels=None, _labels=None, name=place))
         intercept += mean

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxfit._kernels import (
     Constraints,
@@ -25,7 +25,7 @@ from jaxfit._kernels import (
     row_lengths,
     weighted_sum,
 )
-from jaxfit._kernels.rows import sum_rows
+from jaxfit._kernels.rows import sum_rows, total
 from jaxfit._linear.arguments import MOST_COLUMNS
 from jaxfit._linear.levels import Levels
 from jaxfit._linear.sparse import SparseColumns
@@ -67,6 +67,16 @@ class Design(NamedTuple):
     `ridge`, `constraints`, `fitted` and `combine_rows` then cover all `k + L`, and the `(k, k)`
     matrices are those of `of_columns`."""
 
+    @property
+    def n_outputs(self) -> int:
+        """`K`. With several, `weights`, `ridge` and the rest hold those of each output in turn."""
+        return len(self.weights) // self.columns.shape[1]
+
+    @property
+    def n_of_columns(self) -> int:
+        """How many coefficients come before the effects: `k` for each output."""
+        return self.n_outputs * self.columns.shape[0]
+
     def with_levels(self, levels: Levels) -> Self:
         """This design with effects too, which are neither penalised nor bounded."""
 
@@ -79,7 +89,7 @@ class Design(NamedTuple):
 
     def of_columns(self) -> Self:
         """This design without its effects."""
-        k = self.columns.shape[0]
+        k = self.n_of_columns
         ridge, constraints = jax.tree.map(lambda each: each[:k], (self.ridge, self.constraints))
         return self._replace(levels=None, ridge=ridge, constraints=constraints)
 
@@ -115,8 +125,13 @@ class Design(NamedTuple):
     def fitted(self, coef: Array) -> Array:
         """`A @ coef`, shape `(n,)`."""
         if self.levels is not None:
-            k = self.columns.shape[0]
+            k = self.n_of_columns
             return self.of_columns().fitted(coef[:k]) + self.levels.fitted(coef[k:])
+        if self.n_outputs > 1:
+            coefs = coef.reshape(self.n_outputs, -1)
+            if isinstance(self.columns, SparseColumns):
+                return lax.map(self.columns.combine_columns, coefs).ravel()
+            return dot(coefs, self.columns).ravel()
         if isinstance(self.columns, SparseColumns):
             return self.columns.combine_columns(coef)
         return combine_columns(self.columns, coef)
@@ -129,6 +144,11 @@ class Design(NamedTuple):
         """`A.T @ factors`, shape `(k,)`. The rows' weights play no part."""
         if self.levels is not None:
             return jnp.append(self.of_columns().combine_rows(factors), self.levels.sums(factors))
+        if self.n_outputs > 1:
+            by_output = factors.reshape(self.n_outputs, -1)
+            if isinstance(self.columns, SparseColumns):
+                return lax.map(self.columns.combine_rows, by_output).ravel()
+            return total(dot(by_output, self.columns.T)).ravel()
         if isinstance(self.columns, SparseColumns):
             return self.columns.combine_rows(factors)
         return combine_rows(self.columns, factors)
@@ -242,3 +262,30 @@ class Standardisation(NamedTuple):
         row = self.intercept_row(jnp)
         by_output = root.reshape(-1, len(row), root.shape[1])
         return by_output.at[:, 0].set(dot(row / jnp.abs(row).max(), by_output)).reshape(root.shape)
+
+
+class Absorption(NamedTuple):
+    """What `absorb` in `absorption.py` found. Singletons and separated rows are not informative."""
+
+    loadings: Array
+    """`(k, L)`: what was taken from each column is `D @ loadings[j]`."""
+    takes_column: Array
+    """`(k,)` flags for the columns of which nothing was left."""
+    is_informative: Array
+    """`(n,)`."""
+    infinite_effects: Array
+    """`(L,)`: a stand-in for each effect that is infinite, and zero for the others."""
+    counts: Array
+    """`(L,)`, the rows of each level."""
+    n_singletons: Array
+    n_separated: Array
+    rank: Array
+    """That of the effects, on the informative rows."""
+    rank_beyond_clusters: Array
+    """That of a constant and the factors that are not nested in clusters. A nested one costs errors
+    by cluster no degrees of freedom (Cameron and Miller, 2015)."""
+
+    def informative(self, design: Design) -> Design:
+        """The design without the other rows."""
+        weights, counts = (self.is_informative * each for each in (design.weights, design.counts))
+        return design._replace(weights=weights, counts=counts)

@@ -17,10 +17,10 @@ from jax import Array, lax
 from jaxfit._data.precision import LEAST_RESOLUTION
 from jaxfit._kernels import dot
 from jaxfit._kernels.rows import sum_rows
-from jaxfit._linear.absorption import Absorption, fitted_effects
+from jaxfit._linear.absorption import fitted_effects
 from jaxfit._linear.arguments import FitFlags, Lasso, LinearPenalty
 from jaxfit._linear.derivatives import with_derivatives
-from jaxfit._linear.design import Design, Standardisation
+from jaxfit._linear.design import Absorption, Design, Standardisation
 from jaxfit._linear.effects import Absorbed
 from jaxfit._linear.inference import (
     Covariance,
@@ -47,6 +47,7 @@ from jaxfit._parallel.programs import program
 from jaxfit._parallel.pytree import is_traced
 from jaxfit._status import Status, is_converged
 from jaxfit.losses import Loss
+from jaxfit.losses._baseline import Baseline
 
 _Model = TypeVar("_Model")
 
@@ -86,6 +87,9 @@ class FitStatistics(NamedTuple):
     """The loss, with the fitted scale bound."""
     dispersion: Array | None = None
     absorbed: Absorbed | None = None
+    is_fitted: Array | None = None
+    """In a joint fit, flags for the coefficients that are not held at zero."""
+    baseline: Baseline | None = None
 
 
 @program("flags", "is_differentiable")
@@ -342,55 +346,83 @@ def linear_model(
     statistics: FitStatistics,
     flags: FitFlags,
 ) -> LinearFit:
-    """The fitted linear model, in the units of the user's data."""
-    solution, units, to_user = statistics.solution, scaling.units, None
-    if flags.is_factorised:
-        to_intercept = scaling.intercept_row(xp)
-        to_user = xp.vstack([to_intercept, xp.diag(xp.append(to_intercept[0], 1 / units))[1:]])
-    # In an exact fit, a coefficient that should be zero comes out at about the solver's last scale.
-    has_converged = is_converged(solution.status)
-    is_exact = scaling.is_valid & has_converged & (solution.residual_scale == 0)
-    is_rounding = is_exact & (xp.abs(solution.coef) <= 2 * solution.scale)
-    coef = solution.coef - _stop_gradient(xp, xp.where(is_rounding, solution.coef, 0))
-    slopes, is_on_bound = unscaled_coefficients(xp, coef[1:], units, penalty.lasso)
+    """The fitted linear model, in the units of the user's data.
 
-    is_blurred = has_converged & _has_lost_digits(xp, scaling)
+    In a joint fit, the coefficients and the units of `scaling` have a leading axis of outputs.
+    """
+    solution, absorbed, shape = (
+        statistics.solution,
+        statistics.absorbed,
+        statistics.loss.output_shape,
+    )
+    units, intercept_units = xp.atleast_2d(scaling.units), xp.atleast_1d(scaling.intercept_unit)
+    to_user = _to_user(xp, scaling, units, intercept_units) if flags.is_factorised else None
+    # In an exact fit, a coefficient that should be zero comes out at about the solver's last scale.
+    has_converged, coef = is_converged(solution.status), xp.atleast_2d(solution.coef)
+    is_exact = scaling.is_valid & has_converged & (solution.residual_scale == 0)
+    coef = coef - _stop_gradient(
+        xp, xp.where(is_exact & (xp.abs(coef) <= 2 * solution.scale), coef, 0)
+    )
+    slopes, is_on_bound = unscaled_coefficients(xp, coef[:, 1:], units, penalty.lasso)
+
+    is_blurred = has_converged & _has_lost_digits(xp, scaling, units[0], intercept_units[0])
     status = xp.where(is_blurred, Status.LOST_DIGITS, solution.status)
     statistics = statistics._replace(solution=solution._replace(status=status))
 
-    absorbed = statistics.absorbed
-    is_absent = xp.arange(len(coef)) < (not flags.fit_intercept or absorbed is not None)
-    is_on_bound = xp.append(False, is_on_bound)
-    fields = estimate_fields(xp, scaling, statistics, to_user, is_on_bound, is_absent)
+    is_fitted = statistics.is_fitted
+    if is_fitted is None:
+        is_fitted = xp.arange(coef.size) >= (not flags.fit_intercept or absorbed is not None)
+    else:
+        slopes = xp.where(is_fitted.reshape(coef.shape)[:, 1:], slopes, 0)
+    is_on_bound = xp.hstack([xp.zeros((len(coef), 1), bool), is_on_bound]).ravel() & is_fitted
+    fields = estimate_fields(xp, scaling, statistics, to_user, is_on_bound, ~is_fitted)
     is_penalised = (penalty.l2 > 0) | (not flags.is_factorised)
-    is_usable = ~xp.isnan(fields["scale"])
-    fields["_errors"] = xp.where(is_penalised, xp.nan, fields["_errors"])
+    is_usable, has_no_error = ~xp.isnan(fields["scale"]), is_penalised
     if absorbed is not None:
-        fields["_errors"] = xp.where(is_absent, xp.nan, fields["_errors"])
+        # An intercept that is the mean of the effects would need their errors.
+        has_no_error = has_no_error | (~is_fitted & (xp.arange(coef.size) % coef.shape[1] == 0))
+    fields["_errors"] = xp.where(has_no_error, xp.nan, fields["_errors"])
+    base = scaling.y_shift + coef[:, 0] / intercept_units
     return LinearFit(
         **fields,
-        _absorbed=absorbed,
-        _is_fitted=None if absorbed is None else ~is_absent,
-        coef=xp.where(is_usable, slopes, xp.nan),
+        coef=xp.where(is_usable, slopes, xp.nan).reshape(*shape, -1),
         l1=xp.zeros_like(penalty.l2) if penalty.lasso is None else xp.asarray(penalty.lasso.l1),
-        _base=xp.where(is_usable, scaling.y_shift + coef[0] / scaling.intercept_unit, xp.nan),
-        _y_centre=scaling.y_centre,
-        _y_spread=scaling.y_scale / scaling.intercept_unit,
+        _base=xp.where(is_usable, base, xp.nan).reshape(shape),
+        _y_centre=scaling.y_centre.reshape(shape),
+        _y_spread=scaling.y_scale / intercept_units[0],
         _x_centres=scaling.x_centres,
         _penalised=xp.asarray(is_penalised),
         _group=xp.zeros((), xp.int32),
+        _absorbed=absorbed,
+        _is_fitted=None if absorbed is None and statistics.is_fitted is None else is_fitted,
+        _baseline=statistics.baseline,
     )
 
 
-def _has_lost_digits(xp: ModuleType, scaling: Standardisation) -> Array:
+def _to_user(
+    xp: ModuleType, scaling: Standardisation, units: Array, intercept_units: Array
+) -> Array:
+    """The matrix from the design's coefficients to the user's, with a block for each output."""
+    own = scaling._replace(units=units[0], intercept_unit=intercept_units[0])
+    to_intercept = own.intercept_row(xp)
+    block = xp.vstack([to_intercept, xp.diag(xp.append(to_intercept[0], 1 / units[0]))[1:]])
+    # The outputs differ only by a factor.
+    return (
+        block if len(units) == 1 else xp.kron(xp.diag(intercept_units[0] / intercept_units), block)
+    )
+
+
+def _has_lost_digits(
+    xp: ModuleType, scaling: Standardisation, units: Array, intercept_unit: Array
+) -> Array:
     """Whether some column was rounded, before it could be centred, to only a few distinct floats.
 
     The host centres 64-bit columns first, so that little is left for the second part of a centre.
     """
-    centres, units = _stop_gradient(xp, scaling.x_centres[1]), scaling.units
-    spacing = xp.abs(centres) * xp.finfo(centres.dtype).eps * scaling.intercept_unit
+    centres = _stop_gradient(xp, scaling.x_centres[1])
+    spacing = xp.abs(centres) * xp.finfo(centres.dtype).eps * intercept_unit
     # A constant column has the intercept's unit.
-    return ((units < LEAST_RESOLUTION * spacing) & (units != scaling.intercept_unit)).any()
+    return ((units < LEAST_RESOLUTION * spacing) & (units != intercept_unit)).any()
 
 
 def unscaled_coefficients(
@@ -398,9 +430,10 @@ def unscaled_coefficients(
 ) -> tuple[Array, Array]:
     """`coef / units`, with exactly the user's bound where it lies on one; and flags for those."""
     if lasso is None:
-        return coef / units, xp.zeros(len(coef), bool)
-    is_low, is_high = coef <= lasso.lower * units, coef >= lasso.upper * units
-    unscaled = xp.where(is_low, lasso.lower, xp.where(is_high, lasso.upper, coef / units))
+        return coef / units, xp.zeros(coef.shape, bool)
+    lower, upper = (xp.broadcast_to(bound, coef.shape) for bound in (lasso.lower, lasso.upper))
+    is_low, is_high = coef <= lower * units, coef >= upper * units
+    unscaled = xp.where(is_low, lower, xp.where(is_high, upper, coef / units))
     return unscaled, is_low | is_high
 
 

@@ -64,6 +64,7 @@ class Softmax(Loss):
     """Cross-entropy. Predictions are `(n, n_classes)` logits, and targets are codes from 0."""
 
     n_classes: int = static()
+    is_likelihood: ClassVar[bool] = True
     link: ClassVar[str] = "softmax"
     predicts_mean: ClassVar[bool] = True
 
@@ -179,6 +180,7 @@ class LocationScale(Loss):
     _floor: ArrayLike = dataclasses.field(default=0.0, init=False)
     """A lower limit on the noise, at the level of rounding. Without it, rows that are fitted
     exactly would drive their scale to zero and the loss to minus infinity."""
+    is_likelihood: ClassVar[bool] = True
     output_shape: ClassVar[tuple[int, ...]] = (2,)
     point_shape: ClassVar[tuple[int, ...]] = ()
     shifts_with_targets: ClassVar[np.ndarray] = np.array([True, False])
@@ -329,12 +331,13 @@ class _RiskSets(NamedTuple):
 
 
 class Cox(_Competition):
-    """Cox's negative log partial likelihood, with Efron's correction for ties. For boosting.
+    """Cox's negative log partial likelihood, with Efron's correction for ties.
 
     Targets are `(time, event)`, both `(n,)`, where `event` is 1 if it happened at `time` and 0 if
     the row was censored then. Raw predictions are logarithms of the relative hazard.
     """
 
+    is_likelihood: ClassVar[bool] = True
     link: ClassVar[str] = "log"
     default_score_metric: ClassVar[str] = "concordance"
     valid_targets: ClassVar[tuple[Range, Range]] = (
@@ -430,7 +433,7 @@ def _prefix_sums(values: Array) -> Array:
 
 
 class Ranking(_Competition):
-    """A listwise loss for NDCG: within each query, the cross-entropy of a softmax. For boosting.
+    """A listwise loss for NDCG: within each query, the cross-entropy of a softmax.
 
     Targets are `(relevance, query)`, both `(n,)`. Rows with one integer `query` are ranked against
     one another, wherever they lie. A row's target probability in its query's softmax is in

@@ -17,7 +17,8 @@ from jaxfit._data.dataset import Dataset
 from jaxfit._data.precision import loses_digits
 from jaxfit._data.sparse import entry_rows, is_sparse
 from jaxfit._linear.arguments import Options
-from jaxfit._linear.fit import CheckedFit, RowArguments, fit_dataset, run_fitter
+from jaxfit._linear.faults import CheckedFit
+from jaxfit._linear.fit import RowArguments, fit_dataset, run_fitter
 from jaxfit._linear.labels import as_clusters
 from jaxfit._linear.model import LinearFit
 from jaxfit._parallel.devices import array_module, crosses_whole, has_accelerator
