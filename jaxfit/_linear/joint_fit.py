@@ -137,6 +137,8 @@ def _statistics(
         y_centre=scaling.y_centre * loss.shifts_with_targets,
         y_shift=problem.y_shift * loss.shifts_with_targets - shift,
     )
+    if loss.rows_interact and covariance.root is not None:
+        covariance = covariance._replace(root=_about_average_row(problem, covariance.root))
     return by_output, FitStatistics(
         solution=solution._replace(coef=coef, status=status),
         rank=rank,
@@ -180,8 +182,11 @@ def _free_shift(problem: JointProblem, at: Iterate) -> Array:
     penalised softmax, the outputs add up to 0 in that row.
     """
     means = jax.vmap(problem.table.mean)(at.fitted.reshape(len(problem.units), -1)) * problem.units
-    is_free = problem.is_shift_free & problem.is_fitted[0, 1] & problem.table.has_intercept
-    return jnp.where(is_free, means.mean(), 0)
+    return jnp.where(_has_free_shift(problem), means.mean(), 0)
+
+
+def _has_free_shift(problem: JointProblem) -> Array:
+    return problem.is_shift_free & problem.is_fitted[0, 1] & problem.table.has_intercept
 
 
 def _pushes_one_way(problem: JointProblem, at: Iterate) -> Array:
@@ -189,6 +194,15 @@ def _pushes_one_way(problem: JointProblem, at: Iterate) -> Array:
     signs = jnp.sign(at.psi).reshape(len(problem.units), -1)
     is_absent = problem.rows.weights[None] == 0
     return jnp.stack([jax.vmap(all_rows)((signs == side) | is_absent) for side in (1, -1)]).any()
+
+
+def _about_average_row(problem: JointProblem, root: Array) -> Array:
+    """The covariance's `root`, for predictions from which the `_free_shift` has been taken."""
+    table, units = problem.table, problem.units
+    by_output = root.reshape(*problem.is_fitted.shape, -1)
+    means = dot(table.combine_rows(table.weights) / table.sum(1), by_output) * units[:, None]
+    shifts = jnp.where(_has_free_shift(problem), means.mean(axis=0), 0)
+    return by_output.at[:, 0].subtract(shifts[None] / units[:, None]).reshape(root.shape)
 
 
 def _total(loss: Loss, raw: Array, rows: Rows) -> Array:

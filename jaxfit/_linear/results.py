@@ -381,7 +381,8 @@ def linear_model(
     if absorbed is not None:
         # An intercept that is the mean of the effects would need their errors.
         has_no_error = has_no_error | (~is_fitted & (xp.arange(coef.size) % coef.shape[1] == 0))
-    fields["_errors"] = xp.where(has_no_error, xp.nan, fields["_errors"])
+    fields["_errors"] = xp.where(has_no_error, xp.nan, xp.where(is_fitted, fields["_errors"], 0))
+    is_plain = flags.fit_intercept and absorbed is None and statistics.is_fitted is None
     base = scaling.y_shift + coef[:, 0] / intercept_units
     return LinearFit(
         **fields,
@@ -394,7 +395,7 @@ def linear_model(
         _penalised=xp.asarray(is_penalised),
         _group=xp.zeros((), xp.int32),
         _absorbed=absorbed,
-        _is_fitted=None if absorbed is None and statistics.is_fitted is None else is_fitted,
+        _is_fitted=None if is_plain else is_fitted,
         _baseline=statistics.baseline,
     )
 
