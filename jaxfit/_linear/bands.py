@@ -82,11 +82,10 @@ def linear_band(
 
 
 def _critical_values(fit: Estimate, level: ArrayLike) -> Data:
-    """Student's factor for each of the `(k,)` estimates: NaN without an error, 0 if not fitted."""
+    """Student's factor for each of the `(k,)` estimates, or NaN for one that lacks its error."""
     values = critical_value(as_scalar(level, "level", PROBABILITY), fit._test_dof)
     xp = jnp if is_traced((values, fit)) else np
-    values = xp.where(xp.isnan(xp.asarray(fit._errors)), xp.nan, values)
-    return xp.where(xp.asarray(fit._is_free), values, 0).astype(fit._dtype)
+    return xp.where(xp.isnan(xp.asarray(fit._errors)), xp.nan, values).astype(fit._dtype)
 
 
 def _warn_if_missing(fit: Estimate, raw: Data, margins: Array) -> None:
@@ -149,16 +148,12 @@ def _linear_margins(
 
     def of_row(row: tuple[Array, Array, Array, Array | None]) -> Array:
         values, centred, raw, index = row
-        root, middle, by_estimate, is_free, centres = (
+        root, middle, by_estimate = (
             part if index is None else jnp.asarray(part)[index]
-            for part in (fit._root, fit._middle, factors, fit._is_free, fit._x_centres)
+            for part in (fit._root, fit._middle, factors)
         )
         root, by_estimate = root.reshape(-1, p + 1, k), by_estimate.reshape(-1, p + 1)
-        # Where the intercept is held at zero, all the error at the centres is that of the slopes.
-        at_centres = jnp.where(
-            is_free.reshape(-1, p + 1)[:, :1], root[:, 0], dot(centres.sum(axis=0), root[:, 1:])
-        )
-        loadings = at_centres + jnp.einsum("p,opk->ok", centred, root[:, 1:], precision="highest")
+        loadings = root[:, 0] + jnp.einsum("p,opk->ok", centred, root[:, 1:], precision="highest")
         # A constant column has no error, and does no harm in a row that has its one value.
         is_harmless = (centred == 0)[None] & jnp.isnan(by_estimate[:, 1:])
         is_involved = jnp.pad(

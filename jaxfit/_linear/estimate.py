@@ -26,9 +26,12 @@ from jaxfit.losses._functions import PROBABILITY
 
 _NO_FORMULA = {
     Method.NONE: "the file holds none for this loss. Fit the model again",
-    Method.INTERACTING: "the file holds none for a loss whose rows interact. Fit the model again",
+    Method.INTERACTING: (
+        "the loss's rows interact and it takes no weights, or an earlier release saved the fit. "
+        "Give the loss an argument for the weights and fit again, or bootstrap"
+    ),
 }
-"""Why a model from an earlier release has no standard errors."""
+"""Why a model with one of these methods has no standard errors."""
 
 
 class Estimate(Model):

@@ -115,7 +115,8 @@ class LinearFit(Estimate):
     def intercept(self) -> Array:
         """The raw prediction where every column is 0: a scalar, or `(K,)` for `K` outputs.
 
-        With absorbed effects it is that of the average level.
+        With absorbed effects it is that of the average level. For `Cox` and `Ranking` it is not
+        fitted, and makes the average training row's raw prediction 0.
         """
         return _on_small_arrays(_intercept, self.coef, self._x_centres, self._y_centre, self._base)
 
@@ -168,7 +169,7 @@ class LinearFit(Estimate):
         """`(n,)` predictions on the target's scale, or `(n, K)` for `K` outputs.
 
         Several quantiles are sorted in each row. `Softmax` gives probabilities, a `Distribution`
-        its parameters, and `Cox` the relative hazard.
+        its parameters, and `Cox` the hazard relative to the average training row's.
 
         Args:
             X: shape `(n, p)`, dense or sparse.

@@ -42,8 +42,8 @@ def table(fit: Estimate, level: Data) -> dict[str, Any]:
     """`Estimate.table`."""
     xp, dtype = (jnp, fit._dtype) if is_traced((fit, level)) else (np, np.dtype(np.float64))
     coef, errors, dof = (xp.asarray(a, dtype) for a in (fit._estimates, fit._errors, fit._test_dof))
-    # A coefficient that is held at zero has no test. This form keeps the others' gradients finite.
-    has_test = (errors > 0) | (errors == 0) & (coef != 0)
+    # A coefficient that is not fitted has no test. This form keeps the others' gradients finite.
+    has_test = xp.asarray(fit._is_free) & ((errors > 0) | (errors == 0) & (coef != 0))
     with np.errstate(all="ignore"):
         statistic = xp.where(has_test, coef / xp.where(has_test, errors, 1), xp.nan)
         margin = xp.where(errors == 0, 0, critical_value(level, dof) * errors)
@@ -77,7 +77,7 @@ def summary_text(fit: Estimate, advice: dict[Status, str]) -> str:
     if fit.loss.has_identity_link and not fit._outputs:
         title += f", scale {float(fit.scale):.6g}"
     if fit._n_clusters is None:
-        title += f", {max(float(fit._dof), 0):.8g} residual degrees of freedom"
+        title += f", {max(round(float(fit._dof), 2), 0):.10g} residual degrees of freedom"
     return "\n".join([title, "", *_table_lines(fit), "", *_notes(fit, advice)])
 
 
@@ -94,12 +94,15 @@ def _table_lines(fit: Estimate) -> list[str]:
     ]
     if fit._error_dofs is not None and fit._method.name.endswith("CR2"):
         columns.insert(-1, ("df", np.where(np.isnan(numbers["stderr"]), np.nan, dof), 9, 3))
-    names, is_free = list(map(printable, numbers["name"])), np.asarray(fit._is_free)
+    names, is_listed = list(map(printable, numbers["name"])), np.asarray(fit._is_free)
+    if getattr(fit, "_absorbed", None) is None and not fit.loss.rows_interact:
+        # A penalised softmax does not fit its first intercept, but sets it from the others.
+        is_listed = is_listed | (numbers["coef"] != 0) & ~np.isnan(numbers["coef"])
     blocks = np.arange(len(names)).reshape(-1, len(fit._names))
     entries: list[int | str] = []
     for heading, rows in zip(_output_headings(fit), blocks, strict=True):
-        if is_free[rows].any():
-            entries += [*heading, *_folded(rows[is_free[rows]].tolist(), names)]
+        if is_listed[rows].any():
+            entries += [*heading, *_folded(rows[is_listed[rows]].tolist(), names)]
     width = max((len(names[row]) for row in entries if isinstance(row, int)), default=0)
 
     def line(row: int) -> str:

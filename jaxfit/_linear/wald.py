@@ -298,11 +298,11 @@ def _why_untestable(
         reason = fit._why_missing(is_missing) or "the absorbed effects include the intercept"
         return f"{_listed(names[is_missing].tolist())}: there is no standard error where {reason}"
     if given.are_names and not is_active.any():
-        return f"{tested}, which the model holds at zero"
+        return f"{tested}, which the model holds fixed"
     if not (given.are_names or is_active.all()):
         row = int(is_active.argmin())
         held = names[is_named[row]].tolist()
-        fault = f"the model holds {_listed(held)} at zero" if held else "it is all zeros"
+        fault = f"the model holds {_listed(held)} fixed" if held else "it is all zeros"
         return f"row {row} of restrictions: {fault}"
     if is_redundant.any():
         return f"row {is_redundant.argmax()} of restrictions, which follows from the rows before it"

@@ -50,6 +50,11 @@ def assert_close(actual, expected, atol=1e-4, rtol=0):
     np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol, equal_nan=False)
 
 
+def assert_near(actual, expected, dtype, factor=1):
+    share = factor * (1e-4 if dtype is np.float32 else 1e-7)
+    assert_close(np.asarray(actual, float), np.asarray(expected, float), share / 10, share)
+
+
 def pinball_total(residuals, q, weights=1):
     return (weights * np.maximum(q * residuals, (q - 1) * residuals)).sum()
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
-from linear_tools import N, assert_close, problem
+from linear_tools import N, assert_close, assert_near, problem
 from scipy import optimize, sparse, stats
 
 from jaxfit import fit_curve, fit_groups, fit_linear, losses
@@ -39,11 +39,6 @@ CASES = {
         lambda: sm.GLM(COUNTS, DESIGN, sm.families.Poisson()).fit(tol=1e-14),
     ),
 }
-
-
-def assert_near(actual, expected, dtype, factor=1):
-    share = factor * (1e-4 if dtype is np.float32 else 1e-7)
-    assert_close(np.asarray(actual, float), np.asarray(expected, float), share / 10, share)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -256,6 +251,12 @@ def test_what_depends_on_a_missing_error_is_nan():
     assert np.isnan(band).tolist() == [[False, False], [True, True]]
     with pytest.warns(UserWarning, match="l1 or l2 biases"):
         assert np.isnan(fit_linear(X, Y, SQUARED, l2=1.0).confidence_band(X)).all()
+
+
+def test_a_summary_omits_an_intercept_that_is_not_fitted():
+    fit = fit_linear(FRAME, Y, SQUARED, fit_intercept=False)
+    assert "\nintercept" not in fit.summary()
+    assert fit.table()["coef"][0] == fit.table()["stderr"][0] == 0
 
 
 def test_a_category_is_tested_by_its_name_and_folded_in_the_summary():

@@ -95,6 +95,20 @@ MODELS = {
         lambda: jaxfit.fit_linear(X, y, absorb=LABELS, clusters=(_codes, _seconds // 30)),
         (X,),
     ),
+    "absorbed_classes": (
+        False,
+        lambda: jaxfit.fit_linear(X, _seconds % 3, losses.Softmax(3), absorb=LABELS),
+        (X,),
+    ),
+    "counts_exposures": (
+        False,
+        lambda: jaxfit.fit_linear(
+            X, np.abs(y).round(), losses.Distribution("negative_binomial"), offset=x / 4
+        ),
+        (X,),
+    ),
+    "normal": (False, lambda: jaxfit.fit_linear(X, y, losses.Normal()), (X,)),
+    "cox": (False, lambda: jaxfit.fit_linear(X[:, :2], (y, _codes > 0), losses.Cox()), (X[:, :2],)),
     "curve": (False, lambda: jaxfit.fit_curve(wave, {"size": 1, "shape": [1, 0]}, x, y), (x,)),
     "groups": (False, lambda: jaxfit.fit_groups(X, y, GROUPS), (X, GROUPS)),
     "boosting": (
@@ -142,6 +156,7 @@ MODELS = {
         (SHOPS[:N],),
     ),
     "binary_classifier": (False, lambda: LinearClassifier().fit(FRAME, _noise > x), (FRAME,)),
+    "linear_classifier": (False, lambda: LinearClassifier(l2=1).fit(FRAME, CLASSES), (FRAME,)),
     "boosting_regressor": (
         False,
         lambda: BoostingRegressor(
@@ -183,7 +198,10 @@ def answers(name, model):
     found = {m: getattr(model, m)(*arguments, **known) for m in methods if hasattr(model, m)}
     if hasattr(model, "conf_int"):
         found["conf_int"] = model.conf_int()
-        found["outlier_weights"] = model.outlier_weights(X, y, *arguments[1:], **known)
+        if name == "cox":
+            found["predict_survival"] = model.predict_survival(*arguments, [0, 2, 4])
+        elif not model._is_joint:
+            found["outlier_weights"] = model.outlier_weights(X, y, *arguments[1:], **known)
     attributes = "path intercept covariance feature_importances validation_loss coef_ train_score_"
     attributes += " l1 r_squared deviance validation_metric learning_rate_"
     found |= {a: getattr(model, a, None) for a in attributes.split()}

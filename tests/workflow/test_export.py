@@ -10,7 +10,7 @@ from released import MODELS, opened
         "boosting",
         *(
             pytest.param(name, marks=pytest.mark.slow)
-            for name in ("line", "linear", "boosting_float64", "boosting_custom")
+            for name in ("line", "linear", "normal", "cox", "boosting_float64", "boosting_custom")
         ),
     ],
 )

@@ -106,13 +106,22 @@ def check(serve, model, rows, offset=None, offset_name="offset", absorb=None):
 def test_a_graph_predicts_as_its_model_does(serve, name):
     (rows,) = MODELS[name][2]
     answer = check(serve, opened(name), rows, **keywords(name))
-    assert list(answer) == (["labels", "probabilities"] if "class" in name else ["predictions"])
+    assert list(answer) == (
+        ["labels", "probabilities"] if "classifier" in name else ["predictions"]
+    )
 
 
 def test_new_and_missing_labels_get_the_average_effect(serve):
     labels = LABELS.assign(region=LABELS.region.where(x > -1).replace("east", "south"))
     check(serve, opened("absorbed"), X, absorb=labels.assign(minute=LABELS.minute.where(x < 1) + 1))
     check(serve, opened("absorbing_regressor"), SHOPS[:N].replace("s5", "new"))
+
+
+@slow
+def test_a_linear_model_of_several_outputs_takes_an_offset_for_each(serve):
+    check(serve, opened("normal")._replace(_has_offset=True), X, np.c_[x, x / 9])
+    check(serve, opened("linear_classifier"), FRAME.assign(colour="new"))
+    check(serve, RobustRegressor(losses.Normal(), method="m").fit(FRAME, y), FRAME)
 
 
 @slow
