@@ -501,6 +501,7 @@ def _gain(design: Design, objective: Objective, at: Iterate, fitted: Array) -> A
     It is the sum of each row's own change, and NaN if any of `fitted` is.
     """
     shift = fitted - at.fitted
+    assert objective.value is not None
     before = objective.value(at.fitted, 0 * shift, at.scale)
     after = objective.value(at.fitted, shift, at.scale)
     # An outlier's two losses would agree in all their digits, so its change comes from its slope.

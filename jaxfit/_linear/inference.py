@@ -42,26 +42,31 @@ _KERNEL_WIDTH = 0.6
 
 
 class Method(enum.Enum):
-    """The formula of the standard errors. Files hold the name, and `summary` prints the value."""
+    """The formula of the standard errors. Files hold the name, and `summary.py` words it."""
 
-    HC3 = "the sandwich formula with a correction for leverage (HC3)"
-    H1 = "Huber's H1, which assumes noise of one spread in all rows"
-    FISHER = "the inverse of the Fisher information"
-    DISPERSION = "the inverse of the Fisher information, times the dispersion"
-    SANDWICH = "the sandwich formula"
-    MM = "the sandwich formula, with the uncertainty of the scale"
-    CR1 = "the sandwich formula by cluster (CR1)"
-    CR2 = "the sandwich formula by cluster, with a correction for leverage (CR2)"
-    POWELL = "Powell's sandwich, with a kernel estimate of the noise's density in each row"
-    DENSITY = "a kernel estimate of the noise's density, which assumes one spread in all rows"
-    POWELL_CR1 = "Powell's sandwich by cluster (CR1)"
-    POWELL_CR2 = "Powell's sandwich by cluster, with a correction for leverage (CR2)"
-    # These two have no standard errors, and their values say why.
-    NONE = "the file holds none for this loss. Fit the model again"
-    INTERACTING = (
-        "the loss's rows interact, and the formulas take each row alone. Bootstrap instead, by "
-        "fitting to resampled rows"
-    )
+    HC3 = enum.auto()
+    """The sandwich, with a correction for each row's leverage."""
+    H1 = enum.auto()
+    """Huber's first formula, which assumes noise of one spread in all rows."""
+    FISHER = enum.auto()
+    DISPERSION = enum.auto()
+    """The inverse of the Fisher information, times the dispersion."""
+    SANDWICH = enum.auto()
+    MM = enum.auto()
+    """The sandwich, with the uncertainty of the scale."""
+    CR1 = enum.auto()
+    CR2 = enum.auto()
+    """The sandwich by cluster, with a correction for each cluster's leverage."""
+    POWELL = enum.auto()
+    """At a kink: the sandwich, with a kernel estimate of the noise's density in each row."""
+    DENSITY = enum.auto()
+    """At a kink: one such estimate for all rows."""
+    POWELL_CR1 = enum.auto()
+    POWELL_CR2 = enum.auto()
+    NONE = enum.auto()
+    """An early file's fit at a kink, which has no standard errors."""
+    INTERACTING = enum.auto()
+    """A fit without standard errors, since no formula can tell what one row adds to its loss."""
 
     @property
     def is_for_kink(self) -> bool:
