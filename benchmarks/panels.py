@@ -80,7 +80,8 @@ def _pyfixest(frame: pd.DataFrame, loss: losses.Loss, is_exact: bool = False) ->
         options["demeaner"] = pyfixest.MapDemeaner(fixef_tol=1e-10)
         options |= {"iwls_tol": 1e-12, "iwls_maxiter": 100} if is_poisson else {}
     fitter = pyfixest.fepois if is_poisson else pyfixest.feols
-    fit = fitter(f"y ~ {' + '.join(COLUMNS)} | firm + year", frame, **options)
+    # With the larger factor first, pyfixest 0.60 can take both for nested in the clusters.
+    fit = fitter(f"y ~ {' + '.join(COLUMNS)} | year + firm", frame, **options)
     return np.array([fit.coef(), fit.se()])
 
 
