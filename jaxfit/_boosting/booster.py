@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxfit._boosting import set_up, start, tables
+from jaxfit._boosting import constants, set_up, start, tables
 from jaxfit._boosting.arguments import as_seed, form_of, require_like, require_weighable
 from jaxfit._boosting.checkpoints import checksums
 from jaxfit._boosting.config import BoostingConfig, as_config, resolve
@@ -168,7 +168,7 @@ class Booster(Pytree):
         )
         tables.require_memory(config, loss, n_rows, self._sizes, cardinality, (data, loss, config))
         rows, weight_factor = data.rows(loss)
-        first = set_up.StartingPoint(Origin(set_up.centre_of(rows, loss), None))
+        first = set_up.StartingPoint(Origin(constants.centre_of(rows, loss), None))
         given = set_up.SetUpInputs(
             rows.placed(None, n_rows), None, weight_factor, loss, config, first, self._has_codes
         )
@@ -298,9 +298,9 @@ def _step(
     problem, state, origin = before._problem, before._state, before._start._origin
     has_room = state.latest.n_rounds < problem.last_round
     is_valid = problem.is_valid & has_room & (checksum == before._checksum)
-    is_valid &= set_up.can_fit(rows, origin, problem.loss)
-    rows = set_up.usable(rows, origin, problem.loss, is_valid)
-    rows = set_up.centred(rows, origin, problem.loss, before._filler)
+    is_valid &= constants.can_fit(rows, origin, problem.loss)
+    rows = constants.usable(rows, origin, problem.loss, is_valid)
+    rows = constants.centred(rows, origin, problem.loss, before._filler)
     # The difference is exactly zero where an offset has not changed.
     offsets = _offsets_of(rows, state)
     state = state._replace(predictions=state.predictions + (offsets - before._offsets))
@@ -358,5 +358,5 @@ def _finish(state: BoosterState) -> Ensemble:
         return model
     baseline = Baseline.of(state._problem.loss, state._state.predictions[0], *state._events)
     return model._replace(
-        _baseline=baseline.calibrated(model._config and model._config.calibration)
+        _baseline=baseline.calibrated(None if model._config is None else model._config.calibration)
     )

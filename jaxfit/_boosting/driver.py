@@ -164,7 +164,8 @@ def _baseline(model: Ensemble, fit: Fit) -> Baseline:
     (raw,) = with_rounds(fit.state.predictions, trees, fit.tables.training)
     assert fit.event_times is not None
     baseline = Baseline.of(fit.problem.loss, raw, fit.problem.training, fit.event_times)
-    return baseline.calibrated(fit.start._config and fit.start._config.calibration)
+    config = fit.start._config
+    return baseline.calibrated(None if config is None else config.calibration)
 
 
 class Chunk(NamedTuple):

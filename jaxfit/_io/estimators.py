@@ -13,6 +13,7 @@ from jaxfit._boosting.model import Ensemble
 from jaxfit._data.frames import KINDS as COLUMN_KINDS
 from jaxfit._io import models, values
 from jaxfit._io.values import Arrays, Metadata, require
+from jaxfit._linear.effects import FixedEffects
 from jaxfit._linear.model import LinearFit
 from jaxfit.losses import Distribution
 from jaxfit.sklearn._base import Estimator
@@ -135,7 +136,9 @@ def _decode_model(
             and list(model._columns.categorical) == encoding.categorical,
             "the model does not match the columns",
         )
-    effects = model._absorbed.effects if isinstance(model, LinearFit) and model._absorbed else ()
+    effects: tuple[FixedEffects, ...] = ()
+    if isinstance(model, LinearFit) and model._absorbed:
+        effects = model._absorbed.effects
     is_matched = len(effects) == len(encoding.absorbed) and all(
         np.isin(of_column.labels, np.arange(len(column.levels))).all()
         for of_column, column in zip(effects, encoding.absorbed, strict=True)

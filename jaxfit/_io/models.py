@@ -439,7 +439,8 @@ def _absorbed(contents: _Contents, arrays: Arrays, prefix: str) -> Absorbed | No
             is_sound = is_sound and not (traced[..., :-1] > traced[..., 1:]).any()
         require(n_levels and is_sound, f"the labels of effects{i} do not match it, in order")
         known = None if labels is None else Labels(labels)
-        effects.append(FixedEffects(**parts, _traced_labels=traced, _labels=known, name=name))
+        leaves: dict[str, Any] = {**parts, "_traced_labels": traced}
+        effects.append(FixedEffects(**leaves, _labels=known, name=name))
     return Absorbed(effects=tuple(effects), **contents.fields("_absorbed"))
 
 

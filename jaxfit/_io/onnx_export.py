@@ -334,7 +334,10 @@ def _effects(column: FixedEffects, graph: Graph, labels: str) -> str:
     elif column.labels.dtype == np.float32:
         labels = graph.cast(graph.cast(labels, np.float32), np.float64)
     found = graph.look_up(
-        labels, np.array(list(places), keys.dtype), _doubles(list(places.values())), len(keys)
+        labels,
+        np.array(list(places), keys.dtype),
+        _doubles(np.array(list(places.values()))),
+        len(keys),
     )
     table = np.pad(np.atleast_2d(_doubles(column.values)).T, ((0, 1), (0, 0)))
     return graph.apply("Gather", table, graph.cast(graph.columns(found, 0), np.int64))

@@ -113,7 +113,7 @@ def _set_rows_aside(
         return is_left & ~is_out, is_separated, effects, n_rounds + 1, is_done
 
     nothing = jnp.zeros(levels.size, counts.dtype)
-    start = counts > 0, counts < 0, nothing, jnp.int32(0), jnp.bool(False)
+    start: tuple[Array, ...] = counts > 0, counts < 0, nothing, jnp.int32(0), jnp.bool(False)
     is_left, is_separated, effects, _, _ = lax.while_loop(lambda s: ~s[-1], one_round, start)
     return is_left, is_separated, effects
 

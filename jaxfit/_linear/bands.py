@@ -8,7 +8,7 @@ those of a probability stay between 0 and 1.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +45,7 @@ def curve_band(
     fit: Estimate, curve: Callable[[Array], Array], offsets: Array | None, level: ArrayLike
 ) -> Array:
     """The `(n, 2)` limits, for the function from the `(k,)` estimates to `(n,)` raw predictions."""
-    factors = _critical_values(fit, level)
+    factors = jnp.asarray(_critical_values(fit, level))
     gradients, raw = jax.jacfwd(lambda at: (curve(at),) * 2, has_aux=True)(fit._estimates)
     margins = _curve_margins(gradients.reshape(-1, len(factors)), fit._root, fit._middle, factors)
     _warn_if_missing(fit, raw.ravel(), margins)
@@ -76,9 +76,11 @@ def linear_band(
     # Raw predictions come as NumPy's float64 where float32 would blur them.
     is_float64 = isinstance(raw, np.ndarray) and not is_traced(margins)
     if not is_float64:
-        return _limits(loss, raw, margins, are_quantiles=bool(fit._n_outputs))
+        return _limits(loss, cast(Array, raw), margins, are_quantiles=bool(fit._n_outputs))
     with jax.enable_x64(True), jax.core.eval_context():
-        return np.asarray(_limits(loss, raw, margins, are_quantiles=bool(fit._n_outputs)))
+        return np.asarray(
+            _limits(loss, cast(Array, raw), margins, are_quantiles=bool(fit._n_outputs))
+        )
 
 
 def _critical_values(fit: Estimate, level: ArrayLike) -> Data:
@@ -133,7 +135,7 @@ def _margins_of_rows(
 
 @program()
 def _linear_margins(
-    model: tuple[LinearFit, Array], new_rows: tuple[FloatPair, Data | None, Array]
+    model: tuple[LinearFit, Data], new_rows: tuple[FloatPair, Data | None, Array]
 ) -> Array:
     """Half the width of each row's band, in the shape of the raw predictions.
 
@@ -146,7 +148,7 @@ def _linear_margins(
         return jax.vmap(_linear_margins, (0, (None, None, 1)), 1)((fit, factors), new_rows)
     p, k = fit._n_columns, fit._errors.shape[-1]
 
-    def of_row(row: tuple[Array, Array, Array, Array | None]) -> Array:
+    def of_row(row: tuple[Array, Array, Array, Data | None]) -> Array:
         values, centred, raw, index = row
         root, middle, by_estimate = (
             part if index is None else jnp.asarray(part)[index]

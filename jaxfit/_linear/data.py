@@ -85,7 +85,7 @@ class LinearData(NamedTuple):
     """`(n,)`, by which each row's residual is divided."""
     factors: tuple[Factor, ...] | None = None
     """The columns of `absorb`."""
-    event_times: Data | None = None
+    event_times: Array | None = None
     """`(n, 2)`, for a loss whose model needs a baseline hazard."""
 
 
@@ -168,7 +168,7 @@ def centred_data(dataset: Dataset, settings: Settings) -> LinearData:
     x_centres, y_centre = np.zeros(table.shape[1], float_dtype()), np.zeros(1, float_dtype())
     if settings.flags.varying:
         rows, weight_factor = dataset.rows(loss, can_centre=fit_intercept)
-        y_centre = centre_of(rows, loss)[None] if fit_intercept else y_centre
+        y_centre = np.asarray(centre_of(rows, loss))[None] if fit_intercept else y_centre
     else:
         rows, weight_factor = checked_rows(dataset, loss, fit_intercept)
         if fit_intercept and loss.is_residual:

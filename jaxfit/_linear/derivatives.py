@@ -160,7 +160,8 @@ def _coordinates(
         return jnp.append(coef, roots * change[k:] - is_curved * dot(coef, whole.loadings))
 
     def inverse_hessian(gradient: Array) -> Array:
-        coef = of_columns.inverse_hessian(gradient[:k] - dot(whole.loadings, gradient[k:]))
+        reduced = gradient[:k] - dot(whole.loadings, gradient[k:])
+        coef = dot(factor.root, dot(reduced, factor.root))
         effects = levels.solve(
             of_levels, gradient[k:], lambda gain: finest_tol(gain.dtype) ** 2 * gain
         )

@@ -76,8 +76,8 @@ class FixedEffects(Pytree):
                 f"{holder} must have one label for each of {n_rows} rows, not {column.shape}."
             )
         if is_hidden or is_traced(self._traced_labels):
-            wanted, known = _as_comparable(column.reshape(n_rows), self.labels, holder)
-            return row_by_row(_look_up, (known, self.values), wanted)
+            of_rows, of_levels = _as_comparable(column.reshape(n_rows), self.labels, holder)
+            return row_by_row(_look_up, (of_levels, self.values), of_rows)
         wanted, row_codes = _distinct(np.asarray(column).ravel())
         known = np.asarray(self.labels).reshape(-1, self.counts.shape[-1])[0]
         counts = self.counts
@@ -182,7 +182,7 @@ def _positions(wanted: np.ndarray, known: np.ndarray, holder: str) -> np.ndarray
         )
     if new == "dates" and "M" in (wanted.dtype.kind, known.dtype.kind):
         wanted, known = (
-            a if a.dtype.kind == "M" else np.where(a == a, a, None).astype("M8[us]")
+            a if a.dtype.kind == "M" else np.where(a == a, a, np.array(None)).astype("M8[us]")
             for a in (wanted, known)
         )
     elif known.dtype == np.float32 and wanted.dtype.kind == "f":

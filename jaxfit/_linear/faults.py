@@ -34,6 +34,7 @@ from jaxfit.losses import Loss
 
 RANK_SAMPLE_ROWS = 20_000
 """After a rank-deficient fit, the host checks the rank of about this many rows in float64."""
+_CANCELLATION_ROWS = 256
 LOST_RANK_ADVICE = (
     "the columns of X are too nearly dependent for the working precision, one far row dwarfs the "
     "others, or the loss ignores the rows that tell the columns apart. Centre columns before "
@@ -81,7 +82,26 @@ def check_fit(
             return CheckedFit(
                 fit=fit, warnings=[lost, *warnings], needs_float64=loses_digits(table)
             )
-    return CheckedFit(fit=fit, warnings=warnings)
+    return CheckedFit(fit=fit, warnings=warnings, needs_float64=_has_cancelled(fit, data, settings))
+
+
+def _has_cancelled(fit: LinearFit, data: LinearData, settings: Settings) -> bool:
+    """Whether a fit with `l1` or bounds stopped for want of digits, as its columns nearly cancel.
+
+    Its steps come from the Gram matrix itself, which holds only half the digits of the table. So
+    unlike other fits it loses no rank, but stops short of the minimum.
+    """
+    table = cast(Data, data.X)
+    if settings.penalty.lasso is None or is_sparse(table) or is_spread(table) or is_traced(fit):
+        return False
+    if not loses_digits(table) or Status.PRECISION_LIMIT not in np.asarray(fit.status).ravel():
+        return False
+    sample = spaced_rows(table, data.rows.weights, _CANCELLATION_ROWS).astype(np.float64)
+    coef = np.asarray(fit.coef, np.float64)
+    if not len(sample):
+        return False
+    terms, sums = np.abs(coef) @ sample.std(axis=0), (coef @ sample.T).std(axis=-1)
+    return bool((terms * np.finfo(np.float32).eps ** (1 / 3) > sums).any())
 
 
 def absorbed_columns(fit: LinearFit, is_deficient: bool) -> list[str]:

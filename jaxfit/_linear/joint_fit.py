@@ -1,7 +1,7 @@
 """Solving a `JointProblem`, and the standard errors and the model that follow."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -62,7 +62,7 @@ def fit_joint(data: LinearData, settings: Settings) -> LinearFit:
     is_differentiable = is_traced(problem) or settings.loss.holds_tracers
     fixed = lax.stop_gradient(problem) if is_differentiable else problem
     solution = _minimise(fixed, scaling.is_valid, settings.stopping)
-    effects = None if absorption is None else _Effects(table.levels, absorption)
+    effects = None if absorption is None else _Effects(cast(Levels, table.levels), absorption)
     scaling, statistics = _statistics(
         problem,
         scaling,

@@ -144,8 +144,8 @@ class Factor(Pytree):
             pairs = self.codes.astype(np.int64) * other.n_slots + other.codes
             distinct, codes = _encode_in_all_processes(pairs, len(pairs), "clusters")
             return type(self)(codes=codes, n_slots=padded_size(len(distinct)))
-        pairs, n = jnp.stack([self.codes, other.codes], axis=1), len(self.codes)
-        inverse = jnp.unique(pairs, axis=0, return_inverse=True, size=n)[1]
+        both, n = jnp.stack([self.codes, other.codes], axis=1), len(self.codes)
+        inverse = jnp.unique(both, axis=0, return_inverse=True, size=n)[1]
         return type(self)(codes=inverse.reshape(n).astype(jnp.int32), n_slots=n)
 
     def sums(self, values: Array) -> Array:

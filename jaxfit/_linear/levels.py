@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxfit._data.precision import Data
 from jaxfit._kernels import dot, factorise, gram, weighted_sum
 from jaxfit._kernels.rows import all_rows, device_mean, from_each, total
 from jaxfit._linear.labels import Factor
@@ -55,7 +56,7 @@ class SummedInRuns(Factor):
         return _take(values, self.codes)
 
 
-def _take(values: Array, codes: Array) -> Array:
+def _take(values: Array, codes: Data) -> Array:
     return values.at[codes].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 

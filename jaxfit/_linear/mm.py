@@ -473,7 +473,7 @@ def _covariance(
     scale_effect = design.combine_weighted_rows(hessians * standardised(m_fit.coef))
     is_estimated = (total_slope > 0) & (s_fit.residual_scale > 0)
     scale_effect = scale_effect / jnp.where(is_estimated, total_slope, jnp.inf)
-    bread = design.inverse_gram(hessians, basis)
+    bread, error_dofs, n_clusters = design.inverse_gram(hessians, basis), None, None
     if clusters is not None:
         method = Method.CR1 if is_classical else Method.CR2
         gradients = design.dense_columns * (design.weights * psi / scale)[None]
@@ -490,7 +490,6 @@ def _covariance(
         dof = n_clusters.min() - 1
     else:
         method, dof = Method.MM, scaling.n_rows - m_fit.factors.gram.rank
-        error_dofs = n_clusters = None
         scale_effect = dot(scale_effect, basis.root)
         relative = relative_weights(design.weights, design.counts)
         scores = relative * psi / scale

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from operator import itemgetter
 from types import ModuleType
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -222,7 +222,8 @@ class LinearFit(Estimate):
             )
         rows = self._read_rows(X, groups, offset, absorb)
         raw = self._evaluate(predictions.predict_raw, rows.table, rows)
-        return on_mesh_of(X, linear_band(self, rows.table, rows.fit_index, raw, level))
+        band = linear_band(self, rows.table, rows.fit_index, raw, level)
+        return on_mesh_of(X, cast(Array, band))
 
     @at_own_precision
     def predict_distribution(

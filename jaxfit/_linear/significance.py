@@ -32,11 +32,13 @@ def critical_value(level: Data, dof: Data) -> Data:
 def f_tail(statistic: Data, n_restrictions: Data | int, dof: Data) -> Data:
     """`P(F > statistic)` under Fisher's distribution. With one restriction, `F` is `T**2`."""
     if is_traced((statistic, n_restrictions, dof)):
-        return _f_tail(statistic, n_restrictions, dof)
+        return _f_tail(*map(jnp.asarray, (statistic, n_restrictions, dof)))
     from scipy.special import chdtrc, fdtrc
 
     chi_squared = chdtrc(n_restrictions, n_restrictions * statistic)
-    return np.where(np.isinf(dof), chi_squared, fdtrc(n_restrictions, dof, statistic))[()]
+    return np.where(np.isinf(np.asarray(dof)), chi_squared, fdtrc(n_restrictions, dof, statistic))[
+        ()
+    ]
 
 
 @program()

@@ -306,15 +306,15 @@ def solve(
         least_scale=jnp.finfo(scale.dtype).eps * scale,
         tol=jnp.asarray(stopping.tol),
     )
-    zero = jnp.zeros_like(scale)
-    is_watched = objective.joint or (design.levels and not objective.is_residual)
+    zero, levels = jnp.zeros_like(scale), design.levels
+    is_watched = objective.joint or (levels and not objective.is_residual)
     start = _NewtonState(
         solution=starting_solution(coef, scale)._replace(gram_factor=gram_factor, hessian=hessian),
         damping=zero + (1e-3 if is_warm else 1),
         scale_search=ScaleSearch.start(scale),
         is_slow=jnp.bool(not is_warm),
         first_abs_psi=zero,
-        effects_damping=design.levels and EffectsDamping.start(design.levels.size, zero.dtype),
+        effects_damping=None if levels is None else EffectsDamping.start(levels.size, zero.dtype),
         kept_weights=0 * first_weights if is_watched else None,
     )
     end = lax.while_loop(

@@ -152,7 +152,7 @@ def _counted(number: Any, noun: str) -> str:
 
 
 def _notes(fit: Estimate, advice: dict[Status, str]) -> list[str]:
-    sample = [] if np.isnan(fit._n_rows) else [_counted(fit._n_rows, "row")]
+    sample = [] if np.isnan(float(fit._n_rows)) else [_counted(fit._n_rows, "row")]
     if fit._n_clusters is not None:
         sample.append(" and ".join(_counted(n, "cluster") for n in np.asarray(fit._n_clusters)))
     notes = [f"Sample: {' in '.join(sample)}."] * bool(sample) + fit._notes()

@@ -200,3 +200,11 @@ def test_idle_bounds_on_columns_that_nearly_cancel_give_least_squares(rng):
     _, (least,), *_ = np.linalg.lstsq(np.c_[np.ones(1000), X], y)
     assert fit.converged
     assert np.square(y - X @ np.float64(fit.coef) - float(fit.intercept)).sum() < 1.01 * least
+
+
+@pytest.mark.slow
+def test_a_weak_lasso_on_columns_that_nearly_cancel_reaches_its_minimum(rng):
+    x = rng.uniform(0, 1, 1000)
+    powers, y = x[:, None] ** np.arange(1, 8), np.sin(12 * x) + 0.1 * rng.normal(size=1000)
+    fit = fit_linear(powers, y, losses.Squared(), l1=1e-9)
+    assert_close(fit.predict(powers), np.polynomial.Polynomial.fit(x, y, 7)(x), 1e-3)
