@@ -122,6 +122,7 @@ def _statistics(
         if design.constraints is not None:
             is_free &= ~design.constraints.holds(at.coef)[: len(is_free)]
         rank = is_free.sum(dtype=jnp.int32)
+        covariance = covariance._replace(dof=scaling.n_rows - rank // len(problem.units))
     has_stopped = is_converged(solution.status) | (solution.status == Status.STALLED)
     status = jnp.where(is_unbounded & has_stopped, Status.UNBOUNDED, solution.status)
 

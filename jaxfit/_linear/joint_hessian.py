@@ -125,7 +125,7 @@ def outer_sums(
         def block(gap: Array) -> Array:
             other = (output + gap) % n_outputs
             is_repeat = (2 * gap == n_outputs) & (other < output)
-            # The kernel takes no time over weights of zero.
+            # The kernel takes no time over weights of zero, so those skip a block.
             is_needed = is_used[output] & is_used[other] & ~is_repeat
             if is_averaged is None:
                 return gram_of(weights * factors[other] * is_needed)
@@ -134,6 +134,7 @@ def outer_sums(
 
         return lax.map(block, gaps)
 
+    # Block `(i, j)` was computed by whichever of the two has the other less far ahead.
     ahead = (outputs[None] - outputs[:, None]) % n_outputs
     is_first = (ahead < ahead.T) | ((ahead == ahead.T) & (outputs[:, None] <= outputs[None]))
     first = np.where(is_first, outputs[:, None], outputs[None])
@@ -155,9 +156,8 @@ def hessian_matrix(
     design, weights, vectors = problem.design, problem.rows.weights, basis.matrix
     ridge = dot(vectors.T * design.ridge[None, : len(vectors)], vectors)
     if design.levels is None and not problem.loss.rows_interact:
-        return ridge + outer_sums(
-            problem, basis, weights, problem.row_hessians(at.fitted), is_averaged
-        ), None
+        hessians = problem.row_hessians(at.fitted)
+        return ridge + outer_sums(problem, basis, weights, hessians, is_averaged), None
 
     levels, of_columns = design.levels, design.of_columns()
     if levels is not None:
@@ -169,14 +169,14 @@ def hessian_matrix(
         return design.weights * problem.hessian_times(at.fitted, fitted)
 
     @jax.checkpoint
-    def line(vector: Array) -> tuple[Array, Array | None]:
+    def column_along(vector: Array) -> tuple[Array, Array | None]:
         fitted, loading = of_columns.fitted(vector), None
         if levels is not None:
             loading = solve_for_effects(levels.sums(times(fitted)))
             fitted -= levels.fitted(loading)
         return dot(of_columns.combine_rows(times(fitted)), vectors), loading
 
-    matrix, loadings = lax.map(line, vectors.T)
+    matrix, loadings = lax.map(column_along, vectors.T)
     return ridge + (matrix + matrix.T) / 2, loadings
 
 
@@ -220,6 +220,7 @@ def _damped_hessian(problem: JointProblem, at: Iterate, damping: Array, is_first
     factor = _as_factor(problem, basis, matrix, damping)
     if problem.design.constraints is None:
         return absorbing(problem.design, factor, loadings)
+    # The active-set kernel takes the matrix itself, with the same eigenvalues as the factor.
     squares = jnp.abs(jnp.diag(matrix))
     is_free = basis.is_free.ravel() & (squares > 0)
     roots = jnp.sqrt(jnp.where(is_free, squares, 1))
@@ -241,9 +242,10 @@ def _as_factor(
 ) -> InverseGramFactor:
     """A Hessian in `basis` as a factor for the coefficients, whose projector changes nothing."""
     root, _ = inverse_root(matrix, basis.is_free.ravel(), damping)
-    diagonal = jnp.abs(jnp.diag(matrix)).reshape(basis.is_free.shape)
-    curvatures = (diagonal * basis.is_free).sum(axis=1) * reciprocal(
-        dot(basis.is_free.astype(root.dtype), basis.squares)
+    # Each output's typical curvature in a row, which the solver's tolerances need.
+    diagonal = jnp.abs(jnp.diag(matrix)).reshape(basis.is_free.shape) * basis.is_free
+    curvatures = diagonal.sum(axis=1) * reciprocal(
+        (basis.is_free * basis.squares[None]).sum(axis=1)
     )
     shares = curvatures * reciprocal(curvatures.sum())
     return InverseGramFactor(

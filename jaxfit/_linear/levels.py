@@ -104,9 +104,8 @@ class Levels(Pytree):
         n_outputs = len(has_effects)
 
         def stacked(numbers: Array, size: int) -> Array:
-            return (
-                numbers[None] + size * jnp.arange(n_outputs, dtype=numbers.dtype)[:, None]
-            ).ravel()
+            firsts = size * jnp.arange(n_outputs, dtype=numbers.dtype)
+            return (firsts[:, None] + numbers[None]).ravel()
 
         factors = tuple(
             SummedInRuns(
@@ -154,11 +153,12 @@ class Levels(Pytree):
         if not others.factors:
             return alone
 
-        def amends(others_effects: Array) -> Array:
+        def response(others_effects: Array) -> Array:
+            """The change in the largest factor's effects that best makes up for these."""
             return -inverse * largest.sums(weights * others.fitted(others_effects))
 
         def times_reduced(effects: Array) -> Array:
-            fitted = others.fitted(effects) + largest.fitted(amends(effects))
+            fitted = others.fitted(effects) + largest.fitted(response(effects))
             return others.sums(weights * fitted) + ridge * effects
 
         reduced_right = others_right - others.sums(weights * largest.fitted(alone))
@@ -166,7 +166,7 @@ class Levels(Pytree):
         effects = conjugate_gradients(
             times_reduced, reduced_right, others_inverse, lambda gain: goal(first_gain + gain)
         )
-        return jnp.concatenate([effects[:first], alone + amends(effects), effects[first:]])
+        return jnp.concatenate([effects[:first], alone + response(effects), effects[first:]])
 
     def partial_out(
         self, columns: Array, weights: Array, tol: float | None = None
@@ -208,9 +208,8 @@ class Levels(Pytree):
         # XLA's sums by level are twice as fast on one column at a time.
         places = jnp.arange(len(columns))
         loadings = jnp.pad(lax.map(regress, places[1:]), ((1, 0), (0, 0)))
-        return jnp.where(
-            places[:, None] > 0, columns - jax.vmap(self.fitted)(loadings), 0
-        ), loadings
+        residuals = columns - jax.vmap(self.fitted)(loadings)
+        return jnp.where(places[:, None] > 0, residuals, 0), loadings
 
     def leverages(self, weights: Array, counts: Array, rank: Array) -> Array:
         """The `(n,)` leverage of one copy of each row in a weighted regression on `D`.

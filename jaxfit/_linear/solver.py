@@ -61,6 +61,7 @@ from jaxfit.losses._user import as_loss
 
 RUNNING = int(Status.MAX_STEPS)
 """The status of a fit that has not stopped yet, which it keeps if it runs out of steps."""
+_RUN_OFF_LENGTH = 1e-6
 _CHEAP_GRAM_PRODUCTS = 2**24
 """Up to this value of `n * k * k`, a new Hessian costs less than the steps that it saves."""
 
@@ -369,21 +370,19 @@ def _step(problem: _NewtonProblem, state: _NewtonState) -> _NewtonState:
     abs_psi = design.sum(jnp.abs(at.psi))
     first_abs_psi = jnp.where(is_first, abs_psi, state.first_abs_psi)
     k, effects_damping, solve_for_effects = design.n_of_columns, state.effects_damping, None
-    effects_rounding: Array | float = 0
     if effects_damping is not None:
         effects_damping = effects_damping.after(negative_gradient[k:])
         shares = effects_damping.shares * ~(is_first & (problem.first_weights is not None))
         solve_for_effects = effects_solver(
             design, objective, at, weights, negative_gradient[k:], shares
         )
-        # Each effect is rounded by itself, so their errors add up as squares.
-        effects_rounding = jnp.finfo(abs_psi.dtype).eps * _typical_size(at, weights)
     step = newton_step(
         design, hessian, at.coef, negative_gradient, abs_psi, None, solve_for_effects
     )
     is_slow = step.length > state.scale_search.distance / 3
+    slack = 0 if design.levels is None else _slack_of_effects(objective, at, weights, is_slow)
     convergence = measure_convergence(
-        objective, at, hessian, step, abs_psi, first_abs_psi, is_slow, tol, effects_rounding
+        objective, at, hessian, step, abs_psi, first_abs_psi, is_slow, tol, slack
     )
 
     # The step that is taken aims at the minimum for the new scale.
@@ -434,10 +433,17 @@ def _step(problem: _NewtonProblem, state: _NewtonState) -> _NewtonState:
     )
 
 
-def _typical_size(at: Iterate, weights: Array) -> Array:
-    """The root mean square of the fitted values, with these `(n,)` weights."""
+def _slack_of_effects(objective: Objective, at: Iterate, weights: Array, is_slow: Array) -> Array:
+    """The length of step that absorbed effects may be left with. `weights` are the Hessian's.
+
+    Each effect is rounded by itself, so those errors add up as squares. And under a link, several
+    together may run off to infinity, ever more slowly. The other coefficients are then off by only
+    the square of that step's length.
+    """
     squares = weighted_sum(jnp.square(in_scales(at.fitted, at.scale)), weights)
-    return at.scale * jnp.sqrt(squares * reciprocal(weighted_sum(1, weights)))
+    size = at.scale * jnp.sqrt(squares * reciprocal(weighted_sum(1, weights)))
+    may_run_off = is_slow & ~jnp.asarray(objective.aims_at_targets)
+    return jnp.finfo(size.dtype).eps * size + jnp.where(may_run_off, _RUN_OFF_LENGTH, 0)
 
 
 def _are_equal(coef: Array, other: Array) -> Array:

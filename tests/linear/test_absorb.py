@@ -95,6 +95,20 @@ def test_poisson_sets_aside_a_level_of_zeros_and_equals_statsmodels(dtype):
     assert_close(predicted, np.r_[np.zeros(8), reference.fittedvalues], 0, 10 * digits(dtype))
 
 
+@pytest.mark.usefixtures("float64")
+def test_effects_that_only_run_off_together_leave_the_coefficients_right():
+    X, _, counts = panel()
+    # Two panels, which only the zero counts of the first firm's last two rows connect.
+    year, is_link = YEAR + 8 * (FIRM >= 15), np.isin(np.arange(N), [6, 7])
+    year[is_link], counts[is_link] = 8, 0
+    options = {"absorb": (FIRM, year), "clusters": FIRM, "covariance": "classical"}
+    fit = fit_linear(X, counts, losses.Poisson(), offset=np.zeros(N), **options)
+    table = with_dummies(X[~is_link], (FIRM[~is_link], year[~is_link]))
+    reference = sm.GLM(counts[~is_link], table, sm.families.Poisson()).fit(tol=1e-13)
+    assert fit.converged
+    assert_close(fit.coef, reference.params[:3], 1e-8)
+
+
 @pytest.mark.slow
 def test_a_quantile_reaches_the_optimum_of_its_linear_programme(dtype):
     X, y, _ = panel()
