@@ -89,7 +89,9 @@ _MESSAGES = {
     Status.LOST_DIGITS: (
         "A column of X has lost its digits: it varies so little beside its size that rounding has "
         "merged its values, as float32 does to Unix times in the arguments of jit. Subtract its "
-        "offset before it is rounded, or pass it as a NumPy array of 64 bits."
+        "offset before it is rounded, or pass it as a NumPy array of 64 bits. Or some fitted "
+        "values, such as a level's, are so large that float32 cannot see the noise. Pass y "
+        "in 64 bits."
     ),
     Status.NO_BEST_CONSTANT: (
         "The search for the best constant prediction did not settle, so the trees start from "

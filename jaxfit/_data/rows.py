@@ -163,7 +163,7 @@ def with_full_columns(table: sparse.csr_array, columns: tuple[int, ...]) -> spar
     if not columns:
         return table
     new_rows, new_columns = np.meshgrid(
-        np.arange(table.shape[0], dtype=np.int32), np.int32(columns)
+        np.arange(table.shape[0], dtype=np.int32), np.array(columns, np.int32)
     )
     cells = np.append(entry_rows(table), new_rows), np.append(table.indices, new_columns)
     # A new zero is added to any entry that its cell already has.

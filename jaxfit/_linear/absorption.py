@@ -6,7 +6,7 @@ since for any loss but the squared one that regression depends on the solution. 
 returns them to the user's columns.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -53,16 +53,17 @@ def absorb(
     scaling = scaling._replace(is_valid=scaling.is_valid & jnp.array(has_labels).all())
     levels = Levels(tuple(map(SummedInRuns.of, factors)), design.ones)
     plain, counts = levels._replace(entries=1.0), lax.stop_gradient(design.counts)
-    sides = None
+    is_separated, infinite_effects = counts < 0, jnp.zeros(levels.size, counts.dtype)
     if loss is not None:
         sides = lax.stop_gradient(flat_sides(design, loss))
-    is_informative, is_separated, infinite_effects = _set_rows_aside(plain, counts, sides)
+        is_separated, infinite_effects = _separated_rows(plain, counts, sides)
+    is_informative = _informative_rows(plain, counts * ~is_separated)
 
     weights = design.weights * ~is_separated
     columns, loadings, is_left = within_levels(
         levels, design.dense_columns, weights, is_informative
     )
-    ranks = _ranks(levels.factors, clusters, is_informative)
+    rank, rank_beyond_clusters = ranks_of_effects(levels.factors, clusters, is_informative)
     absorption = Absorption(
         loadings=loadings,
         takes_column=~is_left,
@@ -71,8 +72,8 @@ def absorb(
         counts=plain.sums(counts),
         n_singletons=weighted_sum(~is_informative & ~is_separated, counts),
         n_separated=weighted_sum(is_separated, counts),
-        rank=ranks[0],
-        rank_beyond_clusters=ranks[-1],
+        rank=rank,
+        rank_beyond_clusters=rank_beyond_clusters,
     )
     # A singleton's residual is zero whatever the noise. If no other row is left, so is the scale.
     counts_for_scale = is_informative | all_rows(~is_informative)
@@ -85,51 +86,72 @@ def absorb(
     return design.with_levels(levels), scaling, absorption
 
 
-def _set_rows_aside(
-    levels: Levels, counts: Array, sides: Array | None
-) -> tuple[Array, Array, Array]:
-    """Find the singletons, and the rows of levels whose loss falls for ever on one side.
-
-    `sides` are the `(n,)` `flat_sides` of the rows, or None if the loss has none.
+def _separated_rows(levels: Levels, counts: Array, sides: Array) -> tuple[Array, Array]:
+    """Find the levels whose rows' `(n,)` `flat_sides` all agree, so that their loss falls for ever.
 
     Returns:
-        `(n,)` flags for the informative rows and for the separated ones, and `infinite_effects`.
+        `(n,)` flags for their rows, and `Absorption.infinite_effects`.
+    """
+
+    def find(is_left: Array, n_rounds: Array) -> Array:
+        can_fall, can_rise = (levels.sums(is_left * counts * (sides != s)) == 0 for s in (-1, 1))
+        # A row that has gone must keep its side, so a later round's effects are smaller.
+        return (can_rise.astype(counts.dtype) - can_fall) * FAR / (1 + n_rounds)
+
+    is_left, effects = _peel(levels, counts, find)
+    return (counts > 0) & ~is_left, effects
+
+
+def _informative_rows(levels: Levels, counts: Array) -> Array:
+    """`(n,)` flags for the rows that have a count, and are no singletons."""
+
+    def find(is_left: Array, _: Array) -> Array:
+        return (levels.sums(is_left * counts) <= 1).astype(counts.dtype)
+
+    return _peel(levels, counts, find)[0]
+
+
+def _peel(
+    levels: Levels, counts: Array, find: Callable[[Array, Array], Array]
+) -> tuple[Array, Array]:
+    """Take away the rows of some levels, round after round, until no more are found.
+
+    `find(is_left, n_rounds)` gives `(L,)` marks, which are zero for the levels that stay.
+
+    Returns:
+        `(n,)` flags for the rows that are left, and the sum of the marks.
     """
 
     def one_round(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        is_left, is_separated, effects, n_rounds, _ = state
-        sizes = levels.sums(is_left * counts)
-        is_out = levels.fitted((sizes <= 1).astype(counts.dtype)) > 0
-        if sides is not None:
-            can_fall, can_rise = (
-                levels.sums(is_left * counts * (sides != s)) == 0 for s in (-1, 1)
-            )
-            signs = can_rise.astype(counts.dtype) - can_fall
-            is_beyond = is_left & (levels.fitted(jnp.abs(signs)) > 0)
-            is_out, is_separated = is_out | is_beyond, is_separated | is_beyond
-            # A row that has gone must keep its side, so a later round's effects are smaller.
-            effects += signs * FAR / (1 + n_rounds.astype(counts.dtype))
-        is_done = all_rows(~(is_left & is_out)) | (n_rounds >= _MOST_ROUNDS)
-        return is_left & ~is_out, is_separated, effects, n_rounds + 1, is_done
+        is_left, all_marks, n_rounds, _ = state
+        marks = find(is_left, n_rounds)
+        goes = is_left & (levels.fitted(jnp.abs(marks)) > 0)
+        is_done = all_rows(~goes) | (n_rounds >= _MOST_ROUNDS)
+        return is_left & ~goes, all_marks + marks, n_rounds + 1, is_done
 
-    nothing = jnp.zeros(levels.size, counts.dtype)
-    start: tuple[Array, ...] = counts > 0, counts < 0, nothing, jnp.int32(0), jnp.bool(False)
-    is_left, is_separated, effects, _, _ = lax.while_loop(lambda s: ~s[-1], one_round, start)
-    return is_left, is_separated, effects
+    marks, zero = jnp.zeros(levels.size, counts.dtype), jnp.zeros((), counts.dtype)
+    start: tuple[Array, ...] = counts > 0, marks, zero, jnp.bool(False)
+    is_left, marks, _, _ = lax.while_loop(lambda state: ~state[-1], one_round, start)
+    return is_left, marks
 
 
-def _ranks(factors: Sequence[Factor], clusters: Clusters | None, is_present: Array) -> Array:
-    """`Absorption.rank`, and after it with clusters, `rank_beyond_clusters`."""
+def ranks_of_effects(
+    factors: Sequence[Factor], clusters: Clusters | None, is_present: Array
+) -> tuple[Array, Array]:
+    """`Absorption.rank` and `Absorption.rank_beyond_clusters`, on the rows that are present."""
     if clusters is None:
-        return rank_of(factors, is_present)[None]
+        rank = rank_of(factors, is_present)
+        return rank, rank
     nested = [[is_nested(f, way, is_present) for way in clusters[:2]] for f in factors]
     is_crossed = ~jnp.array(nested).any(axis=1)
 
     def rank_among(is_chosen: Array) -> Array:
+        # A factor that is not chosen gets one level for all rows, which is the constant.
         chosen = [Factor(f.codes * is_chosen[j], f.n_slots) for j, f in enumerate(factors)]
         return rank_of(chosen, is_present)
 
-    return lax.map(rank_among, jnp.stack([jnp.ones_like(is_crossed), is_crossed]))
+    of_all, of_crossed = lax.map(rank_among, jnp.stack([jnp.ones_like(is_crossed), is_crossed]))
+    return of_all, of_crossed
 
 
 def fitted_effects(
@@ -148,16 +170,16 @@ def fitted_effects(
     )
     for place, (values, sums, infinite, counts) in enumerate(zip(*by_factor, strict=True)):
         mean = dot(values, sums * reciprocal(sums.sum()))
-        sums, infinite = (jnp.broadcast_to(each, values.shape) for each in (sums, infinite))
+        has_rows, infinite = (jnp.broadcast_to(a, values.shape) for a in (counts > 0, infinite))
         centred = (
-            jnp.where(sums > 0, values - mean[..., None], 0) / scaling.intercept_unit[..., None]
+            jnp.where(has_rows, values - mean[..., None], 0) / scaling.intercept_unit[..., None]
         )
         values = jnp.where(scaling.is_valid, jnp.where(infinite != 0, infinite, centred), jnp.nan)
         parts.append(FixedEffects(values, counts, _traced_labels=None, _labels=None, name=place))
         intercept += mean
     return intercept, Absorbed(
         effects=tuple(parts),
-        rank=absorption.rank + absorption.n_singletons.round().astype(jnp.int32),
+        rank=absorption.rank_with_singletons,
         n_singletons=absorption.n_singletons,
         n_separated=absorption.n_separated,
         takes_column=absorption.takes_column[1:],

@@ -165,7 +165,9 @@ def read_settings(
     if options.covariance not in ("robust", "classical"):
         raise ValueError(f"covariance must be 'robust' or 'classical', not {options.covariance!r}.")
     flags = FitFlags(
-        fit_intercept=as_flag(options.fit_intercept, "fit_intercept"),
+        # The built-in losses whose rows interact have no intercept, and lose nothing by centring.
+        fit_intercept=as_flag(options.fit_intercept, "fit_intercept")
+        or (is_joint and loss.rows_interact and not loss.is_users),
         is_classical=options.covariance == "classical",
         has_l1=penalty.has_l1,
         is_matrix_free=n_columns > MOST_COLUMNS,

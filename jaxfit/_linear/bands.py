@@ -151,7 +151,7 @@ def _linear_margins(
     def of_row(row: tuple[Array, Array, Array, Data | None]) -> Array:
         values, centred, raw, index = row
         root, middle, by_estimate = (
-            part if index is None else jnp.asarray(part)[index]
+            jnp.asarray(part) if index is None else jnp.asarray(part)[index]
             for part in (fit._root, fit._middle, factors)
         )
         root, by_estimate = root.reshape(-1, p + 1, k), by_estimate.reshape(-1, p + 1)

@@ -286,6 +286,11 @@ class Absorption(NamedTuple):
     """That of a constant and the factors that are not nested in clusters. A nested one costs errors
     by cluster no degrees of freedom (Cameron and Miller, 2015)."""
 
+    @property
+    def rank_with_singletons(self) -> Array:
+        """The rank of the effects on all the rows that are fitted."""
+        return self.rank + self.n_singletons.round().astype(jnp.int32)
+
     def informative(self, design: Design) -> Design:
         """The design without the other rows."""
         weights, counts = (self.is_informative * each for each in (design.weights, design.counts))

@@ -68,10 +68,13 @@ def check_fit(
         return CheckedFit(fit=fit, warnings=[])
     warnings = [f"{fitter}: {advice.get(status, status.message)}" for status in failures(fit)]
     is_deficient = Status.RANK_DEFICIENT in np.asarray(fit.status).ravel().tolist()
+    statuses, has_float64 = np.asarray(fit.status).ravel(), loses_digits(cast(Data, data.X))
     if fit._absorbed is not None:
-        lost_columns = absorbed_columns(fit, is_deficient)
-        warnings = [f"{fitter}: {message}" for message in lost_columns] + warnings
-        needs_float64 = bool(lost_columns) and loses_digits(cast(Data, data.X))
+        warnings = [f"{fitter}: {text}" for text in absorbed_columns(fit, is_deficient)] + warnings
+    if fit._absorbed is not None or settings.flags.varying:
+        # The table alone does not show what these fits can determine. A fit in float64 does.
+        is_doubtful = is_deficient or (settings.flags.varying and Status.UNBOUNDED in statuses)
+        needs_float64 = (has_float64 and bool(is_doubtful)) or _has_cancelled(fit, data, settings)
         return CheckedFit(fit=fit, warnings=warnings, needs_float64=needs_float64)
     if is_deficient:
         table, fitted_rank = cast(Data, data.X), np.asarray(fit.rank).min()
@@ -104,6 +107,27 @@ def _has_cancelled(fit: LinearFit, data: LinearData, settings: Settings) -> bool
     return bool((terms * np.finfo(np.float32).eps ** (1 / 3) > sums).any())
 
 
+def has_lost_targets(fit: LinearFit, dataset: Dataset) -> bool:
+    """Whether the fit lacks digits that its targets have, because a few fitted values are huge."""
+    if is_traced(fit) or Status.LOST_DIGITS not in np.asarray(fit.status).ravel():
+        return False
+    # Otherwise the fault may be a column's that came rounded, which float64 would only hide.
+    is_swamped = fit._absorbed is not None or (np.asarray(fit.scale) == 0).any()
+    return bool(is_swamped and not is_structure(dataset.y) and loses_digits(dataset.y))
+
+
+def have_same_faults(fit: LinearFit, other: LinearFit) -> bool:
+    """Whether both lack a minimum or a coefficient, and in the same way."""
+    statuses = np.asarray(fit.status)
+    is_faulty = np.isin(statuses, [Status.RANK_DEFICIENT, Status.UNBOUNDED]).any()
+    is_same = np.array_equal(statuses, other.status)
+    return bool(
+        is_faulty
+        and is_same
+        and (Status.UNBOUNDED in statuses or np.array_equal(fit.rank, other.rank))
+    )
+
+
 def absorbed_columns(fit: LinearFit, is_deficient: bool) -> list[str]:
     """Sentences on the columns whose coefficients the fixed effects leave undetermined."""
     assert fit._absorbed is not None
@@ -114,6 +138,12 @@ def absorbed_columns(fit: LinearFit, is_deficient: bool) -> list[str]:
         .reshape(-1, len(names) + 1)
         .any(axis=0)[1:]
     )
+    n_set_aside = np.asarray(fit._absorbed.n_singletons) + np.asarray(fit._absorbed.n_separated)
+    if (n_set_aside == np.asarray(lax.stop_gradient(fit._n_rows))).all():
+        return [
+            "Every row is a singleton, or lies in a level whose targets are all at one extreme, "
+            f"so none is left to tell of the columns {names.tolist()}. Absorb coarser levels."
+        ]
     sentences = []
     if is_taken.any():
         sentences.append(

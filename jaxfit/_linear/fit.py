@@ -34,7 +34,14 @@ from jaxfit._linear.data import (
     require_dense,
     require_numeric_table,
 )
-from jaxfit._linear.faults import CheckedFit, check_fit, separated_classes, unbounded_advice
+from jaxfit._linear.faults import (
+    CheckedFit,
+    check_fit,
+    has_lost_targets,
+    have_same_faults,
+    separated_classes,
+    unbounded_advice,
+)
 from jaxfit._linear.iterative import fit_iteratively, is_worth_iterating
 from jaxfit._linear.joint_fit import fit_joint
 from jaxfit._linear.labels import LabelledFactor, read_factors
@@ -188,6 +195,8 @@ def fit_dataset(dataset: Dataset, options: Options, mesh: Mesh | None) -> Checke
     settings = read_settings(
         options, loss, n_columns, names, takes_quantiles=True, is_joint=is_joint
     )
+    if not (settings.flags.fit_intercept or all(settings.flags.varying)):
+        require_dense(dataset, "a fit with a constant output and no intercept", "fit an intercept")
     data, factors = centred_data(dataset, settings), []
     if dataset.absorb is not None:
         factors = _read_absorb(dataset, data, settings)
@@ -267,9 +276,8 @@ def run_fitter(
         # Columns such as the powers of a year differ only beyond the digits of float32.
         with jax.enable_x64(True):
             precise = _run(fitter, arguments, options, users_mesh)
-        # If the columns are dependent at any precision, the fit keeps the dtype that JAX asks for.
-        is_no_better = checked.fit._absorbed is not None and precise.warnings == checked.warnings
-        checked = checked if is_no_better else precise
+        # A fault that is the same at any precision leaves the fit in the dtype that JAX asks for.
+        checked = checked if have_same_faults(checked.fit, precise.fit) else precise
     for message in checked.warnings:
         warn(message, ConvergenceWarning)
     return checked.fit
@@ -302,7 +310,7 @@ def _run(
         dataset = dataset._replace(column_names=options.column_names or dataset.column_names)
         require_numeric_table(dataset)
         checked = fitter(dataset, typed_options, mesh)
-        needs_float64 = any(pooled(checked.needs_float64))
+        needs_float64 = any(pooled(checked.needs_float64 or has_lost_targets(checked.fit, dataset)))
     fit = retyped(checked.fit, callers_mesh)._replace(
         _column_names=dataset.column_names,
         _output_names=options.output_names,

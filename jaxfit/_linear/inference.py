@@ -69,6 +69,10 @@ class Method(enum.Enum):
     """A fit without standard errors, since no formula can tell what one row adds to its loss."""
 
     @property
+    def is_cr2(self) -> bool:
+        return self in (Method.CR2, Method.POWELL_CR2)
+
+    @property
     def is_for_kink(self) -> bool:
         """Whether the fit's loss has a kink, as absolute and quantile loss do."""
         return self.name.startswith("POWELL") or self in (Method.DENSITY, Method.NONE)
@@ -176,7 +180,7 @@ def estimate_covariance(
         bread = design.inverse_gram(hessians, basis)
 
     if clusters is not None:
-        unit, is_cr2 = _largest_size(psi), method in (Method.CR2, Method.POWELL_CR2)
+        unit, is_cr2 = _largest_size(psi), method.is_cr2
         sums = [sum_rows_by_cluster(design, way, design.weights * psi / unit) for way in clusters]
         curvature = ClusterHessians.of_rows(design, hessians, basis)
         meat, n_clusters, error_dofs = by_cluster(
@@ -191,10 +195,7 @@ def estimate_covariance(
         if loss.is_likelihood and loss.link in ("logit", "log"):
             psi = jnp.hypot(psi, _spread_of_trials(design, loss))
         if levels is not None and absorption is not None:
-            # HC3 would make errors 40% too large with two rows in each level. HC2 is unbiased.
-            curvatures = jnp.where(objective.aims_at_targets, 1, jnp.maximum(hessians, 0))
-            leverage = levels.leverages(design.weights * curvatures, design.counts, absorption.rank)
-            psi /= jnp.sqrt(1 - jnp.minimum(leverage, _MOST_LEVERAGE))
+            psi = _free_of_effects(levels, design, absorption, psi, hessians, loss, objective)
         scores = hc3_scores(design, psi, hessians, basis, bread, objective.aims_at_targets)
         root, middle = scores.unit * basis.root, _sandwich(design, scores.values, basis, bread)
     elif method in (Method.H1, Method.DENSITY):
@@ -223,14 +224,44 @@ def estimate_covariance(
 def _orthogonal_to(levels: Levels, design: Design, hessians: Array) -> Design:
     """The design with columns whose coefficients' errors do not depend on those of the effects.
 
-    They are the residuals of a regression on the levels, weighted by the rows' `(n,)` hessians. A
-    level whose rows all lie where the loss is straight weighs them alike.
+    They are the residuals of a regression on the levels, weighted by the rows' `(n,)` hessians.
     """
+    residuals, _ = levels.partial_out(design.dense_columns, _level_weights(design, hessians))
+    return design._replace(columns=residuals)
+
+
+def _level_weights(design: Design, hessians: Array) -> Array:
+    """The rows' weighted curvatures. A level whose rows all have none weighs them alike."""
     curvatures = jnp.maximum(hessians, 0)
-    weights = design.weights * (
+    return design.weights * (
         curvatures / design.mean(curvatures) + LEAST_DAMPING * (curvatures == 0)
     )
-    return design._replace(columns=levels.partial_out(design.dense_columns, weights)[0])
+
+
+def _free_of_effects(
+    levels: Levels,
+    design: Design,
+    absorption: Absorption,
+    psi: Array,
+    hessians: Array,
+    loss: Loss,
+    objective: Objective,
+) -> Array:
+    """Each row's `(n,)` psi, made to vary as it would if the effects were known.
+
+    Taking out a level's mean multiplies the variance of a row's columns by
+    `1 - 2 * leverage + sum(leverage**2)`, where the sum is over the level. For equal leverages that
+    is HC2's `1 - leverage`, and HC3 would make errors 40% too large with two rows in each level.
+    An outlier has no leverage under a robust loss, so its variance grows.
+    """
+    weights = _level_weights(design, hessians)
+    leverage = levels.leverages(weights, design.counts, absorption.rank)
+    squares = leverage
+    if loss.has_identity_link and not loss.is_least_squares:
+        # A level's leverages add up to 1, so the sum of their squares is their weighted mean.
+        _, (_, means) = levels.partial_out(jnp.stack([leverage, leverage]), weights)
+        squares = jnp.where(objective.aims_at_targets, levels.fitted(means).clip(0, 1), leverage)
+    return psi / jnp.sqrt(jnp.maximum(1 - 2 * leverage + squares, 1 - _MOST_LEVERAGE))
 
 
 def _spread_of_trials(design: Design, loss: Loss) -> Array:

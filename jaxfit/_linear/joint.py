@@ -7,7 +7,7 @@ curvature, and `joint_fit.py` runs it and makes the model.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, cast
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,41 +15,26 @@ from jax import Array, lax
 
 from jaxfit._boosting.constants import constant_model
 from jaxfit._data.rows import Rows
-from jaxfit._kernels import Constraints, InverseGramFactor
+from jaxfit._kernels import Constraints, InverseGramFactor, dot, weighted_sum
 from jaxfit._linear.arguments import FitFlags, Lasso, LinearPenalty
 from jaxfit._linear.design import Design, Standardisation
 from jaxfit._linear.levels import reciprocal
 from jaxfit._linear.standardise import as_constraints
 from jaxfit._numerics import scrambled
 from jaxfit._parallel.programs import program
+from jaxfit._parallel.pytree import Pytree, static
 from jaxfit.losses import Loss
 from jaxfit.losses._base import LossTargets
 
 
-class JointProblem(NamedTuple):
-    """A loss of `K` outputs on `n` rows, and the `k` coefficients of each output."""
+class JointLoss(Pytree):
+    """A loss of `K` outputs on `n` rows, as functions of the `(K * n,)` fitted values."""
 
-    design: Design
-    """That of all outputs, whose rows number `K * n`."""
-    table: Design
-    """That of one output. Its targets mean nothing."""
     loss: Loss
     rows: Rows
     """The targets as the loss takes them, the design's weights, and any `(n, K)` offsets."""
-    y_shift: Array
-    """What was taken from the targets, and so from the outputs that are locations."""
     units: Array
     """`(K,)`. A raw prediction is its fitted value times this."""
-    start: Array
-    """The coefficients of the best constants."""
-    whitening: InverseGramFactor
-    """Of the Gram matrix of `table`."""
-    is_fitted: Array
-    """`(K, k)`, False for each coefficient that is held at zero."""
-    has_effects: Array
-    """`(K,)` flags for the outputs that have absorbed effects."""
-    is_shift_free: Array
-    """Whether adding one number to all the predictions leaves the loss as it is."""
 
     def raw(self, fitted: Array) -> Array:
         """The raw predictions of `(K * n,)` fitted values, in the shape that the loss takes."""
@@ -97,6 +82,29 @@ def _psi(loss: Loss, raw: Array, targets: LossTargets, weights: Array, units: Ar
     return jnp.where(weights[None] > 0, -gradients * units[:, None], 0).ravel()
 
 
+class JointProblem(JointLoss):
+    """A `JointLoss`, with the `k` coefficients of each output."""
+
+    design: Design
+    """That of all outputs, whose rows number `K * n`."""
+    table: Design
+    """That of one output. Its targets mean nothing."""
+    whitening: InverseGramFactor
+    """Of the Gram matrix of `table`, with the constant column only if the columns are centred."""
+    y_shift: Array
+    """What was taken from the targets, and so from the outputs that are locations."""
+    start: Array
+    """The coefficients of the best constants."""
+    is_fitted: Array
+    """`(K, k)`, False for each coefficient that is held at zero."""
+    has_effects: Array
+    """`(K,)` flags for the outputs that have absorbed effects."""
+    is_shift_free: Array
+    """Whether adding one number to all the predictions leaves the loss as it is."""
+    is_centred: bool = static()
+    """Whether the columns are centred, which they are unless `fit_intercept=False`."""
+
+
 @program("flags")
 def joint_problem(
     table: Design,
@@ -107,88 +115,117 @@ def joint_problem(
     flags: FitFlags,
 ) -> tuple[JointProblem, Standardisation]:
     """Set `loss` on the design of one output."""
-    varying, fit_intercept = flags.varying, flags.fit_intercept
-    constant = constant_model(rows, loss, scaling.is_valid, may_shift=fit_intercept)
-    scaling = scaling._replace(is_valid=constant.is_valid)
-    (k, n), n_outputs = table.columns.shape, loss.n_outputs
-    rows = constant.rows._replace(weights=table.weights, counts=table.counts)
-    best, omitted = constant.best * fit_intercept, cast(Array, None)
-    one_output = table.of_columns()
-    if table.levels is not None:
-        # An output without effects needs the intercept that they replaced.
-        one_output = one_output._replace(columns=table.dense_columns.at[0].set(1))
-    problem = JointProblem(
-        design=one_output,
-        table=one_output,
-        loss=constant.loss,
-        rows=rows,
-        y_shift=constant.shift,
-        units=jnp.ones_like(best),
-        start=omitted,
-        whitening=cast(InverseGramFactor, None),
-        is_fitted=omitted,
-        has_effects=omitted,
-        is_shift_free=omitted,
-    )
-    units, curvature, is_shift_free = _survey(lax.stop_gradient(problem), jnp.repeat(best, n))
-
-    # A free shift is fixed in the first output. If each row has one, as with a softmax, that output
-    # has no slopes either, unless a penalty decides them.
+    constant = constant_model(rows, loss, scaling.is_valid, may_shift=flags.fit_intercept)
+    scaling, levels = scaling._replace(is_valid=constant.is_valid), table.levels
+    rows, best = constant.rows._replace(weights=table.weights, counts=table.counts), constant.best
+    units, curvature, is_shift_free = _survey(constant.loss, rows, best)
     is_penalised = penalty.l2 + (0 if penalty.lasso is None else penalty.lasso.l1) > 0
-    is_anchor = is_shift_free & (jnp.arange(n_outputs) == 0)
-    is_reference = is_anchor & (all(varying) and not loss.rows_interact)
-    has_slopes = jnp.array(varying) & ~(is_reference & ~is_penalised)
-    has_effects = jnp.array(varying) & ~is_reference & (table.levels is not None)
-    has_intercept = fit_intercept & ~is_anchor & ~has_effects
-    is_fitted = jnp.where(jnp.arange(k)[None] == 0, has_intercept[:, None], has_slopes[:, None])
+    terms = _Terms.of(loss, flags, is_shift_free, jnp.asarray(is_penalised), levels is not None)
+    is_intercept = jnp.arange(table.columns.shape[0]) == 0
+    is_fitted = jnp.where(is_intercept[None], terms.intercept[:, None], terms.slopes[:, None])
 
-    ridges = jnp.outer(jnp.square(units), one_output.ridge)
-    design = one_output._replace(
-        weights=jnp.tile(table.weights, n_outputs),
+    # Effects, or `fit_intercept=False`, have left the first column zero. Other outputs need it.
+    table = given = table.of_columns()
+    if levels is not None or not (flags.fit_intercept or all(flags.varying)):
+        table = table._replace(columns=table.dense_columns.at[0].set(1))
+    ridges = jnp.outer(jnp.square(units), table.ridge)
+    to_whiten = (table if flags.fit_intercept else given)._replace(ridge=ridges.mean(0) / curvature)
+    whitening = to_whiten.factorise(rows.weights)
+    design = table._replace(
+        weights=jnp.tile(table.weights, len(units)),
         ridge=ridges.ravel(),
         constraints=penalty.lasso and _constraints(penalty.lasso, scaling, units, is_fitted),
     )
-    constants = (best - is_shift_free * best[0]) / units
-    start = jnp.pad((constants * has_intercept)[:, None], ((0, 0), (0, k - 1))).ravel()
-    if table.levels is not None:
-        design = design.with_levels(table.levels.for_outputs(has_effects))
-        effects = jnp.repeat(constants * has_effects, table.levels.factors[0].n_slots)
-        start = jnp.append(start, effects)
-    penalised = one_output._replace(ridge=ridges.mean(axis=0) / curvature)
-    return problem._replace(
-        design=design,
+
+    constants = (best - dot(terms.anchor.astype(best.dtype), best)) / units
+    start = jnp.outer(constants * terms.intercept, is_intercept)
+    if not flags.fit_intercept:
+        # The columns come as near to a constant as they can, and one of them may well be constant.
+        nearest = dot(whitening.root, dot(given.combine_rows(given.weights), whitening.root))
+        start += jnp.outer(constants * terms.slopes, nearest)
+    parts = [start.ravel()]
+    if levels is not None:
+        design = design.with_levels(levels.for_outputs(terms.effects))
+        parts.append(jnp.repeat(constants * terms.effects, levels.factors[0].n_slots))
+    start = jnp.concatenate(parts)
+    problem = JointProblem(
+        loss=constant.loss,
+        rows=rows,
         units=units,
+        design=design,
+        table=table,
+        whitening=whitening,
+        y_shift=constant.shift,
         start=jnp.pad(start, (0, len(design.ridge) - len(start))),
-        whitening=penalised.factorise(rows.weights),
         is_fitted=is_fitted,
-        has_effects=has_effects,
+        has_effects=terms.effects,
         is_shift_free=is_shift_free,
-    ), scaling
+        is_centred=flags.fit_intercept,
+    )
+    return problem, scaling
 
 
-def _survey(problem: JointProblem, constants: Array) -> tuple[Array, Array, Array]:
-    """Measure the loss at the `(K * n,)` best constants, where `problem` has units of 1.
+class _Terms(NamedTuple):
+    """`(K,)` flags for the outputs that have each kind of term.
+
+    An output that varies has slopes, and either effects or any intercept. Any other is a constant.
+    If a common shift leaves the loss as it is, one output is the anchor, and has no intercept:
+
+    - Where some outputs are constants, such as an ordinal model's cut points, the first of those.
+    - Where rows interact, as in Cox's loss, the first output, which keeps its slopes and effects.
+    - Otherwise each row's shift is free, as in a softmax. The first output is then the reference,
+      and has no terms at all, unless a penalty decides its slopes.
+    """
+
+    anchor: Array
+    intercept: Array
+    slopes: Array
+    effects: Array
+
+    @classmethod
+    def of(
+        cls, loss: Loss, flags: FitFlags, is_shift_free: Array, is_penalised: Array, absorbs: bool
+    ) -> Self:
+        varies, place = jnp.array(flags.varying), flags.varying.index(min(flags.varying))
+        needs_anchor = flags.fit_intercept or all(flags.varying)
+        anchor = is_shift_free & needs_anchor & (jnp.arange(len(varies)) == place)
+        is_reference = anchor & varies & (not loss.rows_interact)
+        effects = varies & ~is_reference & absorbs
+        return cls(
+            anchor=anchor,
+            intercept=(flags.fit_intercept | ~varies) & ~anchor & ~effects,
+            slopes=varies & (is_penalised | ~is_reference),
+            effects=effects,
+        )
+
+
+def _survey(loss: Loss, rows: Rows, best: Array) -> tuple[Array, Array, Array]:
+    """Measure the loss at its `(K,)` best constants.
 
     Returns:
         The `(K,)` units, each the length of a typical row's own Newton step; the typical curvature
         in those units; and `is_shift_free`.
     """
-    constants, weights = lax.stop_gradient(constants), problem.rows.weights
+    unscaled = lax.stop_gradient(JointLoss(loss=loss, rows=rows, units=jnp.ones_like(best)))
+    weights = unscaled.rows.weights
+    constants = jnp.repeat(best, len(weights))
 
     def mean_sizes(values: Array) -> Array:
-        return jax.vmap(problem.table.mean)(jnp.abs(values).reshape(-1, len(weights)))
+        by_output = jnp.abs(values).reshape(-1, len(weights))
+        return jax.vmap(weighted_sum, (0, None))(by_output, weights) / weighted_sum(1, weights)
 
-    gradients, curvatures = map(mean_sizes, (problem.psi(constants), problem.diagonal(constants)))
+    gradients, curvatures = map(mean_sizes, (unscaled.psi(constants), unscaled.diagonal(constants)))
     units = gradients / curvatures
     units = jnp.where(jnp.isfinite(units) & (units > 0), units, 1)
     # A power of two changes no digit of a bound or a prediction.
     units = jnp.ldexp(jnp.ones_like(units), jnp.frexp(units * 2**0.5)[1] - 1)
     curvature = (gradients * units).mean()
 
+    # A free shift has no curvature anywhere, so it is tried at a scattered point.
     places = jnp.arange(len(constants))
     scattered = constants + jnp.repeat(units, len(weights)) * scrambled(places, 0, units.dtype)
     shifted, moved = (
-        mean_sizes(problem.hessian_times(scattered, change)).sum()
+        mean_sizes(unscaled.hessian_times(scattered, change)).sum()
         for change in (jnp.ones_like(constants), scrambled(places, 1, units.dtype))
     )
     is_shift_free = shifted < jnp.finfo(units.dtype).eps ** 0.5 * moved

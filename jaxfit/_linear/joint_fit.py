@@ -12,12 +12,12 @@ from jaxfit._data.rows import Rows
 from jaxfit._data.weights import relative_weights
 from jaxfit._kernels import dot, gram, invert, maximum, weighted_sum
 from jaxfit._kernels.rows import all_rows
-from jaxfit._linear.absorption import absorb, fitted_effects
+from jaxfit._linear.absorption import absorb, fitted_effects, ranks_of_effects
 from jaxfit._linear.arguments import FitFlags, Settings, SolverStopping
 from jaxfit._linear.clusters import ClusterHessians, by_cluster
 from jaxfit._linear.data import LinearData
 from jaxfit._linear.derivatives import with_derivatives
-from jaxfit._linear.design import Absorption, Standardisation
+from jaxfit._linear.design import Absorption, Design, Standardisation
 from jaxfit._linear.effects import Absorbed
 from jaxfit._linear.inference import Covariance, Method
 from jaxfit._linear.joint import JointProblem, joint_problem
@@ -44,10 +44,12 @@ from jaxfit.losses._baseline import Baseline
 _RUNAWAY_STEP = 0.1
 """At a minimum, Newton's step is nearly zero. Where the loss falls for ever, as `exp(-t)` does, it
 still moves some row by about one unit, however small the gradient has become."""
+_LEVEL_GAIN = 1e-6
+"""The loss has all but stopped falling if Newton's step would gain less than this in a row."""
 
 
 def fit_joint(data: LinearData, settings: Settings) -> LinearFit:
-    """`fit_one` for a loss that `is_joint`."""
+    """`fit_one` for a loss of several outputs, of several targets, or of rows that interact."""
     # The table and the weights are prepared as for least squares.
     no_targets = data.rows._replace(targets=0 * data.rows.weights, offsets=None)
     table, scaling = prepare(
@@ -80,6 +82,14 @@ class _Effects(NamedTuple):
     levels: Levels
     """Those of one output."""
     absorption: Absorption
+    is_finite: Array | bool = True
+    """`(n,)`, False for a row with an effect that has run off towards infinity."""
+
+    def of_finite_rows(self, table: Design) -> Design:
+        """The rows from which to take averages: those, or all if there are none."""
+        return table._replace(
+            weights=table.weights * (self.is_finite | (table.sum(jnp.asarray(self.is_finite)) == 0))
+        )
 
 
 @program()
@@ -108,11 +118,17 @@ def _statistics(
     at = objective.at(solution.coef, design.fitted(solution.coef), solution.scale)
     method = _choose_method(loss, flags.is_classical, clusters is not None)
     covariance = Covariance(root=None, middle=None, dof=scaling.n_rows, method=method)
+    if effects is not None:
+        effects = _with_separated_levels(problem, at, effects, clusters)
     determined, is_unbounded = None, _pushes_one_way(problem, at) & flags.fit_intercept
+    has_stopped = is_converged(solution.status) | (solution.status == Status.STALLED)
     if flags.is_factorised:
         curvature = _Curvature.at(problem, at)
         determined = curvature.determined(problem)
-        is_unbounded |= _runs_away(problem, at, curvature)
+        runs_away, is_level = _runs_away(problem, at, curvature)
+        is_unbounded |= runs_away
+        # A fit that runs away may creep on until it is out of steps.
+        has_stopped |= is_level & (solution.status == Status.MAX_STEPS)
         if method is not Method.INTERACTING:
             absorption = effects and effects.absorption
             covariance = _covariance(method, problem, scaling, at, curvature, clusters, absorption)
@@ -123,7 +139,6 @@ def _statistics(
             is_free &= ~design.constraints.holds(at.coef)[: len(is_free)]
         rank = is_free.sum(dtype=jnp.int32)
         covariance = covariance._replace(dof=scaling.n_rows - rank // len(problem.units))
-    has_stopped = is_converged(solution.status) | (solution.status == Status.STALLED)
     status = jnp.where(is_unbounded & has_stopped, Status.UNBOUNDED, solution.status)
 
     coef, absorbed = at.coef[: design.n_of_columns].reshape(problem.is_fitted.shape), None
@@ -131,7 +146,7 @@ def _statistics(
         intercepts, absorbed = _effects_by_output(problem, scaling, effects, at.coef)
         coef = coef.at[:, 0].add(intercepts)
         rank += 0 if flags.is_factorised else absorbed.rank
-    shift, units = _free_shift(problem, at), problem.units
+    shift, units = _free_shift(problem, at, effects), problem.units
     raw, rows = problem.raw(at.fitted) - shift, problem.rows
     by_output = scaling._replace(
         units=scaling.units[None] / units[:, None],
@@ -156,6 +171,35 @@ def _statistics(
     )
 
 
+def _with_separated_levels(
+    problem: JointProblem, at: Iterate, effects: _Effects, clusters: Clusters | None
+) -> _Effects:
+    """`effects`, with the levels marked in which one has no finite best value.
+
+    The solver has followed such an effect until its rows hardly count. Where that has happened to
+    all of a row's effects, the row is set aside as separated.
+    """
+    problem, at = lax.stop_gradient((problem, at))
+    design, absorption, n_outputs = problem.design, effects.absorption, len(problem.units)
+    levels = cast(Levels, design.levels)
+    gradients = jnp.abs(levels.sums(design.weights * at.psi))
+    curvatures = levels.sums(design.weights * problem.diagonal(at.fitted))
+    runs_off = (gradients >= _RUNAWAY_STEP * curvatures) & (levels.sums(design.weights) > 0)
+    by_row = levels.fitted(runs_off.astype(at.scale.dtype)).reshape(n_outputs, -1) > 0
+    is_separated = (by_row | ~problem.has_effects[:, None]).all(axis=0)
+    counts = lax.stop_gradient(problem.table.counts)
+    is_informative = absorption.is_informative & ~is_separated
+    ranks = ranks_of_effects(effects.levels.factors, clusters, is_informative)
+    absorption = absorption._replace(
+        is_informative=is_informative,
+        n_singletons=weighted_sum(~absorption.is_informative & ~is_separated, counts),
+        n_separated=weighted_sum(is_separated, counts),
+        rank=ranks[0],
+        rank_beyond_clusters=ranks[1],
+    )
+    return effects._replace(absorption=absorption, is_finite=~by_row.any(axis=0))
+
+
 def _effects_by_output(
     problem: JointProblem, scaling: Standardisation, effects: _Effects, solution: Array
 ) -> tuple[Array, Absorbed]:
@@ -166,7 +210,7 @@ def _effects_by_output(
     values = jnp.hstack([part.reshape(n_outputs, -1) for part in design.levels.by_factor(stacked)])
     values -= dot(coef.reshape(n_outputs, -1), effects.absorption.loadings)
     intercepts, absorbed = fitted_effects(
-        problem.table._replace(levels=effects.levels),
+        effects.of_finite_rows(problem.table)._replace(levels=effects.levels),
         scaling._replace(intercept_unit=1 / problem.units.reshape(shape)),
         effects.absorption,
         values.reshape(*shape, -1),
@@ -177,18 +221,19 @@ def _effects_by_output(
     return intercepts, absorbed._replace(rank=absorbed.rank * n_sets - n_lost)
 
 
-def _free_shift(problem: JointProblem, at: Iterate) -> Array:
+def _free_shift(problem: JointProblem, at: Iterate, effects: _Effects | None) -> Array:
     """What to take from all the raw predictions, if that changes nothing, to make them canonical.
 
     Where rows interact, the average row then predicts 0. Where every output has slopes, as in a
     penalised softmax, the outputs add up to 0 in that row.
     """
-    means = jax.vmap(problem.table.mean)(at.fitted.reshape(len(problem.units), -1)) * problem.units
+    table = problem.table if effects is None else effects.of_finite_rows(problem.table)
+    means = jax.vmap(table.mean)(at.fitted.reshape(len(problem.units), -1)) * problem.units
     return jnp.where(_has_free_shift(problem), means.mean(), 0)
 
 
 def _has_free_shift(problem: JointProblem) -> Array:
-    return problem.is_shift_free & problem.is_fitted[0, 1] & problem.table.has_intercept
+    return problem.is_shift_free & problem.is_fitted[:, 1].all() & problem.is_centred
 
 
 def _pushes_one_way(problem: JointProblem, at: Iterate) -> Array:
@@ -222,13 +267,16 @@ def _choose_method(loss: Loss, is_classical: bool, is_clustered: bool) -> Method
 
 
 class _Curvature(NamedTuple):
-    """The Hessian at the solution. The fields are the results of the functions that give them."""
+    """The Hessian at the solution, in `basis`."""
 
     basis: Basis
     matrix: Array
     loadings: Array | None
+    """With effects, their best response to each direction of the basis."""
     root: Array
+    """Of the inverse of `matrix`."""
     flat_directions: Array
+    """As columns, the directions that have no curvature, or zeros."""
 
     @classmethod
     def at(cls, problem: JointProblem, at: Iterate) -> "_Curvature":
@@ -242,7 +290,7 @@ class _Curvature(NamedTuple):
         return self.root.any(axis=0).sum(dtype=jnp.int32)
 
     def rank_by_output(self, problem: JointProblem) -> Array:
-        """What the degrees of freedom lose, since each row is an observation of all the outputs."""
+        """The rank for each output with slopes: what the rows lose in degrees of freedom."""
         return self.rank // jnp.maximum(problem.is_fitted[:, 1].sum(dtype=jnp.int32), 1)
 
     def determined(self, problem: JointProblem) -> Determined:
@@ -261,8 +309,11 @@ class _Curvature(NamedTuple):
         return problem.design.fitted(coef)
 
 
-def _runs_away(problem: JointProblem, at: Iterate, curvature: _Curvature) -> Array:
-    """Whether the loss falls for ever in some direction of the columns' coefficients."""
+def _runs_away(problem: JointProblem, at: Iterate, curvature: _Curvature) -> tuple[Array, Array]:
+    """Whether the loss falls for ever along some coefficients, and whether it is level at `at`.
+
+    The first answer holds only where the second is yes, or the solver has stopped.
+    """
     problem, at, curvature = lax.stop_gradient((problem, at, curvature))
     design, objective, k = problem.design, joint_objective(problem), problem.design.n_of_columns
     gradient = design.negative_gradient(at.psi, at.coef)
@@ -271,7 +322,9 @@ def _runs_away(problem: JointProblem, at: Iterate, curvature: _Curvature) -> Arr
         descent -= dot(curvature.loadings, gradient[k:])
     step = dot(curvature.root, dot(descent, curvature.root))
     moves = jnp.abs(design.of_columns().fitted(dot(curvature.basis.matrix, step)))
-    is_moving = maximum(jnp.where(design.weights > 0, moves, 0)) > _RUNAWAY_STEP
+    # A row far out in some column moves a long way at the least change, but by a tiny share.
+    moves = jnp.where((design.weights > 0) & (moves > jnp.abs(at.fitted) / 1e3), moves, 0)
+    is_moving = maximum(moves) > _RUNAWAY_STEP
 
     def has_flattened() -> Array:
         """A direction may have gone so far that its curvature is lost in rounding."""
@@ -279,10 +332,11 @@ def _runs_away(problem: JointProblem, at: Iterate, curvature: _Curvature) -> Arr
         return _Curvature.at(problem, start).rank > curvature.rank
 
     is_flat = lax.cond(curvature.flat_directions.any(), has_flattened, lambda: jnp.bool(False))
+    is_level = dot(descent, step) < _LEVEL_GAIN * problem.table.sum(1)
     if design.constraints is None:
-        return is_moving | is_flat
+        return is_moving | is_flat, is_level
     is_held = design.constraints.holds(at.coef)[:k] & problem.is_fitted.ravel()
-    return (is_moving | is_flat) & ~is_held.any()
+    return (is_moving | is_flat) & ~is_held.any(), is_level
 
 
 def _covariance(

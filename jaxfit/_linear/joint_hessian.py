@@ -27,7 +27,8 @@ from jaxfit._linear.objective import Iterate, JointCurvature, Objective, ScaleRo
 from jaxfit._numerics import matrix_function
 
 _LEAST_EIGENVALUE = 0.01
-"""The floor on the eigenvalues of a Hessian whose diagonal is 1, for each unit of damping."""
+"""The floor on the eigenvalues of a Hessian whose diagonal is 1, at full damping. It falls as the
+square of that, or a fit of separated classes would creep along its flattest direction."""
 
 
 def joint_objective(problem: JointProblem) -> Objective:
@@ -62,7 +63,7 @@ class Basis(NamedTuple):
 
     @classmethod
     def of(cls, problem: JointProblem, is_chosen: Array | None = None) -> Self:
-        """Orthonormal columns, of which the first is constant if the fit has an intercept.
+        """Orthonormal columns, of which one is the constant.
 
         With constraints or effects, the coordinates are the coefficients themselves. `(K * k,)`
         flags can then hold more of them fixed.
@@ -72,21 +73,26 @@ class Basis(NamedTuple):
         )
         root, identity = whitening.root, jnp.eye(len(whitening.root), dtype=whitening.root.dtype)
         if problem.design.constraints is not None or problem.design.levels is not None:
-            squares = jnp.square(whitening.sizes) * whitening.weight
+            squares = jnp.square(whitening.sizes.at[0].set(1)) * whitening.weight
             is_free &= (squares + table.ridge > 0)[None]
             is_free &= True if is_chosen is None else is_chosen.reshape(is_free.shape)
             return cls(of_columns=identity, is_free=is_free, squares=squares)
-        # Householder's reflection turns the first column into the constant one.
-        constant = dot(table.combine_rows(table.weights), root) * lax.rsqrt(whitening.weight)
-        normal = constant.at[0].add(jnp.where(constant[0] < 0, -1, 1))
-        reflected = root - 2 * jnp.outer(dot(root, normal), normal) / dot(normal, normal)
-        reflected = reflected.at[:, 0].set(identity[0] * lax.rsqrt(whitening.weight))
-        # Without an intercept, the first coordinate may be any column's.
-        is_free = jnp.where(table.has_intercept, is_free, is_free[:, -1:])
+        if problem.is_centred:
+            # Householder's reflection turns the first column into the constant one.
+            constant = dot(table.combine_rows(table.weights), root) * lax.rsqrt(whitening.weight)
+            normal = constant.at[0].add(jnp.where(constant[0] < 0, -1, 1))
+            root -= 2 * jnp.outer(dot(root, normal), normal) / dot(normal, normal)
+            is_constant = identity[0] > 0
+        else:
+            # No output then has both slopes and an intercept, which takes an unused column.
+            is_constant = identity[whitening.kept.argmin()] > 0
+        has_slopes = is_free[:, 1:2] & whitening.kept[None]
         return cls(
-            of_columns=jnp.where(table.has_intercept, reflected, root),
-            is_free=is_free & whitening.kept[None],
-            squares=jnp.ones_like(normal),
+            of_columns=jnp.where(
+                is_constant[None], identity[:, :1] * lax.rsqrt(whitening.weight), root
+            ),
+            is_free=jnp.where(is_constant[None], is_free[:, :1], has_slopes),
+            squares=jnp.ones_like(whitening.sizes),
         )
 
     @property
@@ -202,7 +208,7 @@ def inverse_root(matrix: Array, is_free: Array, damping: Array | float = 0) -> t
 
 
 def _curvature_sizes(damping: Array | float, eigenvalues: Array) -> Array:
-    least = jnp.maximum(damping * _LEAST_EIGENVALUE, 4 * rounding_level(eigenvalues.dtype))
+    least = jnp.maximum(damping**2 * _LEAST_EIGENVALUE, 4 * rounding_level(eigenvalues.dtype))
     return jnp.maximum(jnp.abs(eigenvalues), least)
 
 

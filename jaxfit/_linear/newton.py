@@ -281,7 +281,9 @@ def effects_solver(
     assert levels is not None
     hessian = levels.hessian(weights)
     if not objective.is_quadratic:
-        # Up to twice the step of IRLS always descends. Under a link, so does a short enough one.
+        # Up to twice the step of IRLS always descends. With a level's sums `H` of its curvatures
+        # and `W` of its weights in IRLS, `max(H, W - H)` is at least `W / 2`, and mostly Newton's
+        # own `H`. Under a link, `|gradient| / _SAFE_STEP` caps the step's length instead.
         irls = jnp.abs(at.psi) * reciprocal(jnp.abs(at.residuals) / at.scale) / at.scale
         safe = levels.hessian(design.weights * irls).diagonal - hessian.diagonal
         safe = jnp.where(objective.aims_at_targets, safe, jnp.abs(negative_gradient) / _SAFE_STEP)

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit._data.precision import LEAST_RESOLUTION
-from jaxfit._kernels import dot
+from jaxfit._kernels import dot, maximum
 from jaxfit._kernels.rows import sum_rows
 from jaxfit._linear.absorption import fitted_effects
 from jaxfit._linear.arguments import FitFlags, Lasso, LinearPenalty
@@ -50,6 +50,8 @@ from jaxfit.losses import Loss
 from jaxfit.losses._baseline import Baseline
 
 _Model = TypeVar("_Model")
+_MOST_ROUNDING = 3e-3
+"""A float32 fit has lost its digits if rounding passes this share of what it should see."""
 
 
 class Determined(NamedTuple):
@@ -90,6 +92,8 @@ class FitStatistics(NamedTuple):
     is_fitted: Array | None = None
     """In a joint fit, flags for the coefficients that are not held at zero."""
     baseline: Baseline | None = None
+    is_swamped: Array | None = None
+    """With effects, whether their rounding is not small beside what varies within levels."""
 
 
 @program("flags", "is_differentiable")
@@ -117,7 +121,10 @@ def fit_statistics(
     effects -= dot(coef, absorption.loadings)
     intercept, absorbed = fitted_effects(design, scaling, absorption, effects)
     solution = statistics.solution._replace(coef=coef.at[0].set(intercept))
-    return statistics._replace(solution=solution, absorbed=absorbed)
+    within = design.mean(jnp.abs(design.of_columns().fitted(coef))) + solution.residual_scale
+    rounding = jnp.finfo(coef.dtype).eps * maximum(jnp.abs(at.fitted) * (design.weights > 0))
+    is_swamped = objective.aims_at_targets & (rounding > _MOST_ROUNDING * within)
+    return statistics._replace(solution=solution, absorbed=absorbed, is_swamped=is_swamped)
 
 
 def statistics_at(
@@ -148,7 +155,7 @@ def statistics_at(
         rank = is_free.sum(dtype=jnp.int32) - (absorption is not None)
     n_rows = scaling.n_rows
     if absorption is not None:
-        rank += absorption.rank + absorption.n_singletons.round().astype(jnp.int32)
+        rank += absorption.rank_with_singletons
         n_rows -= absorption.n_separated
 
     if flags.is_factorised and method is not Method.INTERACTING:
@@ -360,12 +367,18 @@ def linear_model(
     # In an exact fit, a coefficient that should be zero comes out at about the solver's last scale.
     has_converged, coef = is_converged(solution.status), xp.atleast_2d(solution.coef)
     is_exact = scaling.is_valid & has_converged & (solution.residual_scale == 0)
+    # But a few huge fitted values can raise that scale until it hides all the noise.
+    is_swamped = is_exact & (solution.scale > 10 * _MOST_ROUNDING * scaling.y_scale)
+    is_swamped |= False if statistics.is_swamped is None else statistics.is_swamped
+    is_swamped &= coef.dtype == np.float32
+    is_exact &= ~is_swamped
     coef = coef - _stop_gradient(
         xp, xp.where(is_exact & (xp.abs(coef) <= 2 * solution.scale), coef, 0)
     )
     slopes, is_on_bound = unscaled_coefficients(xp, coef[:, 1:], units, penalty.lasso)
 
-    is_blurred = has_converged & _has_lost_digits(xp, scaling, units[0], intercept_units[0])
+    is_blurred = _has_lost_digits(xp, scaling, units[0], intercept_units[0]) | is_swamped
+    is_blurred &= has_converged
     status = xp.where(is_blurred, Status.LOST_DIGITS, solution.status)
     statistics = statistics._replace(solution=solution._replace(status=status))
 

@@ -308,7 +308,7 @@ def solve(
         tol=jnp.asarray(stopping.tol),
     )
     zero, levels = jnp.zeros_like(scale), design.levels
-    is_watched = objective.joint or (levels and not objective.is_residual)
+    watches_weights = objective.joint is not None or not (levels is None or objective.is_residual)
     start = _NewtonState(
         solution=starting_solution(coef, scale)._replace(gram_factor=gram_factor, hessian=hessian),
         damping=zero + (1e-3 if is_warm else 1),
@@ -316,7 +316,7 @@ def solve(
         is_slow=jnp.bool(not is_warm),
         first_abs_psi=zero,
         effects_damping=None if levels is None else EffectsDamping.start(levels.size, zero.dtype),
-        kept_weights=0 * first_weights if is_watched else None,
+        kept_weights=0 * first_weights if watches_weights else None,
     )
     end = lax.while_loop(
         lambda state: is_running(state.solution, stopping), functools.partial(_step, problem), start
@@ -491,9 +491,6 @@ def _current_hessian(
             return as_hessian(design, weights)
         return objective.joint.hessian(at, state.damping, state.solution.n_steps == 0)
 
-    if objective.joint is not None:
-        # The probabilities of a softmax decide its gradients and its curvature alike.
-        weights = design.weights * jnp.abs(at.psi)
     # With a link, the curvature can vanish along one direction without changing its total. Where a
     # new Hessian is costly enough, each row's weight is watched instead.
     can_keep = objective.is_residual or problem.first_weights is None or kept_weights is not None
@@ -501,11 +498,13 @@ def _current_hessian(
     is_cheap &= design.levels is None and objective.joint is None
     if is_cheap or not can_keep or objective.scale_role is ScaleRole.SMOOTHING:
         return new(), kept_weights
-    is_stale = state.is_slow | (jnp.abs(weighted_sum(1, weights) - old.weight) > old.weight / 2)
-    if kept_weights is not None:
-        has_moved = ~all_rows(jnp.abs(weights - kept_weights) <= kept_weights / 2)
-        is_stale = has_moved | state.is_slow
-        kept_weights = jnp.where(is_stale, weights, kept_weights)
+    if kept_weights is None:
+        is_stale = state.is_slow | (jnp.abs(weighted_sum(1, weights) - old.weight) > old.weight / 2)
+    else:
+        # The probabilities of a softmax decide its gradients and its curvature alike.
+        watched = weights if objective.joint is None else design.weights * jnp.abs(at.psi)
+        is_stale = state.is_slow | ~all_rows(jnp.abs(watched - kept_weights) <= kept_weights / 2)
+        kept_weights = jnp.where(is_stale, watched, kept_weights)
     return lax.cond(is_stale, new, lambda: old), kept_weights
 
 

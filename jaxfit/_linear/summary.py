@@ -92,7 +92,7 @@ def _table_lines(fit: Estimate) -> list[str]:
         ("z" if np.isinf(dof).all() else "t", numbers["statistic"], 11, 4),
         ("p-value", numbers["p_value"], 11, 3),
     ]
-    if fit._error_dofs is not None and fit._method.name.endswith("CR2"):
+    if fit._error_dofs is not None and fit._method.is_cr2:
         columns.insert(-1, ("df", np.where(np.isnan(numbers["stderr"]), np.nan, dof), 9, 3))
     names, is_listed = list(map(printable, numbers["name"])), np.asarray(fit._is_free)
     if getattr(fit, "_absorbed", None) is None and not fit.loss.rows_interact:
@@ -147,7 +147,7 @@ def _folded(rows: list[int], names: list[str]) -> Iterator[int | str]:
 
 
 def _counted(number: Any, noun: str) -> str:
-    """A count with its noun, such as "1,200 rows". Frequencies need not be whole numbers."""
+    """A count with its noun, such as "1,200 rows"."""
     return f"{round(float(number), 2):,.12g} {noun}{'' if number == 1 else 's'}"
 
 
@@ -203,7 +203,7 @@ def _formula(fit: Estimate) -> str:
     if fit._n_clusters is not None:
         words = "clustered" if len(fit._n_clusters) == 1 else "clustered in two ways"
         words += ", by Powell's sandwich" * method.is_for_kink
-        if method.name.endswith("CR2"):
+        if method.is_cr2:
             return f"{words}, with a correction for leverage (CR2) and Bell and McCaffrey's df"
         return f"{words} (CR1), with {_counted(fit._dof, 'degree')} of freedom"
     match method:

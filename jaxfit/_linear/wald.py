@@ -151,7 +151,7 @@ def _denominator(
     """
     dofs = xp.asarray(fit._test_dof, dtype)[..., None, :]
     by_row = xp.where(is_involved, dofs, xp.inf).min(axis=-1)
-    if not fit._method.name.endswith("CR2"):
+    if not fit._method.is_cr2:
         return by_row.min(axis=-1), 1
     q = is_involved.any(axis=-1).sum(axis=-1).astype(dtype)
     by_row = _without_derivatives(xp, by_row)

@@ -100,7 +100,7 @@ class Hosts:
         # are summed. A gather would pad every device's message to the length of the longest.
         message = pickle.dumps(value)
         words = np.frombuffer(message + bytes(-len(message) % 4), np.uint32)
-        sizes = self._summed(np.uint32([len(words)]), self.place, len(self.indices))
+        sizes = self._summed(np.array([len(words)], np.uint32), self.place, len(self.indices))
         ends = [0, *sizes.cumsum().tolist()]
         all_words = self._summed(words, ends[self.place], ends[-1])
         return [pickle.loads(part.tobytes()) for part in np.split(all_words, ends[1:-1])]

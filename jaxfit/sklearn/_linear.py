@@ -21,12 +21,15 @@ from jaxfit._auto.gross_errors import announce
 from jaxfit._auto.intervals import calibrate
 from jaxfit._auto.lasso import choose_lasso
 from jaxfit._auto.leverage import ScreenedFit, fit_without_bad_leverage, is_robust
+from jaxfit._data.arrays import as_scalar
+from jaxfit._data.checks import NON_NEGATIVE_FINITE
 from jaxfit._data.dataset import Dataset
 from jaxfit._data.targets import is_structure
-from jaxfit._linear.arguments import as_sides, in_order
+from jaxfit._linear.arguments import MOST_COLUMNS, as_sides, in_order
 from jaxfit._linear.diagnostics import Diagnostics
 from jaxfit._linear.mm import fit_mm
 from jaxfit._linear.model import LinearFit
+from jaxfit._status import warn
 from jaxfit.losses import Logistic, Loss, Quantile, Softmax
 from jaxfit.sklearn._base import (
     HeldOutArguments,
@@ -218,7 +221,8 @@ class RobustRegressor(Regressor[LinearFit], LinearEstimator):
         )
 
     def _fit_mm(self, rows: Dataset, encoding: Encoding, mesh: Mesh | None) -> LinearFit:
-        for column in encoding.absorbed:
+        if encoding.absorbed:
+            column = encoding.absorbed[0]
             raise ValueError(
                 f"Column {column.name!r} of X has {len(column.levels)} levels, which are too many "
                 "for method='mm'. Drop it, or use loss='tukey' with method='auto'."
@@ -348,11 +352,22 @@ class LinearClassifier(Classifier[LinearFit], LinearEstimator):
         """
         require_one_process(mesh)
         rows, classes, _ = self._with_classes(self._read(X, y, sample_weight, frequency, offset))
-        encoding, rows = self._learn_and_encode(with_clusters(rows, clusters), mesh)
+        most_columns = np.inf if len(classes) == 2 else MOST_COLUMNS // len(classes)
+        has_ridge = as_scalar(self.l2, "l2", NON_NEGATIVE_FINITE) > 0
+        encoding, rows = self._learn_and_encode(
+            with_clusters(rows, clusters), mesh, most_penalised=most_columns if has_ridge else 0
+        )
         require_finite(rows.X, encoding, rows.counts)
         loss = Logistic() if len(classes) == 2 else Softmax(len(classes))
         names = tuple(classes.tolist())
         model = self._fit_linear(rows, encoding, mesh, loss=loss, l1=self.l1, output_names=names)
+        if model._absorbed is not None and model._absorbed.n_separated > 0:
+            warn(
+                f"{float(model._absorbed.n_separated):,.0f} rows lie in levels of "
+                f"{[column.name for column in encoding.absorbed]} that hold one class, or lack "
+                "one, so their probabilities are 0 and 1. Merge the rare levels, or with two "
+                "classes set l2."
+            )
         self.model_, self._encoding, self.classes_ = model, encoding, classes
         return self
 

@@ -118,14 +118,25 @@ class LinearEstimator(Estimator[LinearFit]):
         return getattr(model, method)(rows.X, *args, **kwargs, absorb=rows.absorb)
 
     def _learn_and_encode(
-        self, rows: Dataset, mesh: Mesh | None, takes_sparse: bool = True
+        self, rows: Dataset, mesh: Mesh | None, takes_sparse: bool = True, most_penalised: float = 0
     ) -> tuple[Encoding, Dataset]:
-        """The encoding of the `rows` that count, and all the rows in that encoding."""
+        """The encoding of the `rows` that count, and all the rows in that encoding.
+
+        Absorbed effects would escape a penalty. So nothing is absorbed if the indicators can be
+        sparse, and the table then has at most `most_penalised` columns.
+        """
         table, owner = rows.X, type(self).__name__
-        # Effects cannot be absorbed beside a sparse table, whose indicators are as cheap.
-        encoding = Encoding.learn(
+        has_intercept = as_flag(self.fit_intercept, "fit_intercept")
+        learned = Encoding.learn(
             table, rows.total_weights, self._categorical(table), keeps_order=True
-        ).with_indicators(as_flag(self.fit_intercept, "fit_intercept"), not is_sparse(table.source))
+        )
+        encoding = learned.with_indicators(has_intercept, may_absorb=False)
+        is_penalised = encoding.width <= most_penalised and _gains_by_sparsity(
+            rows, encoding.width, mesh
+        )
+        # Effects cannot be absorbed beside a sparse table, whose indicators are as cheap.
+        if not (is_penalised or is_sparse(table.source)):
+            encoding = learned.with_indicators(has_intercept)
         absorb = encoding.absorbed_codes(table, owner, warns=False)
         if absorb is not None:
             _refuse_ids(absorb[rows.counts > 0], encoding)

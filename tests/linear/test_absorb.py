@@ -237,6 +237,35 @@ def test_variation_that_float32_cannot_tell_from_the_effects_is_fitted_in_float6
 
 
 @pytest.mark.slow
+def test_a_level_of_placeholders_changes_no_other_estimate():
+    X, y, _ = panel()
+    y[FIRM == 0] = 999_999_999
+    with jax.enable_x64(True):
+        expected = np.asarray(fit_linear(X, y, absorb=BOTH).coef)
+    assert_close(fit_linear(X, y, absorb=BOTH).coef, expected, 1e-6)
+    assert_close(fit_linear(np.c_[X, dummies(*BOTH)[:, 1:-1]], y).coef[:3], expected, 1e-4)
+    with pytest.warns(ConvergenceWarning, match="float32 cannot see the noise"):
+        assert fit_linear(X, y.astype(np.float32), absorb=BOTH).status == Status.LOST_DIGITS
+
+
+def test_a_singleton_that_keeps_a_level_from_being_separated_is_predicted(dtype):
+    X, _, counts = panel()
+    year = np.where(np.arange(N) == 0, 8, YEAR)
+    counts[:8] = [7, 0, 0, 0, 0, 0, 0, 0]
+    options = {"absorb": (FIRM, year), "offset": np.zeros(N)}
+    fit = fit_linear(X, counts, losses.Poisson(), clusters=FIRM, covariance="classical", **options)
+    assert fit.converged
+    assert_close(fit.predict(X, **options)[:8], counts[:8], 1e-3)
+
+
+@pytest.mark.slow
+def test_the_errors_of_huber_are_right_with_three_rows_in_each_level(rng):
+    firm, X = np.arange(900) // 3, rng.normal(size=(900, 3))
+    fits = jax.lax.map(lambda y: fit_linear(X, y, absorb=firm), rng.standard_t(4, (300, 900)))
+    assert_close(fits.stderr.mean() / fits.coef.std(), 1, 0.07)
+
+
+@pytest.mark.slow
 def test_levels_of_many_rows_keep_the_digits_of_float32(rng):
     n = 400_000
     codes, weights = np.arange(n) * 3 // n, np.full(n, 0.1) + 0.13 * (np.arange(n) % 2)

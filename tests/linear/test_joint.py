@@ -9,6 +9,7 @@ import statsmodels.api as sm
 from linear_tools import assert_close
 from scipy import optimize, sparse, stats
 from sklearn.linear_model import LogisticRegression
+from statsmodels.miscmodels.ordinal_model import OrderedModel
 
 from jaxfit import ConvergenceWarning, Status, fit_linear, losses
 
@@ -96,6 +97,62 @@ def test_the_negative_binomial_equals_that_of_statsmodels(dtype):
     assert not fit.coef[1].any()
     assert_close([*estimates(fit)[0], dispersion], reference.params, 0, digits(dtype))
     assert_close([*errors(fit)[0], dispersion * errors(fit)[1, 0]], reference.bse, 0, digits(dtype))
+
+
+@pytest.mark.slow
+def test_without_an_intercept_a_spread_keeps_its_constant_and_cox_its_centre():
+    own, usual = (
+        fit_linear(table, COUNTS, NEGATIVE_BINOMIAL, fit_intercept=table is X)
+        for table in (sm.add_constant(X), X)
+    )
+    assert_close([*own.coef[0], own.intercept[1]], estimates(usual).ravel()[:4], 0, 1e-3)
+    assert_close(own.stderr[0], errors(usual)[0], 0, 1e-3)
+    own, usual = (fit_linear(X, (TIMES, EVENTS), COX, fit_intercept=flag) for flag in (False, True))
+    assert_close(own.predict(X), usual.predict(X))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("float64")
+def test_an_ordinal_model_equals_that_of_statsmodels():
+    def ordinal(F, y):
+        low, high = (jax.nn.sigmoid(F[:, cut] - F[:, 0]) for cut in (1, 2))
+        return -jnp.log(jnp.where(y == 0, low, jnp.where(y == 1, high - low, 1 - high)))
+
+    class Ordinal(losses.Loss):
+        output_shape, is_likelihood = (3,), True
+
+        def formula(self, F, y):
+            return ordinal(F, y)
+
+        def best_constant(self, y, mean):
+            return jax.scipy.special.logit(
+                jnp.array([0.5, mean(1.0 * (y < 1)), mean(1.0 * (y < 2))])
+            )
+
+    grades = np.digitize(AMOUNTS, [-0.5, 0.5])
+    fit = fit_linear(Z + 2, grades, Ordinal(), varying=[0], covariance="classical")
+    reference = OrderedModel(grades, Z + 2, distr="logit").fit(method="newton", disp=0)
+    # The first cut point is the anchor, so the intercept is minus statsmodels' threshold.
+    assert_close([*fit.coef[0], -fit.intercept[0]], reference.params[:3], 1e-5)
+    assert_close([*fit.stderr[0], fit.intercept_stderr[0]], reference.bse[:3], 0, 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("float64")
+def test_a_level_without_events_is_set_aside():
+    options = {"absorb": GROUPS, "covariance": "classical"}
+    fit = fit_linear(X, (TIMES, EVENTS & (GROUPS > 0)), COX, **options)
+    without = fit_linear(X, (TIMES, EVENTS), COX, sample_weight=GROUPS > 0, **options)
+    assert (fit._absorbed.n_separated, fit.rank) == (20, without.rank)
+    kept = {"X": X[20:], "absorb": GROUPS[20:]}
+    assert_close(fit.predict(**kept), without.predict(**kept), 0, 1e-5)
+
+
+def test_one_far_row_is_not_taken_for_separation():
+    far = np.where((np.arange(N) == CLASSES.argmax())[:, None], [0, 99999], Z)
+    fit = fit_linear(far, CLASSES, SOFTMAX, sample_weight=np.ones(N))
+    without = fit_linear(Z, CLASSES, SOFTMAX, sample_weight=far[:, 1] < 99999)
+    assert_close(fit.coef, without.coef)
 
 
 def test_cox_equals_that_of_statsmodels(dtype):

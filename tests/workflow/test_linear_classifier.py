@@ -72,3 +72,16 @@ def test_offsets_and_two_columns_of_clusters_reach_the_fit(K, rng):
     np.testing.assert_allclose(model.model_.stderr, expected.stderr, rtol=1e-5)
     raw = expected.predict_raw(DUMMIES, offset=offset)
     np.testing.assert_allclose(model.decision_function(FRAME, offset=offset), raw, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_ridge_holds_back_the_levels_of_a_column_that_would_be_absorbed(rng):
+    shop, x = np.arange(4400) % 1100, rng.normal(size=4400)
+    frame = pd.DataFrame({"x": x, "shop": pd.Categorical(shop)})
+    y = x + rng.normal(size=1100)[shop] + rng.logistic(size=4400) > 0
+    with pytest.warns(UserWarning, match=r"rows lie in levels of \['shop'\] that hold one class"):
+        LinearClassifier().fit(frame, y)
+    dummies = pd.get_dummies(frame, drop_first=True, dtype=float)
+    reference = LogisticRegression(solver="newton-cg", tol=1e-8).fit(dummies, y)
+    found = LinearClassifier(l2=1).fit(frame, y).predict_proba(frame)
+    np.testing.assert_allclose(found, reference.predict_proba(dummies), atol=1e-3)

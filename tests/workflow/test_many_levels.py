@@ -166,7 +166,8 @@ def test_several_quantiles_have_effects_of_their_own():
 @slow
 def test_the_classifier_absorbs_too(rng):
     is_high = rng.logistic(Y / 2) > 0
-    model = LinearClassifier().fit(MANY, is_high)
+    with pytest.warns(UserWarning, match="hold one class"):
+        model = LinearClassifier().fit(MANY, is_high)
     shares = pd.DataFrame({"fitted": model.predict_proba(MANY)[:, 1], "seen": is_high})
     by_route = shares.groupby(MANY["route"]).mean()
     np.testing.assert_allclose(by_route["fitted"], by_route["seen"], atol=1e-4)
