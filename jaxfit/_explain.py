@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -24,7 +25,9 @@ def explain(model: Any, X: object, *, offset: ArrayLike | None = None) -> "shap.
     For each row, `base_values` plus the sum of `values` over the columns is `predict_raw`. Both
     are float64: `(n,)` and `(n, p)`, with a last axis of `K` for a loss with `K` outputs. These are
     the values that `shap` calls `tree_path_dependent`: at a split on a column that is left out, the
-    two branches are averaged by their training weights. Needs the `shap` extra.
+    two branches are averaged by their training weights. A `linear_start` adds each column's term,
+    less its mean in the training rows. In a row so far out that the sum of those is clipped, they
+    shrink in proportion. Needs the `shap` extra.
 
     Args:
         model: an `Ensemble`, or a fitted `BoostingRegressor` or `BoostingClassifier`.
@@ -74,4 +77,7 @@ def _contributions(model: Ensemble, table: np.ndarray) -> tuple[np.ndarray, np.n
     for binning, trees in model._stages_on_host():
         means = means + expected_values(trees)
         values = values + contributions(trees, binning.bins_on_host(rows))
+    if model._linear is not None:
+        linear = jax.tree.map(lambda array: np.asarray(array, np.float64), model._linear)
+        means, values = means + linear.intercepts, values + linear.contributions(table)
     return means, values.T

@@ -28,10 +28,14 @@ from jaxfit._boosting.driver import Watchers, interrupted_with, run_in_chunks, r
 from jaxfit._boosting.metrics import metric_of_some
 from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.regularization import can_widen_scales
-from jaxfit._boosting.start import begin
-from jaxfit._boosting.state import Fit, Problem, for_rounds
+from jaxfit._boosting.start import prepare, started
+from jaxfit._boosting.state import Fit, Problem, State, for_rounds
+from jaxfit._data.binned_table import BinnedTable
+from jaxfit._data.binning import FEW_COLUMNS, suits_dense_kernels
 from jaxfit._data.precision import Data, float_dtype
 from jaxfit._data.rows import Rows
+from jaxfit._data.samples import FEW_ROWS
+from jaxfit._data.sparse import is_sparse
 from jaxfit._parallel.devices import is_spread
 from jaxfit._parallel.hosts import pooled
 from jaxfit._parallel.mesh import place_rows
@@ -83,9 +87,10 @@ def tune_boosting(
 ) -> BoostingConfig:
     """Choose a config for `fit_boosting` by cross-validation, as the estimators do.
 
-    It chooses the number of rounds, the learning rate, and how the trees grow, but keeps every
-    field that is given. With `n_trees` given it searches for nothing. For quantiles and spreads it
-    also finds their `calibration`. It runs on the host, so not under `jit`, `vmap` or `grad`.
+    It chooses the number of rounds, the learning rate, how the trees grow, and whether there is a
+    `linear_start` and a `blend`, but keeps every field that is given. With `n_trees` given it
+    searches for nothing. For quantiles and spreads it also finds their `calibration`. It runs on
+    the host, so not under `jit`, `vmap` or `grad`.
 
     Args:
         X, y, loss, sample_weight, frequency, offset, init, key, progress, mesh: as in
@@ -166,33 +171,39 @@ class _Tuner:
         if self._searches or self.calibrates or not folding.is_default(task.data):
             self._searches &= bool(self._splits)
             self.calibrates &= bool(self._splits)
-        config = _search_limits(task, self._n_rows) if self._searches else task.config
-        self._fit = begin(task._replace(config=config))
+        config = _search_limits(task, self._n_rows, folding) if self._searches else task.config
+        self._fit, self._floats = prepare(task._replace(config=config))
+        self._starts: dict[tuple[int, bool], State] = {}
 
     def chosen_fit(self) -> Fit:
         """The final fit, with the best kind of tree, and its rounds and rate."""
         if not self._searches:
-            return self._fit
+            return started(self._fit, self._floats)
         given, folds = self._task.config, self._folds(_TRIAL_ROWS)
         given_rate = None if given.learning_rate is None else _rate_of(given)
         trial_rate = max(_TRIAL_RATE, given_rate or 0)
 
-        def best_of(best: Trial | None, problem: Problem, margin: float = 0) -> Trial:
-            trial = self._best_trial(_at_rate(problem, trial_rate), folds)
-            return trial if best is None or improves(trial, best, folds, margin) else best
+        def tried(problem: Problem) -> Trial:
+            return self._best_trial(_at_rate(problem, trial_rate), folds)
+
+        def better(best: Trial, trial: Trial, margin: float = 0) -> Trial:
+            return trial if improves(trial, best, folds, margin) else best
 
         # Trials of classes or labels are much quicker with vector leaves, so they start with those.
         may_share, problem = _may_share_trees(self._task), self._fit.problem
         if may_share and problem.loss.link in ("softmax", "logit"):
             problem = _with_other_leaves(problem)
-        best = functools.reduce(best_of, self._kinds_of_tree(problem), None)
-        assert best is not None
+        kinds = [tried(kind) for kind in self._kinds_of_model(problem)]
+        best = functools.reduce(better, kinds)
         if given.cuts_per_tree is None and self._has_many_cuts():
             # Few cuts blur a sharp step in the target, so a trial with every cut looks for one. It
             # must win clearly, since at the final, lower rate few cuts do better than in a trial.
-            best = best_of(best, _with_numbers(best.problem, cuts_per_tree=_ALL_CUTS), margin=2)
+            with_all_cuts = tried(_with_numbers(best.problem, cuts_per_tree=_ALL_CUTS))
+            best = better(best, with_all_cuts, margin=2)
         if may_share:
-            best = best_of(best, _with_other_leaves(best.problem))
+            best = better(best, tried(_with_other_leaves(best.problem)))
+        if given.blend is None and problem.n_models is not None and len(kinds) == 2:
+            best = better(best, _blended(*kinds))
 
         most = _most_trial_rounds(best.problem)
         learning = np.array([_total_learning(n, trial_rate, most) for n in np.ravel(best.n_rounds)])
@@ -257,18 +268,28 @@ class _Tuner:
             )
         return Fold(side(split.fitted), side(split.held), metric)
 
-    def _kinds_of_tree(self, problem: Problem) -> list[Problem]:
-        """The problems to try. Oblivious trees suit smooth targets, and depthwise ones the rest."""
+    def _kinds_of_model(self, problem: Problem) -> list[Problem]:
+        """The problems to try, as far as the given fields leave a choice.
+
+        The first, with a linear start and oblivious trees, suits smooth targets. The second has
+        neither, and suits the rest.
+        """
         given = self._task.config
         config, loss, capacity = problem.config, problem.loss, problem.config._tree_capacity
         may_be_oblivious = given.oblivious is None and config.interactions is None
         may_be_oblivious &= not capacity.best_first and capacity.depth > 1
         # An oblivious tree holds a histogram for every leaf.
         n_columns = self._task.data.X.shape[1]
-        is_small = self._n_rows <= 1e5 and n_columns * capacity.n_leaves <= 2**16
-        kinds = [problem]
+        is_small = self._n_rows <= FEW_ROWS and n_columns * capacity.n_leaves <= 2**16
+        if given.blend is None and problem.n_models is not None:
+            problem = problem._replace(n_models=np.ones_like(problem.n_models))
+        choices = []
         if may_be_oblivious and is_small and self._fit.tables.by_row is not None:
-            kinds = [problem._replace(is_oblivious=flag) for flag in (np.True_, np.False_)]
+            choices.append("is_oblivious")
+        if given.linear_start is None and problem.has_linear_start:
+            choices.append("has_linear_start")
+        flags = (np.True_, np.False_) if choices else (np.False_,)
+        kinds = [problem._replace(**dict.fromkeys(choices, flag)) for flag in flags]
         # A quantile, or a loss with a fixed threshold, needs more rows to place a leaf.
         allows_light_leaves = loss.predicts_mean or can_widen_scales(loss) or not loss.is_residual
         if given.min_leaf_weight is not None or not allows_light_leaves:
@@ -292,7 +313,8 @@ class _Tuner:
         if problem.config.patience is not None:
             endless = _with_numbers(endless, patience=_NEVER)
         fit, problems = self._fit, [endless._replace(training=fold.fitted) for fold in folds]
-        n_before, n_done, states = int(fit.start.n_trees), 0, [fit.state] * len(folds)
+        n_before, n_done = int(fit.start.n_trees), 0
+        states = [self._start(place, of_fold) for place, of_fold in enumerate(problems)]
         with progress_bar("tune_boosting", most, self._progress) as bar:
             yield Trial(problem, states, n_done)
             while n_done < most:
@@ -307,6 +329,21 @@ class _Tuner:
                 n_done = int(states[0].latest.n_rounds) - n_before
                 bar.update(n_done - bar.n)
                 yield Trial(problem, states, n_done)
+
+    def _start(self, place: int, problem: Problem) -> State:
+        """The state from which the `problem` of the fold at this `place` begins."""
+        if not problem.has_linear_start:
+            return self._fit.state
+        key = place, bool(problem.n_models == 2)
+        if key not in self._starts:
+            fit = self._fit._replace(problem=self._for_start(problem))
+            self._starts[key] = started(fit, self._floats).state
+        return self._starts[key]
+
+    def _for_start(self, problem: Problem) -> Problem:
+        """What a start takes from `problem`, in the form that all starts share one program by."""
+        names = "training", "n_models", "has_linear_start"
+        return self._fit.problem._replace(**{name: getattr(problem, name) for name in names})
 
     def _best_trial(self, problem: Problem, folds: list[Fold]) -> Trial:
         """The round at which `problem` predicts the held-out rows best."""
@@ -323,17 +360,50 @@ class _Tuner:
 
     def _final_fit(self, problem: Problem, n_trees: int) -> Fit:
         """The fit of all rows for `n_trees` rounds of `problem`, whose config the model records."""
-        fit, limits = self._fit, self._fit.start._config
+        fit = started(self._fit._replace(problem=self._for_start(problem)), self._floats)
+        limits, is_blend = fit.start._config, bool(problem.n_models == 2)
         assert limits is not None
         config = limits._replace(
             **problem.config._numbers,
             n_trees=n_trees,
             oblivious=bool(problem.is_oblivious),
             vector_leaves=problem.config.vector_leaves,
+            linear_start=fit.start._linear is not None,
+            blend=is_blend,
         )
         last_round = np.int32(int(fit.start.n_trees) + n_trees)
         problem = problem._replace(config=for_rounds(config), last_round=last_round)
+        config = config if is_blend else config._replace(blend_leaf_weight=None)
         return fit._replace(problem=problem, start=fit.start._replace(_config=config))
+
+
+def _blended(first: Trial, second: Trial) -> Trial:
+    """The trial of the `blend` of two kinds of model, from the mean of their predictions."""
+    problem = first.problem._replace(n_models=np.array(2, float_dtype()))
+    states = [
+        one._replace(predictions=_mean(one.predictions, other.predictions))
+        for one, other in zip(first.states, second.states, strict=True)
+    ]
+    weight = np.asarray(second.problem.config.min_leaf_weight)
+    problem = _with_numbers(problem, blend_leaf_weight=weight)
+    return Trial(problem, states, np.add(first.n_rounds, second.n_rounds) / 2)
+
+
+def _may_start_linear(task: Task, n_rows: float, folding: Folding) -> bool:
+    """Whether to try a `linear_start`. A long table needs one only for a trend in its dates."""
+    table, config = task.data.X, task.resolved_config
+    if isinstance(table, BinnedTable) or (is_sparse(table) and not suits_dense_kernels(table)):
+        return False
+    is_short = max(n_rows, sum(pooled(task.data.n_rows))) <= FEW_ROWS
+    is_possible = len(config.categorical) < table.shape[1] <= FEW_COLUMNS
+    return is_possible and config.interactions is None and (is_short or folding.dates is not None)
+
+
+def _may_blend(task: Task, n_rows: float) -> bool:
+    """Whether to try a `blend`, whose second model would ignore some fields if they were given."""
+    config = task.config
+    is_free = not (config.oblivious or config.linear_start) and config.learning_rate is None
+    return is_free and task.init is None and n_rows <= FEW_ROWS
 
 
 def _stops_each_target(task: Task) -> bool:
@@ -358,7 +428,7 @@ def _most_trial_rounds(problem: Problem) -> int:
     return _MOST_VECTOR_ROUNDS if problem.config.vector_leaves else _MOST_TRIAL_ROUNDS
 
 
-def _search_limits(task: Task, n_rows: float) -> BoostingConfig:
+def _search_limits(task: Task, n_rows: float, folding: Folding) -> BoostingConfig:
     """The task's config with the most rounds that tuning may choose, and the rules it adds."""
     config, validates = task.config, task.validation is not None
     n_trees = 1.05 * _FINAL_ROUNDS
@@ -369,7 +439,11 @@ def _search_limits(task: Task, n_rows: float) -> BoostingConfig:
         n_trees = _total_learning(most, max(_TRIAL_RATE, rate), most) / rate
     n_trees = min(math.ceil(n_trees), _MOST_ROUNDS) * (_PATIENT_FACTOR if validates else 1)
     is_depthwise = config.max_leaves is None
+    may_blend = config.blend is None and _may_blend(task, n_rows)
     automatic = {
+        "linear_start": _may_start_linear(task, n_rows, folding),
+        "blend": may_blend,
+        "blend_leaf_weight": _DEPTHWISE_LEAF_ROWS if may_blend else None,
         "max_depth": _LAST_DEPTH if is_depthwise else None,
         "first_depth": _FIRST_DEPTH if is_depthwise and task.init is None else None,
         "cuts_per_tree": max(_FEWEST_CUTS, round(n_rows**0.5 / 3)),
@@ -413,6 +487,11 @@ def _final_rate(total_learning: float, problem: Problem) -> float:
     patience = problem.config.patience
     least = 0.01 if patience is None else np.clip(2 / float(np.asarray(patience)), 0.01, 0.1)
     return float(f"{np.clip(total_learning / n_rounds, least, _TRIAL_RATE):.2g}")
+
+
+@program()
+def _mean(first: Array, second: Array) -> Array:
+    return first / 2 + second / 2
 
 
 @program()

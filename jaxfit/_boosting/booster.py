@@ -15,9 +15,10 @@ from jaxfit._boosting.arguments import as_seed, form_of, require_like, require_w
 from jaxfit._boosting.checkpoints import checksums
 from jaxfit._boosting.config import BoostingConfig, as_config, resolve
 from jaxfit._boosting.driver import RoundsSummary, blank_records, extended, with_record
+from jaxfit._boosting.linear_start import FloatTables
 from jaxfit._boosting.model import Ensemble, Origin
 from jaxfit._boosting.round import boost_round, rematerialised
-from jaxfit._boosting.state import Problem, Record, State, Tables
+from jaxfit._boosting.state import Fit, Problem, Record, State, Tables
 from jaxfit._data.binned_table import BinnedTable
 from jaxfit._data.bins import Binning, as_categorical
 from jaxfit._data.dataset import Dataset, read_table
@@ -90,6 +91,7 @@ class Booster(Pytree):
     loss: Loss
     config: BoostingConfig
     _tables: Tables
+    _floats: FloatTables | None
     _binning: Binning
     _has_codes: list[Array]
     _checksum: Array
@@ -127,13 +129,16 @@ class Booster(Pytree):
         bins, binning, has_codes = tables.bin_tables(
             source, None, binning, config, cardinality, None
         )
-        loss = as_loss_object(loss)
+        loss, floats = as_loss_object(loss), None
+        if config.linear_start:
+            floats = FloatTables.of(table, None, binning.centres, bins, None)
         kind = zlib.crc32(f"{type(loss).__name__}{jax.tree.structure(config)}".encode())
         vars(self).update(
             _checksum=_checksum((bins.training, loss, config, np.uint32(kind))),
             loss=loss,
             config=config,
             _tables=bins,
+            _floats=floats,
             _binning=binning,
             _has_codes=has_codes,
             _shape=table.shape,
@@ -149,7 +154,7 @@ class Booster(Pytree):
         offset: ArrayLike | None = None,
         key: Array | None = None,
     ) -> BoosterState:
-        """The state before any round, which predicts the best constant for these targets.
+        """The state before any round, which predicts the best constant, or any `linear_start`.
 
         Args:
             y: shape `(n,)`, or any other form that `fit_boosting` takes. The targets of later
@@ -177,7 +182,8 @@ class Booster(Pytree):
         problem, state, model = start.initial_state(
             ready, self._binning, self._tables, data, seed, None, None, under_transform=True
         )
-        model = model._replace(_has_offset=model._has_offset or None)
+        fit = start.started(Fit(problem, self._tables, state, model), self._floats)
+        state, model = fit.state, fit.start._replace(_has_offset=model._has_offset or None)
         times = event_times(loss, data.y, n_rows)
         return _first_state(self, problem, state, model, ready.filler, times, form_of(data.y))
 
@@ -303,7 +309,10 @@ def _step(
     rows = constants.centred(rows, origin, problem.loss, before._filler)
     # The difference is exactly zero where an offset has not changed.
     offsets = _offsets_of(rows, state)
-    state = state._replace(predictions=state.predictions + (offsets - before._offsets))
+    predictions, members = jax.tree.map(
+        lambda raw: raw + (offsets - before._offsets), (state.predictions, state.members)
+    )
+    state = state._replace(predictions=predictions, members=members)
     if problem.loss.needs_scale:
         # The last scale is a cap on the next only for the same targets. Constant ones would
         # otherwise leave it at zero for good.

@@ -61,7 +61,7 @@ def as_file(checkpoint: object) -> File:
 def without_rows(state: State) -> State:
     """`state` with None in place of each array that has an entry for each row."""
     latest, kept = state.latest._replace(held_out=None), state.kept._replace(held_out=None)
-    return state._replace(predictions=None, recent_steps=None, latest=latest, kept=kept)  # type: ignore[arg-type]
+    return state._replace(**dict.fromkeys(state.by_row))._replace(latest=latest, kept=kept)
 
 
 class Checkpointer:
@@ -179,9 +179,10 @@ def _restored(fit: Fit, reached: State, records: Record) -> State:
         some = jax.tree.map(lambda array: array[rounds], records)
         if not len(some.train_loss):
             return state
-        first, count, mesh = np.int32(0), np.int32(len(some.train_loss)), fit.problem.mesh
-        rates = np.full(count, fit.problem.config._top_rate)
-        return replay(some.trees, rates, first, count, fit.tables, state, mesh)
+        first, count, problem = np.int32(0), np.int32(len(some.train_loss)), fit.problem
+        rates = np.full(count, problem.config._top_rate)
+        arguments = some.trees, rates, first, count, fit.tables, state
+        return replay(*arguments, problem.n_models, problem.mesh)
 
     n_kept = int(reached.kept.n_rounds) - int(fit.start.n_trees)
     best = after(fit.state, slice(n_kept))

@@ -116,6 +116,19 @@ class BoostingConfig(Pytree):
         cuts_per_tree: about how many places each tree may cut a numeric column at, evenly spaced
             from a random start. The best of a few cuts fits less noise than the best of all, and
             trees that cut in different places add up to a smooth curve. None offers every cut.
+        linear_start: whether the trees go on from a ridge fit of the same loss to the numeric
+            columns, in place of a constant. Steps follow a straight line badly, and end with the
+            training rows. A slope is measured per quarter of its column's *bulk*, which is the
+            range from its 2% quantile to its 98%. Its penalty is `(l2 + p**2 / rows) * c *
+            slope**2 / 2`, for `p` such columns and the mean curvature `c`. Each column, and then
+            the sum of their terms, is clipped at half its bulk beyond that bulk. It takes no
+            `interactions`, and up to 512 columns. Automatically false, or that of `init`.
+        blend: whether the model is the mean of two that take turns at the rounds, so that their
+            errors partly cancel. The first has any `linear_start` and `oblivious` trees, and the
+            second has neither. Each steps at twice the `learning_rate`, up to 1, so the mean
+            learns at that rate. Automatically false.
+        blend_leaf_weight: the `min_leaf_weight` of a blend's second model. None gives it the
+            first's.
         scale_widening: with an estimated threshold, as in `Huber()`, a row's scale grows by this
             share of `recent_step - 3 * scale`, so that a steep group is not taken for outliers.
             `recent_step` is the longest step that the row's leaves have lately taken. The rows of
@@ -187,6 +200,9 @@ class BoostingConfig(Pytree):
     oblivious: bool | None = static(default=None)
     first_depth: ArrayLike | None = _number(_count_of("levels"))
     cuts_per_tree: ArrayLike | None = _number(_count_of("cuts"))
+    linear_start: bool | None = static(default=None)
+    blend: bool | None = static(default=None)
+    blend_leaf_weight: ArrayLike | None = _number(NON_NEGATIVE_FINITE)
 
     scale_widening: ArrayLike | None = _rule(_FRACTION, 2 / 3)
     leaf_guard: ArrayLike | None = _rule(NON_NEGATIVE_FINITE, 15)
@@ -226,6 +242,11 @@ class BoostingConfig(Pytree):
         if self.oblivious and (self.max_leaves is not None or self.interactions is not None):
             raise ValueError(
                 "oblivious trees take no max_leaves and no interactions. Pass oblivious=False."
+            )
+        if self.linear_start and self.interactions is not None:
+            raise ValueError(
+                "A linear_start clips the sum of all its terms, which interactions would forbid. "
+                "Pass linear_start=False."
             )
 
     def replace(self, **changes: Any) -> Self:
@@ -377,6 +398,8 @@ def resolve(config: BoostingConfig, n_columns: int, loss: Loss) -> BoostingConfi
         "n_trees": 100,
         "vector_leaves": loss.outputs_interact and config.line_search == "leaf",
         "oblivious": False,
+        "linear_start": False,
+        "blend": False,
         "newton_weights": config.line_search == "leaf",
         "noise_scaling": config.line_search == "leaf",
         "balance_precision": loss.n_outputs > 1,

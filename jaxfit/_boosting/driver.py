@@ -185,16 +185,15 @@ def run_some(
     The new state takes over the memory of the training rows in `state`. Pass `state.copy()` if it
     is needed afterwards.
     """
-    by_row = state.predictions, state.recent_steps
-    rest = state._replace(predictions=None, recent_steps=None)  # type: ignore[arg-type]
-    return _run_some(problem, tables, by_row, rest, count)
+    rest = state._replace(**dict.fromkeys(state.by_row))
+    return _run_some(problem, tables, state.by_row, rest, count)
 
 
 @program(donated=("by_row",))
 def _run_some(
     problem: Problem,
     tables: Tables,
-    by_row: tuple[Array, Array | None],
+    by_row: dict[str, Any],
     rest: State,
     count: ArrayLike,
 ) -> tuple[State, Chunk]:
@@ -227,8 +226,7 @@ def _run_some(
         state, records = lax.while_loop(goes_on, advance, (state, blank))
         return state, Chunk(records, RoundsSummary.of(problem, state), is_over(state))
 
-    predictions, recent_steps = by_row
-    state = rest._replace(predictions=predictions, recent_steps=recent_steps)
+    state = rest._replace(**by_row)
     specs = problem.specs, tables.specs, STATE_SPECS, WHOLE
     return over_rows(core, problem.mesh, specs, (STATE_SPECS, WHOLE))(problem, tables, state, count)
 

@@ -1,7 +1,8 @@
 """Predicting for rows on the host of a CPU, with no program that depends on the table or the trees.
 
 The native kernel adds up the leaves, NumPy adds the constants and any offsets, and a program
-inverts the link. The results have the bits that one program for all three steps gives.
+inverts the link. The results have the bits that one program for all three steps gives, except that
+NumPy sums any linear part in float64.
 """
 
 import functools
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit._boosting.linear_part import LinearPart
 from jaxfit._data.precision import Data
 from jaxfit._data.rows import SMALL_ROWS, aligned
 from jaxfit._kernels import HostForest
@@ -49,6 +51,7 @@ class HostModel(NamedTuple):
     """All that an `Ensemble` needs in order to predict."""
 
     stages: list[HostForest]
+    linear: LinearPart | None
     start: Start
     loss: Loss | None
     """None if its link changes nothing."""
@@ -57,6 +60,8 @@ class HostModel(NamedTuple):
         """The predictions for `(n, p)` checked rows, with any `(n, K)` offsets."""
         totals = functools.reduce(np.add, [stage.total_value(X) for stage in self.stages])
         with np.errstate(over="ignore", invalid="ignore"):
+            if self.linear is not None:
+                totals += self.linear.values_on_host(X).astype(totals.dtype)
             raw = self.start.add(totals, offsets)
         return raw if is_raw or self.loss is None else _predictions(self.loss, raw)
 

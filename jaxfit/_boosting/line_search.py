@@ -5,6 +5,7 @@ blind. Nothing here depends on the size of a residual except through the loss, s
 that the loss clips has the same effect at 1e3 as at 1e30.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import jax
@@ -338,17 +339,28 @@ def _interacting_steps(
         one = jnp.ones_like(distance)
         return Probe(*jax.jvp(lambda at: jax.jvp(objective, (at,), (one,))[1], (distance,), (one,)))
 
-    def fixed_probe(distance: Array) -> Probe:
-        return lax.stop_gradient(probe(distance))
-
     # Many such losses ignore a common shift, along which slope and curvature are rounding alone.
     rounding = 16 * rounding_level(curvature.dtype)
     noise = rounding * (jnp.abs(direction) * sums.absolute_slope).sum()
     flat = rounding * (direction**2 * curvature).sum()
+    return direction * minimum_along(probe, noise, flat, unit, is_traced)
+
+
+def minimum_along(
+    probe: Callable[[Array], Probe], noise: Array, flat: Array, unit: Array, is_traced: bool
+) -> Array:
+    """`find_minimum` along one smooth line, with derivatives if it `is_traced`.
+
+    It has none where the curvature is below `flat`.
+    """
+
+    def fixed_probe(distance: Array) -> Probe:
+        return lax.stop_gradient(probe(distance))
+
     start = fixed_probe(jnp.zeros_like(noise))
     found = find_minimum(fixed_probe, start, *lax.stop_gradient((noise, unit)))
     if not is_traced:
-        return direction * found
+        return found
     found = checkpoint_name(found, SEARCHED)
 
     # The derivatives are those of a slope of zero, as in `_with_derivatives`.
@@ -357,4 +369,4 @@ def _interacting_steps(
         change = (slope - lax.stop_gradient(slope)) / jnp.where(curvature > flat, curvature, 1)
         return with_value(found, distance - jnp.where(curvature > flat, change, 0)), None
 
-    return direction * known(found, lax.scan(newton, found, length=2)[0])
+    return known(found, lax.scan(newton, found, length=2)[0])

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxfit import _kernels
 from jaxfit._boosting.config import BoostingConfig, seed_of
 from jaxfit._boosting.host import HostModel, Start
+from jaxfit._boosting.linear_part import LinearPart
 from jaxfit._data.arrays import as_scalar, like
 from jaxfit._data.bins import Binned, Binning, require_codes
 from jaxfit._data.checks import NON_NEGATIVE_FINITE, require_representable
@@ -102,6 +103,8 @@ class Ensemble(Model):
     """Without its seed, which would be static there. That is `_seed`."""
     _baseline: Baseline | None = None
     """The baseline hazard of a Cox model, from the rows of the last fit that ran to its end."""
+    _linear: LinearPart | None = None
+    """That of `BoostingConfig.linear_start`."""
 
     @at_own_precision
     def predict(
@@ -125,7 +128,7 @@ class Ensemble(Model):
     def predict_raw(
         self, X: ArrayLike, *, offset: ArrayLike | None = None, smoothing: ArrayLike | None = None
     ) -> Array:
-        """`predict` before the link, as the loss takes it: constant, trees and any offset."""
+        """`predict` before the link, as the loss takes it: start, trees and any offset."""
         return self._on_rows(_predict_raw, X, offset, _as_smoothing(smoothing))
 
     @at_own_precision
@@ -160,9 +163,12 @@ class Ensemble(Model):
     def feature_importances(self) -> Array:
         """`(p,)` shares of the splits' total gain. They sum to 1, or are 0 without any split.
 
-        Each output counts equally.
+        Each output counts equally. A term of a `linear_start` counts by its variance, beside the
+        variance that the trees explain.
         """
-        return self._trees.gain_shares(self._n_columns, by_output=False)
+        if self._linear is None:
+            return self._trees.gain_shares(self._n_columns, by_output=False)
+        return _shares(self.output_importances.sum(axis=-2))
 
     @property
     @at_own_precision
@@ -173,7 +179,8 @@ class Ensemble(Model):
         explains in that output's leaf values. Under joint steps an output also makes up for what
         the others still miss, so a column that drives another output strongly can rank high.
         """
-        return self._trees.gain_shares(self._n_columns, by_output=True)
+        shares = self._trees.gain_shares(self._n_columns, by_output=True)
+        return shares if self._linear is None else _with_linear_shares(self, self._linear, shares)
 
     @property
     def config(self) -> BoostingConfig | None:
@@ -198,7 +205,7 @@ class Ensemble(Model):
         """The trainable floats: a scalar `"base"`, and `"leaves"` of `(capacity, L)`.
 
         `L` is `max_leaves` if that was given, and otherwise `2**max_depth`. With `K` outputs the
-        shapes are `(K,)` and `(capacity, K, L)`.
+        shapes are `(K,)` and `(capacity, K, L)`. The slopes of a `linear_start` stay fixed.
         """
         base, leaves = self._base, self._trees.value
         if not self.loss.output_shape:
@@ -262,7 +269,8 @@ class Ensemble(Model):
             for columns, trees in self._stages_on_host()
         ]
         start = Start.of(self.loss, self._base, self._origin.centre, np)
-        return HostModel(stages, start, None if _is_identity(self.loss) else self.loss)
+        linear = jax.tree.map(lambda array: np.asarray(array, np.float64), self._linear)
+        return HostModel(stages, linear, start, None if _is_identity(self.loss) else self.loss)
 
     def _predict_encoded(self, X: Matrix, offset: ArrayLike | None, *, is_raw: bool) -> np.ndarray:
         """`predict` or `predict_raw` in NumPy, for a model that is `_less_centre`.
@@ -406,6 +414,25 @@ def _is_identity(loss: Loss) -> bool:
     return loss.has_identity_link and type(loss).inverse_link is Loss.inverse_link
 
 
+def _shares(amounts: Array) -> Array:
+    total = amounts.sum(axis=-1, keepdims=True)
+    return amounts / jnp.where(total > 0, total, 1)
+
+
+def _with_linear_shares(model: Ensemble, linear: LinearPart, tree_shares: Array) -> Array:
+    """The trees' `(K, p)` shares of their gain, joined with those of the linear terms.
+
+    A leaf that has moved by `v` at the rate `r` has explained `(2/r - 1) * v**2` in each row.
+    """
+    values, weights = jnp.asarray(model._trees.value), model._trees.weight
+    # In this unit no square overflows.
+    unit = jnp.maximum(jnp.abs(values).max(axis=(-3, -1), initial=0), linear.spreads.max(axis=-1))
+    unit = jnp.where(unit > 0, unit, 1)[..., None]
+    by_tree = (_shares(weights) * jnp.square(values / unit[..., None, :, :])).sum(axis=-1)
+    explained = jnp.nansum((2 / model._learning_rates - 1)[..., None] * by_tree, axis=-2)
+    return _shares(tree_shares * explained[..., None] + jnp.square(linear.spreads / unit))
+
+
 def _as_smoothing(smoothing: ArrayLike | None) -> Data | None:
     return None if smoothing is None else as_scalar(smoothing, "smoothing", NON_NEGATIVE_FINITE)
 
@@ -422,7 +449,8 @@ def _raw(model: Ensemble, rows: _Rows, smoothing: Array | None) -> Array:
         totals = smoothed_value(trees, X, columns, widths)
         return jnp.where(NON_NEGATIVE_FINITE.holds(smoothing), totals, jnp.nan)
 
-    totals = (of_stage(*stage) for stage in model._by_stage())
+    totals = [of_stage(*stage) for stage in model._by_stage()]
+    totals += [] if model._linear is None else [model._linear.values(X)]
     return _add_start(model, functools.reduce(jnp.add, totals), offsets)
 
 
@@ -448,10 +476,12 @@ def predict_binned(model: Ensemble, by_row: Array, places: Array) -> Array:
 @program()
 def _predict_stages(model: Ensemble, rows: _Rows) -> Array:
     X, offsets = rows
+    linear = None if model._linear is None else model._linear.values(X)
 
     def add_round(bins: Binned, totals: Array, trees: Trees) -> tuple[Array, Array]:
         totals += round_values(trees, bins)
-        return totals, model.loss.inverse_link(_add_start(model, totals, offsets))
+        whole = totals if linear is None else totals + linear
+        return totals, model.loss.inverse_link(_add_start(model, whole, offsets))
 
     n = X.pattern.n_rows if isinstance(X, Entries) else len(X.high)
     totals, parts, is_kept = jnp.zeros((len(model._base), n), model._dtype), [], []

@@ -28,7 +28,7 @@ _FADING = 0.3
 """Each round takes this share, times the learning rate, from a row's recent step."""
 _GUARD_SHARE = 1 / 6
 """`leaf_guard` is at most this share of the rows, so that a small table can still learn a group."""
-_LEAST_CURVATURE = 0.1
+LEAST_CURVATURE = 0.1
 """What `newton_weights` adds to each row's curvature, in units of the typical one."""
 
 
@@ -168,7 +168,7 @@ def tree_targets(
     if output.loss.is_residual or not problem.config.newton_weights:
         return gradients, None
     relative = jnp.where(curvatures > 0, curvatures, 0) / penalty.typical_curvature
-    return gradients, jnp.where(penalty.typical_curvature > 0, relative + _LEAST_CURVATURE, 1)
+    return gradients, jnp.where(penalty.typical_curvature > 0, relative + LEAST_CURVATURE, 1)
 
 
 def newton_weights(problem: Problem, curvatures: Array, rows: Rows) -> Array | None:
@@ -177,7 +177,7 @@ def newton_weights(problem: Problem, curvatures: Array, rows: Rows) -> Array | N
         return None
     curvatures = jnp.where((curvatures > 0) & (rows.weights > 0), curvatures, 0)
     typical = sum_rows(rows.weights / problem.total_weight * curvatures)
-    return curvatures / jnp.where(typical > 0, typical, 1) + _LEAST_CURVATURE
+    return curvatures / jnp.where(typical > 0, typical, 1) + LEAST_CURVATURE
 
 
 def gain_factors(

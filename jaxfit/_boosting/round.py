@@ -5,7 +5,8 @@ A round grows a tree on the gradients (`grow`), finds each leaf's step by a line
 the steps back are in `regularization`. Last, it scores the new predictions.
 
 Each output has its own tree, unless the config has `vector_leaves`. One tree then serves them all,
-and its leaves step the outputs in turn, or together (`joint` and `classes`).
+and its leaves step the outputs in turn, or together (`joint` and `classes`). In a `blend`, the
+round is that of one of its two models, and the mean of the two gains half of the tree.
 """
 
 import functools
@@ -34,8 +35,12 @@ from jaxfit.losses import Loss
 
 def boost_round(problem: Problem, tables: Tables, state: State) -> tuple[State, Record]:
     """Add one round's trees. Returns the new state, and what the round adds to the model."""
-    this = _Round.of(problem, tables, state)
+    in_turn = problem.for_turn(state.latest.n_rounds)
+    this = _Round.of(in_turn, tables, state._replace(predictions=state.in_turn))
     predictions, trees = _method_for(problem)(this)
+    after = state.after_turn(predictions, problem.n_models)
+    if problem.n_models is not None:
+        trees = trees._replace(value=trees.value / problem.n_models)
 
     held_out = state.latest.held_out
     if held_out is not None and tables.validation is not None:
@@ -45,9 +50,9 @@ def boost_round(problem: Problem, tables: Tables, state: State) -> tuple[State, 
         else:
             held_out += round_values(trees, tables.validation)
     latest = with_score(problem, Snapshot(state.latest.n_rounds + 1, this.scale, held_out))
-    after = State(
-        predictions=predictions,
-        recent_steps=regularization.recent_steps(state, predictions, problem.config._top_rate),
+    rate = problem.config._top_rate
+    after = after._replace(
+        recent_steps=regularization.recent_steps(state, after.predictions, rate),
         latest=latest,
         kept=_snapshot_to_keep(problem, state.kept, latest),
         has_diverged=state.has_diverged | ~jnp.isfinite(trees.value).all(),
@@ -90,6 +95,8 @@ class _Round(NamedTuple):
     ) -> tuple[Trees, Array]:
         """A tree with no values yet, fitted to the `(n,)` gradients, and each row's leaf."""
         problem, key, n_rounds = self.problem, self.split_key, self.state.latest.n_rounds
+        if problem.n_models is not None:
+            n_rounds //= problem.n_models.astype(n_rounds.dtype)
         factors = regularization.gain_factors(
             problem, self.tables, is_jittered, self.column_key, key, index
         )

@@ -1,7 +1,8 @@
 """From a checked `Task` to a `Fit` that is ready for its first round.
 
-`begin` bins the tables (`tables`) and finds the best constants (`set_up`). If the fit continues a
-model, it replays that model's rounds to recover the training predictions.
+`prepare` bins the tables (`tables`) and finds the best constants (`set_up`). If the fit continues a
+model, it replays that model's rounds to recover the training predictions. `started` then adds any
+linear start (`linear_start`), which tuning fits again for each fold.
 """
 
 import functools
@@ -20,6 +21,7 @@ from jaxfit._boosting import regularization, tables
 from jaxfit._boosting.arguments import Task, in_validation
 from jaxfit._boosting.constants import centre_of
 from jaxfit._boosting.grow import n_level_words
+from jaxfit._boosting.linear_start import FloatTables, fit_linear_part, with_linear_part
 from jaxfit._boosting.metrics import Metric, as_labels, as_metric
 from jaxfit._boosting.model import Ensemble, Origin
 from jaxfit._boosting.round import with_score
@@ -63,6 +65,11 @@ class Placed(NamedTuple):
 
 def begin(task: Task) -> Fit:
     """Everything that the rounds of `task` need, on the devices."""
+    return started(*prepare(task))
+
+
+def prepare(task: Task) -> tuple[Fit, FloatTables | None]:
+    """The fit of `task` before any new linear start, and the tables that such a start needs."""
     data, init, mesh = task.data, task.init, task.mesh
     inputs, bins, binning, bins_under, metric, under_transform = place(task)
     ready = set_up(inputs, mesh, under_transform)
@@ -74,12 +81,33 @@ def begin(task: Task) -> Fit:
         and (numbers := local_row_numbers(data.n_rows)) is not None
     ):
         problem = problem._replace(row_numbers=place_rows(numbers - 1, mesh))
+    floats = None
+    if inputs.config.linear_start:
+        held_out = None if task.validation is None else task.validation.X
+        floats = FloatTables.of(data.X, held_out, binning.centres, bins, mesh)
     if init is not None:
+        if floats is not None and init._linear is not None:
+            part = init._linear.with_columns(len(floats.centres))
+            state = with_linear_part(state, part, floats, problem.n_models, mesh)
         state = _after_rounds_of(init, problem, state, bins_under)
     if metric is not None:
         problem, state = _with_metric(problem, state, metric)
     times = event_times(task.loss, data.y, len(inputs.training.weights))
-    return Fit(problem, bins, state, start, times)
+    return Fit(problem, bins, state, start, times), floats
+
+
+def started(fit: Fit, floats: FloatTables | None) -> Fit:
+    """A fit from `prepare`, with a linear start on its problem's rows if that asks for one."""
+    problem, state = fit.problem, fit.state
+    if floats is None or not problem.has_linear_start:
+        # The rounds take over the memory of each array, so no two may share it.
+        return fit if state.members is None else fit._replace(state=state.copy())
+    part = fit_linear_part(problem, floats, state.predictions)
+    state = with_linear_part(state, part, floats, problem.n_models, problem.mesh)
+    if problem.metric is not None:
+        state = _scored(state, _first_score(problem, state)[0])
+    start = fit.start._replace(_linear=part.with_columns(fit.start._n_columns))
+    return fit._replace(state=state, start=start)
 
 
 def place(task: Task) -> Placed:
@@ -208,7 +236,11 @@ def initial_state(
         is_traced=under_transform,
         mesh=mesh,
         is_oblivious=np.True_ if config.oblivious else None,
+        n_models=np.array(2, float_dtype()) if config.blend else None,
+        has_linear_start=np.bool(config.linear_start and init is None),
     )
+    if config.blend:
+        state = state._replace(members=(state.predictions, state.predictions))
     if not is_traced(config.scale_widening) and config.scale_widening == 0:
         state = state._replace(recent_steps=None)
 
@@ -257,7 +289,8 @@ def _after_rounds_of(
     first: np.int32 | Array = np.int32(0)
     for binning, trees, n_kept in model._by_stage():
         if len(trees.value):
-            state = replay(trees, rates, first, n_kept, bins_under(binning), state, problem.mesh)
+            arguments = trees, rates, first, n_kept, bins_under(binning), state
+            state = replay(*arguments, problem.n_models, problem.mesh)
         first = first + n_kept
     return state
 
@@ -270,6 +303,7 @@ def replay(
     n_kept: ArrayLike,
     bins: Tables,
     state: State,
+    n_models: Data | None,
     mesh: Mesh | None,
 ) -> State:
     """`state` after the first `n_kept` rounds of `trees`, whose rates begin at `rates[first]`.
@@ -281,7 +315,14 @@ def replay(
     # A round that was not kept borrows a rate that is finite, for the sake of gradients.
     rates = jnp.where(rounds < n_kept, jnp.take(rates, first + rounds, mode="clip"), 1)
 
-    def core(trees: Trees, rates: Array, n_kept: Array, bins: Tables, state: State) -> State:
+    def core(
+        trees: Trees,
+        rates: Array,
+        n_kept: Array,
+        bins: Tables,
+        state: State,
+        n_models: Array | None,
+    ) -> State:
         latest = state.latest
         if latest.held_out is not None and bins.validation is not None:
             latest = latest._replace(held_out=with_rounds(latest.held_out, trees, bins.validation))
@@ -289,19 +330,23 @@ def replay(
         @functools.partial(jax.checkpoint, prevent_cse=False)
         def add_round(before: State, one_round: tuple[Trees, Array, Array]) -> tuple[State, None]:
             round_trees, rate, is_kept = one_round
-            predictions = before.predictions + round_values(round_trees, bins.training)
-            recent_steps = jax.tree.map(
-                functools.partial(jnp.where, is_kept),
-                regularization.recent_steps(before, predictions, rate),
-                before.recent_steps,
+            values = round_values(round_trees, bins.training) * (
+                1 if n_models is None else n_models
             )
-            return before._replace(predictions=predictions, recent_steps=recent_steps), None
+            after = before.after_turn(before.in_turn + values, n_models)
+            steps = regularization.recent_steps(before, after.predictions, rate)
+            recent_steps, members = jax.tree.map(
+                functools.partial(jnp.where, is_kept),
+                (steps, after.members),
+                (before.recent_steps, before.members),
+            )
+            return after._replace(recent_steps=recent_steps, members=members), None
 
         rounds = trees, rates, jnp.arange(len(rates)) < n_kept
         return lax.scan(add_round, state._replace(latest=latest, kept=latest), rounds)[0]
 
-    split = over_rows(core, mesh, (WHOLE, WHOLE, WHOLE, bins.specs, STATE_SPECS), STATE_SPECS)
-    return split(trees, rates, n_kept, bins, state)
+    specs = WHOLE, WHOLE, WHOLE, bins.specs, STATE_SPECS, WHOLE
+    return over_rows(core, mesh, specs, STATE_SPECS)(trees, rates, n_kept, bins, state, n_models)
 
 
 def _with_metric(problem: Problem, state: State, metric: Metric) -> tuple[Problem, State]:
@@ -317,8 +362,12 @@ def _with_metric(problem: Problem, state: State, metric: Metric) -> tuple[Proble
             "labels of 0 and of 1, 'mape' no target of 0, 'ndcg' a relevant row, and "
             "'concordance' an event before another row's time."
         )
+    return problem._replace(is_valid=is_valid), _scored(state, score)
+
+
+def _scored(state: State, score: Array) -> State:
     snapshot = state.latest._replace(score=score)
-    return problem._replace(is_valid=is_valid), state._replace(latest=snapshot, kept=snapshot)
+    return state._replace(latest=snapshot, kept=snapshot)
 
 
 @program()

@@ -1,6 +1,6 @@
 """What the rounds of a fit read (`Problem`, `Tables`), carry (`State`) and leave (`Record`)."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -67,6 +67,10 @@ class Problem(Pytree):
     is_oblivious: Array | np.bool | None = None
     """`config.oblivious` as a leaf, so that tuning tries both kinds of tree in one program. None
     leaves oblivious trees out of the program."""
+    n_models: Data | None = None
+    """Likewise `config.blend`: 2.0 for a blend, or else 1.0. None leaves blends out."""
+    has_linear_start: Array | np.bool = np.False_
+    """Likewise `config.linear_start`, which no round reads. It is false after an `init`."""
     metric: Metric | None = None
     row_numbers: Array | None = None
     """`(n,)`, for sampling, if padding lies between the rows of several processes."""
@@ -82,6 +86,19 @@ class Problem(Pytree):
     def l2(self) -> Array:
         """The config's as `(K,)`, in the units of the rows' weights."""
         return jnp.ravel(in_row_units(self.config.l2, self.config.l2_unit, self.weight_factor))
+
+    def for_turn(self, n_rounds: Array) -> Self:
+        """The problem of that model of a blend whose turn it is after `n_rounds` rounds."""
+        if self.n_models is None:
+            return self
+        config, is_first = self.config, n_rounds % self.n_models.astype(n_rounds.dtype) == 0
+        rate = jnp.minimum(jnp.asarray(config.learning_rate) * self.n_models, 1)
+        config = config._replace(learning_rate=rate)
+        if config.blend_leaf_weight is not None:
+            weights = map(jnp.asarray, (config.min_leaf_weight, config.blend_leaf_weight))
+            config = config._replace(min_leaf_weight=jnp.where(is_first, *weights))
+        is_oblivious = None if self.is_oblivious is None else is_first & self.is_oblivious
+        return self._replace(config=config, is_oblivious=is_oblivious)
 
     @property
     def specs(self) -> Self:
@@ -109,8 +126,9 @@ def for_rounds(config: BoostingConfig) -> BoostingConfig:
     }
     # What `Tables` says of the columns is in arrays, so tables of any columns share a program.
     columns = {"categorical": (), "monotone": config.monotone if config._signs.any() else None}
-    unread = {"n_trees": None, "seed": None, "oblivious": False, "calibration": None}
-    return config._replace(**unread, **columns, **whole)
+    unread = dict.fromkeys(("n_trees", "seed", "calibration"))
+    in_problem = dict.fromkeys(("oblivious", "linear_start", "blend"), False)
+    return config._replace(**unread, **in_problem, **columns, **whole)
 
 
 class Tables(Pytree):
@@ -160,15 +178,34 @@ class State(NamedTuple):
     kept: Snapshot
     """The best round so far with early stopping, and otherwise the latest."""
     has_diverged: Array
+    members: tuple[Array, Array] | None = None
+    """With `Problem.n_models`, the `predictions` of the model whose turn is next and of the other.
+    Those above are their mean. With one model, all three are equal."""
+
+    @property
+    def in_turn(self) -> Array:
+        """The predictions of the model whose turn is next."""
+        return self.predictions if self.members is None else self.members[0]
+
+    def after_turn(self, predictions: Array, n_models: Data | None) -> Self:
+        """Once that model has reached these `(K, n)` predictions."""
+        if self.members is None or n_models is None:
+            return self._replace(predictions=predictions)
+        other = jnp.where(n_models > 1, self.members[1], predictions)
+        return self._replace(predictions=other / 2 + predictions / 2, members=(other, predictions))
+
+    @property
+    def by_row(self) -> dict[str, Any]:
+        """The fields that have an entry for each training row."""
+        return {name: getattr(self, name) for name in ("predictions", "recent_steps", "members")}
 
     def copy(self) -> Self:
         """With its own memory for the training rows, which a chunk of rounds takes over."""
-        predictions, recent_steps = _copied((self.predictions, self.recent_steps))
-        return self._replace(predictions=predictions, recent_steps=recent_steps)
+        return self._replace(**_copied(self.by_row))
 
 
 @program()
-def _copied(arrays: tuple[Array, Array | None]) -> tuple[Array, Array | None]:
+def _copied(arrays: dict[str, Any]) -> dict[str, Any]:
     return jax.tree.map(jnp.copy, arrays)
 
 
@@ -179,6 +216,7 @@ STATE_SPECS = State(
     latest=_SNAPSHOT_SPECS,
     kept=_SNAPSHOT_SPECS,
     has_diverged=WHOLE,
+    members=ROWS_SECOND,
 )
 """How a mesh splits a `State`."""
 

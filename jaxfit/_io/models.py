@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxfit._boosting.config import BoostingConfig
+from jaxfit._boosting.linear_part import ColumnScales, LinearPart
 from jaxfit._boosting.model import Ensemble, Origin, Stage
 from jaxfit._data.bins import Binning, Ragged
 from jaxfit._descent.descend import Params
@@ -51,6 +52,16 @@ _COUNT = (*_INTEGER, np.float32, np.float64)
 _BASELINE = {
     "baseline_times": _ArraySpec("_baseline.times", axes="b2"),
     "baseline_log_hazards": _ArraySpec("_baseline.log_hazards", axes="b"),
+}
+_LINEAR_PART = {
+    "linear_centres": _ArraySpec("_linear.columns.centres", axes="p"),
+    "linear_middles": _ArraySpec("_linear.columns.middles", axes="p"),
+    "linear_units": _ArraySpec("_linear.columns.units", axes="p"),
+    "linear_means": _ArraySpec("_linear.columns.means", axes="p"),
+    "linear_slopes": _ArraySpec("_linear.slopes", axes="kp"),
+    "linear_intercepts": _ArraySpec("_linear.intercepts", axes="k"),
+    "linear_limits": _ArraySpec("_linear.limits", axes="2k"),
+    "linear_spreads": _ArraySpec("_linear.spreads", axes="kp"),
 }
 _LINE = {
     "status": _ArraySpec("status", dtypes=_INTEGER),
@@ -135,6 +146,7 @@ _ENSEMBLE = {
     "seed": _ArraySpec("_seed", axes="s", dtypes=(np.uint32,)),
     "learning_rates": _ArraySpec("_learning_rates", axes="t"),
     **_BASELINE,
+    **_LINEAR_PART,
 }
 _RAGGED_EDGES = {
     "edges": _ArraySpec("_columns.edges.values", axes="g"),
@@ -160,6 +172,7 @@ _UNLISTED_SETS = (
     *({name} for name in ("error_dofs", "dispersion", "n_clusters", "is_fitted")),
     {"absorbed_rank", "n_singletons", "n_separated", "absorbed_columns"},
     set(_BASELINE),
+    set(_LINEAR_PART),
 )
 _OPTIONAL_ARRAYS = (
     {"validation_metric"},
@@ -171,7 +184,7 @@ _OPTIONAL_ARRAYS = (
 """The sets of arrays that a model may lack. It lacks all of a set, or none."""
 _FINITE_ARRAYS = {
     *("slope", "intercept", "x_centre", "y_at_centre", "coef", "x_centres", "y_centre", "y_offset"),
-    *("base", "base_remainder", "value", "weight", "baseline_times"),
+    *("base", "base_remainder", "value", "weight", "baseline_times", *_LINEAR_PART),
 }
 """Those that a prediction or its explanation adds up, which only a failed fit leaves as NaN."""
 _UNLISTED_ARRAYS = set().union(*_UNLISTED_SETS)
@@ -486,6 +499,7 @@ def _ensemble(contents: _Contents, earlier_stages: list[Arrays]) -> Ensemble:
     return Ensemble(
         _config=_config(contents),
         _baseline=_baseline(contents),
+        _linear=_linear_part(contents),
         **contents.fields(),
         loss=loss,
         _trees=trees,
@@ -496,6 +510,18 @@ def _ensemble(contents: _Contents, earlier_stages: list[Arrays]) -> Ensemble:
         _earlier=tuple(earlier),
         _column_names=names,
     )
+
+
+def _linear_part(contents: _Contents) -> LinearPart | None:
+    if "linear_slopes" not in contents.arrays:
+        return None
+    part = LinearPart(
+        ColumnScales(**contents.fields("_linear.columns")), **contents.fields("_linear")
+    )
+    floors, ceilings = np.moveaxis(part.limits, -2, 0)
+    is_sound = not ((part.columns.units < 0).any() or (floors > 0).any() or (ceilings < 0).any())
+    require(is_sound, "linear_units or linear_limits has the wrong sign")
+    return part
 
 
 def _baseline(contents: _Contents) -> Baseline | None:

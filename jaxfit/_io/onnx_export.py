@@ -15,6 +15,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxfit._boosting.linear_part import REACH, LinearPart
 from jaxfit._boosting.model import Ensemble
 from jaxfit._data import spelling
 from jaxfit._data.frames import Cells
@@ -353,7 +354,23 @@ def _boosted(model: Ensemble, graph: Graph, X: str) -> str:
     for binning, trees in model._stages_on_host():
         for part in tree_sums(graph, X, binning, one_axis(trees), n_outputs):
             total = graph.apply("Add", total, part)
+    if model._linear is not None:
+        total = graph.apply("Add", total, _linear_part(model._linear, graph, X))
     return graph.apply("Add", total, _doubles(y_centre))
+
+
+def _linear_part(part: LinearPart, graph: Graph, X: str) -> str:
+    """`LinearPart.values`, as `(n, K)`."""
+    (centres, middles, units, means), slopes, intercepts, limits, _ = jax.tree.map(_doubles, part)
+
+    def clipped(values: str, lower: np.ndarray, upper: np.ndarray) -> str:
+        return graph.apply("Min", graph.apply("Max", values, lower), upper)
+
+    distances = clipped(graph.apply("Sub", X, centres + middles), -REACH * units, REACH * units)
+    values = graph.apply("Sub", graph.apply("Div", distances, np.where(units > 0, units, 1)), means)
+    values = graph.apply("Where", graph.apply("IsNaN", X), 0.0, values)
+    sums = graph.apply("MatMul", values, slopes.T)
+    return graph.apply("Add", clipped(sums, *limits), intercepts)
 
 
 def _offset_input(graph: Graph, model: Ensemble | LinearFit) -> str:

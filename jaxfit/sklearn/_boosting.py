@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from sklearn.utils import Tags
 
 from jaxfit import losses
+from jaxfit._auto.folds import Folding
 from jaxfit._auto.gross_errors import screen_targets
 from jaxfit._auto.intervals import calibrate, fit_spread, scaled_residuals
 from jaxfit._auto.predictions import mean_log_likelihood, staged_point_predictions
@@ -166,7 +167,7 @@ class BoostingRegressor(Regressor[Ensemble], BoostingEstimator):
         outliers = np.zeros(rows.n_rows, bool)
         if loss == "auto":
             if not (val_arguments and validation and validation.rejoins):
-                training = self._binned_if_long(rows, encoding, mesh)
+                training = self._binned_if_long(rows, encoding, folding, mesh)
             with interrupted_with(None):
                 screening = screen_targets(
                     training,
@@ -251,12 +252,18 @@ class BoostingRegressor(Regressor[Ensemble], BoostingEstimator):
     def _as_targets(self, labels: Any, counts: np.ndarray, name: str = "y") -> Labels:
         return labels if is_structure(labels) else super()._as_targets(labels, counts, name)
 
-    def _binned_if_long(self, rows: Dataset, encoding: Encoding, mesh: Mesh | None) -> Dataset:
+    def _binned_if_long(
+        self, rows: Dataset, encoding: Encoding, folding: Folding, mesh: Mesh | None
+    ) -> Dataset:
         """`rows` with a long dense table binned, so that several fits bin and transfer it once."""
         if rows.n_rows <= FEW_ROWS or mesh is not None or is_sparse(rows.X) or self._continues:
             return rows
-        max_bins = self._base_config.max_bins
-        return rows._replace(X=bin_whole(rows.X, rows.frequency, encoding.categorical, max_bins))
+        config = self._base_config
+        # A linear start needs the values, and tuning tries one for the trend of rows in date order.
+        if config.linear_start or (config.n_trees is None and folding.dates is not None):
+            return rows
+        table = bin_whole(rows.X, rows.frequency, encoding.categorical, config.max_bins)
+        return rows._replace(X=table)
 
 
 @_with_named_keywords
