@@ -1,6 +1,6 @@
 """What each rule of the booster is worth: the held-out error without it, over that with it.
 
-No rule was tuned on these tables. The error bar is the standard error of the mean over tables.
+The error bar is the standard error of the mean over tables.
 """
 
 import argparse
@@ -63,6 +63,8 @@ STUDIES = [
         "Tuned",
         _for_any,
         {
+            "`linear_start`": {"linear_start": False},
+            "`blend`": {"blend": False},
             "`oblivious` trees": {"oblivious": False},
             "Depthwise trees": {"oblivious": True},
             "`cuts_per_tree`": {"cuts_per_tree": 256},
@@ -145,10 +147,10 @@ def report(study: Study, every_table: list[Table], n_splits: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.ablation", description=__doc__)
     parser.add_argument("--splits", type=int, default=2, help="the splits of a table, up to 4")
-    parser.add_argument("--tables", nargs="+", choices=tables.UNTUNED, metavar="NAME")
+    parser.add_argument("--tables", nargs="+", choices=tables.ABLATION, metavar="NAME")
     parser.add_argument("--fits", nargs="+", choices=[study.name for study in STUDIES])
     options = parser.parse_args()
-    every_table = [tables.load(name, MAX_ROWS) for name in options.tables or tables.UNTUNED]
+    every_table = [tables.load(name, MAX_ROWS) for name in options.tables or tables.ABLATION]
     print("| Fit | Without | Error | Standard error | The most that it rises |")
     print("|---|---|--:|--:|--:|")
     for study in STUDIES:

@@ -20,7 +20,7 @@ class Source(NamedTuple):
     """Columns whose numbers are categories."""
 
 
-TUNING = {
+_FIRST = {
     "Credit": Source("ISLR", "Balance", dropped="ID"),
     "Boston": Source("MASS", "medv", dropped="black"),
     "car_prices": Source("modeldata", "Price"),
@@ -47,8 +47,8 @@ TUNING = {
     "storms": Source("dplyr", "status", True, dropped="category"),
     "HI": Source("Ecdat", "whi", True),
 }
-"""The automatic settings were chosen with these in view."""
-SET_ASIDE = {
+"""The first rules were chosen with these in view."""
+ABLATION = {
     "Auto": Source("ISLR", "mpg", dropped="name"),
     "College": Source("ISLR", "Outstate"),
     "SaratogaHouses": Source("mosaicData", "price"),
@@ -61,9 +61,6 @@ SET_ASIDE = {
     "email": Source("openintro", "spam", True, dropped="time"),
     "Caravan": Source("ISLR", "Purchase", True),
     "Males": Source("Ecdat", "occupation", True, dropped="nr"),
-}
-"""Tune nothing on these."""
-UNTUNED = SET_ASIDE | {
     "CASchools": Source("AER", "read", dropped="district school math"),
     "Hitters": Source("ISLR", "Salary"),
     "Carseats": Source("ISLR", "Sales"),
@@ -78,7 +75,35 @@ UNTUNED = SET_ASIDE | {
     "ad_data": Source("modeldata", "Class", True),
     "Guns": Source("AER", "violent"),
 }
-"""The tables on which the rules are weighed. No rule was designed with them in view."""
+"""The tables on which the rules are weighed. Only `linear_start` and `blend` were designed on them."""
+TUNING = _FIRST | ABLATION
+SET_ASIDE = {
+    "bdims": Source("openintro", "wgt"),
+    "biomass": Source("modeldata", "HHV", dropped="sample dataset"),
+    "HousePrices": Source("AER", "price"),
+    "births14": Source("openintro", "weight", dropped="lowbirthweight"),
+    "BudgetUK": Source("Ecdat", "wfood", dropped="wfuel wcloth walc wtrans wother"),
+    "bdf": Source("mlmRev", "langPOST", dropped="pupilNR classNR", coded="schoolNR"),
+    "Wage": Source("ISLR", "wage", dropped="logwage"),
+    "gpa2": Source("wooldridge", "colgpa"),
+    "PSID7682": Source("AER", "wage", dropped="id"),
+    "NMES1988": Source("AER", "visits"),
+    "Chicago": Source("modeldata", "ridership", dropped="date"),
+    "VietNamH": Source("Ecdat", "lntotal", dropped="lnexp12m", coded="commune"),
+    "k401ksubs": Source("wooldridge", "nettfa"),
+    "gss_wages": Source("stevedata", "realrinc"),
+    "brca": Source("dslabs", "y", True),
+    "Fishing": Source("Ecdat", "mode", True, dropped="price catch"),
+    "dengue": Source("DAAG", "NoYes", True),
+    "Chile": Source("carData", "vote", True),
+    "spam7": Source("DAAG", "yesno", True),
+    "Benefits": Source("Ecdat", "ui", True, coded="state"),
+    "flchain": Source("survival", "death", True, dropped="futime chapter"),
+    "HealthInsurance": Source("AER", "insurance", True),
+    "nassCDS": Source("DAAG", "dead", True, dropped="injSeverity caseid"),
+    "TV16": Source("stevedata", "votetrump", True, dropped="uid"),
+}
+"""Tune nothing on these."""
 
 
 class Table(NamedTuple):
@@ -100,7 +125,7 @@ class Table(NamedTuple):
 
 
 def load(name: str, max_rows: int = MAX_ROWS) -> Table:
-    package, target, has_classes, dropped, coded = (TUNING | UNTUNED)[name]
+    package, target, has_classes, dropped, coded = (TUNING | SET_ASIDE)[name]
     if package == "sklearn":
         frame = load_digits(as_frame=True).frame
     else:

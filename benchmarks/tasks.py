@@ -176,6 +176,28 @@ def ranking() -> Task:
     return Task("Ranking: each user's films", fits, ndcg, "NDCG@10", True)
 
 
+def graded_queries() -> Task:
+    rng, size = np.random.default_rng(0), 30
+    X, X_new = rng.normal(size=(2, 300 * size, 10)).astype(np.float32)
+
+    def grades(X: np.ndarray) -> np.ndarray:
+        merit = X[:, 0] + np.sin(2 * X[:, 1]) + X[:, 2] * X[:, 3] / 2
+        return np.digitize(rng.normal(merit, 0.3), [0, 1, 1.8, 2.6])
+
+    y, y_new, query = grades(X), grades(X_new), np.arange(len(X)) // size
+    light = lightgbm.LGBMRanker(n_jobs=os.cpu_count(), verbose=-1)
+    fits = {
+        "jaxfit": lambda: theirs(BoostingRegressor("ranking"), X, (y, query), X_new),
+        "jaxfit, untuned": lambda: ours(X, (y, query), losses.Ranking(), X_new),
+        "LightGBM": lambda: theirs(light, X, y, X_new, group=np.bincount(query)),
+    }
+
+    def ndcg(found: np.ndarray) -> float:
+        return metrics.ndcg_score((2**y_new - 1).reshape(-1, size), found.reshape(-1, size), k=10)
+
+    return Task("Ranking: graded queries of 30, the estimator's defaults against", fits, ndcg, "NDCG@10", True)
+
+
 def auc() -> Task:
     table, job, patience = tables.load("HI"), peers.Job(n_classes=2), 20
     X, X_new, y, y_new = split(table.numbers().astype(np.float32), table.y)
@@ -280,7 +302,10 @@ def balanced() -> Task:
     return _named("Balanced classes: health insurance", table, own, options, score)
 
 
-_ALL = offset, columns, labels, cox, ranking, auc, leaves, interactions, quantile, tweedie, balanced
+_ALL = (
+    *(offset, columns, labels, cox, ranking, graded_queries, auc),
+    *(leaves, interactions, quantile, tweedie, balanced),
+)
 TASKS = {task.__name__: task for task in _ALL}
 
 

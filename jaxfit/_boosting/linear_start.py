@@ -244,15 +244,17 @@ def _improved(line: _Line, design: Array, coef: Array, l2: Array) -> Array:
     # The least ridge keeps the matrix of columns that repeat one another from being singular.
     rounding = rounding_level(design.dtype)
     least = 16 * rounding * problem.total_weight
-    ridge = jnp.maximum(l2, least) * (jnp.arange(len(coef)) > 0)
+    is_slope = jnp.arange(len(coef)) > 0
+    ridge = jnp.maximum(l2, least) * is_slope
 
     # Gradients and curvatures are divided by `typical` throughout, so that units do not matter.
     descent = -combine_rows(design, weights * (gradients / typical)) - ridge * coef
     matrix = gram(design, weights * jnp.maximum(curvatures / typical, LEAST_CURVATURE))
-    signs, is_free = None, jnp.ones(len(coef), bool)
+    # Where rows interact, a common shift may leave the loss as it is, and would run off.
+    signs, is_free = None, is_slope | (not problem.loss.rows_interact)
     if problem.config.monotone is not None:
         signs = jnp.pad(monotone_signs(problem.config, line.number), (1, 0))
-        is_free = (signs == 0) | (signs * coef > 0) | (signs * descent > 0)
+        is_free &= (signs == 0) | (signs * coef > 0) | (signs * descent > 0)
     matrix = jnp.where(jnp.outer(is_free, is_free), matrix, 0) + jnp.diag(ridge + ~is_free)
     step = dot(invert(matrix), descent * is_free)
 

@@ -376,8 +376,9 @@ class Cox(_Competition):
         reach = _reach(logs.dtype)
         won = self.observed(targets, weights) * (logs - reach)
         # The higher derivatives of a logarithm take powers of its argument, which could overflow.
-        size = lax.stop_gradient(rivals)
-        log_rivals = (jnp.log(size) - reach) + jnp.log(rivals / size)
+        # So could a division by its size, which XLA merges with the first derivative's own.
+        log_size = lax.stop_gradient(jnp.log(rivals))
+        log_rivals = (log_size - reach) + jnp.log(rivals * jnp.exp(-log_size))
         return (mean_weight * log_rivals - won).sum()
 
     def survival_curves(self, raw: Data, times: Data) -> Data:

@@ -111,6 +111,14 @@ def test_a_graph_predicts_as_its_model_does(serve, name):
     )
 
 
+@pytest.mark.slow
+def test_a_linear_start_is_clipped_and_filled_in_as_in_the_model(serve, rng):
+    table = rng.normal(size=(200, 3)) + np.array([0, 1e9, 0])
+    targets = np.c_[table[:, 0], table[:, 1] - 1e9]
+    model = jaxfit.fit_boosting(table, targets, n_trees=4, linear_start=True, blend=True)
+    check(serve, model, table + rng.choice([0, 0, 5, -1e20, np.inf, np.nan], table.shape))
+
+
 def test_new_and_missing_labels_get_the_average_effect(serve):
     labels = LABELS.assign(region=LABELS.region.where(x > -1).replace("east", "south"))
     check(serve, opened("absorbed"), X, absorb=labels.assign(minute=LABELS.minute.where(x < 1) + 1))

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import sparse, stats
 from sklearn.base import clone
@@ -87,6 +88,27 @@ def test_noise_is_not_learned_and_a_sharp_step_is():
 
     model = BoostingRegressor("squared").fit(X.round(1), step(X.round(1)) + NOISE)
     assert error(model, X_NEW.round(1), step) < 0.1
+
+
+@slow
+def test_a_nearly_linear_target_is_fitted_nearly_as_well_as_by_a_line():
+    def line(X):
+        return X @ np.arange(5)
+
+    model = BoostingRegressor("squared").fit(X, line(X) + NOISE)
+    assert (model.config_.linear_start, model.config_.blend) == (True, False)
+    assert error(model, truth=line) < 0.1
+
+
+@slow
+@pytest.mark.parametrize(("n_rows", "options"), [(N, {}), (110_000, {"learning_rate": 0.3})])
+def test_a_trend_in_the_dates_carries_on(n_rows, options, rng):
+    days = np.arange(1.2 * n_rows) * 1000 / n_rows
+    frame = pd.DataFrame({"date": pd.Timestamp("2020") + pd.to_timedelta(days, "D")})
+    frame["x"] = rng.normal(size=len(days))
+    truth = days / 100 + np.sin(2 * frame["x"])
+    model = BoostingRegressor(**options).fit(frame[:n_rows], rng.normal(truth, 0.3)[:n_rows])
+    assert np.abs(model.predict(frame[n_rows:]) - truth[n_rows:]).mean() < 0.15
 
 
 @slow
@@ -305,6 +327,7 @@ def test_folds_by_group_do_not_reward_learning_the_groups_by_heart(how):
 @slow
 def test_tuning_keeps_the_fields_that_are_given():
     given = {"oblivious": False, "cuts_per_tree": 40, "first_depth": 3, "min_leaf_weight": 11}
+    given |= {"linear_start": False, "blend": True}
     config = jaxfit.tune_boosting(X, Y, losses.Squared(), **given)
     assert {name: getattr(config, name) for name in given} == given
 
