@@ -195,7 +195,13 @@ def graded_queries() -> Task:
     def ndcg(found: np.ndarray) -> float:
         return metrics.ndcg_score((2**y_new - 1).reshape(-1, size), found.reshape(-1, size), k=10)
 
-    return Task("Ranking: graded queries of 30, the estimator's defaults against", fits, ndcg, "NDCG@10", True)
+    return Task(
+        "Ranking: graded queries of 30, the estimator's defaults against",
+        fits,
+        ndcg,
+        "NDCG@10",
+        True,
+    )
 
 
 def auc() -> Task:

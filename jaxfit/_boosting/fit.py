@@ -42,8 +42,9 @@ def fit_boosting(
 ) -> Ensemble:
     """Fit gradient-boosted trees. Works under `jit`, `vmap` and `grad`, which holds splits fixed.
 
-    The model starts from the constant that minimises the loss. Each round fits a least-squares
-    tree to each output's negative gradient, and finds its step by a line search on the loss.
+    The model starts from the constant that minimises the loss, or from a `linear_start`. Each round
+    fits a least-squares tree to each output's negative gradient, and finds its step by a line
+    search on the loss.
 
     Args:
         X: shape `(n, p)`, or `(n,)` for one column. NaN is a missing value. It may be a SciPy

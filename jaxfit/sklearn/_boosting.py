@@ -68,7 +68,8 @@ class BoostingRegressor(Regressor[Ensemble], BoostingEstimator):
         config: a `BoostingConfig`, such as another estimator's `config_`, to fit with no tuning.
             Each option below that is not None overrides it.
         n_trees: the number of rounds. With None and no `config`, cross-validation chooses it,
-            and also how the trees grow. The final model is then fitted to all rows.
+            and also how the trees grow, and whether they start from a line. The final model is then
+            fitted to all rows.
         learning_rate: with None, it is 0.1 if `n_trees` is given, and is otherwise chosen too.
         max_depth: with None, it is 6 if `n_trees` is given. If that is not given, the trees get
             deeper as the fit goes on, up to `max_depth` or an automatic depth.

@@ -72,7 +72,7 @@ def test_a_few_rows_get_the_effects_that_they_get_among_many(labels):
 
 @pytest.mark.filterwarnings("error")
 def test_dates_match_in_any_unit_or_as_objects():
-    days = np.datetime64("2020-01-01") + FIRMS
+    days = np.datetime64("2020-01-01") + FIRMS.astype("m8[D]")
     fit = fit_linear(X, Y, SQUARED, absorb=(days.astype("M8[ns]"), YEARS))
     for dates in days, days.tolist(), pd.Series(days), list(pd.Series(days)):
         assert_close(fit.predict(X, absorb=(dates, YEARS)), PEER.fittedvalues)
