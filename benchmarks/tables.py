@@ -75,7 +75,7 @@ ABLATION = {
     "ad_data": Source("modeldata", "Class", True),
     "Guns": Source("AER", "violent"),
 }
-"""The tables on which the rules are weighed. Only `linear_start` and `blend` were designed on them."""
+"""The rules are weighed on these. Only `linear_start` and `blend` were designed on them."""
 TUNING = _FIRST | ABLATION
 SET_ASIDE = {
     "bdims": Source("openintro", "wgt"),

@@ -6,6 +6,7 @@ and the final fit share one binning of the table and one compiled program.
 
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -186,8 +187,8 @@ class _Tuner:
         def tried(problem: Problem) -> Trial:
             return self._best_trial(_at_rate(problem, trial_rate), folds)
 
-        def better(best: Trial, trial: Trial, margin: float = 0) -> Trial:
-            return trial if improves(trial, best, folds, margin) else best
+        def better(best: Trial, trial: Trial) -> Trial:
+            return trial if improves(trial, best, folds) else best
 
         # Trials of classes or labels are much quicker with vector leaves, so they start with those.
         may_share, problem = _may_share_trees(self._task), self._fit.problem
@@ -198,11 +199,16 @@ class _Tuner:
         if given.cuts_per_tree is None and self._has_many_cuts():
             # Few cuts blur a sharp step in the target, so a trial with every cut looks for one. It
             # must win clearly, since at the final, lower rate few cuts do better than in a trial.
-            with_all_cuts = tried(_with_numbers(best.problem, cuts_per_tree=_ALL_CUTS))
-            best = better(best, with_all_cuts, margin=2)
+            with_all_cuts = tried(_with_all_cuts(best.problem))
+            if improves(with_all_cuts, best, folds, margin=2):
+                kinds = [
+                    with_all_cuts if kind is best else tried(_with_all_cuts(kind.problem))
+                    for kind in kinds
+                ]
+                best = functools.reduce(better, kinds)
         if may_share:
             best = better(best, tried(_with_other_leaves(best.problem)))
-        if given.blend is None and problem.n_models is not None and len(kinds) == 2:
+        if given.blend is None and problem.n_models is not None and _are_close(kinds, folds):
             best = better(best, _blended(*kinds))
 
         most = _most_trial_rounds(best.problem)
@@ -377,6 +383,17 @@ class _Tuner:
         return fit._replace(problem=problem, start=fit.start._replace(_config=config))
 
 
+def _are_close(kinds: list[Trial], folds: list[Fold]) -> bool:
+    """Whether there are two kinds of model, and neither has a far lower loss than the other.
+
+    The long steps of a trial are noisy, so a mean of two gains more there than in the final fit.
+    That can hide how much a worse model holds a better one back.
+    """
+    by_loss = [fold._replace(metric=None) for fold in folds]
+    pairs = itertools.permutations(kinds, 2)
+    return len(kinds) == 2 and not any(improves(*pair, by_loss, margin=3) for pair in pairs)
+
+
 def _blended(first: Trial, second: Trial) -> Trial:
     """The trial of the `blend` of two kinds of model, from the mean of their predictions."""
     problem = first.problem._replace(n_models=np.array(2, float_dtype()))
@@ -403,7 +420,8 @@ def _may_blend(task: Task, n_rows: float) -> bool:
     """Whether to try a `blend`, whose second model would ignore some fields if they were given."""
     config = task.config
     is_free = not (config.oblivious or config.linear_start) and config.learning_rate is None
-    return is_free and task.init is None and n_rows <= FEW_ROWS
+    # Where rows interact, `_are_close` has no standard errors to judge by.
+    return is_free and task.init is None and n_rows <= FEW_ROWS and not task.loss.rows_interact
 
 
 def _stops_each_target(task: Task) -> bool:
@@ -416,6 +434,10 @@ def _may_share_trees(task: Task) -> bool:
     loss = task.loss
     has_many = loss.n_outputs >= _FEWEST_SHARING and (loss.is_per_column or loss.link == "softmax")
     return has_many and task.config.vector_leaves is None
+
+
+def _with_all_cuts(problem: Problem) -> Problem:
+    return _with_numbers(problem, cuts_per_tree=_ALL_CUTS)
 
 
 def _with_other_leaves(problem: Problem) -> Problem:

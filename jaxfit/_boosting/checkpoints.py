@@ -61,7 +61,7 @@ def as_file(checkpoint: object) -> File:
 def without_rows(state: State) -> State:
     """`state` with None in place of each array that has an entry for each row."""
     latest, kept = state.latest._replace(held_out=None), state.kept._replace(held_out=None)
-    return state._replace(**dict.fromkeys(state.by_row))._replace(latest=latest, kept=kept)
+    return state.without_training_rows()._replace(latest=latest, kept=kept)
 
 
 class Checkpointer:

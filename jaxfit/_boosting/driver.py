@@ -185,8 +185,7 @@ def run_some(
     The new state takes over the memory of the training rows in `state`. Pass `state.copy()` if it
     is needed afterwards.
     """
-    rest = state._replace(**dict.fromkeys(state.by_row))
-    return _run_some(problem, tables, state.by_row, rest, count)
+    return _run_some(problem, tables, state.by_row, state.without_training_rows(), count)
 
 
 @program(donated=("by_row",))

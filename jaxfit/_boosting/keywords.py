@@ -41,6 +41,7 @@ _OTHER_WAYS = {
     "group qid group_id": "Pass y=(relevance, query) with loss=losses.Ranking().",
     "n_jobs nthread num_threads thread_count": "It uses the threads that JAX has.",
     "device tree_method task_type": "It runs on JAX's default device, or on mesh=.",
+    "linear_tree": "Leaves are constants, but the config's linear_start fits a line first.",
     "reg_alpha lambda_l1 gamma min_split_gain": "Use l2= or min_leaf_weight= to hold trees back.",
 }
 

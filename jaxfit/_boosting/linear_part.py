@@ -99,7 +99,7 @@ class LinearPart(NamedTuple):
         """
         terms = self.slopes[..., None] * self.columns.on_host(X)
         sums = terms.sum(axis=1)
-        kept = _clipped(sums, *self.limits[..., None], np)
+        kept = self._within_limits(sums, np)
         return terms * np.divide(kept, sums, out=np.ones_like(sums), where=kept != sums)[:, None]
 
     def with_columns(self, n_columns: int) -> Self:
@@ -116,7 +116,11 @@ class LinearPart(NamedTuple):
         return self._replace(columns=columns, slopes=slopes, spreads=spreads)
 
     def _from_sums(self, sums: Data, xp: ModuleType) -> Any:
-        return self.intercepts[:, None] + _clipped(sums, *self.limits[..., None], xp)
+        return self.intercepts[:, None] + self._within_limits(sums, xp)
+
+    def _within_limits(self, sums: Data, xp: ModuleType) -> Any:
+        floors, ceilings = self.limits[..., None]
+        return _clipped(sums, floors, ceilings, xp)
 
 
 def _clipped(values: Data, lower: Any, upper: Any, xp: ModuleType) -> Any:

@@ -89,7 +89,7 @@ class FloatTables(NamedTuple):
         )
 
 
-_TABLE_SPECS = FloatTables(training=ROWS, validation=ROWS, centres=WHOLE, is_numeric=WHOLE)  # type: ignore[arg-type]
+_TABLE_SPECS = FloatTables(training=ROWS, validation=ROWS, centres=WHOLE, is_numeric=WHOLE)
 
 
 def _require_values(table: AnyTable) -> None:

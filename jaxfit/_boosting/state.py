@@ -199,6 +199,11 @@ class State(NamedTuple):
         """The fields that have an entry for each training row."""
         return {name: getattr(self, name) for name in ("predictions", "recent_steps", "members")}
 
+    def without_training_rows(self) -> Self:
+        """With None for each field of `by_row`."""
+        blanks: dict[str, Any] = dict.fromkeys(self.by_row)
+        return self._replace(**blanks)
+
     def copy(self) -> Self:
         """With its own memory for the training rows, which a chunk of rounds takes over."""
         return self._replace(**_copied(self.by_row))

@@ -40,7 +40,7 @@ def test_with_squared_loss_it_is_a_ridge_regression(X, y, dtype):
 
 @slow
 def test_with_logistic_loss_it_is_a_penalised_logistic_regression(X, rng, dtype):
-    labels = X @ SLOPES / 6 > rng.logistic(size=N)
+    labels = rng.logistic(size=N) < X @ SLOPES / 6
     found = np.asarray(fit_boosting(X, labels, LOGISTIC, l2=40, **LINE).predict(X))
     penalty = (40 + 3**2 / N) * np.mean(found * (1 - found))
     reference = LogisticRegression(solver="newton-cholesky", tol=1e-10)
