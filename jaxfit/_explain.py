@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -78,6 +77,6 @@ def _contributions(model: Ensemble, table: np.ndarray) -> tuple[np.ndarray, np.n
         means = means + expected_values(trees)
         values = values + contributions(trees, binning.bins_on_host(rows))
     if model._linear is not None:
-        linear = jax.tree.map(lambda array: np.asarray(array, np.float64), model._linear)
+        linear = model._linear.on_host()
         means, values = means + linear.intercepts, values + linear.contributions(table)
     return means, values.T

@@ -26,13 +26,14 @@ from jaxfit._boosting.config import (
     listing_fields,
 )
 from jaxfit._boosting.driver import Watchers, interrupted_with, run_in_chunks, run_some
+from jaxfit._boosting.linear_start import MOST_LINEAR_COLUMNS
 from jaxfit._boosting.metrics import metric_of_some
 from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.regularization import can_widen_scales
-from jaxfit._boosting.start import prepare, started
+from jaxfit._boosting.start import prepare, with_linear_start
 from jaxfit._boosting.state import Fit, Problem, State, for_rounds
 from jaxfit._data.binned_table import BinnedTable
-from jaxfit._data.binning import FEW_COLUMNS, suits_dense_kernels
+from jaxfit._data.binning import suits_dense_kernels
 from jaxfit._data.precision import Data, float_dtype
 from jaxfit._data.rows import Rows
 from jaxfit._data.samples import FEW_ROWS
@@ -177,9 +178,9 @@ class _Tuner:
         self._starts: dict[tuple[int, bool], State] = {}
 
     def chosen_fit(self) -> Fit:
-        """The final fit, with the best kind of tree, and its rounds and rate."""
+        """The final fit, with the best kind of model, and its rounds and rate."""
         if not self._searches:
-            return started(self._fit, self._floats)
+            return with_linear_start(self._fit, self._floats)
         given, folds = self._task.config, self._folds(_TRIAL_ROWS)
         given_rate = None if given.learning_rate is None else _rate_of(given)
         trial_rate = max(_TRIAL_RATE, given_rate or 0)
@@ -209,7 +210,11 @@ class _Tuner:
         if may_share:
             best = better(best, tried(_with_other_leaves(best.problem)))
         if given.blend is None and problem.n_models is not None and _are_close(kinds, folds):
-            best = better(best, _blended(*kinds))
+            best = better(best, _blended(*kinds, given.blend_leaf_weight))
+        has_lost_line = problem.fits_linear_start and not best.problem.fits_linear_start
+        if has_lost_line and self._folding.dates is not None:
+            # The second kind may have won by its trees, and still lack a trend.
+            best = better(best, tried(best.problem._replace(fits_linear_start=np.True_)))
 
         most = _most_trial_rounds(best.problem)
         learning = np.array([_total_learning(n, trial_rate, most) for n in np.ravel(best.n_rounds)])
@@ -292,8 +297,8 @@ class _Tuner:
         choices = []
         if may_be_oblivious and is_small and self._fit.tables.by_row is not None:
             choices.append("is_oblivious")
-        if given.linear_start is None and problem.has_linear_start:
-            choices.append("has_linear_start")
+        if given.linear_start is None and problem.fits_linear_start:
+            choices.append("fits_linear_start")
         flags = (np.True_, np.False_) if choices else (np.False_,)
         kinds = [problem._replace(**dict.fromkeys(choices, flag)) for flag in flags]
         # A quantile, or a loss with a fixed threshold, needs more rows to place a leaf.
@@ -338,17 +343,17 @@ class _Tuner:
 
     def _start(self, place: int, problem: Problem) -> State:
         """The state from which the `problem` of the fold at this `place` begins."""
-        if not problem.has_linear_start:
+        if not problem.fits_linear_start:
             return self._fit.state
         key = place, bool(problem.n_models == 2)
         if key not in self._starts:
             fit = self._fit._replace(problem=self._for_start(problem))
-            self._starts[key] = started(fit, self._floats).state
+            self._starts[key] = with_linear_start(fit, self._floats).state
         return self._starts[key]
 
     def _for_start(self, problem: Problem) -> Problem:
-        """What a start takes from `problem`, in the form that all starts share one program by."""
-        names = "training", "n_models", "has_linear_start"
+        """The task's own problem, with what a start reads of `problem`, so all share a program."""
+        names = "training", "n_models", "fits_linear_start"
         return self._fit.problem._replace(**{name: getattr(problem, name) for name in names})
 
     def _best_trial(self, problem: Problem, folds: list[Fold]) -> Trial:
@@ -366,7 +371,7 @@ class _Tuner:
 
     def _final_fit(self, problem: Problem, n_trees: int) -> Fit:
         """The fit of all rows for `n_trees` rounds of `problem`, whose config the model records."""
-        fit = started(self._fit._replace(problem=self._for_start(problem)), self._floats)
+        fit = with_linear_start(self._fit._replace(problem=self._for_start(problem)), self._floats)
         limits, is_blend = fit.start._config, bool(problem.n_models == 2)
         assert limits is not None
         config = limits._replace(
@@ -394,15 +399,19 @@ def _are_close(kinds: list[Trial], folds: list[Fold]) -> bool:
     return len(kinds) == 2 and not any(improves(*pair, by_loss, margin=3) for pair in pairs)
 
 
-def _blended(first: Trial, second: Trial) -> Trial:
-    """The trial of the `blend` of two kinds of model, from the mean of their predictions."""
+def _blended(first: Trial, second: Trial, leaf_weight: ArrayLike | None) -> Trial:
+    """The trial of the `blend` of two kinds of model. Its states can be scored, but not continued.
+
+    `leaf_weight` is any `blend_leaf_weight` that was given.
+    """
     problem = first.problem._replace(n_models=np.array(2, float_dtype()))
     states = [
         one._replace(predictions=_mean(one.predictions, other.predictions))
         for one, other in zip(first.states, second.states, strict=True)
     ]
-    weight = np.asarray(second.problem.config.min_leaf_weight)
-    problem = _with_numbers(problem, blend_leaf_weight=weight)
+    if leaf_weight is None:
+        leaf_weight = np.asarray(second.problem.config.min_leaf_weight)
+    problem = _with_numbers(problem, blend_leaf_weight=leaf_weight)
     return Trial(problem, states, np.add(first.n_rounds, second.n_rounds) / 2)
 
 
@@ -412,16 +421,20 @@ def _may_start_linear(task: Task, n_rows: float, folding: Folding) -> bool:
     if isinstance(table, BinnedTable) or (is_sparse(table) and not suits_dense_kernels(table)):
         return False
     is_short = max(n_rows, sum(pooled(task.data.n_rows))) <= FEW_ROWS
-    is_possible = len(config.categorical) < table.shape[1] <= FEW_COLUMNS
+    is_possible = len(config.categorical) < table.shape[1] <= MOST_LINEAR_COLUMNS
     return is_possible and config.interactions is None and (is_short or folding.dates is not None)
 
 
-def _may_blend(task: Task, n_rows: float) -> bool:
-    """Whether to try a `blend`, whose second model would ignore some fields if they were given."""
+def _may_blend(task: Task, n_rows: float, folding: Folding) -> bool:
+    """Whether to try a `blend`, whose second model would ignore some fields if they were given.
+
+    It would carry on only half of a trend in the dates. And where rows interact, `_are_close` has
+    no standard errors to judge by.
+    """
     config = task.config
     is_free = not (config.oblivious or config.linear_start) and config.learning_rate is None
-    # Where rows interact, `_are_close` has no standard errors to judge by.
-    return is_free and task.init is None and n_rows <= FEW_ROWS and not task.loss.rows_interact
+    is_suited = folding.dates is None and not task.loss.rows_interact and n_rows <= FEW_ROWS
+    return is_free and is_suited and task.init is None
 
 
 def _stops_each_target(task: Task) -> bool:
@@ -461,7 +474,7 @@ def _search_limits(task: Task, n_rows: float, folding: Folding) -> BoostingConfi
         n_trees = _total_learning(most, max(_TRIAL_RATE, rate), most) / rate
     n_trees = min(math.ceil(n_trees), _MOST_ROUNDS) * (_PATIENT_FACTOR if validates else 1)
     is_depthwise = config.max_leaves is None
-    may_blend = config.blend is None and _may_blend(task, n_rows)
+    may_blend = config.blend is None and _may_blend(task, n_rows, folding)
     automatic = {
         "linear_start": _may_start_linear(task, n_rows, folding),
         "blend": may_blend,

@@ -259,8 +259,6 @@ def _continuing(
             f"init was fitted with monotone={list(init._monotone)}, and further trees cannot "
             "make it monotone in another way."
         )
-    if config.linear_start and init._linear is None:
-        raise ValueError("init has no linear_start, and it is too late for one. Leave it out.")
     # The start of `init` stays, and its constant already holds any calibration.
     config = config.replace(linear_start=init._linear is not None)
     return binned_like(config, init._columns, "init")._replace(calibration=None)

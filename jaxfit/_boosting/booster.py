@@ -182,7 +182,7 @@ class Booster(Pytree):
         problem, state, model = start.initial_state(
             ready, self._binning, self._tables, data, seed, None, None, under_transform=True
         )
-        fit = start.started(Fit(problem, self._tables, state, model), self._floats)
+        fit = start.with_linear_start(Fit(problem, self._tables, state, model), self._floats)
         state, model = fit.state, fit.start._replace(_has_offset=model._has_offset or None)
         times = event_times(loss, data.y, n_rows)
         return _first_state(self, problem, state, model, ready.filler, times, form_of(data.y))

@@ -122,7 +122,8 @@ class BoostingConfig(Pytree):
             range from its 2% quantile to its 98%. Its penalty is `(l2 + p**2 / rows) * c *
             slope**2 / 2`, for `p` such columns and the mean curvature `c`. Each column, and then
             the sum of their terms, is clipped at half its bulk beyond that bulk. It takes no
-            `interactions`, and up to 512 columns. Automatically false, or that of `init`.
+            `interactions`, and up to 512 columns. Automatically false. With `init`, it is that of
+            `init`.
         blend: whether the model is the mean of two that take turns at the rounds, so that their
             errors partly cancel. The first has any `linear_start` and `oblivious` trees, and the
             second has neither. Each steps at twice the `learning_rate`, up to 1, so the mean
@@ -246,7 +247,7 @@ class BoostingConfig(Pytree):
         if self.linear_start and self.interactions is not None:
             raise ValueError(
                 "A linear_start clips the sum of all its terms, which interactions would forbid. "
-                "Pass linear_start=False."
+                "Fit with linear_start=False, from the first round on."
             )
 
     def replace(self, **changes: Any) -> Self:

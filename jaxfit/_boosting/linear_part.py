@@ -70,7 +70,7 @@ class LinearPart(NamedTuple):
     limits: Any
     """`(2, K)`: the floor and the ceiling of the sum. Zero lies between them."""
     spreads: Any
-    """`(K, p)`: the square root of the variance that each term adds to the model."""
+    """`(K, p)`: the root of each term's variance, or of its mean over a blend's two models."""
 
     def values(self, X: FloatPair | Entries) -> Array:
         """What it adds to the `(K, n)` raw predictions of `(n, p)` rows."""
@@ -84,8 +84,12 @@ class LinearPart(NamedTuple):
         sums = jax.ops.segment_sum(changes.T, X.pattern.rows(), X.pattern.n_rows).T
         return self._from_sums(sums + dot(slopes, zeros)[:, None], jnp)
 
+    def on_host(self) -> Self:
+        """In NumPy's float64, as the next two methods need it."""
+        return jax.tree.map(lambda array: np.asarray(array, np.float64), self)
+
     def values_on_host(self, X: np.ndarray) -> np.ndarray:
-        """`values` in NumPy's float64."""
+        """`values` in NumPy."""
         sums, size = np.empty((len(self.slopes), len(X))), _BLOCK_CELLS // X.shape[1] + 1
         for first in range(0, len(X), size):
             rows = slice(first, first + size)

@@ -22,7 +22,6 @@ from jaxfit._boosting.output import Output, residual_scales, scan_outputs
 from jaxfit._boosting.regularization import LEAST_CURVATURE, step_unit
 from jaxfit._boosting.state import STATE_SPECS, Problem, State, Tables
 from jaxfit._data.binned_table import AnyTable, BinnedTable
-from jaxfit._data.binning import FEW_COLUMNS
 from jaxfit._data.precision import Data, FloatPair, as_float_pair, rounding_level
 from jaxfit._data.rows import Rows, padded_to, place_pair, widened
 from jaxfit._data.sparse import is_sparse
@@ -41,9 +40,12 @@ from jaxfit._parallel.mesh import ROWS, WHOLE, over_rows
 from jaxfit._parallel.programs import program
 from jaxfit.losses import Loss
 
+MOST_LINEAR_COLUMNS = 512
+"""A step costs their square for each row, which beyond this would rival the cost of the trees."""
 _N_STEPS = 8
 _TAIL, _FEWEST_IN_TAIL = 0.02, 1.5
-"""The bulk of some values leaves out this share of them at either end, and at least one row."""
+"""The bulk of some values leaves out this share of them at either end, and at least so many
+rows. That ends in the middle of the second row, so the first has no part in it."""
 _LINK_MARGIN = math.log(2)
 """On a link scale, the sum of the terms goes no further than this beyond its bulk."""
 
@@ -96,12 +98,12 @@ def _require_values(table: AnyTable) -> None:
     if isinstance(table, BinnedTable):
         raise ValueError(
             "A BinnedTable has lost its values, which linear_start needs. Pass the rows "
-            "themselves, or linear_start=False."
+            "themselves, or fit with linear_start=False from the first round on."
         )
-    if table.shape[1] > FEW_COLUMNS:
+    if table.shape[1] > MOST_LINEAR_COLUMNS:
         raise ValueError(
-            f"linear_start takes up to {FEW_COLUMNS} columns, and X has {table.shape[1]}. Pass "
-            "linear_start=False."
+            f"linear_start takes up to {MOST_LINEAR_COLUMNS} columns, and X has {table.shape[1]}. "
+            "Pass linear_start=False."
         )
 
 
@@ -117,7 +119,8 @@ def _fit(problem: Problem, tables: FloatTables, predictions: Array) -> LinearPar
     scales = _column_scales(tables, rows)
     columns = scales.of_table(tables.training)
     design = jnp.pad(columns, ((1, 0), (0, 0)), constant_values=1)
-    # Many columns on few rows would fit the noise.
+    # The slopes of `p` columns fit a share `p / n` of the noise. So the ridge grows by that share
+    # of a row for each column, which matters only on a wide table.
     l2 = problem.l2 + jnp.square(jnp.count_nonzero(scales.units)) / problem.total_weight
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -131,8 +134,8 @@ def _fit(problem: Problem, tables: FloatTables, predictions: Array) -> LinearPar
         )
 
         def of_output(predictions: Array, index: Array, output: Output) -> tuple[Array, Array]:
-            line = _Line(problem, at_scale, predictions, index, output, units[index])
-            new = _improved(line, design, coef[index], l2[index])
+            shifted = _ShiftedLoss(problem, at_scale, predictions, index, output, units[index])
+            new = _improved(shifted, design, coef[index], l2[index])
             return predictions.at[index].add(combine_columns(design, new - coef[index])), new
 
         return (*scan_outputs(of_output, at_scale, predictions, rows), scale), None
@@ -143,7 +146,7 @@ def _fit(problem: Problem, tables: FloatTables, predictions: Array) -> LinearPar
 
     slopes = coef[:, 1:]
     low, high = _bulk(dot(slopes, columns), rows)
-    margin = high / 2 - low / 2
+    margin = _half_width(low, high)
     margin = jnp.where(problem.outputs.is_on_target_scale, margin, margin.clip(max=_LINK_MARGIN))
     # In a blend, only one of the models has a linear part.
     share = 1 if problem.n_models is None else 1 / problem.n_models
@@ -162,7 +165,8 @@ def _column_scales(tables: FloatTables, rows: Rows) -> ColumnScales:
     values = tables.training.minus(tables.centres).T
     values = jnp.where(tables.is_numeric[:, None], values, jnp.nan)
     low, high = _bulk(values, rows)
-    units = high / REACH - low / REACH
+    # From the middle, the reach is one half width to the bulk's end, and one beyond.
+    units = 2 / REACH * _half_width(low, high)
     # The reach must not overflow, and a denormal cannot be divided by.
     info = jnp.finfo(units.dtype)
     units = jnp.where((units > info.tiny) & (units < info.max / (2 * REACH)), units, 0)
@@ -174,10 +178,16 @@ def _column_scales(tables: FloatTables, rows: Rows) -> ColumnScales:
     return scales._replace(means=totals / jnp.where(counts > 0, counts, 1))
 
 
+def _half_width(low: Array, high: Array) -> Array:
+    """Half of the bulk's width, which is how far beyond the bulk a value may go."""
+    return high / 2 - low / 2
+
+
 def _bulk(values: Array, rows: Rows) -> Array:
     """The `(2, m)` quantiles at `_TAIL` from either end of the finite ones among `(m, n)` values.
 
-    Each is a median, once a heavy imaginary row has been put at that end.
+    The kernels find only medians. But of rows that weigh `W` in all, the value with the weight `t`
+    beyond it is the median, once an imaginary row that weighs `W - 2*t` has been put at that end.
     """
     largest = jnp.finfo(values.dtype).max / 4
 
@@ -186,17 +196,20 @@ def _bulk(values: Array, rows: Rows) -> Array:
         is_finite = jnp.abs(row) < largest
         weights = jnp.where(is_finite, rows.capped_weights, 0)
         total = weighted_sum(1, weights)
-        extra = total - 2 * jnp.maximum(_TAIL * total, _FEWEST_IN_TAIL)
-        # With too few rows, the imaginary one outweighs them at zero.
-        end, extra = jnp.where(extra > 0, sign * largest, 0), jnp.where(extra > 0, extra, total + 2)
-        return select_median(
-            jnp.append(end, jnp.where(is_finite, row, 0)), jnp.append(extra / n_devices(), weights)
+        tail = jnp.maximum(_TAIL * total, _FEWEST_IN_TAIL)
+        has_bulk = total > 2 * tail
+        # Every device adds its share of that row.
+        imaginary = jnp.where(has_bulk, total - 2 * tail, 1) / n_devices()
+        median = select_median(
+            jnp.append(jnp.where(has_bulk, sign * largest, 0), jnp.where(is_finite, row, 0)),
+            jnp.append(imaginary, weights),
         )
+        return jnp.where(has_bulk, median, 0)
 
     return lax.map(quantile, jnp.arange(2 * len(values))).reshape(2, -1)
 
 
-class _Line(NamedTuple):
+class _ShiftedLoss(NamedTuple):
     """One output's loss, as a function of a shift of its predictions."""
 
     problem: Problem
@@ -229,13 +242,13 @@ class _Line(NamedTuple):
         return gradients, jnp.where(curvatures > 0, curvatures, 0)
 
 
-def _improved(line: _Line, design: Array, coef: Array, l2: Array) -> Array:
+def _improved(shifted: _ShiftedLoss, design: Array, coef: Array, l2: Array) -> Array:
     """One output's `(1 + p,)` coefficients after a Newton step on its loss plus the ridge.
 
     The ridge is `l2 * c * sum(slopes**2) / 2`, where `c` is the mean curvature.
     """
-    problem, weights, unit = line.problem, line.output.weights, line.unit
-    gradients, curvatures = line.derivatives()
+    problem, weights, unit = shifted.problem, shifted.output.weights, shifted.unit
+    gradients, curvatures = shifted.derivatives()
     mean_size, typical = (
         weighted_sum(values / problem.total_weight, weights)
         for values in (jnp.abs(gradients), curvatures)
@@ -253,17 +266,17 @@ def _improved(line: _Line, design: Array, coef: Array, l2: Array) -> Array:
     # Where rows interact, a common shift may leave the loss as it is, and would run off.
     signs, is_free = None, is_slope | (not problem.loss.rows_interact)
     if problem.config.monotone is not None:
-        signs = jnp.pad(monotone_signs(problem.config, line.number), (1, 0))
+        signs = jnp.pad(monotone_signs(problem.config, shifted.number), (1, 0))
         is_free &= (signs == 0) | (signs * coef > 0) | (signs * descent > 0)
     matrix = jnp.where(jnp.outer(is_free, is_free), matrix, 0) + jnp.diag(ridge + ~is_free)
     step = dot(invert(matrix), descent * is_free)
 
-    if not line.output.loss.is_least_squares:
+    if not shifted.output.loss.is_least_squares:
         direction = step / unit
         moves = combine_columns(design, direction)
 
         def slope(distance: Array) -> Array:
-            of_loss = weighted_sum(line.gradients(distance * moves) / typical * moves, weights)
+            of_loss = weighted_sum(shifted.gradients(distance * moves) / typical * moves, weights)
             return of_loss + (ridge * (coef + distance * direction) * direction).sum()
 
         def probe(distance: Array) -> Probe:
@@ -289,10 +302,9 @@ def with_linear_part(
         state = state._replace(latest=latest, kept=latest)
         if n_models is None:
             return state._replace(predictions=state.predictions + values)
-        # All of it belongs to the first model, which keeps its turn.
-        after = state.after_turn(state.predictions + n_models * values, n_models)
-        assert after.members is not None
-        return after._replace(members=after.members[::-1])
+        # `part` is the mean's share of what the first model has.
+        first = state.predictions + n_models * values
+        return state.with_members(first, jnp.where(n_models > 1, state.predictions, first))
 
     split = over_rows(core, mesh, (STATE_SPECS, WHOLE, _TABLE_SPECS, WHOLE), STATE_SPECS)
     return split(state, part, tables, n_models)

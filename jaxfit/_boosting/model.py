@@ -269,7 +269,7 @@ class Ensemble(Model):
             for columns, trees in self._stages_on_host()
         ]
         start = Start.of(self.loss, self._base, self._origin.centre, np)
-        linear = jax.tree.map(lambda array: np.asarray(array, np.float64), self._linear)
+        linear = self._linear and self._linear.on_host()
         return HostModel(stages, linear, start, None if _is_identity(self.loss) else self.loss)
 
     def _predict_encoded(self, X: Matrix, offset: ArrayLike | None, *, is_raw: bool) -> np.ndarray:

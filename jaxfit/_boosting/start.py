@@ -1,8 +1,8 @@
 """From a checked `Task` to a `Fit` that is ready for its first round.
 
 `prepare` bins the tables (`tables`) and finds the best constants (`set_up`). If the fit continues a
-model, it replays that model's rounds to recover the training predictions. `started` then adds any
-linear start (`linear_start`), which tuning fits again for each fold.
+model, it replays that model's rounds to recover the training predictions. `with_linear_start` then
+adds any linear start (`linear_start`), which tuning fits again for each fold.
 """
 
 import functools
@@ -65,7 +65,7 @@ class Placed(NamedTuple):
 
 def begin(task: Task) -> Fit:
     """Everything that the rounds of `task` need, on the devices."""
-    return started(*prepare(task))
+    return with_linear_start(*prepare(task))
 
 
 def prepare(task: Task) -> tuple[Fit, FloatTables | None]:
@@ -96,10 +96,10 @@ def prepare(task: Task) -> tuple[Fit, FloatTables | None]:
     return Fit(problem, bins, state, start, times), floats
 
 
-def started(fit: Fit, floats: FloatTables | None) -> Fit:
+def with_linear_start(fit: Fit, floats: FloatTables | None) -> Fit:
     """A fit from `prepare`, with a linear start on its problem's rows if that asks for one."""
     problem, state = fit.problem, fit.state
-    if floats is None or not problem.has_linear_start:
+    if floats is None or not problem.fits_linear_start:
         # The rounds take over the memory of each array, so no two may share it.
         return fit if state.members is None else fit._replace(state=state.copy())
     part = fit_linear_part(problem, floats, state.predictions)
@@ -237,7 +237,7 @@ def initial_state(
         mesh=mesh,
         is_oblivious=np.True_ if config.oblivious else None,
         n_models=np.array(2, float_dtype()) if config.blend else None,
-        has_linear_start=np.bool(config.linear_start and init is None),
+        fits_linear_start=np.bool(config.linear_start and init is None),
     )
     if config.blend:
         state = state._replace(members=(state.predictions, state.predictions))

@@ -69,8 +69,8 @@ class Problem(Pytree):
     leaves oblivious trees out of the program."""
     n_models: Data | None = None
     """Likewise `config.blend`: 2.0 for a blend, or else 1.0. None leaves blends out."""
-    has_linear_start: Array | np.bool = np.False_
-    """Likewise `config.linear_start`, which no round reads. It is false after an `init`."""
+    fits_linear_start: Array | np.bool = np.False_
+    """Whether a new linear start is to be fitted. No round reads it."""
     metric: Metric | None = None
     row_numbers: Array | None = None
     """`(n,)`, for sampling, if padding lies between the rows of several processes."""
@@ -191,8 +191,11 @@ class State(NamedTuple):
         """Once that model has reached these `(K, n)` predictions."""
         if self.members is None or n_models is None:
             return self._replace(predictions=predictions)
-        other = jnp.where(n_models > 1, self.members[1], predictions)
-        return self._replace(predictions=other / 2 + predictions / 2, members=(other, predictions))
+        return self.with_members(jnp.where(n_models > 1, self.members[1], predictions), predictions)
+
+    def with_members(self, in_turn: Array, waiting: Array) -> Self:
+        """With these `members`, and their mean."""
+        return self._replace(predictions=in_turn / 2 + waiting / 2, members=(in_turn, waiting))
 
     @property
     def by_row(self) -> dict[str, Any]:

@@ -361,7 +361,7 @@ def _boosted(model: Ensemble, graph: Graph, X: str) -> str:
 
 def _linear_part(part: LinearPart, graph: Graph, X: str) -> str:
     """`LinearPart.values`, as `(n, K)`."""
-    (centres, middles, units, means), slopes, intercepts, limits, _ = jax.tree.map(_doubles, part)
+    (centres, middles, units, means), slopes, intercepts, limits, _ = part.on_host()
 
     def clipped(values: str, lower: np.ndarray, upper: np.ndarray) -> str:
         return graph.apply("Min", graph.apply("Max", values, lower), upper)

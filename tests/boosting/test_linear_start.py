@@ -234,5 +234,11 @@ def test_what_cannot_have_one_is_refused(X, y):
         fit_boosting(X, y, interactions=[], **LINE)
     with pytest.raises(ValueError, match="up to 512 columns"):
         fit_boosting(np.zeros((9, 513)), y[:9], **LINE)
-    with pytest.raises(ValueError, match="init has no linear_start"):
-        fit_boosting(X, y, SQUARED, init=fit_boosting(X, y, SQUARED, n_trees=0), **LINE)
+
+
+def test_a_model_that_is_continued_keeps_its_start(X, y):
+    for has_line in False, True:
+        model = fit_boosting(X, y, SQUARED, n_trees=0, linear_start=has_line)
+        again = fit_boosting(X, y, SQUARED, n_trees=0, linear_start=not has_line, init=model)
+        assert again.config.linear_start == has_line
+        np.testing.assert_array_equal(again.predict(X), model.predict(X))

@@ -112,6 +112,18 @@ def test_a_trend_in_the_dates_carries_on(n_rows, options, rng):
 
 
 @slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_faint_trend_beside_steps_is_not_halved(seed):
+    rng, days = np.random.default_rng(seed), np.arange(1000)
+    frame = pd.DataFrame(rng.normal(size=(1000, 2)), columns=["x", "w"])
+    frame["date"] = pd.Timestamp("2020") + pd.to_timedelta(days, "D")
+    y = rng.normal(0.004 * days + 5 * (frame["x"] > 0.5) * (frame["w"] > 0))
+    model, last = BoostingRegressor().fit(frame, y), frame["date"].max()
+    near, far = (model.predict(frame.assign(date=last + pd.Timedelta(days=d))) for d in (1, 201))
+    assert np.median(far - near) == pytest.approx(0.8, rel=0.2)
+
+
+@slow
 def test_a_refit_compiles_nothing_and_follows_the_units(chosen, compilations):
     again = clone(chosen).fit(X * 4, Y * 1024)
     assert compilations == []
@@ -328,6 +340,7 @@ def test_folds_by_group_do_not_reward_learning_the_groups_by_heart(how):
 def test_tuning_keeps_the_fields_that_are_given():
     given = {"oblivious": False, "cuts_per_tree": 40, "first_depth": 3, "min_leaf_weight": 11}
     given |= {"linear_start": False, "blend": True}
+    assert jaxfit.tune_boosting(X, Y, losses.Squared(), blend_leaf_weight=9).blend_leaf_weight == 9
     config = jaxfit.tune_boosting(X, Y, losses.Squared(), **given)
     assert {name: getattr(config, name) for name in given} == given
 
