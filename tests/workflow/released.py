@@ -138,6 +138,11 @@ MODELS = {
     ),
     "boosting_columns": (False, lambda: _boost(np.c_[y, 1e9 + x], losses.Huber()), (GAPS,)),
     "boosting_cox": (False, lambda: _boost((y, _codes > 0), losses.Cox(), max_leaves=5), (GAPS,)),
+    "boosting_blend": (
+        False,
+        lambda: _boost(y, losses.Huber(), linear_start=True, blend=True, blend_leaf_weight=9),
+        (GAPS,),
+    ),
     "boosting_chosen": (
         False,
         lambda: BoostingRegressor("student_t", max_depth=3, learning_rate=0.5).fit(

@@ -23,6 +23,7 @@ from jaxfit.sklearn import BoostingRegressor, RobustRegressor
 
 slow = pytest.mark.slow
 QUICK = "line", "boosting", "robust_regressor"
+NEWER_RULES = {"linear_start": False, "blend": False}
 
 
 @pytest.fixture
@@ -76,8 +77,8 @@ def test_saving_a_released_file_again_loses_nothing(name, path):
     found, released = dict(np.load(path)), dict(np.load(newest_file(name)))
 
     def without_nulls(fields):
-        # An option that has been added since is written as null.
-        return {key: value for key, value in fields.items() if value is not None}
+        # An option that has been added since is written as null, and a rule as off.
+        return {k: v for k, v in fields.items() if v is not (False if k in NEWER_RULES else None)}
 
     again, then = (
         json.loads(arrays.pop("metadata").item(), object_hook=without_nulls)
@@ -504,7 +505,7 @@ def test_a_model_keeps_its_config_and_an_earlier_file_has_none():
     assert (model._learning_rates == 0.5).all()
     assert old.config is None
     assert np.isnan(old._learning_rates).all()
-    assert opened("boosting_configured").config == jaxfit.BoostingConfig(**SMALL)
+    assert opened("boosting_configured").config == jaxfit.BoostingConfig(**SMALL, **NEWER_RULES)
     stepped = opened("boosting_stepped")
     np.testing.assert_allclose(stepped.predict(X, offset=1), stepped.predict(X) + 1, atol=1e-5)
 
