@@ -153,6 +153,10 @@ def compare(names: list[str], is_dirty: bool, n_splits: int) -> None:
     for table in map(tables.load, names):
         if is_dirty and table.has_classes:
             continue
+        if not is_dirty:
+            # These two compile, which is not timed here.
+            for library in _jaxfit, _chimeraboost:
+                measure(library, table, is_dirty, n_splits=1)
         found = [measure(library, table, is_dirty, n_splits) for library in LIBRARIES.values()]
         (ours, *peers), seconds = np.transpose(found)
         ratios.append(ours / min(peers))

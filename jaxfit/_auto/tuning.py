@@ -54,7 +54,7 @@ _TRIAL_RATE, _CALIBRATION_RATE = 0.3, 0.1
 _MOST_TRIAL_ROUNDS, _MOST_VECTOR_ROUNDS = 200, 500
 _FEWEST_SHARING = 4
 """With fewer outputs, `vector_leaves` win too seldom to pay for compiling their trial."""
-_FINAL_ROUNDS = 1000
+_FINAL_ROUNDS = 800
 _MOST_ROUNDS = 20_000
 _PATIENCE = 100
 _PATIENT_FACTOR = 2
@@ -515,7 +515,7 @@ def _total_learning(n_rounds: int, rate: float, most: int) -> float:
 
 
 def _final_rate(total_learning: float, problem: Problem) -> float:
-    """The rate that gives about 1,000 rounds, since short steps average more random trees."""
+    """The rate that gives about 800 rounds, since short steps average more random trees."""
     # Many outputs cannot afford as many rounds.
     n_rounds = _FINAL_ROUNDS / max(problem.loss.n_outputs / 2, 1) ** 0.5
     # The rounds that patience waits for must go some way.
