@@ -73,7 +73,7 @@ class TunedLightGBM:
         kind = lightgbm.LGBMClassifier if self.has_classes else lightgbm.LGBMRegressor
         splitter = (StratifiedKFold if self.has_classes else KFold)(3)
         folds = list(splitter.split(X, y))[: 3 if len(y) < 5000 else 1]
-        fixed = {"subsample_freq": 1, "verbose": -1}
+        fixed = {"subsample_freq": 1, "verbose": -1, "n_jobs": 1}
 
         def score(trial: optuna.Trial) -> float:
             options = {
@@ -87,7 +87,7 @@ class TunedLightGBM:
             errors, rounds = [], []
             for fitted, held in folds:
                 model = kind(n_estimators=2000, early_stopping_round=30, **options, **fixed)
-                model.fit(X.iloc[fitted], y[fitted], eval_set=[(X.iloc[held], y[held])])
+                model.fit(X.iloc[fitted], y[fitted], eval_X=X.iloc[held], eval_y=y[held])
                 errors.append(_error(model, X.iloc[held], y[held], is_dirty=False))
                 rounds.append(model.best_iteration_)
             trial.set_user_attr("rounds", round(1.1 * np.mean(rounds)))

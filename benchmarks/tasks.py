@@ -196,7 +196,7 @@ def graded_queries() -> Task:
         return metrics.ndcg_score((2**y_new - 1).reshape(-1, size), found.reshape(-1, size), k=10)
 
     return Task(
-        "Ranking: graded queries of 30, the estimator's defaults against",
+        "Ranking: graded queries of 30, where the estimator tunes and the others fit",
         fits,
         ndcg,
         "NDCG@10",

@@ -1,7 +1,8 @@
 """`tune_boosting`: choosing a booster's config by cross-validation.
 
 A trial is the final fit with other weights and numbers, and a high learning rate. So all trials
-and the final fit share one binning of the table and one compiled program.
+and the final fit share one binning of the table and one compiled program. `search_space.py` says
+what may be tried.
 """
 
 import collections
@@ -17,6 +18,7 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from jaxfit._auto import search_space
 from jaxfit._auto.folds import Folding, Split, generator_of, row_counts
 from jaxfit._auto.judging import Fold, Trial, best_by_target, calibration, improves
 from jaxfit._boosting.arguments import Arguments, Task, on_own_mesh, read_task
@@ -26,18 +28,14 @@ from jaxfit._boosting.config import (
     listing_fields,
 )
 from jaxfit._boosting.driver import Watchers, interrupted_with, run_in_chunks, run_some
-from jaxfit._boosting.linear_start import MOST_LINEAR_COLUMNS
 from jaxfit._boosting.metrics import metric_of_some
 from jaxfit._boosting.model import Ensemble
 from jaxfit._boosting.regularization import can_widen_scales
 from jaxfit._boosting.start import prepare, with_linear_start
 from jaxfit._boosting.state import Fit, Problem, State, for_rounds
-from jaxfit._data.binned_table import BinnedTable
-from jaxfit._data.binning import suits_dense_kernels
 from jaxfit._data.precision import Data, float_dtype
 from jaxfit._data.rows import Rows
 from jaxfit._data.samples import FEW_ROWS
-from jaxfit._data.sparse import is_sparse
 from jaxfit._parallel.devices import is_spread
 from jaxfit._parallel.hosts import pooled
 from jaxfit._parallel.mesh import place_rows
@@ -50,19 +48,7 @@ _FEWEST_ROWS = 30
 """With fewer, a fold would hold too few rows to judge by."""
 _TRIAL_ROWS, _CALIBRATION_ROWS = 2000, 10_000
 """Folds are added, up to five, until they hold out this many rows."""
-_TRIAL_RATE, _CALIBRATION_RATE = 0.3, 0.1
-_MOST_TRIAL_ROUNDS, _MOST_VECTOR_ROUNDS = 200, 500
-_FEWEST_SHARING = 4
-"""With fewer outputs, `vector_leaves` win too seldom to pay for compiling their trial."""
-_FINAL_ROUNDS = 800
-_MOST_ROUNDS = 20_000
-_PATIENCE = 100
-_PATIENT_FACTOR = 2
-"""Validation rows decide the end of a fit, within this many times the chosen rounds."""
-_FIRST_DEPTH, _LAST_DEPTH = 2, 7
-"""Beyond depth 7, a tree has too many leaves for the CPU's fastest way to predict."""
-_FEWEST_CUTS, _ALL_CUTS = 12, 256
-_OBLIVIOUS_LEAF_ROWS, _DEPTHWISE_LEAF_ROWS = 3, 8
+_CALIBRATION_RATE = 0.1
 _NEVER = 2**30
 
 
@@ -173,7 +159,11 @@ class _Tuner:
         if self._searches or self.calibrates or not folding.is_default(task.data):
             self._searches &= bool(self._splits)
             self.calibrates &= bool(self._splits)
-        config = _search_limits(task, self._n_rows, folding) if self._searches else task.config
+        config = (
+            search_space.search_limits(task, self._n_rows, folding)
+            if self._searches
+            else task.config
+        )
         self._fit, self._floats = prepare(task._replace(config=config))
         self._starts: dict[tuple[int, bool], State] = {}
 
@@ -182,8 +172,8 @@ class _Tuner:
         if not self._searches:
             return with_linear_start(self._fit, self._floats)
         given, folds = self._task.config, self._folds(_TRIAL_ROWS)
-        given_rate = None if given.learning_rate is None else _rate_of(given)
-        trial_rate = max(_TRIAL_RATE, given_rate or 0)
+        given_rate = None if given.learning_rate is None else search_space.rate_of(given)
+        trial_rate = max(search_space.TRIAL_RATE, given_rate or 0)
 
         def tried(problem: Problem) -> Trial:
             return self._best_trial(_at_rate(problem, trial_rate), folds)
@@ -192,7 +182,7 @@ class _Tuner:
             return trial if improves(trial, best, folds) else best
 
         # Trials of classes or labels are much quicker with vector leaves, so they start with those.
-        may_share, problem = _may_share_trees(self._task), self._fit.problem
+        may_share, problem = search_space.may_share_trees(self._task), self._fit.problem
         if may_share and problem.loss.link in ("softmax", "logit"):
             problem = _with_other_leaves(problem)
         kinds = [tried(kind) for kind in self._kinds_of_model(problem)]
@@ -216,14 +206,16 @@ class _Tuner:
             # The second kind may have won by its trees, and still lack a trend.
             best = better(best, tried(best.problem._replace(fits_linear_start=np.True_)))
 
-        most = _most_trial_rounds(best.problem)
-        learning = np.array([_total_learning(n, trial_rate, most) for n in np.ravel(best.n_rounds)])
-        rate = given_rate or _final_rate(learning.max(), best.problem)
+        most = search_space.most_trial_rounds(best.problem)
+        learning = np.array(
+            [search_space.total_learning(n, trial_rate, most) for n in np.ravel(best.n_rounds)]
+        )
+        rate = given_rate or search_space.final_rate(learning.max(), best.problem)
         n_rounds = np.ceil(learning / rate)
-        factor = 1 if best.problem.config.patience is None else _PATIENT_FACTOR
+        factor = 1 if best.problem.config.patience is None else search_space.PATIENT_FACTOR
         n_trees = min(factor * int(n_rounds.max()), self._fit.n_trees)
         problem = _at_rate(best.problem, rate)
-        if _stops_each_target(self._task):
+        if search_space.stops_each_target(self._task):
             last = np.where(
                 n_rounds < n_rounds.max(), int(self._fit.start.n_trees) + n_rounds, np.inf
             )
@@ -234,7 +226,7 @@ class _Tuner:
         """`model` with the `calibration` that folds find after `n_rounds` of `problem`, if any."""
         if not self.calibrates:
             return model
-        rate, folds = _rate_of(problem.config), self._folds(_CALIBRATION_ROWS)
+        rate, folds = search_space.rate_of(problem.config), self._folds(_CALIBRATION_ROWS)
         if self._searches and rate < _CALIBRATION_RATE:
             # Fewer, longer steps overfit about as much.
             n_rounds = math.ceil(n_rounds * float(f"{rate:.6g}") / _CALIBRATION_RATE)
@@ -307,7 +299,10 @@ class _Tuner:
             return kinds
         automatic = float(np.asarray(config.min_leaf_weight))
         rows = [
-            _OBLIVIOUS_LEAF_ROWS if kind.is_oblivious else _DEPTHWISE_LEAF_ROWS for kind in kinds
+            search_space.OBLIVIOUS_LEAF_ROWS
+            if kind.is_oblivious
+            else search_space.DEPTHWISE_LEAF_ROWS
+            for kind in kinds
         ]
         return [
             _with_numbers(kind, min_leaf_weight=min(automatic, least))
@@ -316,7 +311,7 @@ class _Tuner:
 
     def _has_many_cuts(self) -> bool:
         n_bins = np.asarray(self._fit.tables.n_bins)[~self._fit.tables.is_categorical]
-        return bool((n_bins > 2 * _FEWEST_CUTS).any())
+        return bool((n_bins > 2 * search_space.FEWEST_CUTS).any())
 
     def _trials(self, problem: Problem, folds: list[Fold], most: int) -> Iterator[Trial]:
         """The trial of `problem` at its start, and at growing intervals up to `most` rounds."""
@@ -358,10 +353,10 @@ class _Tuner:
 
     def _best_trial(self, problem: Problem, folds: list[Fold]) -> Trial:
         """The round at which `problem` predicts the held-out rows best."""
-        trials = self._trials(problem, folds, _most_trial_rounds(problem))
+        trials = self._trials(problem, folds, search_space.most_trial_rounds(problem))
         best = next(trials)
         for trial in trials:
-            if _stops_each_target(self._task):
+            if search_space.stops_each_target(self._task):
                 best = best_by_target(trial, best, folds)
             elif improves(trial, best, folds):
                 best = trial
@@ -415,42 +410,8 @@ def _blended(first: Trial, second: Trial, leaf_weight: ArrayLike | None) -> Tria
     return Trial(problem, states, np.add(first.n_rounds, second.n_rounds) / 2)
 
 
-def _may_start_linear(task: Task, n_rows: float, folding: Folding) -> bool:
-    """Whether to try a `linear_start`. A long table needs one only for a trend in its dates."""
-    table, config = task.data.X, task.resolved_config
-    if isinstance(table, BinnedTable) or (is_sparse(table) and not suits_dense_kernels(table)):
-        return False
-    is_short = max(n_rows, sum(pooled(task.data.n_rows))) <= FEW_ROWS
-    is_possible = len(config.categorical) < table.shape[1] <= MOST_LINEAR_COLUMNS
-    return is_possible and config.interactions is None and (is_short or folding.dates is not None)
-
-
-def _may_blend(task: Task, n_rows: float, folding: Folding) -> bool:
-    """Whether to try a `blend`, whose second model would ignore some fields if they were given.
-
-    It would carry on only half of a trend in the dates. And where rows interact, `_are_close` has
-    no standard errors to judge by.
-    """
-    config = task.config
-    is_free = not (config.oblivious or config.linear_start) and config.learning_rate is None
-    is_suited = folding.dates is None and not task.loss.rows_interact and n_rows <= FEW_ROWS
-    return is_free and is_suited and task.init is None
-
-
-def _stops_each_target(task: Task) -> bool:
-    """Whether each column of `y` gets its own number of rounds. A metric judges all together."""
-    return task.loss.is_per_column and task.metric is None and task.config.last_rounds is None
-
-
-def _may_share_trees(task: Task) -> bool:
-    """Whether to try `vector_leaves` on several classes or targets, which have a tree each."""
-    loss = task.loss
-    has_many = loss.n_outputs >= _FEWEST_SHARING and (loss.is_per_column or loss.link == "softmax")
-    return has_many and task.config.vector_leaves is None
-
-
 def _with_all_cuts(problem: Problem) -> Problem:
-    return _with_numbers(problem, cuts_per_tree=_ALL_CUTS)
+    return _with_numbers(problem, cuts_per_tree=search_space.ALL_CUTS)
 
 
 def _with_other_leaves(problem: Problem) -> Problem:
@@ -459,69 +420,16 @@ def _with_other_leaves(problem: Problem) -> Problem:
     return problem._replace(config=config._replace(vector_leaves=not config.vector_leaves))
 
 
-def _most_trial_rounds(problem: Problem) -> int:
-    return _MOST_VECTOR_ROUNDS if problem.config.vector_leaves else _MOST_TRIAL_ROUNDS
-
-
-def _search_limits(task: Task, n_rows: float, folding: Folding) -> BoostingConfig:
-    """The task's config with the most rounds that tuning may choose, and the rules it adds."""
-    config, validates = task.config, task.validation is not None
-    n_trees = 1.05 * _FINAL_ROUNDS
-    if config.learning_rate is not None:
-        rate = _rate_of(task.resolved_config)
-        may_be_vector = task.resolved_config.vector_leaves or _may_share_trees(task)
-        most = _MOST_VECTOR_ROUNDS if may_be_vector else _MOST_TRIAL_ROUNDS
-        n_trees = _total_learning(most, max(_TRIAL_RATE, rate), most) / rate
-    n_trees = min(math.ceil(n_trees), _MOST_ROUNDS) * (_PATIENT_FACTOR if validates else 1)
-    is_depthwise = config.max_leaves is None
-    may_blend = config.blend is None and _may_blend(task, n_rows, folding)
-    automatic = {
-        "linear_start": _may_start_linear(task, n_rows, folding),
-        "blend": may_blend,
-        "blend_leaf_weight": _DEPTHWISE_LEAF_ROWS if may_blend else None,
-        "max_depth": _LAST_DEPTH if is_depthwise else None,
-        "first_depth": _FIRST_DEPTH if is_depthwise and task.init is None else None,
-        "cuts_per_tree": max(_FEWEST_CUTS, round(n_rows**0.5 / 3)),
-        "patience": _PATIENCE if validates else None,
-        "last_rounds": math.inf if _stops_each_target(task) else None,
-    }
-    chosen = {name: value for name, value in automatic.items() if getattr(config, name) is None}
-    return config.replace(n_trees=n_trees, **chosen)
-
-
 def _with_numbers(problem: Problem, **numbers: ArrayLike) -> Problem:
     """`problem` with other numbers in its config, in the form that compiles nothing."""
     changes = {name: np.asarray(value, float_dtype()) for name, value in numbers.items()}
     return problem._replace(config=problem.config._replace(**changes))
 
 
-def _rate_of(config: BoostingConfig) -> float:
-    """The config's learning rate, or the largest one of any output."""
-    return float(np.max(np.asarray(config.learning_rate)))
-
-
 def _at_rate(problem: Problem, rate: float) -> Problem:
-    """`problem` with another `_rate_of`. The outputs' rates keep their proportions."""
+    """`problem` with another `rate_of`. The outputs' rates keep their proportions."""
     rates = np.asarray(problem.config.learning_rate, np.float64)
     return _with_numbers(problem, learning_rate=rate * (rates / rates.max()))
-
-
-def _total_learning(n_rounds: int, rate: float, most: int) -> float:
-    """Rounds times learning rate for the final fit, from those of the best trial.
-
-    It is 5% more, since the final fit has more rows, or 40% more if the trial ran its `most`.
-    """
-    return max(n_rounds * rate * (1.4 if n_rounds > 0.9 * most else 1.05), 0.5)
-
-
-def _final_rate(total_learning: float, problem: Problem) -> float:
-    """The rate that gives about 800 rounds, since short steps average more random trees."""
-    # Many outputs cannot afford as many rounds.
-    n_rounds = _FINAL_ROUNDS / max(problem.loss.n_outputs / 2, 1) ** 0.5
-    # The rounds that patience waits for must go some way.
-    patience = problem.config.patience
-    least = 0.01 if patience is None else np.clip(2 / float(np.asarray(patience)), 0.01, 0.1)
-    return float(f"{np.clip(total_learning / n_rounds, least, _TRIAL_RATE):.2g}")
 
 
 @program()
