@@ -200,7 +200,7 @@ class _Tuner:
         if may_share:
             best = better(best, tried(_with_other_leaves(best.problem)))
         if given.blend is None and problem.n_models is not None and _are_close(kinds, folds):
-            best = better(best, _blended(*kinds, given.blend_leaf_weight))
+            best = better(best, _blended(kinds, given.blend_leaf_weight))
         has_lost_line = problem.fits_linear_start and not best.problem.fits_linear_start
         if has_lost_line and self._folding.dates is not None:
             # The second kind may have won by its trees, and still lack a trend.
@@ -394,11 +394,12 @@ def _are_close(kinds: list[Trial], folds: list[Fold]) -> bool:
     return len(kinds) == 2 and not any(improves(*pair, by_loss, margin=3) for pair in pairs)
 
 
-def _blended(first: Trial, second: Trial, leaf_weight: ArrayLike | None) -> Trial:
+def _blended(kinds: list[Trial], leaf_weight: ArrayLike | None) -> Trial:
     """The trial of the `blend` of two kinds of model. Its states can be scored, but not continued.
 
     `leaf_weight` is any `blend_leaf_weight` that was given.
     """
+    first, second = kinds
     problem = first.problem._replace(n_models=np.array(2, float_dtype()))
     states = [
         one._replace(predictions=_mean(one.predictions, other.predictions))
