@@ -137,11 +137,13 @@ def own_boosting(mesh):
 def own_tuning(mesh):
     """Some groups lie on both processes."""
     X, y, groups = shares(mesh, 27, 80, *table()[:2], np.arange(106) % 13)
+    # A line alone would leave the trees nothing to learn.
+    y = y + 10 * (X[:, 1] > 0) * X[:, 1]
     # Each sum over processes is slow, and squared loss takes the fewest.
     options = {"max_depth": 2, "learning_rate": 0.5, "min_leaf_weight": 3, "mesh": mesh}
     config = jaxfit.tune_boosting(X, y, jaxfit.losses.Squared(), groups=groups, cv=2, **options)
     assert config.n_trees > 1
-    return config.n_trees, config.oblivious, config.cuts_per_tree
+    return config.n_trees, config.oblivious, config.linear_start, config.cuts_per_tree
 
 
 OWN_CASES = {

@@ -134,7 +134,7 @@ def _coordinates(
     at = objective.at(solution.coef, fitted, solution.scale)
     curvatures = objective.curvatures(at)
     local, weights = lax.stop_gradient((local, local.weights * curvatures))
-    if local.is_matrix_free:
+    if design.is_matrix_free:
         hessian = matrix_free_hessian(local, weights)
         is_free, weight = hessian.sizes + local.ridge > 0, _positive(hessian.weight)
         roots = jnp.where(

@@ -98,7 +98,8 @@ class Design(NamedTuple):
         """Whether the fit forms no `(k, k)` matrix."""
         if isinstance(self.columns, SparseColumns):
             return self.columns.block_pairs is None
-        return len(self.columns) > MOST_COLUMNS + 1
+        # A curve's design has no columns until it is linearised.
+        return self.columns is not None and len(self.columns) > MOST_COLUMNS + 1
 
     @property
     def dense_columns(self) -> Array:

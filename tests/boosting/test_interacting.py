@@ -190,8 +190,6 @@ def test_refusals(arguments, message):
 
 
 @pytest.mark.parametrize("loss", [COX, breslow], ids=["Cox", "own"])
-def test_a_mesh_and_a_linear_fit_are_refused(mesh, loss):
+def test_a_mesh_is_refused(mesh, loss):
     with pytest.raises(ValueError, match=r"mesh cannot be used.*rows interact"):
         fit_boosting(ROWS, (ROWS, EVENTS), loss, mesh=mesh)
-    with pytest.raises(ValueError, match="Use fit_boosting"):
-        jaxfit.fit_linear(ROWS, (ROWS, EVENTS), loss)
