@@ -1,12 +1,12 @@
 """Held-out error and fitting time on real tables, with every library at its defaults."""
 
 import argparse
+import importlib.util
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import catboost
-import chimeraboost
 import lightgbm
 import numpy as np
 import optuna
@@ -51,6 +51,8 @@ def _catboost(table: Table, delta: float | None) -> Models:
 
 
 def _chimeraboost(table: Table, delta: float | None) -> Models:
+    import chimeraboost
+
     shared = {"cat_features": table.categorical or None, "random_state": 0}
     if table.has_classes:
         return [chimeraboost.ChimeraBoostClassifier(**shared)]
@@ -107,6 +109,9 @@ LIBRARIES = {
     "ChimeraBoost": _chimeraboost,
     "CatBoost": _catboost,
 }
+if importlib.util.find_spec("chimeraboost") is None:
+    print("ChimeraBoost is left out. It comes with the extra bench-accuracy.")
+    del LIBRARIES["ChimeraBoost"]
 N_TRIALS = 50
 
 
@@ -148,14 +153,16 @@ def _error(model: Any, X: pd.DataFrame, truth: np.ndarray, is_dirty: bool) -> fl
 def compare(names: list[str], is_dirty: bool, n_splits: int) -> None:
     title = "MAE with a tenth of the labels corrupted" if is_dirty else "RMSE or log loss"
     print(f"\nHeld-out {title}, and CPU seconds\n")
-    print(f"| Table | Rows | {' | '.join(LIBRARIES)} | Ratio |\n|---|{'--:|' * 7}")
+    print(
+        f"| Table | Rows | {' | '.join(LIBRARIES)} | Ratio |\n|---|{'--:|' * (len(LIBRARIES) + 2)}"
+    )
     ratios, of_amounts, totals = [], [], np.zeros(len(LIBRARIES))
     for table in map(tables.load, names):
         if is_dirty and table.has_classes:
             continue
         if not is_dirty:
             # These two compile, which is not timed here.
-            for library in _jaxfit, _chimeraboost:
+            for library in {_jaxfit, _chimeraboost} & {*LIBRARIES.values()}:
                 measure(library, table, is_dirty, n_splits=1)
         found = [measure(library, table, is_dirty, n_splits) for library in LIBRARIES.values()]
         (ours, *peers), seconds = np.transpose(found)

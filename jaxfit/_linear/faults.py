@@ -220,7 +220,7 @@ def unbounded_advice(loss: Loss) -> str:
 
 def separated_classes(fit: LinearFit, dataset: Dataset, weights: Data) -> list[str]:
     """Sentences on the classes because of which a fit of `Logistic` or `Softmax` has no minimum."""
-    if is_traced(fit) or fit.status.ndim or fit.status != Status.UNBOUNDED:
+    if is_traced(fit) or fit.status.ndim or int(fit.status) != Status.UNBOUNDED:
         return []
     if fit.loss.link not in ("logit", "softmax") or is_structure(dataset.y) or is_spread(dataset.X):
         return []
