@@ -234,7 +234,7 @@ def test_errors_are_those_of_numpy_input(fit, rows, request):
 
 
 def test_dependent_columns_are_judged_on_a_sample(reading_at_most, monkeypatch):
-    monkeypatch.setattr("jaxfit._linear.fit.RANK_SAMPLE_ROWS", 100)
+    monkeypatch.setattr("jaxfit._linear.faults.RANK_SAMPLE_ROWS", 100)
     X, y = jax.device_put((ROWS["twins"], ROWS["y"]))
     with reading_at_most(N - 1):
         assert jaxfit.fit_linear(X, y).status == jaxfit.Status.RANK_DEFICIENT
