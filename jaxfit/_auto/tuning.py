@@ -201,10 +201,12 @@ class _Tuner:
             best = better(best, tried(_with_other_leaves(best.problem)))
         if given.blend is None and problem.n_models is not None and _are_close(kinds, folds):
             best = better(best, _blended(kinds, given.blend_leaf_weight))
-        has_lost_line = problem.fits_linear_start and not best.problem.fits_linear_start
-        if has_lost_line and self._folding.dates is not None:
-            # The second kind may have won by its trees, and still lack a trend.
-            best = better(best, tried(best.problem._replace(fits_linear_start=np.True_)))
+        may_have_line = given.linear_start is None and problem.fits_linear_start
+        if may_have_line and self._folding.dates is not None and kinds[0].problem.is_oblivious:
+            # A true or a false trend matters too much to be settled along with the kind of tree.
+            best = functools.reduce(
+                better, (tried(_with_other_start(k.problem)) for k in kinds), best
+            )
 
         most = search_space.most_trial_rounds(best.problem)
         learning = np.array(
@@ -413,6 +415,11 @@ def _blended(kinds: list[Trial], leaf_weight: ArrayLike | None) -> Trial:
 
 def _with_all_cuts(problem: Problem) -> Problem:
     return _with_numbers(problem, cuts_per_tree=search_space.ALL_CUTS)
+
+
+def _with_other_start(problem: Problem) -> Problem:
+    """`problem` with a linear start if it had none, and the reverse."""
+    return problem._replace(fits_linear_start=~problem.fits_linear_start)
 
 
 def _with_other_leaves(problem: Problem) -> Problem:
