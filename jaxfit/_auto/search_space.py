@@ -6,9 +6,7 @@ import numpy as np
 
 from jaxfit._auto.folds import Folding
 from jaxfit._boosting.arguments import Task
-from jaxfit._boosting.config import (
-    BoostingConfig,
-)
+from jaxfit._boosting.config import BoostingConfig
 from jaxfit._boosting.linear_start import MOST_LINEAR_COLUMNS
 from jaxfit._boosting.state import Problem
 from jaxfit._data.binned_table import BinnedTable

@@ -344,14 +344,17 @@ class _Tuner:
             return self._fit.state
         key = place, bool(problem.n_models == 2)
         if key not in self._starts:
-            fit = self._fit._replace(problem=self._for_start(problem))
-            self._starts[key] = with_linear_start(fit, self._floats).state
+            self._starts[key] = self._with_start_of(problem).state
         return self._starts[key]
 
-    def _for_start(self, problem: Problem) -> Problem:
-        """The task's own problem, with what a start reads of `problem`, so all share a program."""
+    def _with_start_of(self, problem: Problem) -> Fit:
+        """The task's fit, with any linear start that `problem` asks for.
+
+        Only what a start reads is taken from `problem`, so that all starts share a program.
+        """
         names = "training", "n_models", "fits_linear_start"
-        return self._fit.problem._replace(**{name: getattr(problem, name) for name in names})
+        own = self._fit.problem._replace(**{name: getattr(problem, name) for name in names})
+        return with_linear_start(self._fit._replace(problem=own), self._floats)
 
     def _best_trial(self, problem: Problem, folds: list[Fold]) -> Trial:
         """The round at which `problem` predicts the held-out rows best."""
@@ -368,7 +371,7 @@ class _Tuner:
 
     def _final_fit(self, problem: Problem, n_trees: int) -> Fit:
         """The fit of all rows for `n_trees` rounds of `problem`, whose config the model records."""
-        fit = with_linear_start(self._fit._replace(problem=self._for_start(problem)), self._floats)
+        fit = self._with_start_of(problem)
         limits, is_blend = fit.start._config, bool(problem.n_models == 2)
         assert limits is not None
         config = limits._replace(

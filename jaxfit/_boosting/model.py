@@ -30,7 +30,7 @@ from jaxfit._parallel.pytree import is_traced, static
 from jaxfit._status import describe
 from jaxfit._trees.nodes import some_trees
 from jaxfit._trees.predict import round_values, smoothed_value, total_of_table, total_value
-from jaxfit._trees.table import Trees
+from jaxfit._trees.table import Trees, as_shares
 from jaxfit.losses import Loss
 from jaxfit.losses._baseline import Baseline, survival_curves
 
@@ -168,7 +168,7 @@ class Ensemble(Model):
         """
         if self._linear is None:
             return self._trees.gain_shares(self._n_columns, by_output=False)
-        return _shares(self.output_importances.sum(axis=-2))
+        return as_shares(self.output_importances.sum(axis=-2))
 
     @property
     @at_own_precision
@@ -414,11 +414,6 @@ def _is_identity(loss: Loss) -> bool:
     return loss.has_identity_link and type(loss).inverse_link is Loss.inverse_link
 
 
-def _shares(amounts: Array) -> Array:
-    total = amounts.sum(axis=-1, keepdims=True)
-    return amounts / jnp.where(total > 0, total, 1)
-
-
 def _with_linear_shares(model: Ensemble, linear: LinearPart, tree_shares: Array) -> Array:
     """The trees' `(K, p)` shares of their gain, joined with those of the linear terms.
 
@@ -428,9 +423,9 @@ def _with_linear_shares(model: Ensemble, linear: LinearPart, tree_shares: Array)
     # In this unit no square overflows.
     unit = jnp.maximum(jnp.abs(values).max(axis=(-3, -1), initial=0), linear.spreads.max(axis=-1))
     unit = jnp.where(unit > 0, unit, 1)[..., None]
-    by_tree = (_shares(weights) * jnp.square(values / unit[..., None, :, :])).sum(axis=-1)
+    by_tree = (as_shares(weights) * jnp.square(values / unit[..., None, :, :])).sum(axis=-1)
     explained = jnp.nansum((2 / model._learning_rates - 1)[..., None] * by_tree, axis=-2)
-    return _shares(tree_shares * explained[..., None] + jnp.square(linear.spreads / unit))
+    return as_shares(tree_shares * explained[..., None] + jnp.square(linear.spreads / unit))
 
 
 def _as_smoothing(smoothing: ArrayLike | None) -> Data | None:

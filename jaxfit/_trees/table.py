@@ -248,12 +248,14 @@ def has_stopped_short(
     return can_grow.any() & ((~children).max() + 3 < capacity.n_leaves)
 
 
+def as_shares(amounts: Array, axis: int | tuple[int, ...] = -1) -> Array:
+    """`amounts` over their sum along `axis`. Where they are all zero, so are the shares."""
+    total = amounts.sum(axis, keepdims=True)
+    return amounts / jnp.where(total > 0, total, 1)
+
+
 @program("p")
 def _gain_shares(feature: Array, root_gain: Array, p: int) -> Array:
-    def shares(values: Array, axis: tuple[int, ...]) -> Array:
-        total = values.sum(axis, keepdims=True)
-        return values / jnp.where(total > 0, total, 1)
-
     # Each output counts equally.
-    gains = shares(jnp.square(shares(root_gain, (0, 2))), (0, 2))
-    return shares(jnp.zeros(p, gains.dtype).at[feature].add(gains), (0,))
+    gains = as_shares(jnp.square(as_shares(root_gain, (0, 2))), (0, 2))
+    return as_shares(jnp.zeros(p, gains.dtype).at[feature].add(gains))
